@@ -1,0 +1,42 @@
+"""Headers and call metadata cross the link as one value, which the worker unpacks only if asked.
+
+Names and values alternate, with a line feed between them: no HTTP version allows one in a header.
+"""
+
+from base64 import b64decode, b64encode
+from collections.abc import Iterable
+from itertools import chain
+
+Headers = list[tuple[bytes, bytes]]
+Metadata = dict[str, str | bytes]
+
+
+def pack(headers: Iterable[Iterable[bytes]]) -> bytes:
+    return b"\n".join(chain.from_iterable(headers))
+
+
+def unpack(packed: bytes) -> Headers:
+    parts = iter(packed.split(b"\n"))
+    return list(zip(parts, parts, strict=False))
+
+
+def pack_metadata(metadata: Iterable[tuple[str, str | bytes]]) -> bytes:
+    """As in gRPC, the values of names that end in `-bin` are bytes."""
+    parts = [part if isinstance(part, str) else b64encode(part).decode() for pair in metadata for part in pair]
+    return "\n".join(parts).encode("latin-1", "replace")
+
+
+def unpack_metadata(packed: bytes) -> Metadata:
+    """A repeated name gives its values joined by commas, as HTTP defines."""
+    text: dict[str, str] = {}
+    for raw_name, raw_value in unpack(packed):
+        name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
+        text[name] = f"{text[name]}, {value}" if name in text else value
+    return {name: _binary(value) if name.endswith("-bin") else value for name, value in text.items()}
+
+
+def _binary(value: str) -> bytes:
+    try:
+        return b64decode(value + "==")
+    except ValueError:  # an HTTP caller may send anything
+        return value.encode("latin-1")

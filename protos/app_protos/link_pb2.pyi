@@ -1,0 +1,200 @@
+from app_protos import report_pb2 as _report_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DATA: _ClassVar[Kind]
+    CREDIT: _ClassVar[Kind]
+    PART: _ClassVar[Kind]
+    OPEN: _ClassVar[Kind]
+    CANCEL: _ClassVar[Kind]
+    DISCONNECT: _ClassVar[Kind]
+    GRANT: _ClassVar[Kind]
+    ASSIGN: _ClassVar[Kind]
+    DRAIN: _ClassVar[Kind]
+    STOP: _ClassVar[Kind]
+    INSPECT: _ClassVar[Kind]
+    DESCRIBE: _ClassVar[Kind]
+    END: _ClassVar[Kind]
+    RELEASE: _ClassVar[Kind]
+    WITHDRAWN: _ClassVar[Kind]
+    ASK: _ClassVar[Kind]
+    PROGRESS: _ClassVar[Kind]
+    READY: _ClassVar[Kind]
+    FAILED: _ClassVar[Kind]
+    REPORT: _ClassVar[Kind]
+    ANSWER: _ClassVar[Kind]
+DATA: Kind
+CREDIT: Kind
+PART: Kind
+OPEN: Kind
+CANCEL: Kind
+DISCONNECT: Kind
+GRANT: Kind
+ASSIGN: Kind
+DRAIN: Kind
+STOP: Kind
+INSPECT: Kind
+DESCRIBE: Kind
+END: Kind
+RELEASE: Kind
+WITHDRAWN: Kind
+ASK: Kind
+PROGRESS: Kind
+READY: Kind
+FAILED: Kind
+REPORT: Kind
+ANSWER: Kind
+
+class Batch(_message.Message):
+    __slots__ = ("frames",)
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.RepeatedCompositeFieldContainer[Frame]
+    def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("call", "kind", "payload", "handler", "slot", "deadline", "until_first", "request", "size", "headers", "status", "more_body", "text", "subprotocol", "failure", "lingers", "working")
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    HANDLER_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    DEADLINE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIRST_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    MORE_BODY_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    SUBPROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    LINGERS_FIELD_NUMBER: _ClassVar[int]
+    WORKING_FIELD_NUMBER: _ClassVar[int]
+    call: int
+    kind: Kind
+    payload: bytes
+    handler: str
+    slot: int
+    deadline: float
+    until_first: bool
+    request: Request
+    size: int
+    headers: bytes
+    status: int
+    more_body: bool
+    text: bool
+    subprotocol: str
+    failure: Failure
+    lingers: bool
+    working: bool
+    def __init__(self, call: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., payload: _Optional[bytes] = ..., handler: _Optional[str] = ..., slot: _Optional[int] = ..., deadline: _Optional[float] = ..., until_first: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., size: _Optional[int] = ..., headers: _Optional[bytes] = ..., status: _Optional[int] = ..., more_body: bool = ..., text: bool = ..., subprotocol: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., lingers: bool = ..., working: bool = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("method", "scheme", "http_version", "root_path", "raw_path", "query", "client_host", "client_port", "server_host", "server_port", "subprotocols")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    SCHEME_FIELD_NUMBER: _ClassVar[int]
+    HTTP_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ROOT_PATH_FIELD_NUMBER: _ClassVar[int]
+    RAW_PATH_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_HOST_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_PORT_FIELD_NUMBER: _ClassVar[int]
+    SERVER_HOST_FIELD_NUMBER: _ClassVar[int]
+    SERVER_PORT_FIELD_NUMBER: _ClassVar[int]
+    SUBPROTOCOLS_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    scheme: str
+    http_version: str
+    root_path: str
+    raw_path: bytes
+    query: bytes
+    client_host: str
+    client_port: int
+    server_host: str
+    server_port: int
+    subprotocols: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, method: _Optional[str] = ..., scheme: _Optional[str] = ..., http_version: _Optional[str] = ..., root_path: _Optional[str] = ..., raw_path: _Optional[bytes] = ..., query: _Optional[bytes] = ..., client_host: _Optional[str] = ..., client_port: _Optional[int] = ..., server_host: _Optional[str] = ..., server_port: _Optional[int] = ..., subprotocols: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("reason", "message", "code", "retryable")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    RETRYABLE_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    message: str
+    code: str
+    retryable: bool
+    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., code: _Optional[str] = ..., retryable: bool = ...) -> None: ...
+
+class Assignment(_message.Message):
+    __slots__ = ("name", "app", "factory", "directory", "env", "threads", "pools", "max_offloads", "max_message", "hang_timeout")
+    class EnvEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class PoolsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    APP_FIELD_NUMBER: _ClassVar[int]
+    FACTORY_FIELD_NUMBER: _ClassVar[int]
+    DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+    ENV_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    MAX_OFFLOADS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    HANG_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    app: str
+    factory: bool
+    directory: str
+    env: _containers.ScalarMap[str, str]
+    threads: int
+    pools: _containers.ScalarMap[str, int]
+    max_offloads: int
+    max_message: int
+    hang_timeout: float
+    def __init__(self, name: _Optional[str] = ..., app: _Optional[str] = ..., factory: bool = ..., directory: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., threads: _Optional[int] = ..., pools: _Optional[_Mapping[str, int]] = ..., max_offloads: _Optional[int] = ..., max_message: _Optional[int] = ..., hang_timeout: _Optional[float] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("pools", "wedged_since", "oldest_strand", "thread_names")
+    class ThreadNamesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    WEDGED_SINCE_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_STRAND_FIELD_NUMBER: _ClassVar[int]
+    THREAD_NAMES_FIELD_NUMBER: _ClassVar[int]
+    pools: _containers.RepeatedCompositeFieldContainer[_report_pb2.PoolFigures]
+    wedged_since: float
+    oldest_strand: float
+    thread_names: _containers.ScalarMap[int, str]
+    def __init__(self, pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., wedged_since: _Optional[float] = ..., oldest_strand: _Optional[float] = ..., thread_names: _Optional[_Mapping[int, str]] = ...) -> None: ...
+
+class Snapshot(_message.Message):
+    __slots__ = ("report", "stacks")
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    STACKS_FIELD_NUMBER: _ClassVar[int]
+    report: Report
+    stacks: _containers.RepeatedCompositeFieldContainer[_report_pb2.Stack]
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., stacks: _Optional[_Iterable[_Union[_report_pb2.Stack, _Mapping]]] = ...) -> None: ...

@@ -1,0 +1,37 @@
+"""How a Python caller's values become payloads, and payloads values."""
+
+import json
+from typing import Any
+
+from google.protobuf.message import Message
+
+from app_protos.gateway_pb2 import JSON
+
+
+def encode(value: object) -> bytes:
+    """None is no argument, bytes pass through, a message is protobuf, and the rest is JSON."""
+    if value is None:
+        return b""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, Message):
+        return value.SerializeToString()
+    return json.dumps(value, separators=(",", ":"), default=_jsonable).encode()
+
+
+def decode(payload: bytes, encoding: int, response_type: Any = None) -> Any:
+    if response_type is None:
+        return json.loads(payload) if encoding == JSON else payload
+    if response_type is bytes:
+        return payload
+    if isinstance(response_type, type) and issubclass(response_type, Message):
+        return response_type.FromString(payload)
+    from pydantic import TypeAdapter  # slow to import, and most callers never need it
+
+    return TypeAdapter(response_type).validate_json(payload)
+
+
+def _jsonable(value: object) -> Any:
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value)

@@ -1,0 +1,70 @@
+"""Memory that a worker writes and the front reads, for what must get past a blocked loop or a kill.
+
+The first page says when the worker's next beat is due. Then each call in flight has a slot. The
+worker writes the call's number there just before the handler starts, and a small answer as soon
+as there is one. Once the worker is dead, the front knows exactly which calls never started, and
+can still deliver answers that had not left.
+"""
+
+import mmap
+import os
+import struct
+
+_HEADER = 4096
+_SLOT = 16384
+_DUE = struct.Struct("d")
+# A slot has two notes, labels and then the answer. Each opens with its call's number and its length.
+_NOTE = struct.Struct("QI")
+_ANSWER = _HEADER + 2048
+LABELS_LIMIT = 2048 - _NOTE.size
+ANSWER_LIMIT = _SLOT - 2048 - _NOTE.size
+
+
+class Slate:
+    """Pages cost memory only once they are written."""
+
+    def __init__(self, fd: int) -> None:
+        self._memory = mmap.mmap(fd, 0)
+
+    @classmethod
+    def create(cls, fd: int, slots: int) -> "Slate":
+        os.ftruncate(fd, _HEADER + slots * _SLOT)
+        return cls(fd)
+
+    def close(self) -> None:
+        self._memory.close()
+
+    def beat(self, next_due: float) -> None:
+        # One copy of an aligned word. `pack_into` would show the reader a zero first.
+        self._memory[:8] = _DUE.pack(next_due)
+
+    def beat_due(self) -> float:
+        due: float = _DUE.unpack(self._memory[:8])[0]
+        return due
+
+    def mark_started(self, slot: int, call: int) -> None:
+        _NOTE.pack_into(self._memory, _ANSWER + slot * _SLOT, call, 0)
+
+    def keep_answer(self, slot: int, call: int, frame: bytes) -> None:
+        if len(frame) <= ANSWER_LIMIT:
+            self._write(_ANSWER + slot * _SLOT, call, frame)
+
+    def answer(self, slot: int, call: int) -> bytes | None:
+        """None if the call has not started; otherwise its END frame, or nothing if there is none."""
+        return self._read(_ANSWER + slot * _SLOT, call)
+
+    def keep_labels(self, slot: int, call: int, labels: bytes) -> None:
+        self._write(_HEADER + slot * _SLOT, call, labels[:LABELS_LIMIT])
+
+    def labels(self, slot: int, call: int) -> bytes:
+        return self._read(_HEADER + slot * _SLOT, call) or b""
+
+    def _write(self, at: int, call: int, note: bytes) -> None:
+        body = at + _NOTE.size
+        self._memory[body : body + len(note)] = note
+        self._memory[at:body] = _NOTE.pack(call, len(note))  # last, since a kill can come between
+
+    def _read(self, at: int, call: int) -> bytes | None:
+        body = at + _NOTE.size
+        number, length = _NOTE.unpack(self._memory[at:body])
+        return self._memory[body : body + min(length, ANSWER_LIMIT)] if number == call else None

@@ -1,0 +1,87 @@
+"""An app: its handlers, its pools and its lifespan."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from app_worker.handler import Handler
+from app_worker.threads.pool import DEFAULT, Pool
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NAME = re.compile(r"\w[\w.-]{0,127}")
+
+
+class App:
+    """`lifespan` is an async context manager, or a function that makes one from the app or from
+    nothing. What it yields is `context().state`. `asgi` adds an ASGI app's routes to the same worker.
+    """
+
+    def __init__(self, *, lifespan: Any = None, asgi: Callable[..., Any] | None = None) -> None:
+        self.lifespan = lifespan
+        self.asgi = asgi
+        self.handlers: dict[str, Handler] = {}
+        self.pools: dict[str, Pool] = {}
+
+    def pool(self, name: str, threads: int = 8) -> Pool:
+        """Give one dependency threads of its own, so that it can't take another's when it hangs."""
+        if name == DEFAULT.name:
+            raise ValueError("the name 'default' is taken; `threads` in apps.toml sets that pool's width")
+        _check_name("pool", name, self.pools)
+        if threads < 1:
+            raise ValueError(f"pool {name!r} needs at least one thread")
+        self.pools[name] = Pool(name, threads)
+        return self.pools[name]
+
+    @overload
+    def handler(self, func: F, /) -> F: ...
+
+    @overload
+    def handler(
+        self,
+        *,
+        name: str | None = None,
+        timeout: float | None = None,
+        progress_timeout: float | None = None,
+        idempotent: bool = False,
+        pool: Pool | str | None = None,
+    ) -> Callable[[F], F]: ...
+
+    def handler(
+        self,
+        func: F | None = None,
+        /,
+        *,
+        name: str | None = None,
+        timeout: float | None = None,
+        progress_timeout: float | None = None,
+        idempotent: bool = False,
+        pool: Pool | str | None = None,
+    ) -> F | Callable[[F], F]:
+        """Offer a function to callers, and return it unchanged.
+
+        `idempotent` allows one more run if the worker dies during the first. A handler with
+        `progress_timeout` must call `context().heartbeat()`, or yield, at least that often.
+        """
+        if isinstance(pool, str):
+            if pool not in self.pools:
+                raise ValueError(f"there is no pool {pool!r}; make it first with app.pool({pool!r})")
+            pool = self.pools[pool]
+        if any(limit is not None and not limit > 0 for limit in (timeout, progress_timeout)):
+            raise ValueError("a handler's timeout must be a positive number of seconds")
+        chosen = pool
+
+        def register(func: F) -> F:
+            key = name or func.__name__
+            _check_name("handler", key, self.handlers)
+            self.handlers[key] = Handler(key, func, timeout, progress_timeout, idempotent, chosen)
+            return func
+
+        return register if func is None else register(func)
+
+
+def _check_name(kind: str, name: str, taken: dict[str, Any]) -> None:
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"a {kind}'s name may hold letters, digits, '_', '-' and '.'; {name!r} does not fit")
+    if name in taken:
+        raise ValueError(f"the app already has a {kind} named {name!r}")

@@ -1,0 +1,120 @@
+"""The call that the running code belongs to."""
+
+import json
+import time
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from app_protos import headers
+from app_protos.errors import format_call_id
+from app_worker.errors import CallEndedError
+
+if TYPE_CHECKING:
+    from app_worker.threads.ledger import Offload
+
+_DETAILS_LIMIT = 64 * 1024
+
+
+class Call:
+    """One run of a handler or an ASGI route. A subclass says where its output goes."""
+
+    ended = False  # nobody waits for it any more
+    cancelled = False
+    progressed_at = 0.0
+    details = b""
+    labels: dict[str, str] | None = None
+    metadata: headers.Metadata | None = None
+    # A plain `def` handler's place in its pool.
+    own_offload: "Offload | None" = None
+
+    def __init__(self, app: str, handler: str, number: int, packed: bytes, state: Any, deadline: float) -> None:
+        self.app = app
+        self.handler = handler
+        self.number = number
+        self.headers = packed
+        self.state = state
+        self.deadline = deadline  # 0 for none
+        self.offloads: set[Offload] = set()
+
+    @property
+    def call_id(self) -> str:
+        return format_call_id(self.number)
+
+    def begin(self) -> None:
+        """The app's code is about to run, on this thread."""
+
+    def progressed(self) -> None:
+        """`details` has changed, on any thread."""
+
+    def labelled(self) -> None:
+        """`labels` has changed, on any thread."""
+
+    async def emit(self, item: bytes) -> None:
+        """Hand over a stream's item, waiting while its reader is behind."""
+        raise NotImplementedError
+
+
+current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+
+
+class Context:
+    """What a handler may know of its call. Usable from the loop and from threads."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.app = call.app
+        self.handler = call.handler
+        self.call_id = call.call_id
+        self.state = call.state
+
+    @property
+    def metadata(self) -> headers.Metadata:
+        """gRPC metadata or HTTP headers, by lower-case name."""
+        if self._call.metadata is None:
+            self._call.metadata = headers.unpack_metadata(self._call.headers)
+        return self._call.metadata
+
+    def time_remaining(self) -> float | None:
+        """Seconds until the call's deadline, or None if it has none."""
+        deadline = self._call.deadline
+        return max(0.0, deadline - time.monotonic()) if deadline else None
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the caller has given up, or the deadline has passed."""
+        return self._call.cancelled or self.time_remaining() == 0
+
+    def label(self, **labels: object) -> None:
+        """Name the work, for whoever reads of its strand or its incident."""
+        added = {name: " ".join(str(value)[:200].splitlines()) for name, value in labels.items()}
+        self._call.labels = {**(self._call.labels or {}), **added}
+        self._call.labelled()
+
+    def heartbeat(self, details: object = None) -> None:
+        """Report progress. `details` is anything that JSON can hold, up to 64 KiB.
+
+        Raises CallEndedError once the call has ended.
+        """
+        call = self._call
+        if call.ended or self.cancelled:
+            raise CallEndedError(f"call {self.call_id} has ended")
+        if details is not None or not call.details:
+            encoded = json.dumps(details, default=str).encode()
+            if len(encoded) > _DETAILS_LIMIT:
+                raise ValueError(f"heartbeat details take {len(encoded)} bytes; the limit is {_DETAILS_LIMIT}")
+            call.details = encoded
+        call.progressed_at = time.monotonic()
+        call.progressed()
+
+    @property
+    def last_details(self) -> Any:
+        """On a Temporal retry, the details of the previous attempt's last heartbeat; otherwise None."""
+        details = self.metadata.get("heartbeat-details-bin")
+        return json.loads(details) if details else None
+
+
+def context() -> Context:
+    call = current_call.get()
+    if call is None:
+        raise RuntimeError("context() works only during a call: in a handler, a route, or work that they offload")
+    return Context(call)

@@ -1,0 +1,134 @@
+"""An annotation chooses how a payload is read or written."""
+
+import codecs
+import json
+import re
+import sys
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Literal
+
+from google.protobuf.message import DecodeError, Message
+
+from app_protos import gateway_pb2
+from app_protos.report_pb2 import Payload
+from app_worker.errors import RefusalError
+
+
+class Encoding:
+    """Bytes, passed through."""
+
+    kind = gateway_pb2.BYTES
+
+    def __init__(self, annotation: Any) -> None:
+        self.annotation = annotation
+
+    def decode(self, payload: bytes) -> Any:
+        return payload
+
+    def encode(self, value: Any) -> bytes:
+        if not isinstance(value, bytes | bytearray | memoryview):
+            raise self._wrong_reply(f"it is {type(value).__name__}")
+        return bytes(value)
+
+    def describe(self, schema: Literal["validation", "serialization"] | None = None) -> Payload:
+        name = self.annotation.__name__ if type(self.annotation) is type else str(self.annotation)
+        return Payload(encoding=self.kind, type=re.sub(r"<class '|'>|(\w+\.)+(<locals>\.)?", "", name))
+
+    def _wrong_reply(self, why: str) -> RefusalError:
+        return RefusalError("handler_error", f"the handler's reply is not {self.describe().type}: {why}")
+
+
+class _Protobuf(Encoding):
+    kind = gateway_pb2.PROTOBUF
+
+    def decode(self, payload: bytes) -> Any:
+        try:
+            return self.annotation.FromString(payload)
+        except DecodeError:
+            name = self.annotation.DESCRIPTOR.full_name
+            raise RefusalError("invalid_request", f"the payload is not a protobuf {name}") from None
+
+    def encode(self, value: Any) -> bytes:
+        if not isinstance(value, self.annotation):
+            raise self._wrong_reply(f"it is {type(value).__name__}")
+        return bytes(value.SerializeToString())
+
+
+class _Json(Encoding):
+    kind = gateway_pb2.JSON
+
+    def __init__(self, annotation: Any) -> None:
+        super().__init__(annotation)
+        try:
+            from pydantic import TypeAdapter, ValidationError
+        except ImportError:
+            raise ImportError(
+                f"JSON handlers need pydantic 2. Run: {sys.executable} -m pip install 'pydantic>=2.5'"
+            ) from None
+        self._invalid = ValidationError
+        self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
+        self._validator = self._adapter.validator
+        self._serializer = self._adapter.serializer
+
+    def decode(self, payload: bytes) -> Any:
+        try:
+            return self._validator.validate_json(payload.removeprefix(codecs.BOM_UTF8) or b"null")
+        except self._invalid as error:
+            why = self._explain(error) if payload else f"the handler needs an argument: {self.describe().type}"
+            raise RefusalError("invalid_request", why) from None
+
+    def encode(self, value: Any) -> bytes:
+        try:
+            return self._serializer.to_json(self._validator.validate_python(value), by_alias=True)
+        except self._invalid as error:
+            raise self._wrong_reply(self._explain(error)) from None
+
+    def describe(self, schema: Literal["validation", "serialization"] | None = None) -> Payload:
+        payload = super().describe()
+        if schema:
+            payload.schema = self._schema(schema)
+        return payload
+
+    def _schema(self, mode: Literal["validation", "serialization"]) -> str:
+        try:
+            return json.dumps(self._adapter.json_schema(mode=mode))
+        except Exception:  # pydantic can check types that JSON Schema can't express
+            return "{}"
+
+    @cached_property
+    def _field_names(self) -> set[str]:
+        return set(re.findall(r'"([^"]+)": ', self._schema("validation")))
+
+    def _explain(self, error: Any) -> str:
+        """Say what is wrong and where, without repeating any of the input, keys included."""
+        problems = []
+        for problem in error.errors(include_url=False)[:10]:
+            path = [
+                str(step) if isinstance(step, int) or step in self._field_names else "*" for step in problem["loc"]
+            ]
+            problems.append(f"{'.'.join(path) or 'payload'}: {_safe_message(problem)}")
+        more = error.error_count() - len(problems)
+        return "; ".join(problems) + (f"; and {more} more" if more else "")
+
+
+def _safe_message(problem: Mapping[str, Any]) -> str:
+    kind, message, value = problem["type"], str(problem["msg"]), problem["input"]
+    if kind == "union_tag_invalid":
+        return f"the tag should be one of {problem['ctx']['expected_tags']}"
+    if kind == "uuid_parsing":
+        return "Input should be a valid UUID"
+    # A validator's own words may quote the value, or any part of a compound one.
+    if kind in ("value_error", "assertion_error") and (
+        not isinstance(value, str | int | float) or str(value).strip().lower() in message.lower()
+    ):
+        return "a validator refused it"
+    return message
+
+
+def encoding_for(annotation: Any) -> Encoding:
+    if annotation is bytes:
+        return Encoding(annotation)
+    if isinstance(annotation, type) and issubclass(annotation, Message):
+        return _Protobuf(annotation)
+    return _Json(annotation)

@@ -1,0 +1,57 @@
+"""Start and stop an app: its own lifespan outermost, and its ASGI app's inside that."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from app_worker.app import App
+
+
+@asynccontextmanager
+async def running(app: App) -> AsyncIterator[tuple[Any, dict[str, Any]]]:
+    """Yields `context().state`, and the state for ASGI scopes."""
+    for handler in app.handlers.values():
+        handler.prepare()
+    async with AsyncExitStack() as stack:
+        state = None
+        if (manager := app.lifespan) is not None:
+            if not isinstance(manager, AbstractAsyncContextManager):
+                manager = manager(app) if inspect.signature(manager).parameters else manager()
+            state = await stack.enter_async_context(manager)
+        asgi_state = dict(state) if isinstance(state, Mapping) else {}
+        if app.asgi is not None:
+            await stack.enter_async_context(_asgi_lifespan(app.asgi, asgi_state))
+            if state is None:
+                state = asgi_state
+        yield state, asgi_state
+
+
+@asynccontextmanager
+async def _asgi_lifespan(asgi: Callable[..., Any], state: dict[str, Any]) -> AsyncIterator[None]:
+    inbox: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+    replies: asyncio.Queue[Mapping[str, Any]] = asyncio.Queue()
+
+    async def serve() -> None:
+        scope = {"type": "lifespan", "asgi": {"version": "3.0", "spec_version": "2.0"}, "state": state}
+        try:
+            await asgi(scope, inbox.get, replies.put)
+        except Exception:  # by the ASGI specification, this is how an app says that it has no lifespan
+            pass
+        finally:
+            replies.put_nowait({"type": "ended"})
+
+    async def step(name: str) -> None:
+        inbox.put_nowait({"type": f"lifespan.{name}"})
+        reply = await replies.get()
+        if reply["type"].endswith(".failed"):
+            raise RuntimeError(f"the ASGI app's {name} failed:\n{reply.get('message', '')}")
+
+    task = asyncio.create_task(serve(), name="ASGI lifespan")
+    await step("startup")
+    try:
+        yield
+    finally:
+        if not task.done():
+            await step("shutdown")

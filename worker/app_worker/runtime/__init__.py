@@ -1,0 +1,1 @@
+"""What runs an app inside a worker. Apps import nothing from here."""

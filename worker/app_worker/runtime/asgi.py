@@ -1,0 +1,230 @@
+"""ASGI requests and WebSockets, as calls on the link. Where ASGI leaves a choice, this does as uvicorn does."""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+from app_protos import headers
+from app_protos import link_pb2 as wire
+from app_protos.link import FRAME_COST
+from app_protos.link_pb2 import Frame
+from app_worker.runtime.calls import LinkCall
+from app_worker.threads import hooks
+
+if TYPE_CHECKING:
+    from app_worker.runtime.worker import Worker
+
+Message = Mapping[str, Any]
+
+_BAD_NAME = re.compile(rb"[^\w!#$%&'*+.^`|~/?-]")
+_BAD_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+
+
+class ClientDisconnected(OSError):
+    """Raised by a WebSocket's `send` once the client has gone."""
+
+
+class _AsgiCall(LinkCall):
+    _disconnect: Message | None = None  # what `receive` gives once the inbox is empty
+    _gone = False
+    _responding = False
+    _head: dict[str, Any] | None = None  # the response's start, held back to go with its first body
+    _invited = False
+
+    def __init__(self, worker: "Worker", frame: Frame, payload: bytes) -> None:
+        LinkCall.__init__(self, worker, frame, b"")
+        request = frame.request
+        self.scope: dict[str, Any] = {
+            "http_version": request.http_version,
+            "server": (request.server_host, request.server_port),
+            "client": (request.client_host, request.client_port),
+            "scheme": request.scheme,
+            "root_path": request.root_path,
+            "path": unquote(request.raw_path.decode("latin-1")),
+            "raw_path": request.raw_path,
+            "query_string": request.query,
+            "headers": headers.unpack(self.headers),
+            "state": worker.asgi_state.copy(),
+        }
+        # Each message with the credit that it took.
+        self._inbox: deque[tuple[Message, int]] = deque()
+        self._owed = 0
+
+    async def asgi_send(self, message: Message) -> None:
+        raise NotImplementedError
+
+    async def asgi_receive(self) -> Message:
+        while not self._inbox:
+            if self._disconnect:
+                return self._disconnect
+            if not self._invited:
+                # The front reads no more from the client until now, so a call that never started
+                # can go whole to another worker, and `100 Continue` waits for the app to ask.
+                self._invited = True
+                self.worker.link.send(self.number, wire.CREDIT, size=self.window)
+            await self.changed()
+        message, cost = self._inbox.popleft()
+        self._owed += cost
+        if self._owed > self.window // 2:
+            self.worker.link.send(self.number, wire.CREDIT, size=self._owed)
+            self._owed = 0
+        return message
+
+    async def _run_app(self) -> None:
+        assert self.worker.app.asgi is not None
+        self.begin()
+        try:
+            await self.worker.app.asgi(self.scope, self.asgi_receive, self.asgi_send)
+        except ClientDisconnected:
+            pass
+        finally:
+            self._send_head()
+
+    def _client_left(self, message: Message) -> None:
+        self._disconnect, self._gone = message, True
+        self.credit = 1 << 62  # nothing more is sent, so nothing should wait
+        if self._responding and not self.answered:  # no timeout is left to expire its threads
+            hooks.strand_anyio_threads(self)
+
+    def _start_response(self, message: Message) -> None:
+        if not 100 <= message["status"] < 600:
+            raise RuntimeError(f"Invalid HTTP status code {message['status']}.")
+        self._head = {"status": int(message["status"]), "headers": _pack(message.get("headers", ()))}
+        self._responding = True
+        self.deadline = 0
+        self.worker.loop.call_soon(self._send_head)
+
+    def _send_head(self) -> None:
+        if self._head and not self.cancelled:
+            self.credit -= FRAME_COST
+            self._emitted = True
+            self.worker.link.send(self.number, wire.DATA, **self._head)
+        self._head = None
+
+    async def _send_body(self, message: Message, disconnect: Message) -> None:
+        body = message.get("body", b"")
+        more = message.get("more_body", False)
+        size = min(self.window // 2, self.worker.max_message)
+        if more or len(body) > size:
+            self._send_head()
+            for at in range(0, len(body), size):
+                if not self._gone:
+                    await self.emit(bytes(body[at : at + size]))
+            body = b""
+        if not more:
+            head, self._head = self._head or {}, None
+            self._finish(disconnect, bytes(body), **head)
+        elif self._gone:
+            await asyncio.sleep(0)  # an app that sends for ever must not take the loop with it
+
+    def _finish(self, disconnect: Message, payload: bytes, **fields: Any) -> None:
+        """The app may go on, with background tasks."""
+        self._inbox.clear()
+        self._disconnect = self._disconnect or disconnect
+        self.answer(payload, working=True, **fields)
+        self.wake()
+
+
+class HttpCall(_AsgiCall):
+    def __init__(self, worker: "Worker", frame: Frame, payload: bytes) -> None:
+        super().__init__(worker, frame, payload)
+        self.scope.update(type="http", asgi={"version": "3.0", "spec_version": "2.3"}, method=frame.request.method)
+        self._invited = not frame.more_body
+        if payload or not frame.more_body:
+            self._inbox.append(({"type": "http.request", "body": payload, "more_body": frame.more_body}, 0))
+
+    async def serve(self) -> None:
+        await self._run_app()
+        if self._gone:
+            self.answer()
+        elif not self.answered and not self.cancelled:
+            step = "completing" if self._responding else "starting"
+            raise RuntimeError(f"ASGI callable returned without {step} response.")
+
+    def receive(self, frame: Frame, payload: bytes) -> None:
+        if frame.kind == wire.DATA and not self.answered:
+            message = {"type": "http.request", "body": payload, "more_body": frame.more_body}
+            self._inbox.append((message, len(payload) + FRAME_COST))
+            self.deadline = self.deadline and frame.deadline  # each piece starts the timeout again
+        elif frame.kind == wire.DISCONNECT:
+            self._client_left({"type": "http.disconnect"})
+        super().receive(frame, payload)
+
+    async def asgi_send(self, message: Message) -> None:
+        kind = message["type"]
+        if self.answered:
+            if not self._gone:
+                raise RuntimeError(f"Unexpected ASGI message '{kind}' sent, after response already completed.")
+        elif kind != (expected := "http.response.body" if self._responding else "http.response.start"):
+            raise RuntimeError(f"Expected ASGI message '{expected}', but got '{kind}'.")
+        elif self._responding:
+            await self._send_body(message, {"type": "http.disconnect"})
+        else:
+            self._start_response(message)
+
+
+class WebSocketCall(_AsgiCall):
+    _accepted = False
+
+    def __init__(self, worker: "Worker", frame: Frame, payload: bytes) -> None:
+        super().__init__(worker, frame, payload)
+        self.scope.update(
+            type="websocket",
+            asgi={"version": "3.0", "spec_version": "2.4"},
+            subprotocols=list(frame.request.subprotocols),
+            extensions={"websocket.http.response": {}},
+        )
+        self._inbox.append(({"type": "websocket.connect"}, 0))
+
+    async def serve(self) -> None:
+        await self._run_app()
+        if not (self._responding or self._gone or self.answered or self.cancelled):
+            raise RuntimeError("ASGI callable returned without completing handshake.")
+        self.answer()
+
+    def receive(self, frame: Frame, payload: bytes) -> None:
+        if frame.kind == wire.DATA and not self.answered:
+            content = {"text": payload.decode()} if frame.text else {"bytes": payload}
+            self._inbox.append(({"type": "websocket.receive", **content}, len(payload) + FRAME_COST))
+        elif frame.kind == wire.DISCONNECT:
+            self._granted = True
+            self._client_left({"type": "websocket.disconnect", "code": frame.status, "reason": payload.decode()})
+        super().receive(frame, payload)
+
+    async def asgi_send(self, message: Message) -> None:
+        kind = message["type"]
+        if self._gone:
+            raise ClientDisconnected
+        if self.answered:
+            raise RuntimeError(f"Unexpected ASGI message '{kind}', after sending 'websocket.close'.")
+        if kind == "websocket.send" and self._accepted:
+            if message.get("bytes") is not None:
+                await self.emit(bytes(message["bytes"]))
+            elif message.get("text") is not None:
+                await self.emit(message["text"].encode(), text=True)
+        elif kind == "websocket.close" and self._accepted == self._responding:
+            code, reason = message.get("code", 1000), message.get("reason") or ""
+            closed = {"type": "websocket.disconnect", "code": code if self._accepted else 1006, "reason": reason}
+            self._finish(closed, reason.encode(), status=code)
+        elif kind == "websocket.accept" and not self._responding:
+            self._accepted = self._responding = True
+            packed = _pack(message.get("headers", ()))
+            await self.emit(b"", status=101, headers=packed, subprotocol=message.get("subprotocol"))
+        elif kind == "websocket.http.response.start" and not self._responding:
+            self._start_response(message)
+        elif kind == "websocket.http.response.body" and self._responding and not self._accepted:
+            await self._send_body(message, {"type": "websocket.disconnect", "code": 1006})
+        else:
+            raise RuntimeError(f"Unexpected ASGI message '{kind}' at this point of a WebSocket.")
+
+
+def _pack(pairs: Iterable[Iterable[bytes]]) -> bytes:
+    parts = []
+    for name, value in pairs:
+        if _BAD_NAME.search(name) or _BAD_VALUE.search(value):
+            raise RuntimeError("Invalid HTTP header name or value.")
+        parts.append((name, value))
+    return headers.pack(parts)

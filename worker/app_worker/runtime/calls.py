@@ -1,0 +1,224 @@
+"""A call that came over the link: its start, its output under credit, its answer and its release."""
+
+import asyncio
+import logging
+import math
+import time
+from typing import TYPE_CHECKING, Any
+
+from app_protos import headers
+from app_protos import link_pb2 as wire
+from app_protos.errors import CallError
+from app_protos.link import FRAME_COST
+from app_protos.link_pb2 import DATA, END, Frame
+from app_protos.slate import ANSWER_LIMIT
+from app_worker.call import Call, current_call
+from app_worker.errors import PUBLIC_ERRORS, CallEndedError, RefusalError
+from app_worker.threads import hooks
+
+if TYPE_CHECKING:
+    from app_worker.runtime.worker import Worker
+
+log = logging.getLogger("app_worker")
+
+
+class _TooLate(BaseException):
+    """The deadline passed before the handler could start."""
+
+
+class LinkCall(Call):
+    task: asyncio.Task[None] | None = None  # None once it has finished
+    answered = False  # END has been sent
+    released = False
+    failure = ""
+    _entered = False
+    _emitted = False
+    _granted = False
+    _changed: asyncio.Event | None = None
+
+    def __init__(self, worker: "Worker", frame: Frame, payload: bytes) -> None:
+        Call.__init__(self, worker.name, frame.handler, frame.call, frame.headers, worker.state, frame.deadline)
+        self.worker = worker
+        self.payload = payload
+        self.slot = frame.slot
+        self.until_first = frame.until_first
+        self.window = self.credit = frame.size
+
+    async def serve(self) -> None:
+        raise NotImplementedError
+
+    async def run(self) -> None:
+        self._entered = True
+        current_call.set(self)
+        try:
+            if self.worker.draining:
+                self._withdraw()
+            elif not self.ended:
+                await self.serve()
+        except _TooLate:
+            self._withdraw()
+        except PUBLIC_ERRORS as error:
+            if error.reason == "handler_error":
+                log.error("%s: %s", self.handler, error)
+            self.fail(error)
+        except BaseException as error:
+            if not (self.ended and isinstance(error, asyncio.CancelledError | CallEndedError)):
+                self._crashed(error)
+        finally:
+            self.task = self.own_offload = None
+            self.ended = True
+            if not self.released:
+                self._wind_up()
+
+    def _crashed(self, error: BaseException) -> None:
+        if isinstance(error, CallEndedError):  # it saw its deadline pass; the front's word is on its way
+            return
+        log.error("%s failed", self.handler or "an ASGI request", exc_info=error)
+        name = type(error).__name__
+        self.fail(CallError("handler_error", f"the handler raised {name}; see call {self.call_id} in the app's log"))
+
+    def _wind_up(self) -> None:
+        if not self.answered and not self.cancelled:
+            return  # its CANCEL brings us back here
+        # A library's thread may be given up a turn of the loop after the task that awaited it ends.
+        if self.offloads:
+            self.worker.link.send(self.number, wire.RELEASE, lingers=True)
+            self.worker.beats.lingering.add(self)
+        else:
+            self.release()
+
+    def begin(self) -> None:
+        self.progressed_at = now = time.monotonic()
+        if 0 < self.deadline <= now:
+            raise _TooLate
+        self.worker.slate.mark_started(self.slot, self.number)
+
+    def progressed(self) -> None:
+        self.worker.beats.progressed.add(self)
+
+    def labelled(self) -> None:
+        if self.labels and not self.released:  # after that, the slot is another call's
+            pairs = [[text.encode(errors="replace") for text in pair] for pair in self.labels.items()]
+            self.worker.slate.keep_labels(self.slot, self.number, headers.pack(pairs))
+
+    # Frames from the front.
+
+    def receive(self, frame: Frame, payload: bytes) -> None:
+        if frame.kind == wire.CREDIT:
+            self.credit += frame.size
+        elif frame.kind == wire.GRANT:
+            self._granted = True
+        elif frame.kind == wire.CANCEL:
+            self.worker.link.discard(self.number)
+            self.cancel()
+        self.wake()
+
+    def cancel(self) -> None:
+        self.ended = self.cancelled = True
+        if self.task is None:
+            self._wind_up()
+        elif self._entered:  # a task cancelled before its first step would skip `run`'s clean-up
+            self.task.cancel()
+            hooks.strand_anyio_threads(self)
+
+    def withdraw_if_queued(self) -> None:
+        """Only a plain `def` handler can have been received, yet not have started."""
+
+    def wake(self) -> None:
+        if self._changed:
+            self._changed.set()
+            self._changed = None
+
+    async def changed(self) -> None:
+        if self._changed is None:
+            self._changed = asyncio.Event()
+        await self._changed.wait()
+
+    # Frames to the front.
+
+    async def emit(self, item: bytes, **fields: Any) -> None:
+        if self.credit <= 0 or len(item) > self.window or len(item) > self.worker.max_message:
+            await self.make_room(len(item))
+        if self.ended:
+            raise CallEndedError(f"call {self.call_id} has ended")
+        if self.until_first:
+            self.deadline = 0
+        if len(item) <= self.window:
+            self.credit -= len(item) + FRAME_COST
+        self._emitted = True
+        self.progressed_at = time.monotonic()
+        self.worker.link.send(self.number, DATA, item, **fields)
+
+    async def make_room(self, size: int) -> None:
+        """Credit may be overdrawn by one item. An item larger than the whole window must ask first."""
+        if size > self.worker.max_message:
+            limit = self.worker.max_message
+            raise RefusalError("handler_error", f"the reply has {size} bytes, and max_message is {limit}")
+        self.progressed_at = math.inf  # waiting for a reader is not stalling
+        if size > self.window:
+            self._granted = False
+            self.worker.link.send(self.number, wire.ASK, size=size)
+        while not self.ended and not (self._granted if size > self.window else self.credit > 0):
+            await self.changed()
+
+    def answer(self, payload: bytes = b"", working: bool = False, **fields: Any) -> None:
+        if self.answered or self.cancelled:
+            return
+        self.answered = True
+        self.deadline = 0
+        worker = self.worker
+        if self.details:
+            worker.beats.relay(self)
+        if not self._emitted and len(payload) < ANSWER_LIMIT:
+            # The next call in this batch may block the loop, or crash, before this one's answer leaves.
+            frame = Frame(call=self.number, kind=END, payload=payload, **fields)
+            worker.slate.keep_answer(self.slot, self.number, frame.SerializeToString())
+        if working or self.offloads:
+            worker.link.send(self.number, END, payload, lingers=True, working=working, **fields)
+        else:
+            worker.link.send(self.number, END, payload, **fields)
+            self._forget()
+
+    def fail(self, error: CallError, working: bool = False) -> None:
+        self.failure = error.reason
+        self.answer(working=working, failure=error.as_failure())
+
+    def release_if_quiet(self) -> bool:
+        """A call holds its key while its strands run, but not for background work that it let go."""
+        if not self.released and not any(self.cancelled or offload.given_up for offload in list(self.offloads)):
+            self.release()
+        return self.released
+
+    def release(self) -> None:
+        self.worker.link.send(self.number, wire.RELEASE)
+        self._forget()
+
+    def _withdraw(self) -> None:
+        if not self.released:
+            self.worker.link.send(self.number, wire.WITHDRAWN)
+            self.ended = True
+            self._forget()
+
+    def _forget(self) -> None:
+        if not self.released:
+            self.released = True
+            del self.worker.calls[self.number]
+            self.worker.beats.alive()
+
+
+class HandlerCall(LinkCall):
+    async def serve(self) -> None:
+        handler = self.worker.app.handlers[self.handler]  # the front has checked it against the manifest
+        if handler.progress_timeout:
+            self.worker.beats.watched[self] = handler
+        payload, self.payload = self.payload, b""
+        reply = await handler.run(self, payload)
+        if len(reply) > self.window or len(reply) > self.worker.max_message:
+            await self.make_room(len(reply))
+        self.answer(reply)
+
+    def withdraw_if_queued(self) -> None:
+        threads = self.worker.loop.pools.threads_of(self.worker.app.handlers[self.handler].pool)
+        if self.task and self.own_offload and threads.withdraw(self.own_offload):
+            self._withdraw()
+            self.task.cancel()

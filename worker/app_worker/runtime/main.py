@@ -1,0 +1,86 @@
+"""A worker's life: dial the front, be assigned an app, load it, serve it, and leave."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+import grpc
+
+from app_protos.link import GRPC_OPTIONS, METHOD, TOKEN_HEADER, Link
+from app_protos.link_pb2 import FAILED, Assignment
+from app_protos.slate import Slate
+from app_worker.runtime import loading, output
+from app_worker.runtime.worker import Worker
+from app_worker.threads import hooks
+from app_worker.threads.loop import Loop
+from app_worker.threads.pool import Pools
+
+
+def run(address: str, token: str, slate_fd: int) -> NoReturn:
+    output.capture()
+    loop = Loop(Pools.fallback)
+    asyncio.set_event_loop(loop)
+    assigned: asyncio.Future[bytes] = loop.create_future()
+    link = Link(lambda _, payload: assigned.set_result(payload))
+    carrying = loop.create_task(_carry(link, address, token), name="link")
+    assignment = Assignment.FromString(loop.run_until_complete(assigned))
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:  # what `top` shows
+        name.write(assignment.name)
+    try:
+        # Outside the loop, so that an app may call `asyncio.run` as it is imported.
+        worker = _load(loop, link, assignment, slate_fd)
+        output.adopt_logging()
+    except BaseException as error:
+        link.send(0, FAILED, loading.describe_failure(error).encode())
+    else:
+        if loop.run_until_complete(worker.serve()):
+            _leave(0)
+    sys.stdout.flush()
+    loop.run_until_complete(carrying)  # the front has the traceback once it kills us
+    _leave(1)
+
+
+def embed(
+    assignment: Assignment, slate_fd: int
+) -> tuple[asyncio.AbstractEventLoop, Link, Callable[[], Coroutine[Any, Any, bool]]]:
+    """For `supervisor dev`: load the app in this process. The caller runs the loop and the link."""
+    hooks.install()
+    loop = Loop(Pools.fallback)
+    link = Link(lambda _, __: None)
+    try:
+        worker = _load(loop, link, assignment, slate_fd)
+    except Exception as error:
+        sys.exit(loading.describe_failure(error))
+    worker.beats.report_blocking = False  # a breakpoint blocks the loop on purpose
+    return loop, link, worker.serve
+
+
+def _load(loop: Loop, link: Link, assignment: Assignment, slate_fd: int) -> Worker:
+    slate = Slate(slate_fd)
+    pools = Pools(assignment.name, assignment.threads, assignment.pools, assignment.max_offloads)
+    loop.pools = Pools.fallback = pools
+    app = loading.load(assignment)
+    asyncio.set_event_loop(loop)
+    return Worker(app, assignment, loop, link, slate)
+
+
+async def _carry(link: Link, address: str, token: str) -> None:
+    try:
+        channel = grpc.aio.insecure_channel(address, GRPC_OPTIONS)
+        stream: Any = channel.stream_stream(METHOD)(metadata=((TOKEN_HEADER, token),))
+        await link.run(stream.read, stream.write)
+    except BaseException as error:
+        print(f"the link to the front broke: {error!r}", file=sys.stderr)
+    os._exit(1)
+
+
+def _leave(code: int) -> NoReturn:
+    """Not by the usual exit, which would wait for every thread, stranded ones included."""
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,113 @@
+"""Serve one app over its link."""
+
+import asyncio
+import contextvars
+import logging
+from typing import Any
+
+from app_protos import link_pb2 as wire
+from app_protos import tracing
+from app_protos.link import Link
+from app_protos.link_pb2 import OPEN, Assignment, Frame, Snapshot
+from app_protos.report_pb2 import Manifest
+from app_protos.slate import Slate
+from app_worker import lifespan
+from app_worker.app import App
+from app_worker.runtime import spans, stacks
+from app_worker.runtime.asgi import HttpCall, WebSocketCall
+from app_worker.runtime.beats import Beats
+from app_worker.runtime.calls import HandlerCall, LinkCall
+from app_worker.runtime.loading import describe_failure
+from app_worker.threads.loop import Loop
+from app_worker.threads.pool import DEFAULT
+
+log = logging.getLogger("app_worker")
+
+
+class Worker:
+    def __init__(self, app: App, assignment: Assignment, loop: Loop, link: Link, slate: Slate) -> None:
+        self.app = app
+        self.name = assignment.name
+        self.directory = assignment.directory
+        self.max_message = assignment.max_message
+        self.loop = loop
+        self.link = link
+        self.slate = slate
+        self.calls: dict[int, LinkCall] = {}
+        self.beats = Beats(self, assignment.hang_timeout)
+        self.draining = False
+        self.state: Any = None
+        self.asgi_state: dict[str, Any] = {}
+        self.traced = spans.start(self.name) if tracing.wanted() else None
+        self._stop = asyncio.Event()
+        # Calls see the variables that the app set as it was imported, and none of one another's.
+        self._context = contextvars.copy_context()
+        self._open_pools(assignment)
+        link.receiver = self._receive
+
+    async def serve(self) -> bool:
+        """Returns when told to stop, or with False if the app failed to start."""
+        ready = False
+        try:
+            async with lifespan.running(self.app) as (self.state, self.asgi_state):
+                self.beats.start()
+                self.link.send(0, wire.READY, self._manifest(schemas=False))
+                ready = True
+                await self._stop.wait()
+                await self._let_cancelled_calls_clean_up()
+        except BaseException as error:
+            if ready:
+                log.exception("the app's lifespan failed as it shut down")
+            else:
+                self.link.send(0, wire.FAILED, describe_failure(error).encode())
+        self.loop.pools.shut_down()
+        return ready
+
+    async def _let_cancelled_calls_clean_up(self) -> None:
+        if tasks := [call.task for call in self.calls.values() if call.task]:
+            await asyncio.wait(tasks, timeout=0.5)
+
+    def _open_pools(self, assignment: Assignment) -> None:
+        pools = [DEFAULT, *self.app.pools.values()]
+        width = sum(self.loop.pools.threads_of(pool).width for pool in pools)
+        if assignment.max_offloads > width:
+            log.warning(
+                "max_offloads (%d) exceeds the pools' total width (%d): calls will queue before it acts",
+                *(assignment.max_offloads, width),
+            )
+        for name in set(assignment.pools) - {pool.name for pool in pools}:
+            log.warning("apps.toml sets the width of pool %r, which the app does not have", name)
+
+    def _manifest(self, schemas: bool) -> bytes:
+        handlers = [handler.describe(schemas) for handler in self.app.handlers.values()]
+        return Manifest(handlers=handlers, asgi=self.app.asgi is not None).SerializeToString()
+
+    def _receive(self, frame: Frame, payload: bytes) -> None:
+        kind = frame.kind
+        if kind == OPEN:
+            call: LinkCall
+            if frame.handler:
+                call = HandlerCall(self, frame, payload)
+            else:
+                call = (HttpCall if frame.request.method else WebSocketCall)(self, frame, payload)
+            if not self.calls:
+                self.beats.quicken()
+            self.calls[call.number] = call
+            context = self._context.copy()
+            call.task = self.loop.create_task(self.traced(call) if self.traced else call.run(), context=context)
+        elif frame.call in self.calls:
+            self.calls[frame.call].receive(frame, payload)
+        elif kind == wire.CANCEL:  # it has ended here, but its answer may still be queued
+            self.link.discard(frame.call)
+            self.link.send(frame.call, wire.RELEASE)
+        elif kind == wire.DRAIN:
+            self.draining = True
+            for call in list(self.calls.values()):
+                call.withdraw_if_queued()
+        elif kind == wire.STOP:
+            self._stop.set()
+        elif kind == wire.INSPECT:
+            snapshot = Snapshot(report=self.beats.report(), stacks=stacks.gather(self))
+            self.link.send(frame.call, wire.ANSWER, snapshot.SerializeToString())
+        elif kind == wire.DESCRIBE:
+            self.link.send(frame.call, wire.ANSWER, self._manifest(schemas=True))

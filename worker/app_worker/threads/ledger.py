@@ -1,0 +1,212 @@
+"""The accounts of all work given to threads.
+
+An offload is queued, then running, then finished. If its caller gives up while it is queued, it
+never starts. If its caller gives up while it runs, it is stranded, and it keeps its slot until its
+thread returns. Every step takes the one lock and may be repeated, so that races settle either way.
+"""
+
+import contextvars
+import functools
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from app_protos.link_pb2 import Report
+from app_protos.report_pb2 import PoolFigures
+from app_worker.call import current_call
+
+log = logging.getLogger("app_worker")
+
+_MAX_NAMES = 64  # pool names become metric labels
+
+
+class Tally:
+    """One pool's accounts."""
+
+    def __init__(self, name: str, width: int, capped: bool) -> None:
+        self.name = name
+        self.width = width
+        self.capped = capped  # counts towards max_offloads
+        self.queued: OrderedDict[Offload, None] = OrderedDict()
+        self.running: set[Offload] = set()
+        self.strands: dict[Offload, None] = {}  # oldest first
+        self.gave_up_waiting_at = 0.0
+
+
+class Offload:
+    thread = 0
+    given_up = False
+    finished = False
+    stranded_at = 0.0
+
+    def __init__(self, tally: Tally, func: object) -> None:
+        self.tally = tally
+        self.func = func  # only for its name
+        self.call = current_call.get()
+        self.since = time.monotonic()
+
+
+class Ledger:
+    def __init__(self, cap: int = 0, quiet: bool = False) -> None:
+        # Re-entrant: the garbage collector can cancel a future on a thread that holds it.
+        self.lock = threading.RLock()
+        self.cap = cap
+        self.offloads = 0  # running plus queued, in capped pools
+        self.refused_at = 0.0
+        self.waiting = 0  # maps that wait for room under the cap
+        self.changed = True
+        self._quiet = quiet
+        self._active: set[Tally] = set()
+        # By name. They outlive the pools, so that gauges show zero rather than vanish.
+        self._widths: dict[str, int] = {}
+        self._waits: dict[str, float] = {}
+
+    def open(self, name: str, width: int, capped: bool) -> Tally:
+        with self.lock:
+            if not capped and name not in self._widths and len(self._widths) >= _MAX_NAMES:
+                name = "other"
+            if name not in self._widths:
+                self._widths[name] = width
+                self._waits[name] = 0.0
+                self.changed = True
+        return Tally(name, width, capped)
+
+    def has_room(self) -> bool:
+        """Asking in vain counts as work refused."""
+        if self.cap and self.offloads >= self.cap:
+            self.refused_at = time.monotonic()
+            self.changed = True
+            return False
+        return True
+
+    def queue(self, offload: Offload) -> None:
+        tally = offload.tally
+        with self.lock:
+            tally.queued[offload] = None
+            self._active.add(tally)
+            self.offloads += tally.capped
+            if offload.call:
+                offload.call.offloads.add(offload)
+            self.changed = True
+
+    def requeue(self, offload: Offload) -> None:
+        """It had lent out its slot, and wants one again."""
+        with self.lock:
+            offload.since = time.monotonic()
+            offload.tally.queued[offload] = None
+            self._active.add(offload.tally)
+
+    def start(self, offload: Offload) -> bool:
+        """False if it has already been written off."""
+        tally = offload.tally
+        with self.lock:
+            if offload not in tally.queued:
+                return False
+            del tally.queued[offload]
+            tally.running.add(offload)
+            now = time.monotonic()
+            self._waits[tally.name] += now - offload.since
+            offload.since = now
+            self.changed = True
+        if offload.given_up:  # another pool's thread had already taken it up
+            self.give_up(offload)
+        return True
+
+    def give_up(self, offload: Offload) -> None:
+        tally = offload.tally
+        with self.lock:
+            offload.given_up = True
+            if offload not in tally.running or offload in tally.strands:
+                return
+            tally.strands[offload] = None
+            offload.stranded_at = time.monotonic()
+            self.changed = True
+            count = len(tally.strands)
+        if not self._quiet:
+            log.warning(
+                "%s is stranded: its caller gave up, and it keeps its thread until it returns "
+                "(%d of %d in pool %s)%s",
+                *(name_of(offload.func), count, tally.width, tally.name, _labels(offload)),
+                extra={"call": offload.call},
+            )
+
+    def finish(self, offload: Offload) -> None:
+        """Its thread has returned, or it will never start."""
+        tally = offload.tally
+        with self.lock:
+            if offload.finished:
+                return
+            offload.finished = True
+            if offload in tally.queued:
+                del tally.queued[offload]
+                tally.gave_up_waiting_at = now = time.monotonic()
+                self._waits[tally.name] += now - offload.since
+            tally.running.discard(offload)
+            tally.strands.pop(offload, None)
+            if not tally.running and not tally.queued:
+                self._active.discard(tally)
+            self.offloads -= tally.capped
+            if offload.call:
+                offload.call.offloads.discard(offload)
+            self.changed = True
+
+    def announce_return(self, offload: Offload) -> None:
+        """Apart from `finish`, so that no thread logs while it holds the lock."""
+        if offload.stranded_at and not self._quiet:
+            log.info(
+                "%s returned after %.1f s as a strand in pool %s%s",
+                *(name_of(offload.func), time.monotonic() - offload.stranded_at, offload.tally.name),
+                _labels(offload),
+                extra={"call": offload.call},
+            )
+
+    def running(self) -> list[Offload]:
+        with self.lock:
+            return [offload for tally in self._active for offload in tally.running]
+
+    def report(self) -> Report:
+        with self.lock:
+            self.changed = False
+            pools = {
+                name: PoolFigures(name=name, wait_seconds=self._waits[name]) for name in self._widths
+            }
+            wedged = []
+            for tally in self._active:
+                figures = pools[tally.name]  # several of a library's pools may share a name
+                figures.threads += tally.width
+                figures.busy += len(tally.running)
+                figures.queued += len(tally.queued)
+                figures.stranded += len(tally.strands)
+                wanted_at = time.monotonic() if tally.queued else tally.gave_up_waiting_at
+                wedged.append(_wedged_since(tally.strands, tally.width, wanted_at))
+            strands = [strand for tally in self._active for strand in tally.strands]
+        if self.cap:
+            wedged.append(_wedged_since([s for s in strands if s.tally.capped], self.cap, self.refused_at))
+        for name, figures in pools.items():
+            figures.threads = figures.threads or self._widths[name]
+        return Report(
+            pools=pools.values(),
+            wedged_since=min(filter(None, wedged), default=0),
+            oldest_strand=min((strand.stranded_at for strand in strands), default=0),
+        )
+
+
+def _wedged_since(strands: Iterable[Offload], slots: int, wanted_at: float) -> float:
+    """When strands took the last of `slots`, if other work has wanted one since; otherwise 0."""
+    times = sorted(strand.stranded_at for strand in strands)
+    return times[slots - 1] if len(times) >= slots and wanted_at >= times[slots - 1] else 0.0
+
+
+def name_of(func: object) -> str:
+    """Never by `repr`, which shows a partial's arguments."""
+    while isinstance(func, functools.partial):
+        runs_in_context = isinstance(getattr(func.func, "__self__", None), contextvars.Context)
+        func = func.args[0] if runs_in_context and func.args else func.func
+    return str(getattr(func, "__qualname__", type(func).__qualname__))
+
+
+def _labels(offload: Offload) -> str:
+    labels = offload.call.labels if offload.call else None
+    return "".join(f" {name}={value}" for name, value in (labels or {}).items())

@@ -1,0 +1,173 @@
+"""One pool's threads.
+
+Not a ThreadPoolExecutor: that joins its threads at exit, which a strand would block for ever, and
+it keeps cancelled work queued, which behind strands would grow without bound.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import itertools
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, cast
+
+from app_worker.errors import ResourceExhaustedError
+from app_worker.threads.ledger import Ledger, Offload
+
+
+class _Result(asyncio.Future[Any]):
+    """Cancelling it gives the job up at once, not on a later turn of the loop."""
+
+    give_up: Callable[[], None] | None = None
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.give_up:
+            self.give_up()
+            self.give_up = None
+        return super().cancel(msg)
+
+    def settle(self, value: Any, error: BaseException | None) -> None:
+        self.give_up = None
+        if self.done():
+            return
+        if error is None:
+            self.set_result(value)
+        elif isinstance(error, StopIteration):  # a future refuses to hold one
+            self.set_exception(RuntimeError("the offloaded function raised StopIteration"))
+        else:
+            self.set_exception(error)
+
+
+class Job(Offload):
+    work: tuple[contextvars.Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+    result: _Result
+    # Set while its thread waits in `pause`.
+    resumed: threading.Event | None = None
+
+
+class Threads:
+    def __init__(self, ledger: Ledger, name: str, thread_name: str, width: int) -> None:
+        self.width = width
+        self.ledger = ledger
+        self._tally = ledger.open(name, width, capped=True)
+        self._thread_names = (f"{thread_name}-{number}" for number in itertools.count())
+        self._handoff: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._idle = 0
+        self._keep_idle = width
+        self._current = threading.local()
+
+    def submit(
+        self, shown_as: object, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+    ) -> Job:
+        job = Job(self._tally, shown_as)
+        job.work = (contextvars.copy_context(), func, args, kwargs or {})
+        job.result = _Result()
+        with self.ledger.lock:
+            if not self.ledger.has_room():
+                raise ResourceExhaustedError("offload_threads", self.ledger.cap)
+            job.result.give_up = lambda: self._give_up(job)
+            self.ledger.queue(job)
+            self._dispatch()
+        return job
+
+    def withdraw(self, job: Offload) -> bool:
+        """True if the job had not started. Then it never will."""
+        with self.ledger.lock:
+            if job not in self._tally.queued or job.thread:
+                return False
+            self.ledger.finish(job)
+            return True
+
+    def pause(self, announce: Callable[[Job], object]) -> None:
+        """From a job's own thread: lend out its slot, and block until `resume` has won it another."""
+        job: Job = self._current.job
+        resumed = threading.Event()
+        with self.ledger.lock:
+            if job.given_up:
+                return
+            job.resumed = resumed
+            self._tally.running.remove(job)
+            self._dispatch()
+        announce(job)
+        resumed.wait()
+
+    def resume(self, job: Job) -> None:
+        with self.ledger.lock:
+            if job.resumed and job not in self._tally.queued:
+                self.ledger.requeue(job)
+                self._dispatch()
+
+    def shut_down(self) -> None:
+        """Cancel queued work and dismiss idle threads, without waiting for any."""
+        with self.ledger.lock:
+            for job in list(self._tally.queued):
+                cast(Job, job).result.cancel()
+            for _ in range(self._idle):
+                self._handoff.put(None)
+            self._idle = self._keep_idle = 0
+
+    def _give_up(self, job: Job) -> None:
+        with self.ledger.lock:
+            job.given_up = True
+            if self.withdraw(job):
+                return
+            if job.resumed:  # it needs a slot to close its generator
+                self.resume(job)
+                return
+        self.ledger.give_up(job)
+
+    def _dispatch(self) -> None:
+        """With the lock held: fill the free slots."""
+        tally = self._tally
+        while tally.queued and len(tally.running) < self.width:
+            job = cast(Job, next(iter(tally.queued)))
+            self.ledger.start(job)
+            if job.resumed:
+                job.resumed.set()
+                job.resumed = None
+                continue
+            if self._idle:
+                self._idle -= 1
+            else:
+                try:
+                    threading.Thread(target=self._serve, name=next(self._thread_names), daemon=True).start()
+                except RuntimeError as error:  # the system has no more threads to give
+                    self.ledger.finish(job)
+                    _deliver(job, None, error)
+                    continue
+            self._handoff.put(job)
+
+    def _serve(self) -> None:
+        while self._run(self._handoff.get()):
+            pass
+
+    def _run(self, job: Job | None) -> bool:
+        """Whether this thread should stay. In a frame of its own, so that an idle thread holds no data."""
+        if job is None:
+            return False
+        context, func, args, kwargs = job.work
+        value, error = None, None
+        job.thread = threading.get_ident()
+        self._current.job = job
+        try:
+            if not job.given_up:
+                value = context.run(func, *args, **kwargs)
+        except BaseException as raised:
+            error = raised
+        self._current.job = None
+        del job.work  # its context holds the call, and the call may hold the job
+        with self.ledger.lock:
+            self.ledger.finish(job)
+            stay = self._idle < self._keep_idle
+            self._idle += stay
+            self._dispatch()
+        self.ledger.announce_return(job)
+        _deliver(job, value, error)
+        return stay
+
+
+def _deliver(job: Job, value: Any, error: BaseException | None) -> None:
+    with contextlib.suppress(RuntimeError):  # a strand can outlive its loop
+        job.result.get_loop().call_soon_threadsafe(job.result.settle, value, error)
