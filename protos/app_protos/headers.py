@@ -10,6 +10,9 @@ from itertools import chain
 Headers = list[tuple[bytes, bytes]]
 Metadata = dict[str, str | bytes]
 
+# As the first header, it says that a protobuf payload is in its JSON form.
+PROTOBUF_AS_JSON = b"payload-encoding\njson/protobuf\n"
+
 
 def pack(headers: Iterable[Iterable[bytes]]) -> bytes:
     return b"\n".join(chain.from_iterable(headers))
@@ -22,7 +25,9 @@ def unpack(packed: bytes) -> Headers:
 
 def pack_metadata(metadata: Iterable[tuple[str, str | bytes]]) -> bytes:
     """As in gRPC, the values of names that end in `-bin` are bytes."""
-    parts = [part if isinstance(part, str) else b64encode(part).decode() for pair in metadata for part in pair]
+    parts = [
+        part if isinstance(part, str) else b64encode(part).decode() for pair in metadata for part in pair
+    ]
     return "\n".join(parts).encode("latin-1", "replace")
 
 

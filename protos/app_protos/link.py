@@ -42,20 +42,31 @@ class Link:
         self.receiver = receiver
         self._batch = Batch()
         self._room = _BATCH_BYTES
-        self._backlog: OrderedDict[int, deque[tuple[memoryview, dict[str, Any]]]] = OrderedDict()
+        self._backlog: OrderedDict[int, deque[tuple[memoryview, Frame]]] = OrderedDict()
         self._parts: dict[int, list[bytes]] = {}
         self._idle: asyncio.Future[None] | None = None
 
-    def send(self, call: int, kind: Kind, payload: bytes = b"", **fields: Any) -> None:
+    def frame(self, call: int, kind: Kind, payload: bytes = b"") -> Frame:
+        """Queue a frame. Its other fields may be set until the caller next awaits."""
         if self._idle is not None:
             if not self._idle.done():
                 self._idle.set_result(None)
             self._idle = None
         if len(payload) > self._room or call in self._backlog:
-            self._backlog.setdefault(call, deque()).append((memoryview(payload), {"kind": kind, **fields}))
+            frame = Frame()
+            self._backlog.setdefault(call, deque()).append((memoryview(payload), frame))
         else:
             self._room -= len(payload)
-            self._batch.frames.add(call=call, kind=kind, payload=payload, **fields)
+            frame = self._batch.frames.add()
+            frame.payload = payload
+        frame.call = call
+        frame.kind = kind
+        return frame
+
+    def send(self, call: int, kind: Kind, payload: bytes = b"", **fields: Any) -> None:
+        frame = self.frame(call, kind, payload)
+        if fields:
+            frame.MergeFrom(Frame(**fields))
 
     def discard(self, call: int) -> None:
         """Forget a cancelled call's large payloads, both ways."""
@@ -98,11 +109,12 @@ class Link:
         room = _BATCH_BYTES
         while self._backlog and room > 0:
             call, queue = self._backlog.popitem(last=False)
-            payload, fields = queue.popleft()
+            payload, frame = queue.popleft()
             if len(payload) > _BATCH_BYTES:
-                queue.appendleft((payload[_BATCH_BYTES:], fields))
-                payload, fields = payload[:_BATCH_BYTES], {"kind": PART}
-            self._batch.frames.add(call=call, payload=bytes(payload), **fields)
+                queue.appendleft((payload[_BATCH_BYTES:], frame))
+                payload, frame = payload[:_BATCH_BYTES], Frame(call=call, kind=PART)
+            self._batch.frames.append(frame)
+            self._batch.frames[-1].payload = bytes(payload)
             room -= len(payload) + FRAME_COST
             if queue:
                 self._backlog[call] = queue

@@ -21,6 +21,7 @@ class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     STOP: _ClassVar[Kind]
     INSPECT: _ClassVar[Kind]
     DESCRIBE: _ClassVar[Kind]
+    FILES: _ClassVar[Kind]
     END: _ClassVar[Kind]
     RELEASE: _ClassVar[Kind]
     WITHDRAWN: _ClassVar[Kind]
@@ -42,6 +43,7 @@ DRAIN: Kind
 STOP: Kind
 INSPECT: Kind
 DESCRIBE: Kind
+FILES: Kind
 END: Kind
 RELEASE: Kind
 WITHDRAWN: Kind
@@ -135,7 +137,7 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., code: _Optional[str] = ..., retryable: bool = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("name", "app", "factory", "directory", "env", "threads", "pools", "max_offloads", "max_message", "hang_timeout")
+    __slots__ = ("name", "app", "factory", "directory", "env", "threads", "pools", "max_offloads", "max_message", "hang_timeout", "import_only")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +162,7 @@ class Assignment(_message.Message):
     MAX_OFFLOADS_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     HANG_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    IMPORT_ONLY_FIELD_NUMBER: _ClassVar[int]
     name: str
     app: str
     factory: bool
@@ -170,10 +173,11 @@ class Assignment(_message.Message):
     max_offloads: int
     max_message: int
     hang_timeout: float
-    def __init__(self, name: _Optional[str] = ..., app: _Optional[str] = ..., factory: bool = ..., directory: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., threads: _Optional[int] = ..., pools: _Optional[_Mapping[str, int]] = ..., max_offloads: _Optional[int] = ..., max_message: _Optional[int] = ..., hang_timeout: _Optional[float] = ...) -> None: ...
+    import_only: bool
+    def __init__(self, name: _Optional[str] = ..., app: _Optional[str] = ..., factory: bool = ..., directory: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., threads: _Optional[int] = ..., pools: _Optional[_Mapping[str, int]] = ..., max_offloads: _Optional[int] = ..., max_message: _Optional[int] = ..., hang_timeout: _Optional[float] = ..., import_only: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("pools", "wedged_since", "oldest_strand", "thread_names")
+    __slots__ = ("pools", "wedged_since", "oldest_strand", "thread_names", "blocked_calls")
     class ThreadNamesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -185,11 +189,13 @@ class Report(_message.Message):
     WEDGED_SINCE_FIELD_NUMBER: _ClassVar[int]
     OLDEST_STRAND_FIELD_NUMBER: _ClassVar[int]
     THREAD_NAMES_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_CALLS_FIELD_NUMBER: _ClassVar[int]
     pools: _containers.RepeatedCompositeFieldContainer[_report_pb2.PoolFigures]
     wedged_since: float
     oldest_strand: float
     thread_names: _containers.ScalarMap[int, str]
-    def __init__(self, pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., wedged_since: _Optional[float] = ..., oldest_strand: _Optional[float] = ..., thread_names: _Optional[_Mapping[int, str]] = ...) -> None: ...
+    blocked_calls: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., wedged_since: _Optional[float] = ..., oldest_strand: _Optional[float] = ..., thread_names: _Optional[_Mapping[int, str]] = ..., blocked_calls: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
     __slots__ = ("report", "stacks")

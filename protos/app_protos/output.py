@@ -20,5 +20,7 @@ def parse(line: str) -> list[tuple[str, str, str]]:
     records = [("", "", plain)] if plain else []
     for text in tagged:
         match = _TAG.match(text)
-        records.append((match[1], match[2], text[match.end() :].replace(BREAK, "\n")) if match else ("", "", text))
+        records.append(
+            (match[1], match[2], text[match.end() :].replace(BREAK, "\n")) if match else ("", "", text)
+        )
     return records

@@ -25,22 +25,26 @@ class Handler(_message.Message):
     def __init__(self, name: _Optional[str] = ..., streams: bool = ..., idempotent: bool = ..., timeout: _Optional[float] = ..., request: _Optional[_Union[Payload, _Mapping]] = ..., reply: _Optional[_Union[Payload, _Mapping]] = ..., doc: _Optional[str] = ...) -> None: ...
 
 class Payload(_message.Message):
-    __slots__ = ("encoding", "type", "schema")
+    __slots__ = ("encoding", "type", "schema", "message_type")
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_TYPE_FIELD_NUMBER: _ClassVar[int]
     encoding: _gateway_pb2.Encoding
     type: str
     schema: str
-    def __init__(self, encoding: _Optional[_Union[_gateway_pb2.Encoding, str]] = ..., type: _Optional[str] = ..., schema: _Optional[str] = ...) -> None: ...
+    message_type: str
+    def __init__(self, encoding: _Optional[_Union[_gateway_pb2.Encoding, str]] = ..., type: _Optional[str] = ..., schema: _Optional[str] = ..., message_type: _Optional[str] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("handlers", "asgi")
+    __slots__ = ("handlers", "asgi", "plain_threads")
     HANDLERS_FIELD_NUMBER: _ClassVar[int]
     ASGI_FIELD_NUMBER: _ClassVar[int]
+    PLAIN_THREADS_FIELD_NUMBER: _ClassVar[int]
     handlers: _containers.RepeatedCompositeFieldContainer[Handler]
     asgi: bool
-    def __init__(self, handlers: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., asgi: bool = ...) -> None: ...
+    plain_threads: int
+    def __init__(self, handlers: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., asgi: bool = ..., plain_threads: _Optional[int] = ...) -> None: ...
 
 class PoolFigures(_message.Message):
     __slots__ = ("name", "threads", "busy", "queued", "stranded", "wait_seconds")

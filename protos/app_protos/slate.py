@@ -25,6 +25,7 @@ class Slate:
 
     def __init__(self, fd: int) -> None:
         self._memory = mmap.mmap(fd, 0)
+        self.slots = (len(self._memory) - _HEADER) // _SLOT
 
     @classmethod
     def create(cls, fd: int, slots: int) -> "Slate":

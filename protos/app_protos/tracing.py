@@ -29,6 +29,8 @@ def new_provider(service: str) -> "TracerProvider":
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
         exporter = over_http.OTLPSpanExporter()
-    provider = TracerProvider(resource=Resource.create({"service.name": env.get("OTEL_SERVICE_NAME", service)}))
+    provider = TracerProvider(
+        resource=Resource.create({"service.name": env.get("OTEL_SERVICE_NAME", service)})
+    )
     provider.add_span_processor(BatchSpanProcessor(exporter))
     return provider

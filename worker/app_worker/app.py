@@ -39,6 +39,7 @@ class App:
     @overload
     def handler(
         self,
+        /,
         *,
         name: str | None = None,
         timeout: float | None = None,

@@ -27,7 +27,9 @@ class Call:
     # A plain `def` handler's place in its pool.
     own_offload: "Offload | None" = None
 
-    def __init__(self, app: str, handler: str, number: int, packed: bytes, state: Any, deadline: float) -> None:
+    def __init__(
+        self, app: str, handler: str, number: int, packed: bytes, state: Any, deadline: float
+    ) -> None:
         self.app = app
         self.handler = handler
         self.number = number
@@ -101,7 +103,9 @@ class Context:
         if details is not None or not call.details:
             encoded = json.dumps(details, default=str).encode()
             if len(encoded) > _DETAILS_LIMIT:
-                raise ValueError(f"heartbeat details take {len(encoded)} bytes; the limit is {_DETAILS_LIMIT}")
+                raise ValueError(
+                    f"heartbeat details take {len(encoded)} bytes; the limit is {_DETAILS_LIMIT}"
+                )
             call.details = encoded
         call.progressed_at = time.monotonic()
         call.progressed()
@@ -116,5 +120,7 @@ class Context:
 def context() -> Context:
     call = current_call.get()
     if call is None:
-        raise RuntimeError("context() works only during a call: in a handler, a route, or work that they offload")
+        raise RuntimeError(
+            "context() works only during a call: in a handler, a route, or work that they offload"
+        )
     return Context(call)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal
 
+from google.protobuf import json_format
 from google.protobuf.message import DecodeError, Message
 
 from app_protos import gateway_pb2
@@ -25,6 +26,10 @@ class Encoding:
 
     def decode(self, payload: bytes) -> Any:
         return payload
+
+    def decode_json(self, payload: bytes) -> Any:
+        """For a caller that can send a protobuf message only in its JSON form, as Temporal's do."""
+        return self.decode(payload)
 
     def encode(self, value: Any) -> bytes:
         if not isinstance(value, bytes | bytearray | memoryview):
@@ -46,13 +51,28 @@ class _Protobuf(Encoding):
         try:
             return self.annotation.FromString(payload)
         except DecodeError:
-            name = self.annotation.DESCRIPTOR.full_name
-            raise RefusalError("invalid_request", f"the payload is not a protobuf {name}") from None
+            raise self._wrong_request() from None
 
     def encode(self, value: Any) -> bytes:
         if not isinstance(value, self.annotation):
             raise self._wrong_reply(f"it is {type(value).__name__}")
         return bytes(value.SerializeToString())
+
+    def describe(self, schema: Literal["validation", "serialization"] | None = None) -> Payload:
+        payload = super().describe()
+        payload.message_type = self.annotation.DESCRIPTOR.full_name
+        return payload
+
+    def decode_json(self, payload: bytes) -> Any:
+        try:
+            return json_format.Parse(payload, self.annotation())
+        except (json_format.ParseError, UnicodeDecodeError):
+            raise self._wrong_request() from None
+
+    def _wrong_request(self) -> RefusalError:
+        return RefusalError(
+            "invalid_request", f"the payload is not a protobuf {self.annotation.DESCRIPTOR.full_name}"
+        )
 
 
 class _Json(Encoding):
@@ -75,7 +95,9 @@ class _Json(Encoding):
         try:
             return self._validator.validate_json(payload.removeprefix(codecs.BOM_UTF8) or b"null")
         except self._invalid as error:
-            why = self._explain(error) if payload else f"the handler needs an argument: {self.describe().type}"
+            why = (
+                self._explain(error) if payload else f"the handler needs an argument: {self.describe().type}"
+            )
             raise RefusalError("invalid_request", why) from None
 
     def encode(self, value: Any) -> bytes:
@@ -105,7 +127,8 @@ class _Json(Encoding):
         problems = []
         for problem in error.errors(include_url=False)[:10]:
             path = [
-                str(step) if isinstance(step, int) or step in self._field_names else "*" for step in problem["loc"]
+                str(step) if isinstance(step, int) or step in self._field_names else "*"
+                for step in problem["loc"]
             ]
             problems.append(f"{'.'.join(path) or 'payload'}: {_safe_message(problem)}")
         more = error.error_count() - len(problems)

@@ -10,6 +10,7 @@ from typing import Any
 
 from app_protos import report_pb2
 from app_protos.errors import CallError
+from app_protos.headers import PROTOBUF_AS_JSON
 from app_protos.link import FRAME_COST
 from app_worker.call import Call
 from app_worker.encodings import Encoding, encoding_for
@@ -42,9 +43,13 @@ class Handler:
         self.streams = not inspect.iscoroutinefunction(func) and any(
             inspect.isasyncgenfunction(form) or inspect.isgeneratorfunction(form) for form in forms
         )
-        self.plain = not any(inspect.iscoroutinefunction(form) or inspect.isasyncgenfunction(form) for form in forms)
+        self.plain = not any(
+            inspect.iscoroutinefunction(form) or inspect.isasyncgenfunction(form) for form in forms
+        )
         if pool and not self.plain:
-            raise TypeError(f"handler {name!r} is async, so it runs on the loop: only a plain `def` takes a pool")
+            raise TypeError(
+                f"handler {name!r} is async, so it runs on the loop: only a plain `def` takes a pool"
+            )
         parameters = list(inspect.signature(func).parameters.values())
         if len(parameters) > 1 or any(p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) for p in parameters):
             raise TypeError(f"handler {name!r} must take one positional argument or none")
@@ -76,7 +81,9 @@ class Handler:
 
     def stalled(self, call: Call, now: float) -> CallError | None:
         if self.progress_timeout and 0 < call.progressed_at < now - self.progress_timeout:
-            message = f"the handler's progress_timeout of {self.progress_timeout:g} s passed with no heartbeat"
+            message = (
+                f"the handler's progress_timeout of {self.progress_timeout:g} s passed with no heartbeat"
+            )
             return CallError("deadline_exceeded", message, retryable=self.idempotent)
         return None
 
@@ -110,7 +117,8 @@ class Handler:
             return self.func()
         if not payload and self._parameter and self._parameter.default is not self._parameter.empty:
             return self.func()
-        return self.func(self.request.decode(payload))
+        as_json = call.headers.startswith(PROTOBUF_AS_JSON)
+        return self.func((self.request.decode_json if as_json else self.request.decode)(payload))
 
     def _reply(self, call: Call, payload: bytes) -> bytes:
         return self.reply.encode(self._start(call, payload))

@@ -6,8 +6,8 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Coroutine, Iterator, Mapping
-from contextlib import AsyncExitStack, ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any, Self
 
 from app_protos import headers, payloads
@@ -101,7 +101,9 @@ class TestClient:
         response_type: Any = None,
     ) -> Any:
         """The reply, decoded as `Client.call` decodes it. For a stream, a list of its items."""
-        items = list(self.stream(handler, request, timeout=timeout, metadata=metadata, response_type=response_type))
+        items = list(
+            self.stream(handler, request, timeout=timeout, metadata=metadata, response_type=response_type)
+        )
         return items if self._app.handlers[handler].streams else items[0]
 
     def stream(
@@ -126,7 +128,9 @@ class TestClient:
             deadline = time.monotonic() + limit if limit else 0
             call = _TestCall(self._name, handler, next(_numbers), packed, self._state, deadline)
             call.items = queue.SimpleQueue()
-            outcome = asyncio.run_coroutine_threadsafe(_run(found, call, payloads.encode(request)), self._loop)
+            outcome = asyncio.run_coroutine_threadsafe(
+                _run(found, call, payloads.encode(request)), self._loop
+            )
             stack.callback(outcome.cancel)
             outcome.add_done_callback(lambda _: call.items.put(None))
             while (item := call.items.get()) is not None:

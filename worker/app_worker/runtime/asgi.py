@@ -1,4 +1,4 @@
-"""ASGI requests and WebSockets, as calls on the link. Where ASGI leaves a choice, this does as uvicorn does."""
+"""ASGI requests and WebSockets, as calls on the link. Where ASGI leaves a choice, it is uvicorn's."""
 
 import asyncio
 import re
@@ -131,7 +131,9 @@ class _AsgiCall(LinkCall):
 class HttpCall(_AsgiCall):
     def __init__(self, worker: "Worker", frame: Frame, payload: bytes) -> None:
         super().__init__(worker, frame, payload)
-        self.scope.update(type="http", asgi={"version": "3.0", "spec_version": "2.3"}, method=frame.request.method)
+        self.scope.update(
+            type="http", asgi={"version": "3.0", "spec_version": "2.3"}, method=frame.request.method
+        )
         self._invited = not frame.more_body
         if payload or not frame.more_body:
             self._inbox.append(({"type": "http.request", "body": payload, "more_body": frame.more_body}, 0))
@@ -157,7 +159,9 @@ class HttpCall(_AsgiCall):
         kind = message["type"]
         if self.answered:
             if not self._gone:
-                raise RuntimeError(f"Unexpected ASGI message '{kind}' sent, after response already completed.")
+                raise RuntimeError(
+                    f"Unexpected ASGI message '{kind}' sent, after response already completed."
+                )
         elif kind != (expected := "http.response.body" if self._responding else "http.response.start"):
             raise RuntimeError(f"Expected ASGI message '{expected}', but got '{kind}'.")
         elif self._responding:
@@ -191,7 +195,9 @@ class WebSocketCall(_AsgiCall):
             self._inbox.append(({"type": "websocket.receive", **content}, len(payload) + FRAME_COST))
         elif frame.kind == wire.DISCONNECT:
             self._granted = True
-            self._client_left({"type": "websocket.disconnect", "code": frame.status, "reason": payload.decode()})
+            self._client_left(
+                {"type": "websocket.disconnect", "code": frame.status, "reason": payload.decode()}
+            )
         super().receive(frame, payload)
 
     async def asgi_send(self, message: Message) -> None:
@@ -207,7 +213,11 @@ class WebSocketCall(_AsgiCall):
                 await self.emit(message["text"].encode(), text=True)
         elif kind == "websocket.close" and self._accepted == self._responding:
             code, reason = message.get("code", 1000), message.get("reason") or ""
-            closed = {"type": "websocket.disconnect", "code": code if self._accepted else 1006, "reason": reason}
+            closed = {
+                "type": "websocket.disconnect",
+                "code": code if self._accepted else 1006,
+                "reason": reason,
+            }
             self._finish(closed, reason.encode(), status=code)
         elif kind == "websocket.accept" and not self._responding:
             self._accepted = self._responding = True

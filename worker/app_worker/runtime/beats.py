@@ -102,4 +102,6 @@ class Beats:
             place = blame(frames, self._worker.directory)
             if self._slate.beat_due() == due and place not in told:
                 told.add(place)
-                log.warning("the loop has been blocked for over a second in %s; give that work to a pool", place)
+                log.warning(
+                    "the loop has been blocked for over a second in %s; give that work to a pool", place
+                )

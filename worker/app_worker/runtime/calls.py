@@ -37,7 +37,9 @@ class LinkCall(Call):
     _changed: asyncio.Event | None = None
 
     def __init__(self, worker: "Worker", frame: Frame, payload: bytes) -> None:
-        Call.__init__(self, worker.name, frame.handler, frame.call, frame.headers, worker.state, frame.deadline)
+        Call.__init__(
+            self, worker.name, frame.handler, frame.call, frame.headers, worker.state, frame.deadline
+        )
         self.worker = worker
         self.payload = payload
         self.slot = frame.slot
@@ -75,7 +77,9 @@ class LinkCall(Call):
             return
         log.error("%s failed", self.handler or "an ASGI request", exc_info=error)
         name = type(error).__name__
-        self.fail(CallError("handler_error", f"the handler raised {name}; see call {self.call_id} in the app's log"))
+        self.fail(
+            CallError("handler_error", f"the handler raised {name}; see call {self.call_id} in the app's log")
+        )
 
     def _wind_up(self) -> None:
         if not self.answered and not self.cancelled:
@@ -185,7 +189,9 @@ class LinkCall(Call):
 
     def release_if_quiet(self) -> bool:
         """A call holds its key while its strands run, but not for background work that it let go."""
-        if not self.released and not any(self.cancelled or offload.given_up for offload in list(self.offloads)):
+        if not self.released and not any(
+            self.cancelled or offload.given_up for offload in list(self.offloads)
+        ):
             self.release()
         return self.released
 

@@ -55,9 +55,9 @@ def load(assignment: Assignment) -> App:
 def _check_not_shadowed(name: str, directory: str) -> None:
     loaded = sys.modules.get(name)
     own = os.path.join(directory, name)
-    if loaded and (os.path.exists(f"{own}.py") or os.path.exists(f"{own}/__init__.py")):
-        if not (getattr(loaded, "__file__", None) or "").startswith(own):
-            raise StartError(f"the app's module {name!r} has the name of one that the worker uses; rename it")
+    exists = os.path.exists(f"{own}.py") or os.path.exists(f"{own}/__init__.py")
+    if loaded and exists and not (getattr(loaded, "__file__", None) or "").startswith(own):
+        raise StartError(f"the app's module {name!r} has the name of one that the worker uses; rename it")
 
 
 def _distrust_fresh_bytecode() -> None:
@@ -70,6 +70,12 @@ def _distrust_fresh_bytecode() -> None:
             set_data(self, *args, **kwargs)
 
     SourceFileLoader.set_data = set_settled_data  # type: ignore[method-assign]
+
+
+def module_files() -> list[str]:
+    # Not by getattr, which would wake a module that imports lazily.
+    paths = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return [path for path in paths if isinstance(path, str)]
 
 
 def describe_failure(error: BaseException) -> str:

@@ -54,7 +54,9 @@ class _Handler(logging.Handler):
 
 def _write(fd: int, line: str) -> None:
     data = memoryview(f"{line}\n".encode(errors="backslashreplace"))
-    with contextlib.suppress(OSError):  # the app may have made the pipe non-blocking; a lost line fails no call
+    with contextlib.suppress(
+        OSError
+    ):  # the app may have made the pipe non-blocking; a lost line fails no call
         while data:
             data = data[os.write(fd, data) :]
 

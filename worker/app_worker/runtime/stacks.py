@@ -29,10 +29,14 @@ def gather(worker: "Worker") -> list[Stack]:
     """With identical stacks grouped."""
     groups: dict[object, Stack] = {}
 
-    def add(kind: str, name: str, path: tuple[Any, ...], pool: str, stranded: bool, call: Call | None) -> None:
+    def add(
+        kind: str, name: str, path: tuple[Any, ...], pool: str, stranded: bool, call: Call | None
+    ) -> None:
         key = (kind, path, pool, stranded)
         if key not in groups:
-            groups[key] = Stack(kind=kind, frames=[_describe(*entry) for entry in path], pool=pool, stranded=stranded)
+            groups[key] = Stack(
+                kind=kind, frames=[_describe(*entry) for entry in path], pool=pool, stranded=stranded
+            )
         stack = groups[key]
         stack.count += 1
         if stack.count <= _EXAMPLES:
@@ -44,15 +48,29 @@ def gather(worker: "Worker") -> list[Stack]:
     for ident, frame in sys._current_frames().items():
         name = names.get(ident, str(ident))
         if offload := offloads.get(ident):
-            add("thread", name, _thread_path(frame), offload.tally.name, bool(offload.stranded_at), offload.call)
+            add(
+                "thread",
+                name,
+                _thread_path(frame),
+                offload.tally.name,
+                bool(offload.stranded_at),
+                offload.call,
+            )
         elif ident != threading.get_ident() and name != "loop-watch":
             add("thread", name, _thread_path(frame), "", False, None)
     calls = {call.task: call for call in worker.calls.values()}
     for task in asyncio.all_tasks():
         call, name = calls.get(task), task.get_name()
-        if not name.startswith("link"):
-            path = tuple(itertools.islice(_await_path(task.get_coro()), _DEPTH))
-            add("task", call.handler or "ASGI" if call else name, path, "", bool(call and call.cancelled), call)
+        path = tuple(itertools.islice(_await_path(task.get_coro()), _DEPTH))
+        if path and not name.startswith("link") and "/_cygrpc/" not in path[0][0].co_filename:
+            add(
+                "task",
+                call.handler or "ASGI" if call else name,
+                path,
+                "",
+                bool(call and call.cancelled),
+                call,
+            )
     return list(groups.values())
 
 
@@ -66,7 +84,9 @@ def _await_path(awaitable: Any) -> Iterator[tuple[Any, int]]:
         yield frame.f_code, frame.f_lineno
         awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "ag_await", None)
         if type(awaitable).__name__ == "async_generator_asend":  # it hides the generator that it drives
-            awaitable = next((found for found in gc.get_referents(awaitable) if hasattr(found, "ag_frame")), None)
+            awaitable = next(
+                (found for found in gc.get_referents(awaitable) if hasattr(found, "ag_frame")), None
+            )
 
 
 def _describe(code: Any, line: int | None) -> StackFrame:

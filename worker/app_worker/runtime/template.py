@@ -23,7 +23,7 @@ from app_protos import marks, tracing
 from app_protos.errors import shorten
 from app_protos.signals import DUMP_ALL_THREADS, DUMP_ONE_THREAD
 from app_worker.runtime import main
-from app_worker.runtime.loading import StartError, describe_failure
+from app_worker.runtime.loading import StartError, describe_failure, module_files
 from app_worker.threads import hooks
 
 _PR_SET_PDEATHSIG = 1
@@ -83,7 +83,9 @@ def _preload(modules: list[str], directory: str) -> None:
             raise StartError(f"preload: {module} failed to import\n{describe_failure(error)}") from None
         if threading.active_count() > 1 or _count_sockets() > sockets:
             what = "a thread running" if threading.active_count() > 1 else "a socket open"
-            raise StartError(f"preload: importing {module} leaves {what}, which is unsafe to fork; take it out")
+            raise StartError(
+                f"preload: importing {module} leaves {what}, which is unsafe to fork; take it out"
+            )
 
 
 def _count_sockets() -> int:
@@ -96,9 +98,8 @@ def _count_sockets() -> int:
 
 def _files_in_use() -> dict[str, object]:
     """What a new template would load differently if it changed: modules, and installed packages."""
-    paths = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
-    paths += [path for path in sys.path if path.endswith("-packages")]
-    return {path: _stamp(path) for path in paths if isinstance(path, str)}
+    folders = [path for path in sys.path if path.endswith("-packages")]
+    return {path: _stamp(path) for path in module_files() + folders}
 
 
 def _stamp(path: str) -> object:

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import os
 from typing import Any
 
 from app_protos import link_pb2 as wire
@@ -17,11 +18,15 @@ from app_worker.runtime import spans, stacks
 from app_worker.runtime.asgi import HttpCall, WebSocketCall
 from app_worker.runtime.beats import Beats
 from app_worker.runtime.calls import HandlerCall, LinkCall
-from app_worker.runtime.loading import describe_failure
+from app_worker.runtime.loading import describe_failure, module_files
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import DEFAULT
 
 log = logging.getLogger("app_worker")
+
+
+async def _no_lifespan(*_: object) -> None:
+    """Stands in for an ASGI app that is only being checked."""
 
 
 class Worker:
@@ -42,6 +47,8 @@ class Worker:
         self._stop = asyncio.Event()
         # Calls see the variables that the app set as it was imported, and none of one another's.
         self._context = contextvars.copy_context()
+        if assignment.import_only:
+            app.lifespan, app.asgi = None, app.asgi and _no_lifespan
         self._open_pools(assignment)
         link.receiver = self._receive
 
@@ -54,7 +61,7 @@ class Worker:
                 self.link.send(0, wire.READY, self._manifest(schemas=False))
                 ready = True
                 await self._stop.wait()
-                await self._let_cancelled_calls_clean_up()
+                await self._cancel_calls()
         except BaseException as error:
             if ready:
                 log.exception("the app's lifespan failed as it shut down")
@@ -63,7 +70,10 @@ class Worker:
         self.loop.pools.shut_down()
         return ready
 
-    async def _let_cancelled_calls_clean_up(self) -> None:
+    async def _cancel_calls(self) -> None:
+        """And give them a moment to clean up, while what the lifespan opened is still open."""
+        for call in list(self.calls.values()):
+            call.cancel()
         if tasks := [call.task for call in self.calls.values() if call.task]:
             await asyncio.wait(tasks, timeout=0.5)
 
@@ -79,8 +89,14 @@ class Worker:
             log.warning("apps.toml sets the width of pool %r, which the app does not have", name)
 
     def _manifest(self, schemas: bool) -> bytes:
-        handlers = [handler.describe(schemas) for handler in self.app.handlers.values()]
-        return Manifest(handlers=handlers, asgi=self.app.asgi is not None).SerializeToString()
+        handlers = self.app.handlers.values()
+        manifest = Manifest(
+            handlers=[handler.describe(schemas) for handler in handlers], asgi=self.app.asgi is not None
+        )
+        if all(handler.plain for handler in handlers):
+            pools = {handler.pool for handler in handlers}
+            manifest.plain_threads = sum(self.loop.pools.threads_of(pool).width for pool in pools)
+        return manifest.SerializeToString()
 
     def _receive(self, frame: Frame, payload: bytes) -> None:
         kind = frame.kind
@@ -94,7 +110,9 @@ class Worker:
                 self.beats.quicken()
             self.calls[call.number] = call
             context = self._context.copy()
-            call.task = self.loop.create_task(self.traced(call) if self.traced else call.run(), context=context)
+            call.task = self.loop.create_task(
+                self.traced(call) if self.traced else call.run(), context=context
+            )
         elif frame.call in self.calls:
             self.calls[frame.call].receive(frame, payload)
         elif kind == wire.CANCEL:  # it has ended here, but its answer may still be queued
@@ -111,3 +129,5 @@ class Worker:
             self.link.send(frame.call, wire.ANSWER, snapshot.SerializeToString())
         elif kind == wire.DESCRIBE:
             self.link.send(frame.call, wire.ANSWER, self._manifest(schemas=True))
+        elif kind == wire.FILES:
+            self.link.send(frame.call, wire.ANSWER, b"\0".join(map(os.fsencode, module_files())))

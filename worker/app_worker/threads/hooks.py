@@ -45,7 +45,9 @@ def strand_anyio_threads(call: Call) -> None:
             Pools.fallback.ledger.give_up(offload)
 
 
-def _queue(ledger: Ledger, kind: type[_Foreign], pool: object, name: str, width: int, func: object) -> Offload:
+def _queue(
+    ledger: Ledger, kind: type[_Foreign], pool: object, name: str, width: int, func: object
+) -> Offload:
     with ledger.lock:
         tally = _tallies.get(id(pool))
         if tally is None or not (tally.queued or tally.running):
@@ -69,7 +71,8 @@ def _run(ledger: Ledger, offload: Offload, func: Callable[..., Any], /, *args: A
 
 
 def _patch_executors() -> None:
-    submit, cancel = ThreadPoolExecutor.submit, Future.cancel
+    submit: Callable[..., Any] = ThreadPoolExecutor.submit
+    cancel = Future.cancel
 
     @functools.wraps(submit)
     def counted_submit(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -94,8 +97,8 @@ def _patch_executors() -> None:
             self.give_up()
         return cancelled
 
-    ThreadPoolExecutor.submit = counted_submit  # type: ignore[method-assign,assignment]
-    Future.cancel = counted_cancel  # type: ignore[method-assign,assignment]
+    ThreadPoolExecutor.submit = counted_submit  # type: ignore[method-assign]
+    Future.cancel = counted_cancel  # type: ignore[method-assign]
 
 
 def _patch_anyio() -> None:
@@ -104,7 +107,9 @@ def _patch_anyio() -> None:
     run_sync = to_thread.run_sync
 
     @functools.wraps(run_sync)
-    async def counted_run_sync(func: Callable[..., Any], *args: Any, limiter: Any = None, **options: Any) -> Any:
+    async def counted_run_sync(
+        func: Callable[..., Any], *args: Any, limiter: Any = None, **options: Any
+    ) -> Any:
         ledger = Pools.fallback.ledger
         limiter = limiter or to_thread.current_default_thread_limiter()
         width = max(1, int(min(limiter.total_tokens, 1_000_000)))

@@ -169,10 +169,8 @@ class Ledger:
     def report(self) -> Report:
         with self.lock:
             self.changed = False
-            pools = {
-                name: PoolFigures(name=name, wait_seconds=self._waits[name]) for name in self._widths
-            }
-            wedged = []
+            pools = {name: PoolFigures(name=name, wait_seconds=self._waits[name]) for name in self._widths}
+            wedged, blocked = [], set[int]()
             for tally in self._active:
                 figures = pools[tally.name]  # several of a library's pools may share a name
                 figures.threads += tally.width
@@ -181,6 +179,8 @@ class Ledger:
                 figures.stranded += len(tally.strands)
                 wanted_at = time.monotonic() if tally.queued else tally.gave_up_waiting_at
                 wedged.append(_wedged_since(tally.strands, tally.width, wanted_at))
+                if wedged[-1]:
+                    blocked.update(offload.call.number for offload in tally.queued if offload.call)
             strands = [strand for tally in self._active for strand in tally.strands]
         if self.cap:
             wedged.append(_wedged_since([s for s in strands if s.tally.capped], self.cap, self.refused_at))
@@ -188,6 +188,7 @@ class Ledger:
             figures.threads = figures.threads or self._widths[name]
         return Report(
             pools=pools.values(),
+            blocked_calls=blocked,
             wedged_since=min(filter(None, wedged), default=0),
             oldest_strand=min((strand.stranded_at for strand in strands), default=0),
         )

@@ -34,7 +34,7 @@ class Loop(Base):
         super().set_default_executor(executor)
         self._app_set_executor = True
 
-    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
         if executor is None and not self._app_set_executor:
             return self.pools.threads_of(DEFAULT).submit(func, func, args).result
         return super().run_in_executor(executor, func, *args)
@@ -42,7 +42,9 @@ class Loop(Base):
     async def getaddrinfo(
         self, host: Any, port: Any, *, family: int = 0, type: int = 0, proto: int = 0, flags: int = 0
     ) -> Any:
-        return await self._resolver.submit(None, socket.getaddrinfo, (host, port, family, type, proto, flags)).result
+        return await self._resolver.submit(
+            None, socket.getaddrinfo, (host, port, family, type, proto, flags)
+        ).result
 
     async def getnameinfo(self, sockaddr: Any, flags: int = 0) -> Any:
         return await self._resolver.submit(None, socket.getnameinfo, (sockaddr, flags)).result

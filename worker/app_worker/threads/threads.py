@@ -59,7 +59,11 @@ class Threads:
         self._current = threading.local()
 
     def submit(
-        self, shown_as: object, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any] | None = None
+        self,
+        shown_as: object,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None = None,
     ) -> Job:
         job = Job(self._tally, shown_as)
         job.work = (contextvars.copy_context(), func, args, kwargs or {})

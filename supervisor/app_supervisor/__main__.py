@@ -1,0 +1,3 @@
+from app_supervisor.cli import main
+
+main()

@@ -1,0 +1,162 @@
+"""What the commands print for people."""
+
+import json
+import os
+import sys
+import textwrap
+import time
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from app_protos.admin_pb2 import AppStatus, ListAppsResponse, ReloadResponse
+from app_protos.gateway_pb2 import Encoding
+from app_protos.report_pb2 import Incident, Manifest
+from app_supervisor.reporting.plain import plain
+from app_supervisor.reporting.text import duration, escape, format_evidence, format_pool, size
+
+_COLUMNS = (
+    "APP",
+    "STATE",
+    "PID",
+    "UP",
+    "CALLS",
+    "ERRORS",
+    "P50",
+    "P99",
+    "THREADS",
+    "STRANDS",
+    "MEMORY",
+    "LAST RESTART",
+)
+_CALM = ("ready", "restarting", "starting", "idle", "stopped")
+
+
+def fleet_status(answers: Mapping[str, ListAppsResponse | Exception]) -> str:
+    parts = {
+        at: escape(str(one)) if isinstance(one, Exception) else _status(one) for at, one in answers.items()
+    }
+    return "\n\n".join(f"== {at}\n{part}" if len(parts) > 1 else part for at, part in parts.items())
+
+
+def _status(found: ListAppsResponse) -> str:
+    rows = [_COLUMNS, *map(_row, found.apps)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        for index, app in enumerate(found.apps, 1):
+            if app.state not in _CALM or app.silent_seconds or app.stranded:
+                lines[index] = f"\x1b[31m{lines[index]}\x1b[0m"
+    notes = [escape(f"{app.name}: {note}") for app in found.apps for note in _notes(app)]
+    listeners = ", ".join(f"{name} {address}" for name, address in sorted(found.listeners.items()))
+    return "\n\n".join(filter(None, ["\n".join(lines), "\n".join(notes), listeners]))
+
+
+def _row(app: AppStatus) -> tuple[str, ...]:
+    running, called = app.HasField("pid"), bool(app.calls_per_second)
+    last = app.last_restart
+    return (
+        app.name,
+        app.state,
+        str(app.pid) if running else "-",
+        duration(app.uptime_seconds) if running else "-",
+        str(app.calls_in_flight),
+        f"{app.error_rate:.1%}" if called else "-",
+        duration(app.latency_p50_seconds) if called else "-",
+        duration(app.latency_p99_seconds) if called else "-",
+        f"{sum(pool.busy for pool in app.pools)}/{sum(pool.threads for pool in app.pools)}",
+        str(app.stranded),
+        size(app.memory_bytes) if app.memory_bytes else "-",
+        f"{last.reason}, {_ago(last.time)} ({app.restarts} in all)" if last.reason else "-",
+    )
+
+
+def _notes(app: AppStatus) -> list[str]:
+    notes = [f"its loop has been silent for {duration(app.silent_seconds)}"] if app.silent_seconds else []
+    notes += [format_pool(pool) for pool in app.pools if pool.busy or pool.queued or pool.stranded]
+    notes += [
+        f"{call.handler} {call.call_id}, {duration(call.age_seconds)} old: {call.progress[:200]}"
+        for call in app.progress
+    ]
+    if app.draining_pids:
+        notes.append(f"draining {', '.join(map(str, app.draining_pids))}")
+    if app.last_restart.summary:
+        notes.append(f"replaced {_ago(app.last_restart.time)}: {app.last_restart.summary}")
+    if app.start_error:
+        notes.append(f"its last start failed:\n{textwrap.indent(app.start_error, '    ')}")
+    return notes
+
+
+def _ago(when: str) -> str:
+    return f"{duration(max(1, time.time() - datetime.fromisoformat(when).timestamp()))} ago"
+
+
+def outcome(app: AppStatus) -> str:
+    draining = f"; {', '.join(map(str, app.draining_pids))} is draining" if app.draining_pids else ""
+    return f"{app.name} is {app.state}{f', pid {app.pid}' if app.pid else ''}{draining}"
+
+
+def waiting_for(app: AppStatus) -> str:
+    return f"{app.state}; {app.calls_in_flight} calls in flight, {len(app.draining_pids)} workers draining"
+
+
+def plan(found: ReloadResponse, dry_run: bool) -> str:
+    steps = [
+        ("would start" if dry_run else "started", found.added),
+        ("would restart" if dry_run else "restarted", found.changed),
+        ("would drain and remove" if dry_run else "draining and removing", found.removed),
+        ("unchanged", found.unchanged),
+        ("needs a full restart of the supervisor", found.needs_full_restart),
+    ]
+    lines = [
+        f"{step}: {', '.join(fine)}"
+        for step, names in steps
+        if (fine := [name for name in names if name not in found.failed])
+    ]
+    return "\n".join(
+        lines + [f"{name} did not start:\n{error}" for name, error in sorted(found.failed.items())]
+    )
+
+
+def stacks(view: Incident) -> str:
+    return f"{view.app}, pid {view.pid}: {view.summary}\n{format_evidence(view)}".rstrip()
+
+
+def incidents(found: list[Incident], in_full: bool) -> str:
+    """The newest comes last, where a terminal leaves it in view."""
+    lines = []
+    for incident in reversed(found):
+        lines.append(
+            f"{incident.time}  {incident.app}[{incident.pid}]  {incident.reason}: {incident.summary}"
+        )
+        if in_full or incident is found[0]:
+            log = ["last log lines:", *incident.log[-(50 if in_full else 10) :]] if incident.log else []
+            lines.append(textwrap.indent("\n".join([format_evidence(incident), *log]), "  "))
+    return "\n".join(lines) or "no incidents"
+
+
+def handlers(app: str, manifest: Manifest) -> str:
+    lines = []
+    for handler in manifest.handlers:
+        reply = f"stream of {handler.reply.type}" if handler.streams else handler.reply.type
+        notes = ["idempotent"] * handler.idempotent + [f"timeout {handler.timeout:g} s"] * bool(
+            handler.timeout
+        )
+        signature = f"{handler.name}({handler.request.type}) -> {reply}"
+        lines.append(f"{signature}  [{', '.join(notes)}]" if notes else signature)
+        lines += [f"    {line}" for line in handler.doc.splitlines()[:1]]
+        fields = json.loads(handler.request.schema or "{}").get("properties", {})
+        lines += [f"    {name}: {field.get('type', 'see --json')}" for name, field in fields.items()]
+    return "\n".join(lines + [f"an ASGI app, under /{app}/"] * manifest.asgi) or "no handlers"
+
+
+def handlers_as_json(manifest: Manifest) -> Any:
+    found = plain(manifest)
+    for payload in filter(
+        None, (handler[side] for handler in found["handlers"] for side in ("request", "reply"))
+    ):
+        payload.update(
+            encoding=Encoding.Name(payload["encoding"]).lower(),
+            schema=json.loads(payload["schema"] or "null"),
+        )
+    return found

@@ -1,0 +1,168 @@
+"""Read apps.toml, and name every mistake in it at once."""
+
+import difflib
+import io
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+from dotenv.parser import parse_stream
+from pydantic import ValidationError
+
+from app_supervisor.config import ConfigError
+from app_supervisor.config.settings import (
+    APP_NAME,
+    AppSettings,
+    Config,
+    ServerSettings,
+    Table,
+    TemporalSettings,
+)
+
+T = TypeVar("T", bound=Table)
+
+_TABLES = ("server", "defaults", "apps", "temporal")
+_FILE_LIMIT = 8 << 20
+_WORDING = {
+    "missing": 'is required, as in app = "module:attribute"',
+    "tuple_type": 'should be a list, as in ["one", "two"]',
+    "dict_type": "should be a table, as in { name = value }",
+    "int_type": "should be a whole number, without quotes",
+    "string_type": "should be text, in quotes",
+}
+
+
+def read_text(path: str) -> str:
+    try:
+        if os.path.getsize(path) > _FILE_LIMIT:
+            raise ConfigError(f"{path} is larger than the limit of {_FILE_LIMIT >> 20} MiB")
+        with open(path, encoding="utf-8-sig") as file:
+            return file.read()
+    except OSError as error:
+        raise ConfigError(f"can't read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text; save it with that encoding") from None
+
+
+def load(path: str) -> Config:
+    """An app's `env` comes back with its `env_file` merged in, so that a change to either shows."""
+    reader = _Reader(os.path.dirname(os.path.abspath(path)))
+    config = reader.read(_parse(path))
+    if config is None or reader.problems:
+        raise ConfigError("\n".join(f"{path}: {problem}" for problem in dict.fromkeys(reader.problems)))
+    return config
+
+
+def _parse(path: str) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ConfigError(f"{path} nests too deeply") from None
+    except ValueError as error:
+        where = re.search(r"line (\d+), column (\d+)", str(error))
+        # Only the character is shown, since its line may hold a secret.
+        found = text.split("\n")[int(where[1]) - 1][int(where[2]) - 1 :][:1] if where else ""
+        hint = ""
+        if "\0" in text:
+            hint = "; save it as UTF-8"
+        elif not found.isascii():
+            hint = f"; type plain quotes and spaces in place of {found!r} (U+{ord(found):04X})"
+        raise ConfigError(f"{path} is not valid TOML: {error}{hint}") from None
+
+
+class _Reader:
+    def __init__(self, folder: str) -> None:
+        self.problems: list[str] = []
+        self._folder = folder
+
+    def read(self, file: dict[str, Any]) -> Config | None:
+        self.problems += [f"{key}: {_unknown(key, _TABLES)}" for key in file if key not in _TABLES]
+        tables = {name: self._table(name, file.get(name, {})) for name in _TABLES}
+        server = self._validate(ServerSettings, "server", tables["server"])
+        temporal = self._validate(TemporalSettings, "temporal", tables["temporal"])
+        if not tables["apps"]:
+            self.problems.append('there are no apps; add [apps.NAME] with app = "module:attribute"')
+        apps = {}
+        for name, own in tables["apps"].items():
+            if not re.fullmatch(APP_NAME, name):
+                self.problems.append(f"apps.{name!r}: a name takes up to 63 letters, digits, '_' and '-'")
+            elif app := self._app(f"apps.{name}", own, tables["defaults"]):
+                apps[name] = app
+        self.problems += _conflicts(apps, {"server": server, "temporal": temporal})
+        return Config(server=server, temporal=temporal, apps=apps) if server and temporal else None
+
+    def _table(self, key: str, value: object) -> dict[str, Any]:
+        if not isinstance(value, dict):
+            self.problems.append(f"{key}: should be a table, under a line that reads [{key}]")
+        return value if isinstance(value, dict) else {}
+
+    def _app(self, key: str, own: object, defaults: dict[str, Any]) -> AppSettings | None:
+        if not (table := self._table(key, own)) and not isinstance(own, dict):
+            return None
+        merged = defaults | table
+        for name, value in table.items():
+            if isinstance(value, dict) and isinstance(defaults.get(name), dict):
+                merged[name] = defaults[name] | value
+        app = self._validate(AppSettings, key, merged, inherited=defaults.keys() - table.keys())
+        if app and app.env_file:
+            try:
+                return app.model_copy(update={"env": _read_env(app.env_file) | app.env})
+            except ConfigError as error:
+                self.problems.append(f"{key}.env_file: {error}")
+        return app
+
+    def _validate(self, model: type[T], key: str, table: dict[str, Any], inherited: Any = ()) -> T | None:
+        try:
+            return model.model_validate(table, context=self._folder)
+        except ValidationError as error:
+            for problem in error.errors():
+                name = str(problem["loc"][0])
+                message = _WORDING.get(problem["type"]) or re.sub(
+                    "^(Value error,|Input) ", "", problem["msg"]
+                )
+                if problem["type"] == "extra_forbidden":
+                    message = _unknown(name, tuple(model.model_fields))
+                steps = ["defaults" if name in inherited else key, *map(str, problem["loc"])]
+                self.problems.append(f"{'.'.join(steps)}: {message}")
+            return None
+
+
+def _unknown(key: str, known: tuple[str, ...]) -> str:
+    for model, place in ((AppSettings, "[apps.NAME] or [defaults]"), (ServerSettings, "[server]")):
+        if key in model.model_fields and key != "app":
+            return f"belongs under {place}"
+    close = difflib.get_close_matches(key.lower(), known, 1)
+    return f"unknown key; did you mean {close[0]}?" if close else "unknown key"
+
+
+def _read_env(path: str) -> dict[str, str]:
+    env = {}
+    for line in parse_stream(io.StringIO(read_text(path))):
+        if line.error or (line.key and line.value is None) or "\0" in line.original.string:
+            blank = len(line.original.string) - len(line.original.string.lstrip("\n"))
+            raise ConfigError(f"line {line.original.line + blank} of {path} is not NAME=value")
+        if line.key and line.value is not None:
+            env[line.key] = line.value
+    return env
+
+
+def _conflicts(
+    apps: dict[str, AppSettings], with_tls: Mapping[str, ServerSettings | TemporalSettings | None]
+) -> Iterator[str]:
+    owners: dict[tuple[str, str], str] = {}
+    for name, app in apps.items():
+        for key, claims in (("hosts", app.hosts), ("task_queue", [app.task_queue] if app.task_queue else [])):
+            for claim in claims:
+                if (owner := owners.setdefault((key, claim), name)) != name:
+                    yield f"apps.{name}.{key}: {claim} already belongs to {owner}"
+        if app.task_queue and not find_spec("temporalio"):
+            yield f"apps.{name}.task_queue: needs the `temporal` extra: pip install '.[temporal]'"
+    for key, table in with_tls.items():
+        if table and bool(table.tls_cert) != bool(table.tls_key):
+            yield f"{key}: tls_cert and tls_key go together"
+        if isinstance(table, ServerSettings) and table.tls_client_ca and not table.tls_cert:
+            yield f"{key}.tls_client_ca: needs tls_cert and tls_key"

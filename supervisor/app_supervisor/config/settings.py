@@ -1,0 +1,155 @@
+"""Every key of apps.toml. The text under each one becomes its description in the JSON Schema."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from app_supervisor.config import values as v
+
+APP_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,62}$"
+_MIB = 1 << 20
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class ServerSettings(Table):
+    grpc: v.Address = "127.0.0.1:50051"
+    """Where the gRPC door listens. Port 0 picks a free port."""
+    http: v.Address = "127.0.0.1:8080"
+    """Where the HTTP door listens."""
+    metrics: v.Address = "127.0.0.1:9464"
+    """Where /metrics, the probes and the status page listen."""
+    state_dir: v.Path = Field(".supervisor", validate_default=True)
+    """Holds the admin socket and incident reports."""
+    max_memory: v.Size | None = None
+    """For all processes together. The default is 90% of the cgroup's limit, if it has one."""
+    max_incidents: v.Count = 50
+    """Reports kept for each app."""
+    log_format: Literal["text", "json"] = "text"
+    """How the log is written to standard error."""
+    shutdown_delay: v.Delay = 0
+    """How long to fail /readyz, and go on serving, after SIGTERM."""
+    grpc_engine: Literal["auto", "grpcio"] = "auto"
+    """"auto" is pygrpc-native, unless TLS or max_connection_age needs grpcio."""
+    max_connection_age: v.Duration | None = None
+    """Ask gRPC clients to reconnect this often, so that they find new replicas."""
+    token_file: v.File | None = None
+    """Bearer tokens for the doors, one to a line. SUPERVISOR_TOKEN gives one too."""
+    tls_cert: v.File | None = None
+    """A PEM certificate chain, for both doors and for `admin`."""
+    tls_key: v.File | None = None
+    """Its PEM key."""
+    tls_client_ca: v.File | None = None
+    """Require client certificates that this authority signed."""
+    allow_unauthenticated: bool = False
+    """Let listeners beyond loopback go without a token or client certificates."""
+    open_metrics: bool = False
+    """Let the metrics listener beyond loopback go without a token."""
+    allowed_hosts: tuple[v.Host, ...] = ()
+    """Further Host names that a loopback listener with no token accepts."""
+    forwarded_allow_ips: tuple[str, ...] = ("127.0.0.1", "::1")
+    """Proxies whose X-Forwarded-For and X-Forwarded-Proto an ASGI app should believe."""
+    admin: v.Address | None = None
+    """Serve the Admin service over TCP too."""
+    admin_token_file: v.File | None = None
+    """Bearer tokens for `admin`. SUPERVISOR_ADMIN_TOKEN gives one too."""
+
+
+class TemporalSettings(Table):
+    address: v.Address = "127.0.0.1:7233"
+    """The Temporal server."""
+    namespace: str = "default"
+    """Its namespace."""
+    tls: bool | None = None
+    """The default is true with an API key or any of the TLS files."""
+    tls_ca: v.File | None = None
+    """The authority to trust in place of the system's."""
+    tls_cert: v.File | None = None
+    """A PEM client certificate."""
+    tls_key: v.File | None = None
+    """Its PEM key."""
+    api_key_file: v.File | None = None
+    """Holds an API key."""
+
+
+class AppSettings(Table):
+    app: v.Target
+    """"module:attribute": an app_worker.App or an ASGI app."""
+    factory: bool = False
+    """Call the attribute to get the app."""
+    directory: v.Folder = Field(".", validate_default=True)
+    """The working directory, first on sys.path."""
+    python: v.Program | None = None
+    """The interpreter. The default is the supervisor's own."""
+    env: dict[v.EnvName, v.EnvValue] = Field({}, repr=False)
+    """Variables for this app alone. They win over env_file."""
+    env_file: v.File | None = None
+    """NAME=value lines, with no interpolation."""
+    pass_env: tuple[str, ...] | None = None
+    """Inherit only the variables that match these patterns."""
+    user: v.User | None = None
+    """Run as this user."""
+    preload: tuple[str, ...] = ()
+    """Heavy libraries to import once, and share."""
+    hosts: tuple[v.Host, ...] = ()
+    """Host names that route here without a path prefix."""
+    auth: Literal["door", "app"] = "door"
+    """"app" leaves tokens and origins to an ASGI app's routes."""
+    timeout: v.Duration = 60
+    """For a call to which neither caller nor handler gives one."""
+    timeouts: dict[str, v.Duration] = {}
+    """By ASGI path prefix, or by handler name."""
+    hang_timeout: v.Duration = 10
+    """How long the loop may be silent, or a pool full of strands."""
+    strand_timeout: v.Duration = 300
+    """How long one strand may live."""
+    start_timeout: v.Duration = 60
+    """For the import and the lifespan's start."""
+    drain_timeout: v.Delay = 30
+    """For shutdown, exclusive apps, and calls with no deadline."""
+    idle_timeout: v.Duration | None = None
+    """Stop when idle this long, and start on the next call."""
+    max_backoff: v.Duration = 5
+    """The longest wait between failed starts."""
+    max_calls: v.Count = 1024
+    """Running plus waiting."""
+    max_message: v.Size = Field(64 * _MIB, le=1024 * _MIB)
+    """One payload."""
+    max_body: v.Size = 1024 * _MIB
+    """One ASGI request body."""
+    max_buffered: v.Size = 256 * _MIB
+    """All that the front holds for this app."""
+    max_memory: v.Size | None = None
+    """The worker with its children."""
+    threads: v.Count = 8
+    """The default pool's width."""
+    pools: dict[str, v.Count] = {}
+    """Widths for pools that the code names."""
+    max_offloads: v.Count | None = None
+    """Running plus queued offloads, strands included."""
+    exclusive: bool = False
+    """Never run two of this app's workers at once."""
+    required: bool = True
+    """/startupz waits for this app."""
+    task_queue: str | None = Field(None, min_length=1)
+    """Offer the handlers as Temporal activities on this queue."""
+
+
+class Config(Table):
+    server: ServerSettings
+    temporal: TemporalSettings
+    apps: dict[str, AppSettings]
+
+
+def json_schema() -> dict[str, Any]:
+    """For editors. It describes the file, where `[defaults]` may hold any of an app's keys."""
+    schema = Config.model_json_schema()
+    schema.update(
+        title="apps.toml", required=["apps"], **{"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    )
+    del schema["$defs"]["AppSettings"]["required"]
+    schema["properties"]["defaults"] = {"$ref": "#/$defs/AppSettings"}
+    schema["properties"]["apps"]["propertyNames"] = {"pattern": APP_NAME}
+    return schema

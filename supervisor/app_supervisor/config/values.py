@@ -1,0 +1,138 @@
+"""The kinds of value that apps.toml holds, as people write them."""
+
+import ipaddress
+import math
+import os
+import pwd
+import re
+import shutil
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, WithJsonSchema
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BYTES = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("i", 1024), ("ib", 1024))
+}
+_NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
+
+
+def _quantity(value: object, units: dict[str, float] | dict[str, int], hint: str) -> float:
+    amount = math.nan
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        amount = value
+    elif isinstance(value, str) and (
+        match := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)", value.strip().lower())
+    ):
+        amount = float(match[1]) * units.get(match[2], math.nan)
+    if not 0 <= amount < 1 << 53:
+        raise ValueError(f"{value!r} is not {hint}")
+    return amount
+
+
+def _seconds(value: object) -> float:
+    return _quantity(value, _SECONDS, 'a duration: give seconds, or text such as "500ms" or "2m"')
+
+
+def _bytes(value: object) -> int:
+    return int(_quantity(value, _BYTES, 'a size: give bytes, or text such as "512MiB" or "2GB"'))
+
+
+def split_address(address: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):([0-9]{1,5})", address)
+    if not match or int(match[3]) > 65535:
+        raise ValueError(f'{address!r} is not host:port, such as "127.0.0.1:8080" or "[::1]:8080"')
+    return match[1] or match[2], int(match[3])
+
+
+def is_loopback(address: str) -> bool:
+    host = split_address(address)[0]
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _address(value: str) -> str:
+    split_address(value.strip())
+    return value.strip()
+
+
+def _path(value: str, info: ValidationInfo) -> str:
+    """Links are left as they are: a virtualenv's python is one, and so is a release that is swapped in."""
+    if not value or "\0" in value:
+        raise ValueError("a path can't be empty, or hold a NUL")
+    return os.path.normpath(os.path.join(str(info.context), os.path.expanduser(value)))
+
+
+def _file(value: str) -> str:
+    if not os.path.isfile(value):
+        raise ValueError(f"there is no file {value}")
+    return value
+
+
+def _folder(value: str) -> str:
+    if not os.path.isdir(value):
+        raise ValueError(f"there is no folder {value}")
+    return value
+
+
+def _program(value: str, info: ValidationInfo) -> str:
+    sought = _path(value, info) if "/" in value else value
+    if not (found := shutil.which(sought)):
+        raise ValueError(f'there is no program {sought}; name an interpreter, such as ".venv/bin/python"')
+    return found
+
+
+def _user(value: str) -> str:
+    try:
+        uid = pwd.getpwnam(value).pw_uid
+    except KeyError:
+        raise ValueError(f"there is no user {value!r}") from None
+    if os.geteuid() not in (0, uid):
+        raise ValueError("only a supervisor that runs as root can run an app as another user")
+    return value
+
+
+def _target(value: str) -> str:
+    if not re.fullmatch(r"\w[\w-]*(\.\w[\w-]*)*:\w+(\.\w+)*", value.strip()) or ".py:" in value:
+        raise ValueError(
+            f'{value!r} is not "module:attribute", such as "geocoder:app" for `app` in geocoder.py'
+        )
+    return value.strip()
+
+
+def _env_value(value: object) -> str:
+    if isinstance(value, int):
+        return str(value).lower()
+    if not isinstance(value, str) or "\0" in value:  # 1.10 would become "1.1"
+        raise ValueError("write the value as text, in quotes")
+    return value
+
+
+def _host(value: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", value, re.ASCII):
+        raise ValueError(
+            f'{value!r} is not a host name; give no scheme, port or wildcard, as in "shop.example.com"'
+        )
+    return value.lower().rstrip(".")
+
+
+Delay = Annotated[float, BeforeValidator(_seconds), _NUMBER_OR_TEXT]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), _NUMBER_OR_TEXT]
+Size = Annotated[int, Field(gt=0), BeforeValidator(_bytes), _NUMBER_OR_TEXT]
+Count = Annotated[int, Field(gt=0, le=1_000_000, strict=True)]
+Address = Annotated[str, AfterValidator(_address)]
+Path = Annotated[str, AfterValidator(_path)]
+File = Annotated[Path, AfterValidator(_file)]
+Folder = Annotated[Path, AfterValidator(_folder)]
+Program = Annotated[str, AfterValidator(_program)]
+User = Annotated[str, AfterValidator(_user)]
+Target = Annotated[str, AfterValidator(_target)]
+Host = Annotated[str, AfterValidator(_host)]
+EnvName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
+EnvValue = Annotated[
+    str, BeforeValidator(_env_value), WithJsonSchema({"type": ["string", "integer", "boolean"]})
+]

@@ -1,0 +1,125 @@
+"""Who may come in."""
+
+import hmac
+import ipaddress
+import os
+import ssl
+from collections.abc import Mapping
+from functools import lru_cache
+
+from app_protos.errors import CallError
+from app_supervisor.config import ConfigError
+from app_supervisor.config.loading import read_text
+from app_supervisor.config.settings import ServerSettings
+from app_supervisor.config.values import is_loopback, split_address
+
+Tokens = list[bytes]
+
+
+class Access:
+    def __init__(self, server: ServerSettings) -> None:
+        """Raises ConfigError if a listener would be open wider than the file says."""
+        self._server = server
+        self._names = {"localhost", *server.allowed_hosts}
+        self.door_tokens, self.admin_tokens = self.read_tokens()
+        self.tls = _tls_context(server)
+        self._door_is_local = is_loopback(server.http)
+        self._metrics_are_local = is_loopback(server.metrics)
+
+    def read_tokens(self) -> tuple[Tokens, Tokens]:
+        server, problems = self._server, []
+        doors = _tokens("token_file", server.token_file, "SUPERVISOR_TOKEN")
+        admin = _tokens("admin_token_file", server.admin_token_file, "SUPERVISOR_ADMIN_TOKEN")
+        for key, excused, advice in (
+            ("grpc", server.tls_client_ca, "tls_client_ca, or allow_unauthenticated = true"),
+            ("http", server.tls_client_ca, "tls_client_ca, or allow_unauthenticated = true"),
+            ("metrics", server.open_metrics, "or open_metrics = true"),
+        ):
+            address = getattr(server, key)
+            if not (is_loopback(address) or doors or excused or server.allow_unauthenticated):
+                problems.append(f"server.{key}: {address} is beyond loopback, so set token_file, {advice}")
+        if server.admin and not admin:
+            problems.append("server.admin: needs admin_token_file, or SUPERVISOR_ADMIN_TOKEN")
+        if set(doors) & set(admin):
+            problems.append("server.admin_token_file: the admin's token must differ from the doors'")
+        if problems:
+            raise ConfigError("\n".join(problems))
+        return doors, admin
+
+    def check_http(self, headers: Mapping[bytes, bytes], host_is_an_apps: bool) -> None:
+        """With no token, any web page could have a browser call us: from another site, or under a
+        name of its own that it has pointed at this host."""
+        if self.door_tokens:
+            check_token(self.door_tokens, headers.get(b"authorization", b""))
+            return
+        host = headers.get(b"host", b"")
+        if self._door_is_local and not host_is_an_apps:
+            self._check_host(host)
+        origin = headers.get(b"origin")
+        if origin is not None and origin.partition(b"://")[2].lower() != host.lower():
+            raise CallError(
+                "unauthenticated", "a page from another origin may not call a door that has no token"
+            )
+
+    def check_metrics(self, headers: Mapping[bytes, bytes]) -> None:
+        if self._metrics_are_local:
+            self._check_host(headers.get(b"host", b""))
+        elif self.door_tokens and not self._server.open_metrics:
+            check_token(self.door_tokens, headers.get(b"authorization", b""))
+
+    def _check_host(self, header: bytes) -> None:
+        if header and not _is_address(header) and host_name(header) not in self._names:
+            raise CallError("unauthenticated", "this Host name is not in the server's allowed_hosts")
+
+
+def check_token(tokens: Tokens, authorization: bytes) -> None:
+    scheme, _, given = authorization.partition(b" ")
+    matches = [hmac.compare_digest(given.strip(), token) for token in tokens]
+    if scheme.lower() != b"bearer" or not any(matches):
+        raise CallError("unauthenticated", "a valid token is needed, as `Authorization: Bearer TOKEN`")
+
+
+def host_name(header: bytes) -> str:
+    text = header.decode("latin-1").lower()
+    return text[1:].partition("]")[0] if text.startswith("[") else text.partition(":")[0].rstrip(".")
+
+
+@lru_cache(64)
+def _is_address(header: bytes) -> bool:
+    try:
+        ipaddress.ip_address(host_name(header))
+    except ValueError:
+        return False
+    return True
+
+
+def _tokens(key: str, path: str | None, variable: str) -> Tokens:
+    lines = [line.strip() for line in read_text(path).splitlines()] if path else []
+    tokens = [line for line in lines if line and not line.startswith("#")]
+    if (path and not tokens) or os.environ.get(variable, "unset").strip() == "":
+        raise ConfigError(f"server.{key}: {path if path and not tokens else variable} is empty")
+    tokens += [os.environ[variable].strip()] if variable in os.environ else []
+    if not all(token.isascii() and token.isprintable() for token in tokens):
+        raise ConfigError(f"server.{key}: a token may hold only printable ASCII")
+    return [token.encode() for token in tokens]
+
+
+def _tls_context(server: ServerSettings) -> ssl.SSLContext | None:
+    if not server.tls_cert:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(server.tls_cert, server.tls_key, password="")
+        if server.tls_client_ca:
+            context.load_verify_locations(server.tls_client_ca)
+            context.verify_mode = ssl.CERT_REQUIRED
+    except OSError as error:
+        raise ConfigError(
+            f"server: the TLS files must be PEM, and the key the certificate's own: {error}"
+        ) from None
+    return context
+
+
+def with_port(address: str, port: int) -> str:
+    host = split_address(address)[0]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,211 @@
+"""The front, put together: its keepers, its doors, and the order in which they start and stop."""
+
+import asyncio
+import gc
+import logging
+import os
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection
+
+from app_protos import admin_pb2, gateway_pb2, tracing
+from app_protos.errors import CallError
+from app_supervisor import folders
+from app_supervisor.config import ConfigError
+from app_supervisor.config.loading import load
+from app_supervisor.config.settings import Config
+from app_supervisor.doors import grpc_server
+from app_supervisor.doors.access import Access
+from app_supervisor.doors.admin import Admin
+from app_supervisor.doors.asgi import Relay
+from app_supervisor.doors.gateway import Gateway, Health
+from app_supervisor.doors.http import HttpDoor
+from app_supervisor.doors.http_server import Listener
+from app_supervisor.doors.probes import Probes
+from app_supervisor.keeping import rounds
+from app_supervisor.keeping.apps import Apps
+from app_supervisor.keeping.keeper import Outcome, Surroundings
+from app_supervisor.processes.worker import Launcher
+from app_supervisor.reporting.incidents import Incidents
+from app_supervisor.reporting.logs import Logs
+from app_supervisor.reporting.systemd import Systemd
+from app_supervisor.tasks import spawn
+
+if TYPE_CHECKING:
+    from app_supervisor.doors.temporal import TemporalDoor
+    from app_supervisor.reporting.spans import Spans
+
+log = logging.getLogger("app_supervisor")
+
+_MIB = 1 << 20
+
+
+class Front:
+    def __init__(
+        self, apps_file: str, config: Config, state_dir: str, launcher: Launcher, logs: Logs
+    ) -> None:
+        self.apps_file = apps_file
+        self.config = config  # as it was at the start
+        self.access = Access(config.server)
+        self.apps = Apps(
+            Surroundings(launcher, logs, Incidents(state_dir, config.server.max_incidents), _spans())
+        )
+        self.listeners: dict[str, str] = {}
+        self.stopping = False
+        self.reloadable = True
+        self.systemd = Systemd()
+        self._state_dir = state_dir
+        self._receive_limit = _receive_limit(config)
+        self._reading = asyncio.Lock()
+        self._temporal: TemporalDoor | None = None
+
+    async def start(self, memory_limit: int | None) -> dict[str, Outcome]:
+        """Returns once it listens, with each app's first start."""
+        server, apps = self.config.server, self.apps
+
+        def is_ready() -> bool:
+            return not self.stopping
+
+        # Every port is taken before any app runs.
+        door = HttpDoor(apps, self.access, Relay(server.forwarded_allow_ips))
+        self._http = Listener("http", server.http, door, self.access.tls, server.shutdown_delay)
+        probes = Listener("metrics", server.metrics, Probes(apps, self.access, is_ready))
+        self._grpc = grpc_server.new_server(self._receive_limit, server)
+        gateway, health = (
+            gateway_pb2.DESCRIPTOR.services_by_name["Gateway"],
+            health_pb2.DESCRIPTOR.services_by_name["Health"],
+        )
+        grpc_server.add_service(self._grpc, gateway, Gateway(apps.router, self.access))
+        grpc_server.add_service(self._grpc, health, Health(apps, is_ready))
+        reflection.enable_server_reflection(
+            [gateway.full_name, health.full_name, reflection.SERVICE_NAME], self._grpc
+        )
+        self.listeners["grpc"] = grpc_server.listen(self._grpc, "grpc", server.grpc, server)
+        self.listeners.update(http=self._http.address, metrics=probes.address)
+        self._admins = [self._admin(over_tcp=False)]
+        if server.admin:
+            self._admins.append(self._admin(over_tcp=True))
+            self.listeners["admin"] = grpc_server.listen(self._admins[1], "admin", server.admin, server)
+        self._admins[0].add_insecure_port(folders.admin_address(self._state_dir))
+        os.chmod(folders.admin_address(self._state_dir).removeprefix("unix:"), 0o600)
+
+        starts = self._apply(self.config)
+        self._http_serving = spawn(self._http.run_until_told())
+        spawn(probes.run_until_told())
+        for listener in (self._grpc, *self._admins):
+            await listener.start()
+        spawn(rounds.check_apps(apps, self.systemd.alive))
+        spawn(rounds.check_memory(apps, memory_limit))
+        gc.freeze()  # all that is imported lives for ever, and need not be walked again
+        gc.set_threshold(20_000, 20, 20)
+        return starts
+
+    def _admin(self, over_tcp: bool) -> Any:
+        server = grpc_server.new_server(self._receive_limit)
+        service = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
+        grpc_server.add_service(server, service, Admin(self, over_tcp))
+        reflection.enable_server_reflection([service.full_name, reflection.SERVICE_NAME], server)
+        return server
+
+    def _apply(self, config: Config) -> dict[str, Outcome]:
+        starts = self.apps.apply(config.apps)
+        self._open_temporal(config)
+        return starts
+
+    def _open_temporal(self, config: Config) -> None:
+        if self._temporal is None and any(app.task_queue for app in config.apps.values()):
+            from app_supervisor.doors.temporal import TemporalDoor
+
+            self._temporal = TemporalDoor(self.apps, self.config.temporal)
+
+    def check_not_stopping(self) -> None:
+        if self.stopping:
+            raise CallError("app_unavailable", "the supervisor is shutting down")
+
+    async def read_config(self) -> Config:
+        if not self.reloadable:
+            raise CallError(
+                "invalid_request", "`supervisor dev` loads its app once; press Ctrl-C, and run it again"
+            )
+        async with self._reading:  # so that an older reading is never applied after a newer one
+            return await asyncio.to_thread(load, self.apps_file)
+
+    async def restart(self, name: str, force: bool = False) -> Outcome:
+        """With the app's settings as they are on disk, unless a mistake there would stand in the way."""
+        config = None
+        try:
+            config = await self.read_config()
+            self._open_temporal(config)
+        except ConfigError as error:
+            log.warning("restarting with the settings that it had:\n%s", error, extra={"app": name})
+        self.check_not_stopping()
+        keeper = self.apps.keeper(name)
+        outcome = keeper.restart("operator", (config and config.apps.get(name)) or keeper.settings, force)
+        self.apps.index_hosts()
+        return outcome
+
+    async def reload(self, dry_run: bool = False) -> admin_pb2.ReloadResponse:
+        """Raises ConfigError, having changed nothing."""
+        config = await self.read_config()
+        tokens = self.access.read_tokens()
+        self.check_not_stopping()
+        plan = self.apps.plan(config.apps)
+        for table in ("server", "temporal"):
+            old, new = (getattr(which, table) for which in (self.config, config))
+            plan.needs_full_restart.extend(
+                f"{table}.{key}" for key, value in new if value != getattr(old, key)
+            )
+        if _receive_limit(config) > self._receive_limit:
+            plan.needs_full_restart.append("the largest max_message, over gRPC")
+        if dry_run:
+            return plan
+        if self._temporal:
+            self._temporal.read_key_again()
+        self.access.door_tokens, self.access.admin_tokens = tokens
+        counts = (f"{len(getattr(plan, kind))} {kind}" for kind in ("added", "changed", "removed"))
+        log.info("reloading: %s", ", ".join(counts))
+        if plan.needs_full_restart:
+            log.warning("these changes need a full restart: %s", ", ".join(plan.needs_full_restart))
+        for name, outcome in self._apply(config).items():
+            if error := await outcome:
+                plan.failed[name] = error
+        self.apps.index_hosts()  # an app that failed has gone back to its old settings
+        return plan
+
+    async def stop(self) -> None:
+        """Fail readiness, serve for shutdown_delay more, and then drain."""
+        self.stopping = self._http.should_exit = True
+        self.systemd.stopping()
+        closing: set[asyncio.Task[Any]] = self._temporal.close() if self._temporal else set()
+        await asyncio.sleep(self.config.server.shutdown_delay)
+        longest = max((keeper.route.settings.drain_timeout for keeper in self.apps.everyone()), default=0)
+        give_up = monotonic() + longest
+        closing |= {self._http_serving, spawn(self._grpc.stop(longest + 3))}
+        await self.apps.stop()
+        await asyncio.wait(
+            closing, timeout=max(0.3, give_up - monotonic())
+        )  # slow readers have until then too
+        await asyncio.gather(
+            self.apps.around.incidents.flush(), *(admin.stop(0.05) for admin in self._admins)
+        )
+        if spans := self.apps.around.spans:
+            await asyncio.wait([spawn(asyncio.to_thread(spans.flush))], timeout=2)
+
+
+def _receive_limit(config: Config) -> int:
+    """With room to spare, so that a payload a little too large gets our error rather than gRPC's."""
+    return max(64 * _MIB, *(app.max_message for app in config.apps.values())) + _MIB
+
+
+def _spans() -> "Spans | None":
+    if not tracing.wanted():
+        return None
+    try:
+        from app_supervisor.reporting.spans import Spans
+
+        return Spans()
+    except ImportError:
+        log.warning("OTEL_EXPORTER_OTLP_ENDPOINT is set, but traces need the `otel` extra")
+        return None

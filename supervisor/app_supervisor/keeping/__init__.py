@@ -1,0 +1,1 @@
+"""Keeping apps alive: when a worker is sick, and what happens next."""

@@ -1,0 +1,87 @@
+"""Incident reports on disk: `incidents/APP/TIME-REASON.json` in the state folder, each also a log record."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+import tempfile
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from pathlib import Path
+
+from google.protobuf.json_format import ParseDict, ParseError
+
+from app_protos.report_pb2 import Incident
+from app_supervisor.reporting.plain import plain
+from app_supervisor.reporting.text import format_evidence
+
+log = logging.getLogger("app_supervisor")
+
+FORMAT = 1
+_ID_TIME = "%Y%m%dT%H%M%S.%fZ"
+_NAME = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-(\w+)\.json")
+
+
+class Incidents:
+    def __init__(self, state_dir: str, keep: int) -> None:
+        self._folder = Path(state_dir, "incidents")
+        self._keep = keep
+        # One thread, so that a slow disk delays no recovery, and a listing sees every earlier report.
+        self._disk = ThreadPoolExecutor(1, "incidents")
+        # When and why, by app. That much may be shown to anyone.
+        self.recent: defaultdict[str, deque[tuple[datetime, str]]] = defaultdict(lambda: deque(maxlen=3))
+        for path in reversed(self._paths("")):
+            when, reason = path.stem.split("-")
+            self.recent[path.parent.name].appendleft(
+                (datetime.strptime(when, _ID_TIME).replace(tzinfo=UTC), reason)
+            )
+
+    def add(self, incident: Incident) -> None:
+        now = datetime.now(UTC)
+        incident.format = FORMAT
+        incident.id = f"{now.strftime(_ID_TIME)}-{incident.reason}"
+        self.recent[incident.app].appendleft((now, incident.reason))
+        report = plain(incident)
+        text = f"incident ({incident.reason}): {incident.summary}\n{format_evidence(incident)}".rstrip()
+        log.error("%s", text, extra={"app": incident.app, "incident": report})
+        self._disk.submit(self._write, self._folder / incident.app / f"{incident.id}.json", report)
+
+    async def read(self, app: str) -> AsyncIterator[Incident]:
+        """Newest first. An empty `app` means all."""
+        loop = asyncio.get_running_loop()
+        for path in await loop.run_in_executor(self._disk, self._paths, app):
+            try:
+                stored = json.loads(await loop.run_in_executor(self._disk, path.read_bytes))
+                yield ParseDict(stored, Incident(), ignore_unknown_fields=True)
+            except FileNotFoundError:  # a newer one has taken its place
+                pass
+            except (OSError, ValueError, TypeError, ParseError) as error:
+                summary = f"{path} can't be read ({type(error).__name__})"
+                yield Incident(
+                    id=path.stem, app=path.parent.name, reason=path.stem.split("-")[1], summary=summary
+                )
+
+    async def flush(self) -> None:
+        await asyncio.wait([asyncio.wrap_future(self._disk.submit(lambda: None))], timeout=1)
+
+    def _paths(self, app: str) -> list[Path]:
+        found = [path for path in self._folder.glob(f"{app or '*'}/*.json") if _NAME.fullmatch(path.name)]
+        return sorted(found, key=lambda path: path.name, reverse=True)
+
+    def _write(self, path: Path, report: object) -> None:
+        try:
+            for folder in (self._folder, path.parent):
+                folder.mkdir(0o700, exist_ok=True)
+            # The newest stays even if the clock has been set back.
+            for old in self._paths(path.parent.name)[self._keep - 1 :] + list(path.parent.glob("*.part")):
+                old.unlink()
+            with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".part", delete=False) as file:
+                file.write(json.dumps(report))
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(file.name, path)
+        except OSError as error:
+            log.error("an incident is only in this log, since %s can't be written: %s", path, error)

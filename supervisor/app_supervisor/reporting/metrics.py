@@ -1,0 +1,104 @@
+"""Prometheus metrics, read from the keepers when they are scraped."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from app_protos.admin_pb2 import AppStatus
+from app_supervisor.keeping.keeper import Keeper
+from app_supervisor.reporting.figures import BUCKETS
+from app_supervisor.reporting.status import status
+
+# A sample's suffix, its labels apart from `app`, and its value.
+Samples = Iterable[tuple[str, dict[str, str], float]]
+Read = Callable[[Keeper, AppStatus], Samples]
+
+_BOUNDS = [*map(str, map(float, BUCKETS)), "+Inf"]
+_SAMPLES_A_TURN = 100  # then the calls have the loop back
+
+
+def _field(name: str) -> Read:
+    return lambda _, app: [("", {}, getattr(app, name))]
+
+
+def _pool_field(name: str, suffix: str = "") -> Read:
+    return lambda _, app: [(suffix, {"pool": pool.name}, getattr(pool, name)) for pool in app.pools]
+
+
+def _calls(keeper: Keeper, _: AppStatus) -> Samples:
+    for handler, tally in keeper.route.figures.tallies.items():
+        for code, count in tally.codes.items():
+            yield "_total", {"handler": handler, "code": code}, count
+
+
+def _durations(keeper: Keeper, _: AppStatus) -> Samples:
+    for handler, tally in keeper.route.figures.tallies.items():
+        if count := sum(tally.buckets):
+            for bound, below in zip(_BOUNDS, itertools.accumulate(tally.buckets), strict=True):
+                yield "_bucket", {"handler": handler, "le": bound}, below
+            yield "_count", {"handler": handler}, count
+            yield "_sum", {"handler": handler}, tally.seconds
+
+
+def _restarts(keeper: Keeper, _: AppStatus) -> Samples:
+    return [("_total", {"reason": reason}, count) for reason, count in keeper.route.figures.restarts.items()]
+
+
+FAMILIES: list[tuple[str, str, str, Read]] = [
+    (
+        "app_up",
+        "gauge",
+        "Whether a healthy worker serves, or a call would start one.",
+        lambda k, _: [("", {}, k.is_up)],
+    ),
+    ("calls", "counter", "Calls answered, by outcome.", _calls),
+    ("call_duration_seconds", "histogram", "From arrival to the answer, or to its first part.", _durations),
+    ("calls_in_flight", "gauge", "Calls running or waiting.", _field("calls_in_flight")),
+    ("calls_waiting", "gauge", "Calls that wait for a worker or a key.", _field("calls_waiting")),
+    ("buffered_bytes", "gauge", "Bytes that the front holds.", _field("buffered_bytes")),
+    ("restarts", "counter", "Workers replaced, by reason.", _restarts),
+    ("workers_draining", "gauge", "Replaced workers not yet gone.", lambda k, _: [("", {}, len(k.draining))]),
+    ("worker_memory_bytes", "gauge", "What counts against max_memory.", _field("memory_bytes")),
+    ("loop_silent_seconds", "gauge", "How late the worker's beat is.", _field("silent_seconds")),
+    ("offload_threads", "gauge", "A pool's width.", _pool_field("threads")),
+    ("offload_busy_threads", "gauge", "Threads at work, strands included.", _pool_field("busy")),
+    ("offload_stranded_threads", "gauge", "Threads whose callers gave up.", _pool_field("stranded")),
+    ("offload_queued", "gauge", "Offloads that wait for a thread.", _pool_field("queued")),
+    (
+        "offload_wait_seconds",
+        "counter",
+        "Time that offloads spent queued.",
+        _pool_field("wait_seconds", "_total"),
+    ),
+]
+
+
+class _Part(Collector):
+    def __init__(self, metric: Metric) -> None:
+        self._metric = metric
+
+    def collect(self) -> Iterator[Metric]:
+        yield self._metric
+
+
+async def exposition(keepers: list[Keeper]) -> bytes:
+    apps = []
+    for keeper in keepers:
+        apps.append((keeper, status(keeper)))
+        await asyncio.sleep(0)
+    parts = [generate_latest(ProcessCollector(registry=None))]
+    for name, kind, about, read in FAMILIES:
+        metric = Metric(f"supervisor_{name}", about, kind)
+        parts.append(heading := generate_latest(_Part(metric)))
+        for keeper, app in apps:
+            for suffix, labels, value in read(keeper, app):
+                metric.add_sample(metric.name + suffix, {"app": app.name, **labels}, value)
+            if len(metric.samples) > _SAMPLES_A_TURN or keeper is keepers[-1]:
+                parts.append(generate_latest(_Part(metric)).removeprefix(heading))
+                metric.samples = []
+                await asyncio.sleep(0)
+    return b"".join(parts)

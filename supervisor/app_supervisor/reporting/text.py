@@ -1,0 +1,65 @@
+"""Log lines and incidents as people read them, the same in the log and on the command line."""
+
+import re
+import time
+from typing import Any
+
+from app_protos.report_pb2 import Incident, PoolFigures
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_RUNTIME = re.compile(r"/app_(worker|protos)/|/(threading|asyncio/\w+|concurrent/futures/thread)\.py$")
+
+
+def escape(text: str) -> str:
+    """So that an app's text can't move the cursor, or start a line of its own."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def timestamp(seconds: float) -> str:
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{int(seconds % 1 * 1000):03d}Z"
+
+
+def size(count: float) -> str:
+    return f"{count / (1 << 30):.1f} GiB" if count >= 1 << 30 else f"{count / (1 << 20):.0f} MiB"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    if seconds >= 1:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{seconds * 1000:.0f} ms" if seconds >= 0.01 else f"{seconds * 1000:.1f} ms"
+
+
+def format_line(line: Any) -> str:
+    """Every line of a record carries the record's prefix."""
+    source = f"{line.app or 'front'}[{line.pid}]" if line.pid else line.app or "front"
+    call = f" call={line.call_id}" if line.call_id else ""
+    prefix = f"{timestamp(line.time)} {line.level or '-':7} {source}{call}"
+    return f"{prefix}: {line.message}".replace("\n", f"\n{prefix}| ")
+
+
+def format_pool(pool: PoolFigures) -> str:
+    counts = f"{pool.busy} of {pool.threads} busy, {pool.stranded} stranded, {pool.queued} queued"
+    return f"pool {pool.name}: {counts}; work has waited {duration(pool.wait_seconds)} in all"
+
+
+def format_evidence(incident: Incident) -> str:
+    """All but its summary and its log."""
+    lines = [format_pool(pool) for pool in incident.pools if pool.busy or pool.queued]
+    for call in incident.calls[:10]:
+        notes = [f"{name}={value}" for name, value in sorted(call.labels.items())] + [call.progress[:200]]
+        lines.append(f"call {call.call_id} {call.handler}: {call.state}, {duration(call.age_seconds)} old")
+        lines[-1] = " ".join([lines[-1], *notes]).rstrip()
+    if len(incident.calls) > 10:
+        lines.append(f"and {len(incident.calls) - 10} more calls")
+    for stack in incident.stacks:
+        if frames := [frame for frame in stack.frames if not _RUNTIME.search(frame.file)]:
+            what = (
+                "the loop" if stack.kind == "loop" else f"{stack.count} {stack.kind}{'s' * (stack.count > 1)}"
+            )
+            names = ", ".join(dict.fromkeys(stack.names[:3])) + ", ..." * (stack.count > 3)
+            lines.append(f"{what}{', stranded' * stack.stranded} ({names}):")
+            lines += [f"    {frame.file}:{frame.line} {frame.function}" for frame in frames]
+    return "\n".join(lines + [f"missing: {what}" for what in incident.missing])

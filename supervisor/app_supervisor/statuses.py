@@ -1,0 +1,60 @@
+"""A CallError as a gRPC status with google.rpc.ErrorInfo, and back."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from app_protos.errors import CallError, shorten
+
+_DETAILS = "grpc-status-details-bin"
+# Trailers fail at random past 8 KB. The text goes twice, once percent-encoded, and the message once.
+_TEXT_BYTES = 700
+_MESSAGE_BYTES = 2600
+# For a status that gRPC made itself.
+_REASONS = {
+    "DEADLINE_EXCEEDED": "deadline_exceeded",
+    "RESOURCE_EXHAUSTED": "too_large",
+    "CANCELLED": "cancelled",
+}
+
+
+def set_status(context: Any, error: CallError, limit: int = 0) -> None:
+    code, message = grpc.StatusCode[error.code], _fit(error.message, limit or _MESSAGE_BYTES)
+    fields = {"message": message, "retryable": str(error.retryable).lower(), "call_id": error.call_id}
+    text = _fit(message, _TEXT_BYTES)
+    status = status_pb2.Status(code=code.value[0], message=text)
+    status.details.add().Pack(
+        error_details_pb2.ErrorInfo(reason=error.reason, domain="app-supervisor", metadata=fields)
+    )
+    context.set_code(code)
+    context.set_details(text)
+    context.set_trailing_metadata(((_DETAILS, status.SerializeToString()),))
+
+
+def _fit(text: str, limit: int) -> str:
+    size = len(text.encode())
+    return text if size <= limit else shorten(text, limit - 40 if text.isascii() else limit // 4 - 40)
+
+
+def error_from(failure: Any) -> CallError:
+    trailers: Iterable[tuple[str, Any]] = failure.trailing_metadata() or ()
+    code = failure.code().name
+    for name, value in trailers:
+        if name == _DETAILS:
+            for detail in status_pb2.Status.FromString(value).details:
+                if detail.Unpack(info := error_details_pb2.ErrorInfo()):
+                    fields = info.metadata
+                    retryable = fields["retryable"] == "true"
+                    return CallError(
+                        info.reason,
+                        fields["message"],
+                        code=code,
+                        retryable=retryable,
+                        call_id=fields["call_id"],
+                    )
+    # Not retryable: a connection can break after its call has started.
+    return CallError(
+        _REASONS.get(code, "connection_failed"), failure.details() or code, code=code, retryable=False
+    )
