@@ -1,9 +1,9 @@
 """Memory that a worker writes and the front reads, for what must get past a blocked loop or a kill.
 
-The first page says when the worker's next beat is due. Then each call in flight has a slot. The
-worker writes the call's number there just before the handler starts, and a small answer as soon
-as there is one. Once the worker is dead, the front knows exactly which calls never started, and
-can still deliver answers that had not left.
+The first page says when the worker's next beat is due, and whether it may still start calls. Then each
+call in flight has a slot. The worker writes the call's number there just before the handler starts, and
+a small answer as soon as there is one. Once the worker is dead, the front knows exactly which calls
+never started, and can still deliver answers that had not left.
 """
 
 import mmap
@@ -13,6 +13,7 @@ import struct
 _HEADER = 4096
 _SLOT = 16384
 _DUE = struct.Struct("d")
+_BARRED = _DUE.size
 # A slot has two notes, labels and then the answer. Each opens with its call's number and its length.
 _NOTE = struct.Struct("QI")
 _ANSWER = _HEADER + 2048
@@ -43,8 +44,16 @@ class Slate:
         due: float = _DUE.unpack(self._memory[:8])[0]
         return due
 
-    def mark_started(self, slot: int, call: int) -> None:
+    def bar(self) -> None:
+        """The one thing that the front writes. A worker that wakes just before its kill starts nothing."""
+        self._memory[_BARRED] = 1
+
+    def mark_started(self, slot: int, call: int) -> bool:
+        """False if the call must not start."""
+        if self._memory[_BARRED]:
+            return False
         _NOTE.pack_into(self._memory, _ANSWER + slot * _SLOT, call, 0)
+        return True
 
     def keep_answer(self, slot: int, call: int, frame: bytes) -> None:
         if len(frame) <= ANSWER_LIMIT:

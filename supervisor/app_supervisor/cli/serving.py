@@ -79,8 +79,17 @@ def dev(arguments: Namespace) -> None:
                 "dev runs the app with this interpreter and this user, whatever the file says",
                 file=sys.stderr,
             )
+        if "PYTHONBREAKPOINT" not in os.environ:
+            sys.breakpointhook = _breakpoint
         launcher = EmbeddedLauncher(arguments.app, app)
         _run_loop(launcher.loop, run(state_dir))
+
+
+def _breakpoint() -> None:
+    """As pdb's own, except that after `continue` it leaves Ctrl-C to us."""
+    import pdb
+
+    pdb.Pdb(nosigint=True).set_trace(sys._getframe(1))
 
 
 def check(arguments: Namespace) -> int:

@@ -61,6 +61,9 @@ class Access:
                 "unauthenticated", "a page from another origin may not call a door that has no token"
             )
 
+    def is_door_token(self, authorization: bytes) -> bool:
+        return _holds_one_of(self.door_tokens, authorization)
+
     def check_metrics(self, headers: Mapping[bytes, bytes]) -> None:
         if self._metrics_are_local:
             self._check_host(headers.get(b"host", b""))
@@ -73,10 +76,14 @@ class Access:
 
 
 def check_token(tokens: Tokens, authorization: bytes) -> None:
+    if not _holds_one_of(tokens, authorization):
+        raise CallError("unauthenticated", "a valid token is needed, as `Authorization: Bearer TOKEN`")
+
+
+def _holds_one_of(tokens: Tokens, authorization: bytes) -> bool:
     scheme, _, given = authorization.partition(b" ")
     matches = [hmac.compare_digest(given.strip(), token) for token in tokens]
-    if scheme.lower() != b"bearer" or not any(matches):
-        raise CallError("unauthenticated", "a valid token is needed, as `Authorization: Bearer TOKEN`")
+    return scheme.lower() == b"bearer" and any(matches)
 
 
 def host_name(header: bytes) -> str:

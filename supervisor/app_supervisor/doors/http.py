@@ -47,6 +47,8 @@ class HttpDoor:
             route = self._router.routes.get(app)
         if checked := route is None or route.settings.auth == "door":
             self._admit(scope, given, by_host)
+        elif self._access.is_door_token(given.get(b"authorization", b"")):
+            _hide_authorization(scope)
         if route is None:
             if path != "/openapi.json":
                 raise unknown_app(app)
@@ -71,7 +73,11 @@ class HttpDoor:
     def _admit(self, scope: Scope, given: dict[bytes, bytes], by_host: bool) -> None:
         self._access.check_http(given, by_host)
         if self._access.door_tokens:
-            scope["headers"] = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
+            _hide_authorization(scope)
+
+
+def _hide_authorization(scope: Scope) -> None:
+    scope["headers"] = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
 
 
 async def _learn_handlers(route: Route, scope: Scope, given: dict[bytes, bytes]) -> float:

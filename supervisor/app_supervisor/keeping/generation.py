@@ -164,8 +164,15 @@ class Generation:
 
     # Ending.
 
+    def bar(self) -> None:
+        """From now on it starts no call, and hands back those that wait."""
+        if not self.worker.exited.done():
+            self.worker.slate.bar()
+            self.worker.link.send(0, wire.DRAIN)
+
     def kill(self, verdict: Verdict | None = None) -> None:
         """With a verdict, the evidence is taken first."""
+        self.bar()
         self.ending = True
         if verdict is None:
             self.worker.kill()
@@ -174,7 +181,6 @@ class Generation:
 
     async def drain(self) -> None:
         """Calls with a deadline have until then, and all other work has drain_timeout."""
-        self.worker.link.send(0, wire.DRAIN)
         exited, patient_until = self.worker.exited, monotonic() + self.settings.drain_timeout
         pause = 0.002
         while not self.ending and (now := monotonic()) < self.cutoff:

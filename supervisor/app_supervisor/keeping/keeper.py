@@ -217,6 +217,7 @@ class Keeper:
         if old := self.serving:
             self.serving = None
             self.draining.append(old)
+            old.bar()
             old.gone.add_done_callback(lambda _: self._forget(old))
             spawn(old.drain())
             for oldest in self._still_draining()[:-_MAX_DRAINING]:

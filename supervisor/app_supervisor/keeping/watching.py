@@ -1,5 +1,6 @@
 """`serve --watch`: restart the apps whose code changed, and reload when their settings do."""
 
+import asyncio
 import logging
 import os
 from collections.abc import Callable
@@ -27,6 +28,10 @@ async def watch(apps: Apps, apps_file: str, reload: Callable[[], object]) -> Non
     is_code = watchfiles.PythonFilter()
     while True:
         watched = folders()
+        # Runs once the watcher below is in place, since making it does not yield to the loop.
+        asyncio.get_running_loop().call_soon(
+            log.info, "watching for changes in %s", ", ".join(sorted(watched))
+        )
         async for changes in watchfiles.awatch(
             *watched,
             watch_filter=lambda change, path: is_code(change, path) or path in settings_files(),

@@ -39,7 +39,6 @@ class Route:
         self.closed = ""  # why new calls are refused, while those already admitted go on
         self.hold_until = 0.0  # calls wait for a replacement, though the lane would take them
         self._lane: Lane | None = None
-        self._open_lane: Lane | None = None  # the lane, while a call may go straight to it
         self._refusal = ""
         self._waiting: dict[int, Call] = {}
         self._asking: dict[Call, int] = {}
@@ -85,7 +84,7 @@ class Route:
         self.buffered += size
         if call.key and not self.keys.take(call):
             self._aim(call, self.targets)
-        elif (lane := self._open_lane) and len(lane.calls) < lane.slots:
+        elif not self._waiting and (lane := self._open_lane(call.arrived)):
             self._send(call, lane)
         else:
             self._aim(call, self.targets)
@@ -144,13 +143,15 @@ class Route:
             if not self._lane:
                 self._on_demand()
 
+    def _open_lane(self, now: float) -> Lane | None:
+        """A call that is sent to a blocked loop can't be had back until it wakes or dies, so none is."""
+        lane = self._lane
+        if lane is None or lane.is_late(now) or now < self.hold_until or len(lane.calls) >= lane.slots:
+            return None
+        return lane
+
     def _dispatch(self) -> None:
-        lane, now = self._lane, monotonic()
-        if lane is None or lane.is_late(now) or now < self.hold_until:
-            self._open_lane = None
-            return
-        self._open_lane = lane
-        if self._waiting and len(lane.calls) < lane.slots:
+        if self._waiting and (lane := self._open_lane(monotonic())):
             # Oldest first. Sending one can fail it, and so come back here with the next for its key.
             for number in sorted(self._waiting):
                 if len(lane.calls) < lane.slots and (call := self._waiting.pop(number, None)):

@@ -152,6 +152,8 @@ class HttpCall(_AsgiCall):
             self._inbox.append((message, len(payload) + FRAME_COST))
             self.deadline = self.deadline and frame.deadline  # each piece starts the timeout again
         elif frame.kind == wire.DISCONNECT:
+            if self._entered:  # if its client left while it waited for a worker, it still gets its body
+                self._inbox.clear()
             self._client_left({"type": "http.disconnect"})
         super().receive(frame, payload)
 

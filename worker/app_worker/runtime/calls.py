@@ -23,7 +23,7 @@ log = logging.getLogger("app_worker")
 
 
 class _TooLate(BaseException):
-    """The deadline passed before the handler could start."""
+    """The deadline passed, or the worker was replaced, before the handler could start."""
 
 
 class LinkCall(Call):
@@ -53,9 +53,7 @@ class LinkCall(Call):
         self._entered = True
         current_call.set(self)
         try:
-            if self.worker.draining:
-                self._withdraw()
-            elif not self.ended:
+            if not self.ended:
                 await self.serve()
         except _TooLate:
             self._withdraw()
@@ -93,9 +91,8 @@ class LinkCall(Call):
 
     def begin(self) -> None:
         self.progressed_at = now = time.monotonic()
-        if 0 < self.deadline <= now:
+        if 0 < self.deadline <= now or not self.worker.slate.mark_started(self.slot, self.number):
             raise _TooLate
-        self.worker.slate.mark_started(self.slot, self.number)
 
     def progressed(self) -> None:
         self.worker.beats.progressed.add(self)
@@ -214,6 +211,8 @@ class LinkCall(Call):
 
 class HandlerCall(LinkCall):
     async def serve(self) -> None:
+        if self.worker.draining:  # or a plain handler would join a queue that has just been emptied
+            raise _TooLate
         handler = self.worker.app.handlers[self.handler]  # the front has checked it against the manifest
         if handler.progress_timeout:
             self.worker.beats.watched[self] = handler

@@ -1,0 +1,27 @@
+"""How test apps tell a test what they did, and wait for its word."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+
+def path(name):
+    return Path(os.environ["SCRATCH"], name)
+
+
+def note(name, text=None):
+    with path(f"{name}.notes").open("a") as file:
+        file.write(f"{os.getpid() if text is None else text}\n")
+
+
+def wait_at(gate):
+    note(gate)
+    while not path(f"{gate}.gate").exists():
+        time.sleep(0.01)
+
+
+async def await_at(gate):
+    note(gate)
+    while not path(f"{gate}.gate").exists():
+        await asyncio.sleep(0.01)

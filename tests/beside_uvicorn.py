@@ -1,0 +1,27 @@
+"""Serve an ASGI app under plain uvicorn, to compare its replies with ours."""
+
+import contextlib
+import socket
+import subprocess
+
+import httpx
+
+
+@contextlib.contextmanager
+def uvicorn(python, target, *options, **process):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+    command = [python, "-m", "uvicorn", target, "--port", str(port), "--log-level", "critical", *options]
+    transport = httpx.HTTPTransport(retries=8)
+    with subprocess.Popen(command, **process) as server:
+        try:
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", transport=transport, timeout=60) as client:
+                yield client
+        finally:
+            server.kill()
+
+
+def view(response):
+    """All of a reply but the time, and uvicorn's name, which we don't send."""
+    headers = [pair for pair in response.headers.multi_items() if pair[0] not in ("date", "server")]
+    return response.status_code, headers, response.content

@@ -1,0 +1,218 @@
+"""Inject faults and operators' commands into apps under load, then compare what ran with what callers were told.
+
+    .venv/bin/python tests/chaos.py --faults 1000 --seed 1
+
+The seed fixes the sequence of faults and jobs. How they interleave is up to the machine.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import os
+import random
+import signal
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
+import psutil
+
+from app_protos import admin_pb2
+from app_supervisor import AsyncClient, CallError
+from harness import SUPERVISOR, Supervisor, eventually
+
+VICTIMS = ("a", "b", "c")
+SICKLY = (
+    "hang_timeout = 0.5\nstrand_timeout = 1\ndrain_timeout = 1\nmax_backoff = 0.2\nmax_memory = '80MiB'\n"
+)
+DID_NOT_RUN = {
+    "unknown_app",
+    "unknown_handler",
+    "invalid_request",
+    "too_large",
+    "overloaded",
+    "app_unavailable",
+}
+MAY_HAVE_RUN = {"deadline_exceeded", "worker_lost", "resource_exhausted"}
+IN_HANDLERS = ("exit", "segfault", "block", "gil", "spin", "grow", "deaf")
+FAULTS = (
+    *IN_HANDLERS,
+    "strands",
+    "sigkill",
+    "sigstop",
+    "template",
+    "broken",
+    "restart",
+    "force",
+    "stop",
+    "reload",
+)
+
+
+@dataclass
+class Told:
+    app: str
+    handler: str
+    items: list = field(default_factory=list)
+    answers: list = field(default_factory=list)  # "ok", or a reason
+    from_supervisor: bool = True  # rather than from the client's own backstop
+
+
+def apps_file(revisions):
+    extra = {"a": SICKLY, "b": SICKLY + "max_offloads = 6\nmax_calls = 8", "c": SICKLY + "exclusive = true"}
+    return "".join(
+        f'[apps.{name}]\napp = "chaotic:app"\nthreads = {8 if name == "calm" else 3}\n{extra.get(name, "")}\n'
+        f'env = {{ NAME = "{name}", REVISION = {revisions[name]} }}\n'
+        for name in (*VICTIMS, "calm")
+    )
+
+
+class Run:
+    def __init__(self, supervisor, seed):
+        self.s = supervisor
+        self.seed = seed
+        self.told = {}
+        self.faults = Counter()
+        self._ids = itertools.count(10, 10)
+        self._revisions = Counter()
+
+    async def go(self, faults):
+        dice, done = random.Random(self.seed), asyncio.Event()
+        async with AsyncClient(self.s.listeners["grpc"]) as self._client, asyncio.TaskGroup() as load:
+            for app, number in itertools.product((*VICTIMS, "calm"), range(5)):
+                load.create_task(self._keep_calling(app, random.Random(f"{self.seed}{app}{number}"), done))
+            async with asyncio.TaskGroup() as trouble:
+                for _ in range(faults):
+                    await asyncio.sleep(dice.uniform(0, 0.4))
+                    trouble.create_task(self._inject(dice.choice(FAULTS), dice.choice(VICTIMS)))
+            done.set()
+
+    async def _keep_calling(self, app, dice, done):
+        while not done.is_set():
+            handler, key = (
+                dice.choice(["on_loop", "plain", "again", "stream"]),
+                dice.choice(["", "", "k1", "k2"]),
+            )
+            timeout = 60 if app == "calm" else dice.choice([0.03, 5, 5, 5])
+            await self._call(app, handler, key, dice.choice([0, 0, 0.01, 0.08]), timeout)
+            await asyncio.sleep(0.01)
+
+    async def _call(self, app, handler, key, seconds, timeout):
+        job = {"id": next(self._ids), "key": key, "seconds": seconds}
+        told = self.told[job["id"]] = Told(app, handler)
+        try:
+            async for item in self._client.stream(app, handler, job, key=key, timeout=timeout):
+                told.items.append(item)
+            told.answers.append("ok")
+        except CallError as error:
+            told.answers.append(error.reason)
+            # The client's backstop is half a second, which a starved machine can use up.
+            told.from_supervisor = bool(error.call_id) or (
+                error.reason == "deadline_exceeded" and timeout < 1
+            )
+
+    async def _inject(self, fault, app):
+        self.faults[fault] += 1
+        with contextlib.suppress(CallError, grpc.RpcError, psutil.NoSuchProcess):
+            if fault in IN_HANDLERS:
+                await self._client.call(app, "fault", fault, timeout=1)
+            elif fault == "strands":
+                await asyncio.gather(*(self._call(app, "plain", key, 1000, 0.2) for key in ("", "", "k1")))
+            elif fault == "broken":
+                (marker := self.s.folder / f"{app}.broken").touch()
+                asyncio.get_running_loop().call_later(0.5, marker.unlink, True)
+                await asyncio.gather(asyncio.sleep(0.6), asyncio.to_thread(self._operate, "sigkill", app))
+            else:
+                if fault == "reload":
+                    self._revisions[app] += 1
+                    self.s.write(apps_file(self._revisions))
+                await asyncio.to_thread(self._operate, fault, app)
+
+    def _operate(self, fault, app):
+        s, request = self.s, admin_pb2.AppRequest(app=app)
+        children = {child.pid: child for child in psutil.Process(s.process.pid).children()}
+        if fault in ("sigkill", "sigstop"):
+            if worker := children.get(s.app(app)["pid"]):
+                worker.send_signal(signal.SIGKILL if fault == "sigkill" else signal.SIGSTOP)
+        elif fault == "template":  # workers have taken their apps' names
+            for child in children.values():
+                if child.name() not in (*VICTIMS, "calm"):
+                    child.kill()
+        elif fault == "stop":
+            s.admin("StopApp", request)
+            s.admin("StartApp", request)
+        elif fault == "reload":
+            s.admin("Reload", response=admin_pb2.ReloadResponse)
+        else:
+            s.restart(app, force=fault == "force")
+
+
+def check(told, executions, overlaps):
+    """`executions` has, by call, the pid of each run."""
+    problems = [f"call {number} overlapped another on its key" for number in overlaps]
+    for number, call in told.items():
+        runs, outcome = executions.get(number, []), call.answers[0] if call.answers else None
+        expected = [number, number + 1, number + 2] if call.handler == "stream" else [number]
+        rules = {
+            "did not get exactly one answer": len(call.answers) != 1 or not call.from_supervisor,
+            "got an answer that it never should": outcome not in {"ok", *DID_NOT_RUN, *MAY_HAVE_RUN},
+            "got the wrong items": call.items != expected[: None if outcome == "ok" else len(call.items)],
+            "succeeded without running": outcome == "ok" and not runs,
+            "ran, and was told that it did not": outcome in DID_NOT_RUN and runs,
+            "was repeated": len(runs) > (2 if call.handler in ("again", "stream") else 1)
+            or len(set(runs)) < len(runs),
+            "failed on an app that nobody touched": call.app == "calm" and outcome != "ok",
+        }
+        problems += [
+            f"call {number} {rule}: {call}, run by {runs}" for rule, broken in rules.items() if broken
+        ]
+    return problems
+
+
+def chaos(folder, faults, seed, command=(SUPERVISOR, "serve")):
+    """Returns the problems, and a summary."""
+    s = Supervisor(folder, apps_file(Counter()))
+    try:
+        calm = s.start(command=command).app("calm")["pid"]
+        asyncio.run((run := Run(s, seed)).go(faults))
+
+        def settled():
+            apps = s.status()["apps"]
+            gauges = ("calls_in_flight", "buffered_bytes", "stranded", "draining_pids")
+            return (
+                all(app["state"] == "ready" and not any(app[gauge] for gauge in gauges) for app in apps)
+                and apps
+            )
+
+        *victims, untouched = eventually(settled)
+    finally:
+        s.stop()
+    executions = defaultdict(list)
+    for number, pid in map(str.split, s.notes("executions")):
+        executions[int(number)].append(pid)
+    problems = check(run.told, executions, s.notes("overlaps"))
+    problems += ["the untouched app was restarted"] * (untouched["pid"] != calm)
+    problems += ["the front logged a traceback of its own"] * ("/app_supervisor/" in s.log())
+    return problems, {
+        "faults": run.faults.total(),
+        "restarts": sum(app["restarts"] for app in victims),
+        "calls": len(run.told),
+        "calls to the untouched app": sum(call.app == "calm" for call in run.told.values()),
+        "run again": sum(len(runs) > 1 for runs in executions.values()),
+        **Counter(answer for call in run.told.values() for answer in call.answers),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    problems, summary = chaos(folder, arguments.faults, arguments.seed)
+    print(*problems[:50], summary, f"{len(problems)} problems; the log is in {folder}", sep=os.linesep)
+    sys.exit(bool(problems))

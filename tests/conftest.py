@@ -1,0 +1,57 @@
+import contextlib
+
+import pytest
+
+from harness import Supervisor
+
+PAIR = """
+[apps.one]
+app = "{app}:app"
+{settings}
+[apps.other]
+app = "sample:app"
+"""
+
+
+@contextlib.contextmanager
+def _supervisors(folders):
+    started = []
+
+    def serve(apps, *arguments, start=True, folder=None, **options):
+        supervisor = Supervisor(folder or folders.mktemp("s"), apps, **options)
+        started.append(supervisor)
+        return supervisor.start(*arguments) if start else supervisor
+
+    yield serve
+    for supervisor in started:
+        supervisor.stop()
+    for supervisor in started:
+        if supervisor.process:
+            log = supervisor.log()
+            print(log[-6000:])
+            assert "/app_supervisor/" not in log, "the front logged a traceback of its own"
+
+
+@pytest.fixture
+def serve(tmp_path_factory):
+    with _supervisors(tmp_path_factory) as serve:
+        yield serve
+
+
+@pytest.fixture(scope="module")
+def serve_for_module(tmp_path_factory):
+    with _supervisors(tmp_path_factory) as serve:
+        yield serve
+
+
+@pytest.fixture
+def pair(serve):
+    """The app `one`, with `other` under load beside it. `other` must keep its pid and lose no call."""
+    with contextlib.ExitStack() as stack:
+
+        def pair(settings="", app="sample", **options):
+            supervisor = serve(PAIR.format(app=app, settings=settings), **options)
+            stack.enter_context(supervisor.load("other", callers=1))
+            return supervisor
+
+        yield pair

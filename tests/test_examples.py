@@ -1,0 +1,33 @@
+"""The shipped examples, as the README uses them."""
+
+from harness import ROOT, background, eventually, failure
+
+EXAMPLES = ROOT / "examples"
+LISBON = {"text": "Lisbon"}
+
+
+def test_the_geocoder_hangs_and_comes_back_while_orders_answers(serve):
+    s = serve((EXAMPLES / "apps.toml").read_text(), directory=EXAMPLES)
+    old = s.app("geocoder")["pid"]
+    assert len(list(s.stream("geocoder", "batch", ["Osaka", "Quito"] * 20, timeout=60))) == 40
+    assert failure(s.call, "geocoder", "lookup", {"text": "Atlantis"}, timeout=60).code == "NOT_FOUND"
+    assert [order["id"] for order in s.stream("orders", "in_city", "Lisbon")] == [1, 3]
+    with s.load("orders", "get", 1):
+        s.call("geocoder", "stall", timeout=60)
+        calls = [background(failure, s.call, "geocoder", "lookup", LISBON) for _ in range(8)]
+        assert {call.result().reason for call in calls} == {"deadline_exceeded"}
+        s.replaced("geocoder", old)
+    assert s.call("geocoder", "lookup", LISBON, timeout=60) == {"lat": 38.72, "lon": -9.14}
+    assert s.incident("geocoder")["summary"].startswith(
+        "4 of 4 threads in pool geocode are stranded in geocoder.py"
+    )
+
+
+def test_a_hung_probe_answers_at_its_budget_and_its_slot_comes_back(serve):
+    s = serve((EXAMPLES / "preflight/apps.toml").read_text(), directory=EXAMPLES / "preflight")
+    for _ in range(3):
+        finding = s.call("preflight", "check", {"host": "black-hole", "budget": 0.3})
+        assert finding == {"reachable": False, "detail": "no answer within 0.3 s"}
+    assert s.incident("preflight")["calls"][0]["labels"] == {"host": "black-hole"}
+    eventually(lambda: s.app("preflight")["stranded"] == 0)
+    assert s.call("preflight", "check", {"host": "db", "budget": 30})["reachable"]

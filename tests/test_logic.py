@@ -1,0 +1,155 @@
+"""The pure parts: states, verdicts, the link's framing and the slate."""
+
+import asyncio
+import os
+import random
+import tempfile
+
+import pytest
+
+from app_protos.link import Link
+from app_protos.link_pb2 import DATA
+from app_protos.slate import Slate
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.keeping import states
+from app_supervisor.keeping.states import Event, State
+from app_supervisor.keeping.verdicts import Clock, Facts, judge
+from app_supervisor.processes.memory import cgroup_limit
+from app_supervisor.reporting.figures import Figures
+from harness import ROOT
+
+SETTINGS = AppSettings.model_validate({"app": "a:b", "max_memory": 100}, context=".")
+
+
+def test_every_state_takes_the_events_that_can_befall_it():
+    for state in State:
+        possible = {Event.START, Event.STOP, Event.RESTART, Event.DEMAND}
+        possible |= {Event.STARTED, Event.START_FAILED} if state in states.STARTS else set()
+        possible |= {Event.LOST} if state in states.SERVES else set()
+        possible |= {Event.TIMER} if state in states.BACKS_OFF else set()
+        assert possible <= set(states.TABLE[state])
+    with pytest.raises(ValueError, match=r"stopped .* started"):
+        states.after(State.STOPPED, Event.STARTED)
+
+
+def test_a_failed_start_never_costs_a_serving_worker_and_every_fault_leads_to_another_try():
+    for state in states.STARTS:
+        after = states.after(state, Event.START_FAILED)
+        assert (after in states.SERVES) == (state in states.SERVES)
+        assert after is State.READY or after in states.BACKS_OFF
+    for state in states.SERVES:
+        assert states.after(state, Event.LOST) in states.STARTS
+
+
+def test_the_architecture_page_has_the_table_of_states():
+    page = (ROOT / "docs/architecture.md").read_text()
+    for state, row in states.TABLE.items():
+        moves = [
+            f"{event} → {to}"
+            for event, to in sorted(row.items())
+            if to is not state and event is not Event.STOP
+        ]
+        assert f"| `{state}` | {', '.join(moves)} |" in page
+
+
+def test_back_off_doubles_to_its_limit():
+    assert [states.backoff(n, 5) for n in (0, 1, 2, 3, 7, 10_000)] == [0, 0.1, 0.2, 0.4, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("facts", "expected"),
+    [
+        (Facts(silent=9.9, wedged=9.9, key_blocked=9.9, oldest_strand=299, memory=100), None),
+        (Facts(silent=10, has_wanted_call=True), ("unresponsive", True)),
+        (Facts(silent=10, using_cpu=True), ("unresponsive", True)),
+        (Facts(silent=59, using_cpu=True, has_wanted_call=True), ("unresponsive", False)),
+        (Facts(silent=60, using_cpu=True, has_wanted_call=True), ("unresponsive", True)),
+        (Facts(wedged=10), ("stranded", False)),
+        (Facts(key_blocked=10), ("stranded", False)),
+        (Facts(oldest_strand=300), ("stranded", False)),
+        (Facts(wedged=30, silent=10), ("unresponsive", True)),
+        (Facts(memory=101), ("memory", True)),
+        (Facts(memory=101, has_wanted_call=True), ("memory", False)),
+        (Facts(memory=101, has_wanted_call=True, over_memory=2), ("memory", True)),
+        (Facts(memory=200, has_wanted_call=True, silent=11, using_cpu=True), ("memory", True)),
+    ],
+)
+def test_verdicts(facts, expected):
+    verdict = judge(facts, SETTINGS)
+    assert (verdict and (verdict.reason, verdict.kill)) == expected
+
+
+def test_the_clock_leaves_out_the_time_that_the_front_was_frozen():
+    clock = Clock(100)
+    for now in (101, 102, 200, 201):
+        clock.advance(now, expected=1)
+    assert [clock.since(then) for then in (0, 100, 150, 200.5, 300)] == [0, 4, 1, 0.5, 0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_calls_frames_cross_the_link_whole_and_in_order(seed):
+    dice = random.Random(seed)
+    sizes = [0, 1, 1000, (1 << 20) - 1, 1 << 20, (1 << 20) + 1, 3 << 20]
+    sent = [(dice.randrange(1, 4), number, dice.randbytes(dice.choice(sizes))) for number in range(25)]
+
+    async def main():
+        received, wire, batches = asyncio.Queue(), asyncio.Queue(), []
+
+        async def write(batch):
+            batches.append(len(batch))
+            wire.put_nowait(batch)
+
+        sender, receiver = (
+            Link(None),
+            Link(lambda frame, payload: received.put_nowait((frame.call, frame.size, payload))),
+        )
+        tasks = [
+            asyncio.create_task(sender.run(asyncio.Event().wait, write)),
+            asyncio.create_task(receiver.run(wire.get, None)),
+        ]
+        for call, number, payload in sent:
+            sender.send(call, DATA, payload, size=number)
+            if dice.random() < 0.3:
+                await asyncio.sleep(0)
+        frames = [await received.get() for _ in sent]
+        for task in tasks:
+            task.cancel()
+        assert max(batches) < 3.1 * (1 << 20)
+        return frames
+
+    assert sorted(asyncio.run(main()), key=lambda frame: frame[0]) == sorted(sent)
+
+
+def test_the_slate_knows_what_started():
+    with tempfile.TemporaryFile() as file:
+        front, worker = Slate.create(file.fileno(), 2), Slate(file.fileno())
+    assert worker.mark_started(1, 7)
+    assert (front.answer(1, 7), front.answer(1, 8), front.answer(0, 7)) == (b"", None, None)
+    worker.keep_answer(1, 7, b"answer")
+    assert front.answer(1, 7) == b"answer"
+    front.bar()
+    assert (worker.mark_started(0, 9), front.answer(0, 9)) == (False, None)
+
+
+def test_latency_is_estimated_from_the_buckets():
+    figures = Figures()
+    for seconds in [0.002] * 98 + [0.3, 1000]:
+        figures.tally("h").add("ok" if seconds < 1 else "deadline_exceeded", seconds)
+    sample, _ = figures.last_minute()
+    assert (sample.calls, sample.errors, sample.latency(0.99), sample.latency(1)) == (100, 1, 0.5, 300)
+    assert 0.001 < sample.latency(0.5) < 0.0025
+
+
+@pytest.mark.parametrize(
+    ("files", "limit"),
+    [
+        ({"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/b/memory.max": "max\n", "sys/fs/cgroup/a/memory.max": "500\n"}, 500),
+        ({"proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/x\n", "sys/fs/cgroup/memory/memory.limit_in_bytes": "700\n"}, 700),
+        ({"proc/self/cgroup": "4:memory:/\n", "sys/fs/cgroup/memory/memory.limit_in_bytes": "9223372036854771712"}, None),
+    ],
+)  # fmt: skip
+def test_the_cgroups_limit(tmp_path, files, limit):
+    for name, text in files.items():
+        os.makedirs((tmp_path / name).parent, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cgroup_limit(tmp_path) == limit
