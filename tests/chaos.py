@@ -1,4 +1,4 @@
-"""Inject faults and operators' commands into apps under load, then compare what ran with what callers were told.
+"""Inject faults and operators' commands under load, then compare what ran with what callers were told.
 
     .venv/bin/python tests/chaos.py --faults 1000 --seed 1
 

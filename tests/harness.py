@@ -113,10 +113,10 @@ class Supervisor:
         for state in [self.folder / ".supervisor", *self.folder.glob("state*")]:
             if (state / "admin.sock").exists():
                 address = folders.admin_address(str(state))
-                with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
-                    with contextlib.suppress(grpc.RpcError):
-                        channel.unary_unary("/app_supervisor.v1.Admin/ListApps")(b"", timeout=10)
-                        return address
+                channel = grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
+                with channel, contextlib.suppress(grpc.RpcError):
+                    channel.unary_unary("/app_supervisor.v1.Admin/ListApps")(b"", timeout=10)
+                    return address
 
     def stop(self):
         self._closing.close()

@@ -87,7 +87,7 @@ def test_large_payloads_cross_whole(s):
 def test_replies_larger_than_the_buffer_take_turns(s):
     calls = [background(s.call, "tight", "sized", 3 << 20) for _ in range(3)]
     for call in calls:
-        assert call.exception() and call.exception().reason == "overloaded" or len(call.result()) == 3 << 20
+        assert (call.exception() and call.exception().reason == "overloaded") or len(call.result()) == 3 << 20
     assert any(not call.exception() for call in calls)
 
 
@@ -148,12 +148,28 @@ def test_the_wrong_rpc_for_a_handler(s):
         ("broken", "echo", b"1", "app_unavailable", "UNAVAILABLE", 503, True),
         ("one", "brief", b"", "deadline_exceeded", "DEADLINE_EXCEEDED", 504, False),
         ("small", "wait_again", b'"x"', "deadline_exceeded", "DEADLINE_EXCEEDED", 504, True),
-        ("one", "refuse", b'{"message":"m","code":"not_found","retryable":true}', "app_error", "NOT_FOUND", 404, True),
-        ("one", "refuse", b'{"message":"%s"}' % ("é%" * 50_000).encode(), "app_error", "FAILED_PRECONDITION", 400, False),
+        (
+            "one",
+            "refuse",
+            b'{"message":"m","code":"not_found","retryable":true}',
+            "app_error",
+            "NOT_FOUND",
+            404,
+            True,
+        ),
+        (
+            "one",
+            "refuse",
+            b'{"message":"%s"}' % ("é%" * 50_000).encode(),
+            "app_error",
+            "FAILED_PRECONDITION",
+            400,
+            False,
+        ),
         ("one", "fail", b"100000", "handler_error", "INTERNAL", 500, False),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
-)  # fmt: skip
+)
 def test_errors_follow_the_table(s, channel, app, handler, payload, reason, code, status, retryable):
     with pytest.raises(grpc.RpcError) as raised:
         stock(channel)(CallRequest(app=app, handler=handler, payload=payload))

@@ -2,7 +2,6 @@
 
 import sys
 
-
 from chaos import chaos
 
 PLANTED = """

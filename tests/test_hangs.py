@@ -101,8 +101,14 @@ def test_a_busy_silent_worker_is_killed_once_unwanted_or_out_of_time(pair, timeo
 
 @pytest.mark.parametrize(
     ("how", "pool", "width"),
-    [("pool", "driver", 2), ("default", "default", 3), ("to_thread", "default", 3), ("executor", "library", 2), ("submit", "library", 2)],
-)  # fmt: skip
+    [
+        ("pool", "driver", 2),
+        ("default", "default", 3),
+        ("to_thread", "default", 3),
+        ("executor", "library", 2),
+        ("submit", "library", 2),
+    ],
+)
 def test_a_pool_full_of_strands_gets_its_worker_replaced(pair, how, pool, width):
     s = pair(QUICK + "threads = 3")
     old = s.app("one")["pid"]

@@ -90,7 +90,10 @@ def test_sighup_and_restart_read_the_file(serve):
 
 
 def test_watch_restarts_only_the_app_whose_files_changed(serve, tmp_path):
-    source = "from app_worker import App\nfrom {0}_version import V\napp = App()\n@app.handler\ndef version(): return V"
+    source = (
+        "from app_worker import App\nfrom {0}_version import V\napp = App()\n"
+        "@app.handler\ndef version(): return V"
+    )
     for name in "ab":
         (tmp_path / f"{name}.py").write_text(source.format(name))
         (tmp_path / f"{name}_version.py").write_text("V = 1")
@@ -264,7 +267,8 @@ def test_a_trace_runs_from_the_caller_into_an_offloaded_thread(serve, tmp_path):
 
     (tmp_path / "traced.py").write_text(
         "from opentelemetry import trace\nfrom app_worker import App, run_in_thread\napp = App()\n"
-        "@app.handler\nasync def work(): await run_in_thread(lambda: trace.get_tracer('t').start_span('query').end())"
+        "@app.handler\nasync def work():\n"
+        "    await run_in_thread(lambda: trace.get_tracer('t').start_span('query').end())"
     )
     with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as receiver:
         threading.Thread(target=receiver.serve_forever, daemon=True).start()

@@ -114,7 +114,10 @@ def test_a_preload_that_is_unsafe_or_broken_is_named(serve, tmp_path, source, co
 
 
 def test_workers_do_not_share_numpys_random_numbers(serve, tmp_path):
-    source = "import numpy\nfrom app_worker import App\napp = App()\n@app.handler\ndef draw(): return numpy.random.rand()"
+    source = (
+        "import numpy\nfrom app_worker import App\napp = App()\n"
+        "@app.handler\ndef draw(): return numpy.random.rand()"
+    )
     (tmp_path / "dice.py").write_text(source)
     s = serve(
         "".join(f'[apps.{name}]\napp = "dice:app"\npreload = ["numpy.random"]\n' for name in "ab"),
