@@ -291,6 +291,19 @@ def test_shutdown_drains_running_and_queued_calls(serve, number, engine):
     assert not tmp.parent.exists()
 
 
+@pytest.mark.parametrize("engine", ["auto", "grpcio"])
+def test_shutdown_waits_for_replies_that_are_still_being_written(serve, engine):
+    s = serve(ONE, server=f'grpc_engine = "{engine}"')
+    worker = s.app("one")["pid"]
+    items = s.stream("one", "chunks", [1, 30 << 20])
+    assert next(items) == b"x"
+    eventually(lambda: s.app("one")["calls_in_flight"] == 0)
+    s.process.terminate()
+    eventually(lambda: not alive(worker))
+    assert list(map(len, items)) == [30 << 20]
+    assert s.process.wait(60) == 0
+
+
 def test_a_stubborn_app_cannot_hold_up_shutdown(serve):
     s = serve(ONE + 'drain_timeout = 0.5\nhang_timeout = "1h"')
     worker = s.app("one")["pid"]
@@ -416,7 +429,8 @@ def test_systemd_is_notified(serve, tmp_path):
 
 
 def test_dev_runs_the_app_in_its_own_process_where_breakpoint_works(serve, tmp_path):
-    source = "from app_worker import App\napp = App()\n@app.handler\nasync def pause():\n    found = [1]\n    breakpoint()\n    return found"
+    source = "from app_worker import App\napp = App()\n@app.handler\nasync def pause():\n"
+    source += "    found = [1]\n    breakpoint()\n    return found"
     (tmp_path / "debugged.py").write_text(source)
     s = serve('[apps.one]\napp = "debugged:app"\nhang_timeout = 0.1', start=False, directory=tmp_path)
     s.start(command=[sys.executable, "-m", "app_supervisor", "dev", "one"], stdin=subprocess.PIPE)

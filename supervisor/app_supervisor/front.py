@@ -184,9 +184,8 @@ class Front:
         give_up = monotonic() + longest
         closing |= {self._http_serving, spawn(self._grpc.stop(longest + 3))}
         await self.apps.stop()
-        await asyncio.wait(
-            closing, timeout=max(0.3, give_up - monotonic())
-        )  # slow readers have until then too
+        # Slow readers have until then too.
+        await asyncio.wait(closing, timeout=max(0.3, give_up - monotonic()))
         await asyncio.gather(
             self.apps.around.incidents.flush(), *(admin.stop(0.05) for admin in self._admins)
         )

@@ -1,7 +1,5 @@
 """Choose the gRPC engine, and serve a service on it. Everything else is written once, for both."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +30,9 @@ def new_server(receive_limit: int, door: ServerSettings | None = None) -> Any:
     if door and door.max_connection_age:
         options.append(("grpc.max_connection_age_ms", min(_NO_LIMIT, int(door.max_connection_age * 1000))))
     elif door and door.grpc_engine == "auto" and not door.tls_cert:
-        from pygrpc_native.aio import Server
+        from app_supervisor.doors.native import NativeServer
 
-        # Each stream whose reader is behind parks a thread of the default executor, made on demand.
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1_000_000, "front"))
-        return Server(options=options, io_threads=1)
+        return NativeServer(options)
     return grpc.aio.server(options=options)
 
 
