@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(wildcard protos/app_protos/*.proto)
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos
+WITH_PROGRAMS := PATH="$(CURDIR)/.programs/servers/bin:$$PATH"
 
 .PHONY: run test test-integration lint protos check-protos bench
 
@@ -13,7 +14,7 @@ test: .venv/installed-dev
 
 # Needs the programs that .ci/install-programs installs.
 test-integration: .venv/installed-dev
-	PATH="$$PATH:$(CURDIR)/.programs/bin" $(BIN)/pytest -o addopts= tests/integration
+	$(WITH_PROGRAMS) $(BIN)/pytest -o addopts= --timeout 900 tests/integration
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -31,7 +32,7 @@ check-protos: .venv-protoc/installed
 
 bench: .venv/installed-dev
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
-	$(BIN)/python -m benchmarks $(ONLY)
+	$(WITH_PROGRAMS) $(BIN)/python -m benchmarks $(ONLY)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 
+from app_protos.gateway_pb2 import CallRequest, CallResponse
 from harness import SUPERVISOR, alive, background, eventually, failure
 
 ONE = '[apps.one]\napp = "sample:app"\nenv = { NAME = "one" }\n'
@@ -294,13 +296,14 @@ def test_shutdown_drains_running_and_queued_calls(serve, number, engine):
 @pytest.mark.parametrize("engine", ["auto", "grpcio"])
 def test_shutdown_waits_for_replies_that_are_still_being_written(serve, engine):
     s = serve(ONE, server=f'grpc_engine = "{engine}"')
-    worker = s.app("one")["pid"]
-    items = s.stream("one", "chunks", [1, 30 << 20])
-    assert next(items) == b"x"
-    eventually(lambda: s.app("one")["calls_in_flight"] == 0)
-    s.process.terminate()
-    eventually(lambda: not alive(worker))
-    assert list(map(len, items)) == [30 << 20]
+    request = CallRequest(app="one", handler="sized", payload=b"30000000").SerializeToString()
+    with grpc.insecure_channel(s.listeners["grpc"], [("grpc.max_receive_message_length", -1)]) as channel:
+        unread = channel.unary_stream("/app_supervisor.v1.Gateway/Stream")(request)
+        eventually(lambda: s.app("one")["calls_total"])
+        s.process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            s.process.wait(1)
+        assert [len(CallResponse.FromString(reply).payload) for reply in unread] == [30_000_000]
     assert s.process.wait(60) == 0
 
 

@@ -1,0 +1,40 @@
+groups:
+  - name: app-supervisor
+    rules:
+      - alert: SupervisorDown
+        expr: up{job="app-supervisor"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer scrapes."
+
+      - alert: AppDown
+        expr: supervisor_app_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.app }} has no healthy worker. Run: supervisor status {{ $labels.app }}"
+
+      - alert: AppKeepsBeingReplaced
+        expr: sum without (reason) (increase(supervisor_restarts_total{reason!~"operator|config"}[15m])) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.app }} keeps falling sick. Run: supervisor incidents {{ $labels.app }}"
+
+      - alert: PoolHalfStranded
+        expr: supervisor_offload_stranded_threads >= (supervisor_offload_threads > 0) / 2
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Strands hold half of pool {{ $labels.pool }}. Run: supervisor stacks {{ $labels.app }}"
+
+      # What is the caller's own doing, or the app's considered answer, is not counted.
+      - alert: CallsFailing
+        expr: >
+          sum without (handler, code) (rate(supervisor_calls_total{
+            code!~"ok|cancelled|app_error|invalid_request|unknown_handler|too_large"}[5m]))
+          / sum without (handler, code) (rate(supervisor_calls_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 5% of calls to {{ $labels.app }} fail. Run: supervisor logs {{ $labels.app }}"

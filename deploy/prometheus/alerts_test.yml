@@ -1,0 +1,62 @@
+# promtool test rules alerts_test.yml
+# Each case has one series that must fire, and others that must not.
+rule_files: [alerts.yml]
+
+tests:
+  - input_series:
+      - {series: 'up{job="app-supervisor", instance="a"}', values: 1 0x5}
+      - {series: 'up{job="app-supervisor", instance="b"}', values: 1 1 1 0 1 1}
+    alert_rule_test:
+      - alertname: SupervisorDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: app-supervisor, instance: a}
+            exp_annotations: {summary: a does not answer scrapes.}
+
+  - input_series:
+      - {series: 'supervisor_app_up{app="broken"}', values: 1 0x5}
+      - {series: 'supervisor_app_up{app="recovering"}', values: 1 1 1 0 1 1}
+    alert_rule_test:
+      - alertname: AppDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, app: broken}
+            exp_annotations: {summary: "broken has no healthy worker. Run: supervisor status broken"}
+
+  - input_series:
+      - {series: 'supervisor_restarts_total{app="sick", reason="crashed"}', values: 0x5 2x10}
+      - {series: 'supervisor_restarts_total{app="sick", reason="stranded"}', values: 0x5 1x10}
+      - {series: 'supervisor_restarts_total{app="once", reason="crashed"}', values: 0x5 1x10}
+      - {series: 'supervisor_restarts_total{app="deployed", reason="operator"}', values: 0+1x15}
+    alert_rule_test:
+      - alertname: AppKeepsBeingReplaced
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, app: sick}
+            exp_annotations: {summary: "sick keeps falling sick. Run: supervisor incidents sick"}
+
+  - input_series:
+      - {series: 'supervisor_offload_threads{app="shop", pool="db"}', values: 8x5}
+      - {series: 'supervisor_offload_stranded_threads{app="shop", pool="db"}', values: 4x5}
+      - {series: 'supervisor_offload_threads{app="shop", pool="default"}', values: 8x5}
+      - {series: 'supervisor_offload_stranded_threads{app="shop", pool="default"}', values: 3x5}
+      - {series: 'supervisor_offload_threads{app="idle", pool="default"}', values: 0x5}
+      - {series: 'supervisor_offload_stranded_threads{app="idle", pool="default"}', values: 0x5}
+    alert_rule_test:
+      - alertname: PoolHalfStranded
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, app: shop, pool: db}
+            exp_annotations: {summary: "Strands hold half of pool db. Run: supervisor stacks shop"}
+
+  - input_series:
+      - {series: 'supervisor_calls_total{app="slow", handler="get", code="ok"}', values: 0+90x10}
+      - {series: 'supervisor_calls_total{app="slow", handler="get", code="deadline_exceeded"}', values: 0+10x10}
+      - {series: 'supervisor_calls_total{app="strict", handler="get", code="ok"}', values: 0+50x10}
+      - {series: 'supervisor_calls_total{app="strict", handler="get", code="app_error"}', values: 0+50x10}
+    alert_rule_test:
+      - alertname: CallsFailing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, app: slow}
+            exp_annotations: {summary: "Over 5% of calls to slow fail. Run: supervisor logs slow"}

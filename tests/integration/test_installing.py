@@ -1,0 +1,118 @@
+"""The project as users install it, and apps in environments of their own."""
+
+import pwd
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from programs import SYSTEM_PYTHON, sh, virtualenv
+
+from harness import ROOT, failure
+
+WORKER = """
+from app_worker import App
+app = App()
+@app.handler
+def where() -> str:
+    import app_worker, supervisor
+    return f"{__file__} {supervisor.__file__}"
+"""
+VERSIONS = """
+import importlib.metadata, importlib.util, os, sys
+from collections.abc import Iterator
+from pydantic import BaseModel
+from app_worker import App, run_in_process, run_in_thread
+app = App()
+class Count(BaseModel):
+    up_to: int
+@app.handler
+async def version(package: str) -> str:
+    return await run_in_thread(importlib.metadata.version, package)
+@app.handler
+async def python() -> str:
+    return "%d.%d" % sys.version_info[:2] if await run_in_process(os.getpid) != os.getpid() else ""
+@app.handler
+def can_import(names: list[str]) -> list[str]:
+    return [name for name in names if importlib.util.find_spec(name)]
+@app.handler
+def count(request: Count) -> Iterator[int]:
+    yield from range(request.up_to)
+@app.handler
+async def hang():
+    import time
+    time.sleep(1000)
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_serves_beside_supervisord(serve, tmp_path, source):
+    wanted = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        sh(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+        (wanted,) = tmp_path.glob("*.whl")
+    python = virtualenv(tmp_path / "venv", "supervisor", wanted)
+    (tmp_path / "worker.py").write_text(WORKER)
+    s = serve('[apps.one]\napp = "worker:app"', start=False, directory=tmp_path)
+    s.start(command=[python.with_name("supervisor"), "serve"], cwd=tmp_path)
+    own, supervisords = s.call("one", "where").split()
+    assert own == str(tmp_path / "worker.py")
+    assert supervisords.startswith(str(tmp_path / "venv"))
+    assert "All apps are well" in s.probes.get("/").text
+    assert sh(python.with_name("supervisord"), "--version")
+
+
+def test_apps_bring_their_own_pythons_and_conflicting_libraries(serve, tmp_path):
+    oldest = ["grpcio==1.62.0", "protobuf==4.25.0", "pydantic==2.5.0", "six==1.15.0"]
+    newest = ["grpcio", "protobuf", "pydantic", "six==1.17.0"]
+    environments = {"3.11": oldest, "3.12": oldest, "3.13": newest}
+    tables = ""
+    for version, packages in environments.items():
+        folder = tmp_path / version
+        (folder / "app").mkdir(parents=True)
+        (folder / "app/main.py").write_text(VERSIONS)
+        python = virtualenv(folder / ".venv", *packages, python=ROOT / f".programs/{version}/bin/python")
+        tables += f'[apps.py{version[2:]}]\napp = "app.main:app"\ndirectory = "{folder}"\n'
+        tables += f'python = "{python}"\nhang_timeout = 2\n'
+    s = serve(tables)
+    for version, packages in environments.items():
+        name = f"py{version[2:]}"
+        assert s.call(name, "python") == version
+        for package, _, pinned in (package.partition("==") for package in packages):
+            assert s.call(name, "version", package).startswith(pinned)
+        assert s.call(name, "can_import", ["app_worker", "app_supervisor", "uvloop", "psutil"]) == [
+            "app_worker"
+        ]
+        assert list(s.stream(name, "count", {"up_to": 3})) == [0, 1, 2]
+        assert failure(list, s.stream(name, "count", {"up_to": "x"})).reason == "invalid_request"
+        assert failure(s.call, name, "hang").reason == "worker_lost"
+        assert "main.py" in s.incident(name)["summary"]
+        assert s.call(name, "python") == version
+
+
+def test_what_an_environment_lacks_comes_with_the_command_that_mends_it(serve, tmp_path):
+    python = virtualenv(tmp_path / "venv", "protobuf==4.21.12")
+    (tmp_path / "main.py").write_text(WORKER)
+    s = serve(f'[apps.one]\napp = "main:app"\npython = "{python}"', start=False, directory=tmp_path)
+    for problem in ("grpcio is missing and protobuf 4.21.12 is too old", "JSON handlers need pydantic"):
+        checked = s.cli("check")
+        assert checked.returncode == 1 and problem in checked.stdout
+        sh("sh", "-c", checked.stdout.rpartition("Run: ")[2])
+    assert s.cli("check").returncode == 0
+
+
+def test_user_drops_privileges(serve):
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).chmod(0o777)
+        python = virtualenv(folder / "venv", "grpcio", "protobuf", "pydantic", python=SYSTEM_PYTHON)
+        shutil.copytree(ROOT / "tests/apps", folder / "apps")
+        table = f'[apps.one]\napp = "sample:app"\npython = "{python}"\nuser = "nobody"\nhang_timeout = 1'
+        s = serve(table, directory=folder / "apps", env={"SCRATCH": name})
+        about, nobody = s.call("one", "about"), pwd.getpwnam("nobody").pw_uid
+        assert (about["uid"], about["env"]["USER"]) == (nobody, "nobody")
+        assert Path(about["env"]["TMPDIR"]).stat().st_uid == nobody
+        assert failure(s.call, "one", "hold_gil").reason == "worker_lost"
+        assert "hold_gil" in s.incident("one")["summary"]
+        assert s.call("one", "about")["uid"] == nobody
+        s.stop()

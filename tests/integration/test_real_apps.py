@@ -1,0 +1,148 @@
+"""Code that we did not write, here and under plain uvicorn, request by request."""
+
+import contextlib
+import os
+import random
+import re
+import socket
+import sqlite3
+
+import httpx
+import pytest
+from programs import OWN_APPS, sh, virtualenv
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
+
+from beside_uvicorn import uvicorn, view
+
+HOST = {"host": "localhost"}
+# What an app makes anew for each reply.
+FRESH = [
+    rb'(?<=name="csrfmiddlewaretoken" value=")\w+',
+    rb"(?<=csrftoken=)[\w.-]+",
+    rb"(?<=sessionid=)\w+",
+    rb"\w{3}, \d\d \w{3} \d{4} [\d:]+ GMT",
+    rb'(?<="query_ms": )[\d.e-]+',
+    rb"(?<=Queries took )[\d.]+",
+    rb"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d",
+]
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    packages = [
+        "datasette",
+        "django",
+        "fastapi",
+        "python-multipart",
+        "uvicorn[standard]",
+        "grpcio",
+        "protobuf",
+    ]
+    return virtualenv(tmp_path_factory.mktemp("real") / "venv", *packages)
+
+
+@pytest.fixture
+def both(serve, python):
+    """Clients of one app under each server: at `/` for its host, or under a prefix."""
+    with contextlib.ExitStack() as stack:
+
+        def both(target, folder, prefixed=False):
+            hosts = "" if prefixed else 'hosts = ["localhost"]'
+            s = serve(f'[apps.one]\napp = "{target}"\npython = "{python}"\n{hosts}', directory=folder)
+            options = ["--root-path", "/one"] if prefixed else []
+            theirs = stack.enter_context(uvicorn(python, target, *options, cwd=folder))
+            ours = httpx.Client(base_url=s.http.base_url.join("/one" if prefixed else ""), trust_env=False)
+            for client in (stack.enter_context(ours), theirs):
+                client.headers.update(HOST)
+            return ours, theirs
+
+        yield both
+
+
+def steady(response):
+    status, headers, body = view(response)
+    text = repr(headers).encode() + body
+    if b"query_ms" in body or b"Queries took" in body:  # a time that varies, in its length too
+        text = re.sub(rb"(?<='content-length', ')\d+", b"*", text)
+    return status, re.sub(b"|".join(FRESH), b"*", text)
+
+
+def compare(clients, status, method, path, **options):
+    ours, theirs = (steady(client.request(method, path, **options)) for client in clients)
+    assert ours == theirs, path
+    assert ours[0] == status, path
+
+
+@pytest.mark.parametrize("prefixed", [False, True])
+def test_fastapi_with_uploads_and_websockets(both, prefixed):
+    clients = both("uploads:api", OWN_APPS, prefixed)
+    for status, path in [
+        *((200, path) for path in ("/items/1?q=%C3%A9", "/docs", "/openapi.json", "/events")),
+        *((307, path) for path in ("/old", "/items/1/")),
+        *((404, "/items/2"), (404, "/a%2Fb"), (405, "/upload"), (422, "/items/x")),
+    ]:
+        compare(clients, status, "GET", path)
+    compare(clients, 201, "POST", "/items", json={"name": "tray", "price": 2})
+    compare(clients, 422, "POST", "/items", json={"name": "tray"})
+    files = {"file": ("größe.bin", random.Random(1).randbytes(20 << 20))}
+    compare(clients, 200, "POST", "/upload", files=files, data={"note": "hello"})
+    compare(clients, 500, "GET", "/broken")
+    for client in clients:
+        url = f"ws://localhost{client.base_url.path}".rstrip("/")
+        sock = socket.create_connection(("127.0.0.1", client.base_url.port))
+        with connect(f"{url}/chat", sock=sock, subprotocols=["chat"]) as chat:
+            chat.send("é")
+            chat.send(b"abc")
+            assert (chat.subprotocol, chat.recv(), chat.recv()) == ("chat", "É", b"cba")
+            with pytest.raises(ConnectionClosed, match=r"received 4000 .*goodbye"):
+                chat.recv()
+
+
+def test_datasette(both, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "shop.db")) as database, database:
+        database.execute("create table items (id integer primary key, name text, picture blob)")
+        database.executemany(
+            "insert into items values (?, ?, ?)", [(n, f"é{n % 7}", b"\0") for n in range(5000)]
+        )
+    source = "from datasette.app import Datasette\napp = Datasette(['shop.db'], secret='s').app()"
+    (tmp_path / "site_of_data.py").write_text(source)
+    clients = both("site_of_data:app", tmp_path)
+    for path in (
+        *("/", "/shop", "/shop/items", "/shop/items/7", "/shop/items?_facet=name", "/-/static/app.css"),
+        *("/shop/items.json?name=%C3%A93", "/shop/items.csv?_stream=on", "/shop.json?sql=select+1"),
+        *("/shop/items/7.blob?_blob_column=picture", "/-/settings.json"),
+    ):
+        compare(clients, 200, "GET", path)
+    compare(clients, 200, "HEAD", "/shop/items.json?_shape=array")
+    compare(clients, 302, "GET", "/shop/")
+    compare(clients, 400, "GET", "/shop.json?sql=drop+table+items")
+    compare(clients, 404, "GET", "/shop/nothing")
+
+
+@pytest.mark.parametrize("prefixed", [False, True])
+def test_django_with_its_admin(both, python, tmp_path, prefixed):
+    sh(python, "-m", "django", "startproject", "project", tmp_path)
+    sh(python, "manage.py", "migrate", cwd=tmp_path)
+    command = ["manage.py", "createsuperuser", "--noinput", "--username", "admin", "--email", "a@example.com"]
+    sh(python, *command, cwd=tmp_path, env=os.environ | {"DJANGO_SUPERUSER_PASSWORD": "secret"})
+    clients = both("project.asgi:application", tmp_path, prefixed)
+    compare(clients, 301, "GET", "/admin")
+    compare(clients, 302, "GET", "/admin/")
+    compare(clients, 403, "POST", "/admin/login/")
+    compare(clients, 200, "GET", "/admin/login/")
+    for password, status in (("wrong", 200), ("secret", 302)):
+        ours, theirs = (
+            steady(
+                client.post(
+                    "/admin/login/",
+                    data={"username": "admin", "password": password},
+                    headers={"x-csrftoken": client.cookies["csrftoken"]},
+                )
+            )
+            for client in clients
+        )
+        assert ours == theirs and ours[0] == status
+    for path in ("/admin/", "/admin/auth/user/?q=adm", "/admin/auth/group/add/", "/admin/jsi18n/"):
+        compare(clients, 200, "GET", path)
+    compare(clients, 404, "GET", "/admin/nothing/")

@@ -1,0 +1,79 @@
+"""What people watch it with: a browser, Prometheus and Grafana's queries."""
+
+import json
+import os
+import re
+
+import httpx
+import pytest
+from programs import free_port, server, sh
+
+from harness import ROOT, background, eventually, failure
+
+PROMETHEUS = ROOT / "deploy/prometheus"
+
+
+@pytest.fixture
+def example(serve):
+    return serve((ROOT / "examples/apps.toml").read_text(), directory=ROOT / "examples")
+
+
+def hang_the_geocoder(s):
+    old = s.app("geocoder")["pid"]
+    s.call("geocoder", "stall", timeout=60)
+    for call in [background(failure, s.call, "geocoder", "lookup", {"text": "Osaka"}) for _ in range(8)]:
+        call.result()
+    s.replaced("geocoder", old)
+
+
+def test_the_status_page_in_a_browser(example, tmp_path):
+    with example.load("orders", "get"):
+        hang_the_geocoder(example)
+    quiet = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-quic",
+    ]
+    flags = ["--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path}", *quiet]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    page = sh("chromium", *flags, "--dump-dom", example.probes.base_url)
+    geocoder, orders = re.findall(r"<tr><th>(?:geocoder|orders).*", page)
+    assert re.search(r"<time>.*</time> stranded", geocoder) and "stranded" not in orders
+    assert geocoder.count("<polyline") == orders.count("<polyline") == 3
+    assert not re.search(r"<script|src=|href=|geocoder\.py", page)
+
+
+def test_promtool_accepts_the_metrics_the_rules_and_their_tests(example):
+    hang_the_geocoder(example)
+    sh("promtool", "check", "metrics", input=example.probes.get("/metrics").text)
+    sh("promtool", "check", "config", PROMETHEUS / "prometheus.yml")
+    sh("promtool", "test", "rules", PROMETHEUS / "alerts_test.yml")
+    rules, cases = ((PROMETHEUS / name).read_text() for name in ("alerts.yml", "alerts_test.yml"))
+    assert re.findall(r"alert: (\w+)", rules) == re.findall(r"alertname: (\w+)", cases)
+    for name in re.findall(r"supervisor_\w+", rules):
+        assert example.metric(name) is not None
+
+
+def test_every_query_of_the_dashboard_finds_data(example, tmp_path):
+    config = (PROMETHEUS / "prometheus.yml").read_text().replace("15s", "250ms")
+    config = config.replace("supervisor:9464", example.listeners["metrics"])
+    (tmp_path / "prometheus.yml").write_text(config.replace("alerts.yml", str(PROMETHEUS / "alerts.yml")))
+    address = f"127.0.0.1:{(port := free_port())}"
+    flags = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]
+    with server("prometheus", *flags, f"--web.listen-address={address}", port=port):
+
+        def found(query):
+            query = query.replace("$app", ".*").replace("$__rate_interval", "2m")
+            reply = httpx.get(f"http://{address}/api/v1/query", params={"query": query}, trust_env=False)
+            assert reply.status_code in (200, 503), reply.text
+            results = reply.json()["data"]["result"] if reply.is_success else []
+            return [result for result in results if result["value"][1] != "NaN"]
+
+        eventually(lambda: found("supervisor_app_up"))
+        with example.load("orders", "get"):
+            hang_the_geocoder(example)
+        panels = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
+        for target in (target for panel in panels for target in panel["targets"]):
+            result, *_ = eventually(lambda target=target: found(target["expr"]))
+            assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= result["metric"].keys()
