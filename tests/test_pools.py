@@ -79,6 +79,21 @@ def test_a_strand_keeps_its_slot_and_queued_work_never_starts(caplog):
     assert "secret" not in caplog.text
 
 
+@pytest.mark.parametrize("calls", [2, 3])
+def test_a_full_pool_is_wedged_only_if_work_waited_even_if_that_gave_up_first(calls):
+    gate = threading.Event()
+
+    async def main():
+        tasks = [asyncio.create_task(run_in_thread(gate.wait)) for _ in range(calls)]
+        await until(lambda: figures() == (2, calls - 2, 0))
+        for task in reversed(tasks):
+            task.cancel()
+        return asyncio.get_running_loop().pools.ledger.report().wedged_since
+
+    assert bool(run(main)) == (calls == 3)
+    gate.set()
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_the_counts_return_to_zero_whatever_the_order(seed):
     dice = random.Random(seed)

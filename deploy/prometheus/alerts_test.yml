@@ -3,7 +3,8 @@
 rule_files: [alerts.yml]
 
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'up{job="app-supervisor", instance="a"}', values: 1 0x5}
       - {series: 'up{job="app-supervisor", instance="b"}', values: 1 1 1 0 1 1}
     alert_rule_test:
@@ -13,7 +14,8 @@ tests:
           - exp_labels: {severity: critical, job: app-supervisor, instance: a}
             exp_annotations: {summary: a does not answer scrapes.}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'supervisor_app_up{app="broken"}', values: 1 0x5}
       - {series: 'supervisor_app_up{app="recovering"}', values: 1 1 1 0 1 1}
     alert_rule_test:
@@ -23,7 +25,8 @@ tests:
           - exp_labels: {severity: critical, app: broken}
             exp_annotations: {summary: "broken has no healthy worker. Run: supervisor status broken"}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'supervisor_restarts_total{app="sick", reason="crashed"}', values: 0x5 2x10}
       - {series: 'supervisor_restarts_total{app="sick", reason="stranded"}', values: 0x5 1x10}
       - {series: 'supervisor_restarts_total{app="once", reason="crashed"}', values: 0x5 1x10}
@@ -35,7 +38,8 @@ tests:
           - exp_labels: {severity: warning, app: sick}
             exp_annotations: {summary: "sick keeps falling sick. Run: supervisor incidents sick"}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'supervisor_offload_threads{app="shop", pool="db"}', values: 8x5}
       - {series: 'supervisor_offload_stranded_threads{app="shop", pool="db"}', values: 4x5}
       - {series: 'supervisor_offload_threads{app="shop", pool="default"}', values: 8x5}
@@ -49,7 +53,8 @@ tests:
           - exp_labels: {severity: warning, app: shop, pool: db}
             exp_annotations: {summary: "Strands hold half of pool db. Run: supervisor stacks shop"}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'supervisor_calls_total{app="slow", handler="get", code="ok"}', values: 0+90x10}
       - {series: 'supervisor_calls_total{app="slow", handler="get", code="deadline_exceeded"}', values: 0+10x10}
       - {series: 'supervisor_calls_total{app="strict", handler="get", code="ok"}', values: 0+50x10}

@@ -20,6 +20,8 @@ from app_worker.call import current_call
 log = logging.getLogger("app_worker")
 
 _MAX_NAMES = 64  # pool names become metric labels
+# Calls that came together expire in any order, so those that queued may go just before the last strand.
+_BURST_SECONDS = 0.25
 
 
 class Tally:
@@ -177,7 +179,7 @@ class Ledger:
                 figures.busy += len(tally.running)
                 figures.queued += len(tally.queued)
                 figures.stranded += len(tally.strands)
-                wanted_at = time.monotonic() if tally.queued else tally.gave_up_waiting_at
+                wanted_at = time.monotonic() if tally.queued else tally.gave_up_waiting_at + _BURST_SECONDS
                 wedged.append(_wedged_since(tally.strands, tally.width, wanted_at))
                 if wedged[-1]:
                     blocked.update(offload.call.number for offload in tally.queued if offload.call)
