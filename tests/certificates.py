@@ -22,5 +22,9 @@ def make(folder):
             keys["ca"], hashes.SHA256()
         )
         (folder / f"{name}.pem").write_bytes(signed.public_bytes(serialization.Encoding.PEM))
-    form = (serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption())
+    form = (
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.TraditionalOpenSSL,
+        serialization.NoEncryption(),
+    )
     (folder / "key.pem").write_bytes(keys["cert"].private_bytes(*form))

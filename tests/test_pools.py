@@ -85,7 +85,8 @@ def test_a_full_pool_is_wedged_only_if_work_waited_even_if_that_gave_up_first(ca
 
     async def main():
         tasks = [asyncio.create_task(run_in_thread(gate.wait)) for _ in range(calls)]
-        await until(lambda: figures() == (2, calls - 2, 0))
+        await asyncio.sleep(0)
+        assert figures() == (2, calls - 2, 0)
         for task in reversed(tasks):
             task.cancel()
         return asyncio.get_running_loop().pools.ledger.report().wedged_since

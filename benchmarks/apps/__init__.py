@@ -1,0 +1,1 @@
+"""The same work, as each kind of server wants it written."""

@@ -1,0 +1,18 @@
+"""For gunicorn: `pid` and `hang`, with no framework in the way."""
+
+import importlib
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+for library in os.environ.get("LIBRARIES", "").split():
+    importlib.import_module(library)
+
+
+def app(environ: dict[str, Any], start_response: Callable[..., Any]) -> list[bytes]:
+    if environ["PATH_INFO"].endswith("/hang"):
+        time.sleep(3600)
+    body = b"%d" % os.getpid()
+    start_response("200 OK", [("content-length", str(len(body)))])
+    return [body]
