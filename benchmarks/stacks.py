@@ -49,7 +49,7 @@ class Stack:
         return subprocess.check_output([BIN / "supervisor", *arguments, "--apps", self.folder / "apps.toml"])
 
     def wait_for(self, condition: Callable[[], object]) -> None:
-        give_up = time.monotonic() + 600
+        give_up = time.monotonic() + 120
         while True:
             with contextlib.suppress(OSError):
                 if condition():

@@ -81,11 +81,13 @@ def test_a_strand_keeps_its_slot_and_queued_work_never_starts(caplog):
 
 @pytest.mark.parametrize("calls", [2, 3])
 def test_a_full_pool_is_wedged_only_if_work_waited_even_if_that_gave_up_first(calls):
-    gate = threading.Event()
+    gate, started = threading.Event(), []
 
     async def main():
-        tasks = [asyncio.create_task(run_in_thread(gate.wait)) for _ in range(calls)]
-        await asyncio.sleep(0)
+        tasks = [
+            asyncio.create_task(run_in_thread(lambda: started.append(1) or gate.wait())) for _ in range(calls)
+        ]
+        await until(lambda: len(started) == 2)
         assert figures() == (2, calls - 2, 0)
         for task in reversed(tasks):
             task.cancel()

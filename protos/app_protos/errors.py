@@ -2,7 +2,7 @@
 
 from app_protos.link_pb2 import Failure
 
-# gRPC status names, each with its usual HTTP status.
+# gRPC status names, in the order of their numbers from 1, each with its usual HTTP status.
 HTTP_STATUS = {
     "CANCELLED": 499,
     "UNKNOWN": 500,

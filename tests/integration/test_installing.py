@@ -1,5 +1,6 @@
 """The project as users install it, and apps in environments of their own."""
 
+import os
 import pwd
 import shutil
 import sys
@@ -40,6 +41,9 @@ def can_import(names: list[str]) -> list[str]:
 def count(request: Count) -> Iterator[int]:
     yield from range(request.up_to)
 @app.handler
+async def echo(request: bytes) -> bytes:
+    return request
+@app.handler
 async def hang():
     import time
     time.sleep(1000)
@@ -66,7 +70,7 @@ def test_it_installs_and_serves_beside_supervisord(serve, tmp_path, source):
 def test_apps_bring_their_own_pythons_and_conflicting_libraries(serve, tmp_path):
     oldest = ["grpcio==1.62.0", "protobuf==4.25.0", "pydantic==2.5.0", "six==1.15.0"]
     newest = ["grpcio", "protobuf", "pydantic", "six==1.17.0"]
-    environments = {"3.11": oldest, "3.12": oldest, "3.13": newest}
+    environments = {"3.11": oldest, "3.12": [*oldest, "h2==3.2.0"], "3.13": newest}
     tables = ""
     for version, packages in environments.items():
         folder = tmp_path / version
@@ -84,6 +88,7 @@ def test_apps_bring_their_own_pythons_and_conflicting_libraries(serve, tmp_path)
         assert s.call(name, "can_import", ["app_worker", "app_supervisor", "uvloop", "psutil"]) == [
             "app_worker"
         ]
+        assert s.call(name, "echo", large := os.urandom(20 << 20)) == large
         assert list(s.stream(name, "count", {"up_to": 3})) == [0, 1, 2]
         assert failure(list, s.stream(name, "count", {"up_to": "x"})).reason == "invalid_request"
         assert failure(s.call, name, "hang").reason == "worker_lost"

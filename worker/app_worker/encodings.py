@@ -15,6 +15,8 @@ from app_protos import gateway_pb2
 from app_protos.report_pb2 import Payload
 from app_worker.errors import RefusalError
 
+_QUALIFIERS = re.compile(r"<class '|'>|(\w+\.)+(<locals>\.)?")
+
 
 class Encoding:
     """Bytes, passed through."""
@@ -38,7 +40,7 @@ class Encoding:
 
     def describe(self, schema: Literal["validation", "serialization"] | None = None) -> Payload:
         name = self.annotation.__name__ if type(self.annotation) is type else str(self.annotation)
-        return Payload(encoding=self.kind, type=re.sub(r"<class '|'>|(\w+\.)+(<locals>\.)?", "", name))
+        return Payload(encoding=self.kind, type=_QUALIFIERS.sub("", name))
 
     def _wrong_reply(self, why: str) -> RefusalError:
         return RefusalError("handler_error", f"the handler's reply is not {self.describe().type}: {why}")

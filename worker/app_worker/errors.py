@@ -2,8 +2,6 @@
 
 from enum import Enum
 
-import grpc
-
 from app_protos.errors import HTTP_STATUS, CallError
 
 
@@ -19,7 +17,7 @@ class AppError(CallError):
         if isinstance(code, Enum):
             name = code.name
         elif isinstance(code, int):
-            name = next((status.name for status in grpc.StatusCode if status.value[0] == code), "")
+            name = dict(enumerate(HTTP_STATUS, 1)).get(code, "")
         else:
             name = code.upper()
         if name not in HTTP_STATUS:

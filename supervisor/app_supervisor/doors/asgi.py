@@ -10,7 +10,7 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 from app_protos import headers
 from app_protos.errors import CallError
 from app_protos.link_pb2 import Request
-from app_supervisor.doors.http_server import Connection, Receive, Scope, Send, respond
+from app_supervisor.doors.http_server import Connection, Receive, Scope, Send, respond, send_whole
 from app_supervisor.routing.call import Call
 from app_supervisor.routing.route import Route
 
@@ -115,13 +115,11 @@ def _too_large(route: Route) -> CallError:
 async def _respond(call: Call, send: Send, kind: str) -> None:
     if call.head is None:  # its client had gone, and the app said nothing
         return
-    await send(
-        {
-            "type": f"{kind}.response.start",
-            "status": call.head.status,
-            "headers": headers.unpack(call.head.headers),
-        }
-    )
+    status, head = call.head.status, headers.unpack(call.head.headers)
+    if kind == "http" and not call.began_at:
+        await send_whole(send, status, head, call.reply)
+        return
+    await send({"type": f"{kind}.response.start", "status": status, "headers": head})
     body = f"{kind}.response.body"
     while call.began_at and (items := await call.items()):
         await send({"type": body, "body": b"".join(items), "more_body": True})  # type: ignore[arg-type]

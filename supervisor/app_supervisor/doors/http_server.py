@@ -9,9 +9,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from app_protos.errors import CallError
+from app_protos.headers import Headers
 from app_supervisor.config.values import split_address
 from app_supervisor.doors.access import with_port
 from app_supervisor.folders import InUseError
@@ -102,12 +103,40 @@ class Listener(uvicorn.Server):
         await self.serve([self._socket])
 
 
+class _Held(list[bytes]):
+    """Stands in for a transport."""
+
+    closed = False
+    write = list.append
+
+    def close(self) -> None:
+        self.closed = True
+
+
+async def send_whole(send: Send, status: int, headers: Headers, body: bytes) -> None:
+    """In one packet. uvicorn would write the head and the body apart, and a write is a fifth of a call."""
+    cycle: Any = getattr(send, "__self__", None)
+    if joined := isinstance(cycle, RequestResponseCycle) and not cycle.flow.write_paused:
+        transport = cycle.transport
+        cycle.transport = held = _Held()  # type: ignore[assignment]
+    try:
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+    finally:
+        if joined:
+            cycle.transport = transport
+            if held:
+                transport.write(b"".join(held))
+            if held.closed:
+                transport.close()
+
+
 async def respond(send: Send, status: int, kind: bytes, body: bytes, *more: tuple[bytes, bytes]) -> None:
     headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body)), *more]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
     if len(body) <= _PIECE:
-        await send({"type": "http.response.body", "body": body})
+        await send_whole(send, status, headers, body)
         return
+    await send({"type": "http.response.start", "status": status, "headers": headers})
     # In pieces, so that a slow reader's reply stays on its app's account.
     for at in range(0, len(body), _PIECE):
         await send(

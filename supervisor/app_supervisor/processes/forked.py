@@ -106,7 +106,7 @@ class ForkedWorker(Worker):
 
     async def _clear_up(self) -> None:
         try:
-            await asyncio.sleep(0)  # the replacement is asked for first
+            await asyncio.sleep(0.015)  # the replacement has the CPU first
             if survivors := await asyncio.to_thread(self._sweep):
                 log.warning("worker %d left processes that SIGKILL has not ended: %s", self.pid, survivors)
             if self.linked.done():

@@ -144,7 +144,7 @@ class ForkingLauncher:
                 return template
             self._discard(template)
         setup = {
-            "link": self._links.address,
+            "link": self._links.name,
             "front": os.getpid(),
             "marks": [self._marks.start, self._marks.stop],
         }

@@ -63,7 +63,7 @@ class Lane:
         call.slot = self._free.pop() if self._free else len(self.calls)
         call.lane = self
         self.calls[call.number] = call
-        frame = self.link.frame(call.number, OPEN, call.payload)
+        frame = self.link.send(call.number, OPEN, call.payload)
         frame.slot = call.slot
         frame.deadline = call.deadline
         frame.until_first = call.until_first

@@ -170,14 +170,14 @@ class LinkCall(Call):
         worker = self.worker
         if self.details:
             worker.beats.relay(self)
+        frame = worker.link.send(self.number, END, payload, **fields)
         if not self._emitted and len(payload) < ANSWER_LIMIT:
             # The next call in this batch may block the loop, or crash, before this one's answer leaves.
-            frame = Frame(call=self.number, kind=END, payload=payload, **fields)
+            frame.payload = payload  # a frame that waits for room has none yet
             worker.slate.keep_answer(self.slot, self.number, frame.SerializeToString())
         if working or self.offloads:
-            worker.link.send(self.number, END, payload, lingers=True, working=working, **fields)
+            frame.lingers, frame.working = True, working
         else:
-            worker.link.send(self.number, END, payload, **fields)
             self._forget()
 
     def fail(self, error: CallError, working: bool = False) -> None:

@@ -2,8 +2,8 @@
 
 import importlib
 import inspect
+import operator
 import os
-import pkgutil
 import sys
 import tempfile
 import time
@@ -27,13 +27,13 @@ def load(assignment: Assignment) -> App:
     tempfile.tempdir = None  # it caches TMPDIR
     os.chdir(assignment.directory)
     sys.path.insert(0, assignment.directory)
-    importlib.invalidate_caches()
+    sys.path_importer_cache.pop(assignment.directory, None)  # the template may have looked there
     _distrust_fresh_bytecode()
     module_name, _, attribute = assignment.app.partition(":")
     _check_not_shadowed(module_name.partition(".")[0], assignment.directory)
-    importlib.import_module(module_name)
+    module = importlib.import_module(module_name)
     try:
-        found = pkgutil.resolve_name(assignment.app)
+        found = operator.attrgetter(attribute)(module)
     except AttributeError:
         raise StartError(f"module {module_name} has no attribute {attribute!r}") from None
     if assignment.factory:

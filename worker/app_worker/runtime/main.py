@@ -8,12 +8,10 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
-import grpc
-
-from app_protos.link import GRPC_OPTIONS, METHOD, TOKEN_HEADER, Link
+from app_protos.link import Link
 from app_protos.link_pb2 import FAILED, Assignment
 from app_protos.slate import Slate
-from app_worker.runtime import loading, output
+from app_worker.runtime import dialling, loading, output
 from app_worker.runtime.worker import Worker
 from app_worker.threads import hooks
 from app_worker.threads.loop import Loop
@@ -70,9 +68,7 @@ def _load(loop: Loop, link: Link, assignment: Assignment, slate_fd: int) -> Work
 
 async def _carry(link: Link, address: str, token: str) -> None:
     try:
-        channel = grpc.aio.insecure_channel(address, GRPC_OPTIONS)
-        stream: Any = channel.stream_stream(METHOD)(metadata=((TOKEN_HEADER, token),))
-        await link.run(stream.read, stream.write)
+        await dialling.carry(link, address, token)
     except BaseException as error:
         print(f"the link to the front broke: {error!r}", file=sys.stderr)
     os._exit(1)

@@ -39,7 +39,6 @@ def serve(control: socket.socket) -> None:
         control.send(json.dumps({"error": shorten(describe_failure(error), 16_000)}).encode())
         return
     files = _files_in_use()
-    gc.collect()
     gc.freeze()  # or each worker's collector would write to, and so copy, every shared page
     with contextlib.suppress(ConnectionError):
         control.send(b"{}")
@@ -139,6 +138,7 @@ def _become_worker(
     middle: int, setup: dict[str, Any], request: dict[str, Any], output: int, slate: int, dump: int
 ) -> NoReturn:
     try:
+        gc.enable()
         marks.set_mark(request["mark"])
         os.setsid()
         os.dup2(output, 1)
