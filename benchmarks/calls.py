@@ -83,13 +83,18 @@ def blocking() -> Iterator[Row]:
 
 
 def asgi() -> Iterator[Row]:
-    with stacks.supervisor("routes") as front, stacks.haproxy_http() as peer:
+    """Routed by its host, so that the app has no prefix to strip under either."""
+    with (
+        stacks.supervisor("routes", settings='hosts = ["127.0.0.1"]') as front,
+        stacks.haproxy_http() as peer,
+    ):
         for work, path, body, reply, in_flight in (
             ("small JSON", "/total", ORDER, TOTAL, 64),
             ("1 MiB each way", "/echo", b"x" * MIB, b"x" * MIB, 4),
         ):
-            ours = rate([http_target(front.http, f"/app0{path}", body, reply)], in_flight)
-            theirs = rate([http_target(peer.http, path, body, reply)], in_flight)
+            ours, theirs = (
+                rate([http_target(at.http, path, body, reply)], in_flight) for at in (front, peer)
+            )
             yield compare(f"A FastAPI app, {work}, {in_flight} in flight", "calls/s", ours, theirs, HTTP, 1)
 
 

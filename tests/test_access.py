@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import certificates
+from app_protos.link import METHOD, TOKEN_HEADER
 from app_supervisor import Client
 from harness import ANY_PORTS, eventually, failure, run
 
@@ -161,3 +162,12 @@ def test_an_app_sees_its_own_env_and_no_others(serve):
     assert "s3cret" not in json.dumps([two, narrow])
     assert ("AWS_REGION" in narrow, "PATH" in narrow, "OTHER" in narrow) == (True, True, False)
     assert "OTHER" not in psutil.Process(s.app("narrow")["pid"]).environ()
+
+
+def test_a_stranger_cannot_attach_as_a_worker(pair):
+    s = pair()
+    paths = {connection.laddr for connection in psutil.Process(s.process.pid).net_connections("unix")}
+    (name,) = [path[1:] for path in paths if path.startswith("@app-supervisor-")]
+    with grpc.insecure_channel(f"unix-abstract:{name}") as channel, pytest.raises(grpc.RpcError):
+        next(channel.stream_stream(METHOD)(iter([b""]), metadata=[(TOKEN_HEADER, "a guess")], timeout=60))
+    assert s.call("one", "echo", 1) == 1

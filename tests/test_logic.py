@@ -89,7 +89,7 @@ def test_the_clock_leaves_out_the_time_that_the_front_was_frozen():
 @pytest.mark.parametrize("seed", range(5))
 def test_each_calls_frames_cross_the_link_whole_and_in_order(seed):
     dice = random.Random(seed)
-    sizes = [0, 1, 1000, (1 << 20) - 1, 1 << 20, (1 << 20) + 1, 3 << 20]
+    sizes = [0, 1, 1000, (1 << 18) - 1, 1 << 18, (1 << 18) + 1, 3 << 20]
     sent = [(dice.randrange(1, 4), number, dice.randbytes(dice.choice(sizes))) for number in range(25)]
 
     async def main():
@@ -114,7 +114,7 @@ def test_each_calls_frames_cross_the_link_whole_and_in_order(seed):
         frames = [await received.get() for _ in sent]
         for task in tasks:
             task.cancel()
-        assert max(batches) < 3.1 * (1 << 20)
+        assert max(batches) < 3.1 * (1 << 18)
         return frames
 
     assert sorted(asyncio.run(main()), key=lambda frame: frame[0]) == sorted(sent)

@@ -11,7 +11,7 @@ from typing import cast
 
 from h2.config import H2Configuration
 from h2.connection import H2Connection
-from h2.events import DataReceived, RequestReceived, StreamEnded, StreamReset
+from h2.events import ConnectionTerminated, DataReceived, RequestReceived, StreamEnded, StreamReset
 from h2.settings import SettingCodes
 
 from app_protos.link import FRAME_SIZE, METHOD, TOKEN_HEADER, Link
@@ -39,6 +39,7 @@ class Stream(asyncio.Protocol):
         self._h2 = H2Connection(H2Configuration(client_side=dials))
         self._link: Link | None = None
         self._unread = bytearray()
+        self._unacknowledged = 0
         self._unsent = memoryview(b"")
         self._paused = False
 
@@ -51,7 +52,6 @@ class Stream(asyncio.Protocol):
         self._h2.increment_flow_control_window(_WINDOW)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._paused = True
         self.closed.set_result(error)
 
     def pause_writing(self) -> None:
@@ -66,15 +66,18 @@ class Stream(asyncio.Protocol):
             _keep_freed_memory()
         for event in self._h2.receive_data(data):
             if isinstance(event, DataReceived) and self._link:
-                self._h2.acknowledge_received_data(event.flow_controlled_length, _STREAM)
-                self._read(self._link, event.data)
+                self._unread += event.data
+                self._unacknowledged += event.flow_controlled_length
             elif isinstance(event, RequestReceived):
                 self._requested(event)
-            elif isinstance(event, StreamEnded | StreamReset):
+            elif isinstance(event, StreamEnded | StreamReset | ConnectionTerminated):
                 self._transport.abort()
-                return
-        if owed := self._h2.data_to_send():
-            self._transport.write(owed)
+        if self._unacknowledged > FRAME_SIZE:
+            self._h2.acknowledge_received_data(self._unacknowledged, _STREAM)
+            self._unacknowledged = 0
+        self._write()
+        if self._link:
+            self._deliver(self._link)
         if self._unsent:  # the window may have opened
             self._flush()
 
@@ -84,12 +87,11 @@ class Stream(asyncio.Protocol):
     def _carry(self, link: Link, headers: list[tuple[str, str]]) -> None:
         self._link, link.flush = link, self._flush
         self._h2.send_headers(_STREAM, headers)
-        self._transport.write(self._h2.data_to_send())
+        self._write()
         self._flush()
 
-    def _read(self, link: Link, data: bytes) -> None:
+    def _deliver(self, link: Link) -> None:
         unread = self._unread
-        unread += data
         while len(unread) >= (end := _PREFIX + int.from_bytes(unread[1:_PREFIX])):
             message = bytes(memoryview(unread)[_PREFIX:end])
             del unread[:end]
@@ -111,7 +113,11 @@ class Stream(asyncio.Protocol):
                 return
             self._h2.send_data(_STREAM, self._unsent[:room])
             self._unsent = self._unsent[room:] or memoryview(b"")  # an empty slice would keep the batch
-            self._transport.write(self._h2.data_to_send())
+            self._write()
+
+    def _write(self) -> None:
+        if (data := self._h2.data_to_send()) and not self._transport.is_closing():
+            self._transport.write(data)
 
 
 class Dialling(Stream):
