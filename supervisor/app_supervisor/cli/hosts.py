@@ -107,9 +107,8 @@ def _state_dir(arguments: Namespace) -> str:
             f"there is no {arguments.apps}; name the supervisor with --apps FILE or --admin ADDRESS", 2
         )
     named: str = ".supervisor"
-    with contextlib.suppress(
-        OSError, ValueError, KeyError, TypeError
-    ):  # `check` says what is wrong with a file
+    # `check` says what is wrong with a file.
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         named = os.path.expanduser(
             tomllib.loads(Path(arguments.apps).read_text("utf-8-sig"))["server"]["state_dir"]
         )

@@ -69,6 +69,8 @@ def _parse(path: str) -> dict[str, Any]:
         hint = ""
         if "\0" in text:
             hint = "; save it as UTF-8"
+        elif found == "`":
+            hint = "; take out the backticks of Markdown"
         elif not found.isascii():
             hint = f"; type plain quotes and spaces in place of {found!r} (U+{ord(found):04X})"
         raise ConfigError(f"{path} is not valid TOML: {error}{hint}") from None

@@ -68,9 +68,8 @@ class TemporalDoor:
         self._runtime = Runtime(
             telemetry=TelemetryConfig(logging=LoggingConfig(TelemetryFilter("WARN", "ERROR"), forwarding))
         )
-        logging.getLogger("temporalio.activity").setLevel(
-            logging.ERROR
-        )  # it logs each failure, with its text
+        # It logs each failure, with its text.
+        logging.getLogger("temporalio.activity").setLevel(logging.ERROR)
         apps.observers.append(self._changed.set)
         spawn(self._follow_apps())
 

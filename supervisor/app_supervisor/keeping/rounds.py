@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from app_supervisor.keeping.apps import Apps
+from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.verdicts import Clock, Verdict
 from app_supervisor.reporting.figures import SAMPLE_SECONDS
 from app_supervisor.reporting.status import stranded
@@ -22,6 +23,7 @@ _MEMORY_SECONDS = 0.5
 async def check_apps(apps: Apps, on_sample: Callable[[], None]) -> None:
     clock = Clock(monotonic())
     next_sample = clock.now + SAMPLE_SECONDS
+    most_stranded: dict[Keeper, int] = {}  # a hang can come and go between two samples
     for tick in itertools.count():
         await asyncio.sleep(_TICK_SECONDS)
         clock.advance(monotonic(), _TICK_SECONDS)
@@ -29,13 +31,16 @@ async def check_apps(apps: Apps, on_sample: Callable[[], None]) -> None:
             if keeper.route.calls or (tick % _QUIET_TICKS == 0 and (keeper.serving or keeper.draining)):
                 try:
                     keeper.check(clock)
+                    if count := stranded(keeper):
+                        most_stranded[keeper] = max(count, most_stranded.get(keeper, 0))
                 except Exception:  # one app's trouble must not end the watch on the others
                     log.exception("the check of an app failed", extra={"app": keeper.name})
         if clock.now >= next_sample:
             next_sample = max(next_sample, clock.now - 1) + SAMPLE_SECONDS
             for keeper in apps.keepers.values():
                 figures = keeper.route.figures
-                figures.history.append(figures.totals(stranded(keeper)))
+                figures.history.append(figures.totals(most_stranded.get(keeper, 0)))
+            most_stranded.clear()
             apps.around.launcher.keep_only([keeper.settings for keeper in apps.everyone()])
         if tick % _QUIET_TICKS == 0:
             on_sample()

@@ -19,9 +19,8 @@ class Reaper:
         self._unclaimed: deque[tuple[int, int, float]] = deque(maxlen=1000)
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         loop = asyncio.get_running_loop()
-        signal.signal(
-            signal.SIGCHLD, lambda *_: loop.call_soon_threadsafe(self._reap)
-        )  # uvloop forbids its own
+        # uvloop's own add_signal_handler forbids this signal.
+        signal.signal(signal.SIGCHLD, lambda *_: loop.call_soon_threadsafe(self._reap))
 
     def watch(self, pid: int, born_after: float, on_exit: Callable[[int], None]) -> None:
         """Until `on_exit` is called, the pid can't be another process's, so it is safe to signal."""

@@ -54,9 +54,8 @@ class _Handler(logging.Handler):
 
 def _write(fd: int, line: str) -> None:
     data = memoryview(f"{line}\n".encode(errors="backslashreplace"))
-    with contextlib.suppress(
-        OSError
-    ):  # the app may have made the pipe non-blocking; a lost line fails no call
+    # The app may have made the pipe non-blocking. A lost line fails no call.
+    with contextlib.suppress(OSError):
         while data:
             data = data[os.write(fd, data) :]
 
