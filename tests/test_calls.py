@@ -337,3 +337,9 @@ def test_a_worker_with_no_h2_dials_the_same_front_with_grpcio(serve, tmp_path):
     assert list(s.stream("one", "count", 5000)) == list(range(5000))
     assert failure(s.call, "one", "crash").reason == "worker_lost"
     assert s.call("one", "echo", 1) == 1
+
+
+def test_a_request_that_is_not_protobuf_fails_alone(s, channel):
+    with pytest.raises(grpc.RpcError):
+        channel.unary_unary("/app_supervisor.v1.Gateway/Call")(b"\xff\xff\xff", timeout=30)
+    assert stock(channel)(CallRequest(app="one", handler="echo", payload=b"1")).payload == b"1"
