@@ -249,6 +249,14 @@ def test_max_calls_refuses_at_once(s):
     assert len({call.result() for call in calls}) == 1
 
 
+def test_a_flood_of_refusals_is_answered_in_full(s, channel):
+    flood = [stock(channel).future(CallRequest(app="broken", handler="pid")) for _ in range(3000)]
+    for call in flood[::10]:
+        call.cancel()
+    assert {call.code() for call in flood if not call.cancelled()} == {grpc.StatusCode.UNAVAILABLE}
+    assert s.http.post("/broken/pid").status_code == 503
+
+
 def test_a_slow_reader_holds_back_only_its_own_stream(s):
     closed = len(s.notes("endless"))
     front = psutil.Process(s.process.pid)

@@ -16,6 +16,8 @@ from app_supervisor.keeping.states import Event, State
 from app_supervisor.keeping.verdicts import Clock, Facts, judge
 from app_supervisor.processes.memory import cgroup_limit
 from app_supervisor.reporting.figures import Figures
+from app_supervisor.routing.call import Call
+from app_supervisor.routing.route import Route
 from harness import ROOT
 
 SETTINGS = AppSettings.model_validate({"app": "a:b", "max_memory": 100}, context=".")
@@ -172,3 +174,20 @@ def test_the_cgroups_limit(tmp_path, files, limit):
         os.makedirs((tmp_path / name).parent, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cgroup_limit(tmp_path) == limit
+
+
+def test_refusals_come_at_once_until_they_are_a_flood():
+    route = Route("one", AppSettings.model_validate({"app": "a:b"}, context="."), lambda: None, None)
+    route.closed = "is stopped"
+
+    def pauses(count, now):
+        calls = [Call("handler", b"", b"") for _ in range(count)]
+        for call in calls:
+            call.arrived = now
+            route.submit(call)
+        assert {call.error.reason for call in calls} == {"app_unavailable"}
+        return [call.pause for call in calls]
+
+    burst = pauses(2000, now=100)
+    assert not any(burst[:999]) and all(0 < pause <= 0.1 for pause in burst[1000:])
+    assert not any(pauses(99, now=101))

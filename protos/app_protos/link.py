@@ -5,8 +5,9 @@ since its last write, with no timer: a lone call goes at once, and a busy link b
 """
 
 import asyncio
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Awaitable, Callable
+from io import BytesIO
 from typing import Any
 
 from app_protos.link_pb2 import END, OPEN, PART, Batch, Frame, Kind
@@ -39,7 +40,7 @@ class Link:
         self._steps = 0
         self._room = _BATCH_BYTES
         self._backlog: OrderedDict[int, deque[tuple[memoryview, Frame]]] = OrderedDict()
-        self._parts: dict[int, list[bytes]] = {}
+        self._parts: defaultdict[int, BytesIO] = defaultdict(BytesIO)  # whose value needs no copy
         self._on_more: Callable[[], object] | None = None
 
     def send(self, call: int, kind: Kind, payload: bytes = b"", **fields: Any) -> Frame:
@@ -71,9 +72,10 @@ class Link:
         parts = self._parts
         for frame in Batch.FromString(batch).frames:
             if frame.kind == PART:
-                parts.setdefault(frame.call, []).append(frame.payload)
+                parts[frame.call].write(frame.payload)
             elif parts and frame.call in parts:
-                self.receiver(frame, b"".join([*parts.pop(frame.call), frame.payload]))
+                parts[frame.call].write(frame.payload)
+                self.receiver(frame, parts.pop(frame.call).getvalue())
             else:
                 self.receiver(frame, frame.payload)
 

@@ -30,12 +30,9 @@ class Gateway:
         try:
             call = self._submit(request, context, takes_stream=False)
             try:
-                while not call.done:
-                    await call.changed()
+                await call.begun()
             finally:
                 call.close()
-            if call.error:
-                raise call.error
         except CallError as error:
             set_status(context, error.with_traceback(None))
             return CallResponse()

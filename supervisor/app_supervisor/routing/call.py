@@ -62,6 +62,7 @@ class Call:
     # Its answer.
     done = False
     error: CallError | None = None
+    pause = 0.0  # before its caller hears of that error
     reply = b""
     head: Head | None = None
     close_code = 0  # a WebSocket's
@@ -115,6 +116,8 @@ class Call:
         while not (self.done or self.began_at):
             await self.changed()
         if self.error and not self.began_at:
+            if self.pause:
+                await asyncio.sleep(self.pause)
             raise self.error
 
     async def items(self) -> list[bytes | str]:

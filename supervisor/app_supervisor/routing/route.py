@@ -1,6 +1,8 @@
 """One app's calls, from admission to answer. Each gets exactly one answer, through `finish`."""
 
 import asyncio
+import math
+import random
 from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -21,6 +23,11 @@ HEADERS_LIMIT = 64 * 1024
 _KEY_LIMIT = 4096
 # A timer for each call is costly, and most calls never need theirs. `tick` sets those that are near.
 _NEAR_SECONDS = 0.3
+# Past this allowance, each refusal waits a moment. Clients that retry in a tight loop would otherwise
+# take all of the front's time from the other apps.
+_SAVED_REFUSALS = 1000
+_REFUSALS_A_SECOND = 100
+_FLOOD_PAUSE_SECONDS = (0.02, 0.1)
 _DID_NOT_RUN = {"app_unavailable", "unknown_handler", "invalid_request"}
 
 
@@ -43,6 +50,7 @@ class Route:
         self._waiting: dict[int, Call] = {}
         self._asking: dict[Call, int] = {}
         self._granted = 0
+        self._spent_until = -math.inf
         self._on_demand = on_demand
         self._spans = spans
 
@@ -78,6 +86,8 @@ class Route:
             or self.closed
             or call.key
         ) and (error := self._why_not(call)):
+            if size <= HEADERS_LIMIT and self._is_flooded(call.arrived):
+                call.pause = random.uniform(*_FLOOD_PAUSE_SECONDS)
             self.finish(call, error)
             return
         call.held = size
@@ -89,6 +99,12 @@ class Route:
         else:
             self._aim(call, self.targets)
             self.requeue(call)
+
+    def _is_flooded(self, now: float) -> bool:
+        """Counts one more refusal against the allowance."""
+        spent_until = max(self._spent_until, now - _SAVED_REFUSALS / _REFUSALS_A_SECOND)
+        self._spent_until = min(now, spent_until + 1 / _REFUSALS_A_SECOND)
+        return self._spent_until == now
 
     def refuse(self, call: Call, error: CallError) -> None:
         """In place of `submit`, for a call that its door would not finish reading."""
