@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("app_worker")
 
 _BUSY_SECONDS = 0.1
-_IDLE_SECONDS = 0.6  # hundreds of idle workers should cost almost nothing
+_IDLE_SECONDS = 0.75  # hundreds of idle workers should cost almost nothing
 _BLOCKED_SECONDS = 1.0
 
 
