@@ -52,10 +52,15 @@ async def hang():
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_serves_beside_supervisord(serve, tmp_path, source):
-    wanted = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         sh(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         (wanted,) = tmp_path.glob("*.whl")
+    else:  # a repository of the files as they are now, committed or not
+        sh("git", "init", "--bare", repository := tmp_path / "project.git")
+        git = ["git", f"--git-dir={repository}", f"--work-tree={ROOT}"]
+        sh(*git, "add", "--all")
+        sh(*git, "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "All")
+        wanted = f"git+{repository.as_uri()}"
     python = virtualenv(tmp_path / "venv", "supervisor", wanted)
     (tmp_path / "worker.py").write_text(WORKER)
     s = serve('[apps.one]\napp = "worker:app"', start=False, directory=tmp_path)
