@@ -50,8 +50,8 @@ async def hang():
 """
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_installs_and_serves_beside_supervisord(serve, tmp_path, source):
+@pytest.mark.parametrize(("source", "version"), [("wheel", "3.12"), ("git", "3.13")])
+def test_it_installs_and_serves_beside_supervisord(serve, tmp_path, source, version):
     if source == "wheel":
         sh(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         (wanted,) = tmp_path.glob("*.whl")
@@ -61,7 +61,9 @@ def test_it_installs_and_serves_beside_supervisord(serve, tmp_path, source):
         sh(*git, "add", "--all")
         sh(*git, "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "All")
         wanted = f"git+{repository.as_uri()}"
-    python = virtualenv(tmp_path / "venv", "supervisor", wanted)
+    python = virtualenv(
+        tmp_path / "venv", "supervisor", wanted, python=ROOT / f".programs/{version}/bin/python"
+    )
     (tmp_path / "worker.py").write_text(WORKER)
     s = serve('[apps.one]\napp = "worker:app"', start=False, directory=tmp_path)
     s.start(command=[python.with_name("supervisor"), "serve"], cwd=tmp_path)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
@@ -246,6 +247,8 @@ class Keeper:
             worker = await self._around.launcher.start(self.name, settings, as_of)
         except StartError as failure:
             error = mask(str(failure))
+        except Exception:  # a fault of ours must not leave the app starting for ever
+            error = f"the front failed:\n{traceback.format_exc()}"
         self._attempt = None
         self.route.hold_until = 0
         if error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import logging
 import os
 import secrets
@@ -25,6 +26,16 @@ from app_supervisor.tasks import spawn
 log = logging.getLogger("app_supervisor")
 
 _DUMP_LIMIT = 4 << 20
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _memory_file(name: bytes) -> int:
+    """Not `os.memfd_create`, which Pythons built for old systems, such as conda's, leave out."""
+    fd: int = _libc.memfd_create(name, _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 class ForkedWorker(Worker):
@@ -39,8 +50,8 @@ class ForkedWorker(Worker):
         self.blank_memory = 0
         self._tmp = tmp
         self._ours = ours
-        self._slate_fd = os.memfd_create("slate")
-        self._dump_fd = os.memfd_create("stacks")
+        self._slate_fd = _memory_file(b"slate")
+        self._dump_fd = _memory_file(b"stacks")
         self._last_dump = ""
 
     @property
