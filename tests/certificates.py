@@ -17,10 +17,16 @@ def make(folder):
     for name, key in keys.items():
         builder = x509.CertificateBuilder(
             names["ca"], names[name], key.public_key(), x509.random_serial_number(), now - day, now + day
-        ).add_extension(x509.BasicConstraints(name == "ca", None), True)
-        signed = builder.add_extension(x509.SubjectAlternativeName(hosts), False).sign(
-            keys["ca"], hashes.SHA256()
         )
+        for extension, critical in (
+            (x509.BasicConstraints(name == "ca", None), True),
+            (x509.KeyUsage(True, False, False, False, False, name == "ca", False, False, False), True),
+            (x509.SubjectAlternativeName(hosts), False),
+            (x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False),
+            (x509.AuthorityKeyIdentifier.from_issuer_public_key(keys["ca"].public_key()), False),
+        ):
+            builder = builder.add_extension(extension, critical)
+        signed = builder.sign(keys["ca"], hashes.SHA256())
         (folder / f"{name}.pem").write_bytes(signed.public_bytes(serialization.Encoding.PEM))
     form = (
         serialization.Encoding.PEM,
