@@ -21,6 +21,7 @@ from app_supervisor.reporting.logs import Line
 from app_supervisor.reporting.status import status
 from app_supervisor.routing.router import unknown_app
 from app_supervisor.statuses import set_status
+from app_supervisor.tasks import give_way
 
 if TYPE_CHECKING:
     from app_supervisor.front import Front
@@ -62,7 +63,7 @@ class Admin:
             response = api.ListAppsResponse(listeners=self._front.listeners)
             for keeper in list(self._apps.keepers.values()):
                 response.apps.append(status(keeper))
-                await asyncio.sleep(0)
+                await give_way()
             return response
 
     async def RestartApp(self, request: api.AppRequest, context: Any) -> api.AppStatus:

@@ -1,6 +1,5 @@
 """Prometheus metrics, read from the keepers when they are scraped."""
 
-import asyncio
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
@@ -12,6 +11,7 @@ from app_protos.admin_pb2 import AppStatus
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.reporting.figures import BUCKETS
 from app_supervisor.reporting.status import status
+from app_supervisor.tasks import give_way
 
 # A sample's suffix, its labels apart from `app`, and its value.
 Samples = Iterable[tuple[str, dict[str, str], float]]
@@ -89,7 +89,7 @@ async def exposition(keepers: list[Keeper]) -> bytes:
     apps = []
     for keeper in keepers:
         apps.append((keeper, status(keeper)))
-        await asyncio.sleep(0)
+        await give_way()
     parts = [generate_latest(ProcessCollector(registry=None))]
     for name, kind, about, read in FAMILIES:
         metric = Metric(f"supervisor_{name}", about, kind)
@@ -100,5 +100,5 @@ async def exposition(keepers: list[Keeper]) -> bytes:
             if len(metric.samples) > _SAMPLES_A_TURN or keeper is keepers[-1]:
                 parts.append(generate_latest(_Part(metric)).removeprefix(heading))
                 metric.samples = []
-                await asyncio.sleep(0)
+                await give_way()
     return b"".join(parts)

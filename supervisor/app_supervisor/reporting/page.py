@@ -1,6 +1,5 @@
 """The status page. Whoever can read the metrics can see it, so it shows no stack, log line or error text."""
 
-import asyncio
 import itertools
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from app_supervisor.keeping.states import State
 from app_supervisor.reporting.figures import SAMPLE_SECONDS
 from app_supervisor.reporting.status import status
 from app_supervisor.reporting.text import duration, size
+from app_supervisor.tasks import give_way
 
 _WIDTH, _HEIGHT = 120, 26
 
@@ -23,7 +23,7 @@ async def render(apps: Apps) -> bytes:
     keepers = sorted(apps.keepers.values(), key=lambda keeper: _mood(keeper) != "sick")
     for keeper in keepers:
         rows.append(_row(keeper, apps))
-        await asyncio.sleep(0)
+        await give_way()
     sick = sum(_mood(keeper) == "sick" for keeper in keepers)
     page = Template(files(__package__).joinpath("page.html").read_text("utf-8"))
     return page.substitute(
