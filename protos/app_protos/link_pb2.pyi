@@ -177,7 +177,7 @@ class Assignment(_message.Message):
     def __init__(self, name: _Optional[str] = ..., app: _Optional[str] = ..., factory: bool = ..., directory: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., threads: _Optional[int] = ..., pools: _Optional[_Mapping[str, int]] = ..., max_offloads: _Optional[int] = ..., max_message: _Optional[int] = ..., hang_timeout: _Optional[float] = ..., import_only: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("pools", "wedged_since", "oldest_strand", "thread_names", "blocked_calls")
+    __slots__ = ("pools", "wedged_since", "oldest_strand", "thread_names", "blocked_calls", "overdue_background")
     class ThreadNamesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -190,12 +190,14 @@ class Report(_message.Message):
     OLDEST_STRAND_FIELD_NUMBER: _ClassVar[int]
     THREAD_NAMES_FIELD_NUMBER: _ClassVar[int]
     BLOCKED_CALLS_FIELD_NUMBER: _ClassVar[int]
+    OVERDUE_BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     pools: _containers.RepeatedCompositeFieldContainer[_report_pb2.PoolFigures]
     wedged_since: float
     oldest_strand: float
     thread_names: _containers.ScalarMap[int, str]
     blocked_calls: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., wedged_since: _Optional[float] = ..., oldest_strand: _Optional[float] = ..., thread_names: _Optional[_Mapping[int, str]] = ..., blocked_calls: _Optional[_Iterable[int]] = ...) -> None: ...
+    overdue_background: str
+    def __init__(self, pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., wedged_since: _Optional[float] = ..., oldest_strand: _Optional[float] = ..., thread_names: _Optional[_Mapping[int, str]] = ..., blocked_calls: _Optional[_Iterable[int]] = ..., overdue_background: _Optional[str] = ...) -> None: ...
 
 class Snapshot(_message.Message):
     __slots__ = ("report", "stacks")

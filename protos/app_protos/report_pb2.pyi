@@ -37,14 +37,16 @@ class Payload(_message.Message):
     def __init__(self, encoding: _Optional[_Union[_gateway_pb2.Encoding, str]] = ..., type: _Optional[str] = ..., schema: _Optional[str] = ..., message_type: _Optional[str] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("handlers", "asgi", "plain_threads")
+    __slots__ = ("handlers", "asgi", "plain_threads", "background")
     HANDLERS_FIELD_NUMBER: _ClassVar[int]
     ASGI_FIELD_NUMBER: _ClassVar[int]
     PLAIN_THREADS_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     handlers: _containers.RepeatedCompositeFieldContainer[Handler]
     asgi: bool
     plain_threads: int
-    def __init__(self, handlers: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., asgi: bool = ..., plain_threads: _Optional[int] = ...) -> None: ...
+    background: bool
+    def __init__(self, handlers: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., asgi: bool = ..., plain_threads: _Optional[int] = ..., background: bool = ...) -> None: ...
 
 class PoolFigures(_message.Message):
     __slots__ = ("name", "threads", "busy", "queued", "stranded", "wait_seconds")
@@ -73,7 +75,7 @@ class StackFrame(_message.Message):
     def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ...) -> None: ...
 
 class Stack(_message.Message):
-    __slots__ = ("kind", "count", "names", "frames", "pool", "stranded", "call_ids")
+    __slots__ = ("kind", "count", "names", "frames", "pool", "stranded", "call_ids", "calls", "queued")
     KIND_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +83,8 @@ class Stack(_message.Message):
     POOL_FIELD_NUMBER: _ClassVar[int]
     STRANDED_FIELD_NUMBER: _ClassVar[int]
     CALL_IDS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
     kind: str
     count: int
     names: _containers.RepeatedScalarFieldContainer[str]
@@ -88,7 +92,9 @@ class Stack(_message.Message):
     pool: str
     stranded: bool
     call_ids: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, kind: _Optional[str] = ..., count: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., frames: _Optional[_Iterable[_Union[StackFrame, _Mapping]]] = ..., pool: _Optional[str] = ..., stranded: bool = ..., call_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+    calls: _containers.RepeatedScalarFieldContainer[int]
+    queued: bool
+    def __init__(self, kind: _Optional[str] = ..., count: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., frames: _Optional[_Iterable[_Union[StackFrame, _Mapping]]] = ..., pool: _Optional[str] = ..., stranded: bool = ..., call_ids: _Optional[_Iterable[str]] = ..., calls: _Optional[_Iterable[int]] = ..., queued: bool = ...) -> None: ...
 
 class CallInFlight(_message.Message):
     __slots__ = ("call_id", "handler", "age_seconds", "state", "labels", "progress")

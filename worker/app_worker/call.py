@@ -3,20 +3,27 @@
 import json
 import time
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from app_protos import headers
 from app_protos.errors import format_call_id
 from app_worker.errors import CallEndedError
 
-if TYPE_CHECKING:
-    from app_worker.threads.ledger import Offload
-
 _DETAILS_LIMIT = 64 * 1024
 
 
+class Work:
+    """A part of a call that runs off the loop, on a thread or in a child process."""
+
+    given_up = False  # the code that waited for it has stopped waiting
+
+    def withdraw(self) -> bool:
+        """Take it out of its queue. False if it has started, or its pool does not allow that."""
+        return False
+
+
 class Call:
-    """One run of a handler or an ASGI route. A subclass says where its output goes."""
+    """One run of a handler, a route or other app code. A subclass says where its output goes."""
 
     ended = False  # nobody waits for it any more
     cancelled = False
@@ -24,8 +31,8 @@ class Call:
     details = b""
     labels: dict[str, str] | None = None
     metadata: headers.Metadata | None = None
-    # A plain `def` handler's place in its pool.
-    own_offload: "Offload | None" = None
+    # The work that runs the whole call, as for a plain `def` handler. Until it starts, the call hasn't.
+    own_offload: Work | None = None
 
     def __init__(
         self, app: str, handler: str, number: int, packed: bytes, state: Any, deadline: float
@@ -36,7 +43,7 @@ class Call:
         self.headers = packed
         self.state = state
         self.deadline = deadline  # 0 for none
-        self.offloads: set[Offload] = set()
+        self.offloads: set[Work] = set()
 
     @property
     def call_id(self) -> str:

@@ -5,18 +5,13 @@ import logging
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING
 
 from app_protos import link_pb2 as wire
 from app_protos.blame import blame
 from app_protos.errors import printable
 from app_protos.link_pb2 import Report
-from app_worker.handler import Handler
 from app_worker.runtime import stacks
-
-if TYPE_CHECKING:
-    from app_worker.runtime.calls import LinkCall
-    from app_worker.runtime.worker import Worker
+from app_worker.runtime.calls import Host
 
 log = logging.getLogger("app_worker")
 
@@ -26,17 +21,13 @@ _BLOCKED_SECONDS = 1.0
 
 
 class Beats:
-    def __init__(self, worker: "Worker", hang_timeout: float) -> None:
+    def __init__(self, host: Host, hang_timeout: float) -> None:
         self.report_blocking = True
-        # Calls that each beat looks after.
-        self.progressed: set[LinkCall] = set()  # added to by any thread
-        self.watched: dict[LinkCall, Handler] = {}
-        self.lingering: set[LinkCall] = set()
-        self._worker = worker
-        self._slate = worker.slate
-        self._ledger = worker.loop.pools.ledger
+        self._host = host
+        self._slate = host.slate
+        self._ledger = host.loop.pools.ledger
         self._idle_seconds = max(_BUSY_SECONDS, min(_IDLE_SECONDS, hang_timeout / 4))
-        self._interval = self._idle_seconds
+        self._host.beat_interval = self._idle_seconds
         self._busy = False
         self._timer: asyncio.TimerHandle | None = None
 
@@ -49,18 +40,9 @@ class Beats:
     def quicken(self) -> None:
         """A call has come to an idle worker."""
         self._busy = True
-        if self._interval != _BUSY_SECONDS and self._timer:
+        if self._host.beat_interval != _BUSY_SECONDS and self._timer:
             self._timer.cancel()
             self._schedule(_BUSY_SECONDS)
-
-    def alive(self) -> None:
-        """One turn of the loop can hold many calls and no timer. Each one that ends is a sign of life."""
-        self._slate.beat(time.monotonic() + self._interval)
-
-    def relay(self, call: "LinkCall") -> None:
-        self.progressed.discard(call)
-        if not call.released:
-            self._worker.link.send(call.number, wire.PROGRESS, call.details)
 
     def report(self) -> Report:
         report = self._ledger.report()
@@ -69,25 +51,26 @@ class Beats:
         return report
 
     def _schedule(self, interval: float) -> None:
-        self._interval = interval
-        self._timer = self._worker.loop.call_later(interval, self._beat)
-        self.alive()
+        self._host.beat_interval = interval
+        self._timer = self._host.loop.call_later(interval, self._beat)
+        self._host.alive()
 
     def _beat(self) -> None:
-        busy, self._busy = self._busy or self._worker.calls, False
+        host = self._host
+        busy, self._busy = self._busy or host.calls, False
         self._schedule(_BUSY_SECONDS if busy else self._idle_seconds)
-        for call in list(self.progressed):
-            self.relay(call)
-        for call, handler in list(self.watched.items()):
+        for call in list(host.progressed):
+            call.relay_progress()
+        for call, handler in list(host.watched.items()):
             if call.ended:
-                del self.watched[call]
+                del host.watched[call]
             elif error := handler.stalled(call, time.monotonic()):
-                self._worker.link.send(call.number, wire.END, failure=error.as_failure(), lingers=True)
+                host.link.send(call.number, wire.END, failure=error.as_failure(), lingers=True)
                 call.cancel()
-        if self.lingering:
-            self.lingering = {call for call in self.lingering if not call.release_if_quiet()}
+        if host.lingering:
+            host.lingering = {call for call in host.lingering if not call.release_if_quiet()}
         if self._ledger.changed:
-            self._worker.link.send(0, wire.REPORT, self.report().SerializeToString())
+            host.link.send(0, wire.REPORT, self.report().SerializeToString())
 
     def _watch(self, loop_thread: int) -> None:
         """On a thread of its own: say, once for each line, what blocks the loop."""
@@ -99,7 +82,7 @@ class Beats:
                 continue
             time.sleep(0.02)  # if the whole process was frozen, the loop is waking too
             frames = stacks.frames_of(sys._current_frames().get(loop_thread))
-            place = blame(frames, self._worker.directory)
+            place = blame(frames, self._host.directory)
             if self._slate.beat_due() == due and place not in told:
                 told.add(place)
                 log.warning(

@@ -1,29 +1,70 @@
-"""A call that came over the link: its start, its output under credit, its answer and its release."""
+"""A call that came over the link: its start, its output under credit, its answer and its release.
+
+An adapter subclasses `LinkCall` and writes `serve`, which must:
+
+1. call `begin` just before the app's code runs, on the thread that runs it. Until then the front may
+   give the call to another worker;
+2. send a stream's items with `emit`;
+3. end with `reply`, `answer` or `fail`, or raise. An `AppError` reaches the caller as written, and
+   any other exception is logged and becomes a `handler_error`.
+
+Cancellation cancels the task that runs `serve`. The call is released once its threads have returned too.
+"""
 
 import asyncio
 import logging
 import math
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from app_protos import headers
 from app_protos import link_pb2 as wire
 from app_protos.errors import CallError
-from app_protos.link import FRAME_COST
-from app_protos.link_pb2 import DATA, END, Frame
-from app_protos.slate import ANSWER_LIMIT
+from app_protos.link import FRAME_COST, Link
+from app_protos.link_pb2 import DATA, END, Assignment, Frame
+from app_protos.slate import ANSWER_LIMIT, Slate
+from app_worker.app import App
 from app_worker.call import Call, current_call
 from app_worker.errors import PUBLIC_ERRORS, CallEndedError, RefusalError
+from app_worker.handler import Handler
 from app_worker.threads import hooks
-
-if TYPE_CHECKING:
-    from app_worker.runtime.worker import Worker
+from app_worker.threads.loop import Loop
+from app_worker.threads.pool import DEFAULT, Pool
 
 log = logging.getLogger("app_worker")
+
+T = TypeVar("T")
 
 
 class _TooLate(BaseException):
     """The deadline passed, or the worker was replaced, before the handler could start."""
+
+
+class Host:
+    """What one worker's calls share."""
+
+    def __init__(self, app: App, assignment: Assignment, loop: Loop, link: Link, slate: Slate) -> None:
+        self.app = app
+        self.name = assignment.name
+        self.directory = assignment.directory
+        self.max_message = assignment.max_message
+        self.loop = loop
+        self.link = link
+        self.slate = slate
+        self.state: Any = None  # what the lifespan yielded
+        self.asgi_state: dict[str, Any] = {}
+        self.draining = False
+        self.beat_interval = 0.0
+        self.calls: dict[int, LinkCall] = {}  # until they are released
+        # Calls that the next beat attends to.
+        self.progressed: set[LinkCall] = set()  # has a heartbeat to relay; added to by any thread
+        self.watched: dict[LinkCall, Handler] = {}  # has a progress_timeout
+        self.lingering: set[LinkCall] = set()  # waits for its threads to return
+
+    def alive(self) -> None:
+        """Tell the front that the loop is turning."""
+        self.slate.beat(time.monotonic() + self.beat_interval)
 
 
 class LinkCall(Call):
@@ -36,11 +77,9 @@ class LinkCall(Call):
     _granted = False
     _changed: asyncio.Event | None = None
 
-    def __init__(self, worker: "Worker", frame: Frame, payload: bytes) -> None:
-        Call.__init__(
-            self, worker.name, frame.handler, frame.call, frame.headers, worker.state, frame.deadline
-        )
-        self.worker = worker
+    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
+        Call.__init__(self, host.name, frame.handler, frame.call, frame.headers, host.state, frame.deadline)
+        self.host = host
         self.payload = payload
         self.slot = frame.slot
         self.until_first = frame.until_first
@@ -84,23 +123,40 @@ class LinkCall(Call):
             return  # its CANCEL brings us back here
         # A library's thread may be given up a turn of the loop after the task that awaited it ends.
         if self.offloads:
-            self.worker.link.send(self.number, wire.RELEASE, lingers=True)
-            self.worker.beats.lingering.add(self)
+            self.host.link.send(self.number, wire.RELEASE, lingers=True)
+            self.host.lingering.add(self)
         else:
             self.release()
 
     def begin(self) -> None:
         self.progressed_at = now = time.monotonic()
-        if 0 < self.deadline <= now or not self.worker.slate.mark_started(self.slot, self.number):
+        if 0 < self.deadline <= now or not self.host.slate.mark_started(self.slot, self.number):
             raise _TooLate
 
+    def withdraw_if_draining(self) -> None:
+        """Hand the call back, since it would join a queue that the drain has just emptied."""
+        if self.host.draining:
+            raise _TooLate
+
+    async def run_on_thread(self, func: Callable[[], T], pool: Pool = DEFAULT) -> T:
+        """Run the whole call on one of a pool's threads. This calls `begin`, once a thread is free."""
+
+        def run() -> T:
+            self.begin()
+            return func()
+
+        self.withdraw_if_draining()
+        job = self.own_offload = pool.threads_here().submit(func, run, ())
+        result: T = await job.result
+        return result
+
     def progressed(self) -> None:
-        self.worker.beats.progressed.add(self)
+        self.host.progressed.add(self)
 
     def labelled(self) -> None:
         if self.labels and not self.released:  # after that, the slot is another call's
             pairs = [[text.encode(errors="replace") for text in pair] for pair in self.labels.items()]
-            self.worker.slate.keep_labels(self.slot, self.number, headers.pack(pairs))
+            self.host.slate.keep_labels(self.slot, self.number, headers.pack(pairs))
 
     # Frames from the front.
 
@@ -110,7 +166,7 @@ class LinkCall(Call):
         elif frame.kind == wire.GRANT:
             self._granted = True
         elif frame.kind == wire.CANCEL:
-            self.worker.link.discard(self.number)
+            self.host.link.discard(self.number)
             self.cancel()
         self.wake()
 
@@ -123,7 +179,10 @@ class LinkCall(Call):
             hooks.strand_anyio_threads(self)
 
     def withdraw_if_queued(self) -> None:
-        """Only a plain `def` handler can have been received, yet not have started."""
+        """Hand the call back to the front if it still waits for its thread."""
+        if self.task and self.own_offload and self.own_offload.withdraw():
+            self._withdraw()
+            self.task.cancel()
 
     def wake(self) -> None:
         if self._changed:
@@ -138,7 +197,7 @@ class LinkCall(Call):
     # Frames to the front.
 
     async def emit(self, item: bytes, **fields: Any) -> None:
-        if self.credit <= 0 or len(item) > self.window or len(item) > self.worker.max_message:
+        if self.credit <= 0 or len(item) > self.window or len(item) > self.host.max_message:
             await self.make_room(len(item))
         if self.ended:
             raise CallEndedError(f"call {self.call_id} has ended")
@@ -148,33 +207,44 @@ class LinkCall(Call):
             self.credit -= len(item) + FRAME_COST
         self._emitted = True
         self.progressed_at = time.monotonic()
-        self.worker.link.send(self.number, DATA, item, **fields)
+        self.host.link.send(self.number, DATA, item, **fields)
 
     async def make_room(self, size: int) -> None:
         """Credit may be overdrawn by one item. An item larger than the whole window must ask first."""
-        if size > self.worker.max_message:
-            limit = self.worker.max_message
+        if size > self.host.max_message:
+            limit = self.host.max_message
             raise RefusalError("handler_error", f"the reply has {size} bytes, and max_message is {limit}")
         self.progressed_at = math.inf  # waiting for a reader is not stalling
         if size > self.window:
             self._granted = False
-            self.worker.link.send(self.number, wire.ASK, size=size)
+            self.host.link.send(self.number, wire.ASK, size=size)
         while not self.ended and not (self._granted if size > self.window else self.credit > 0):
             await self.changed()
+
+    def relay_progress(self) -> None:
+        self.host.progressed.discard(self)
+        if not self.released:
+            self.host.link.send(self.number, wire.PROGRESS, self.details)
+
+    async def reply(self, payload: bytes = b"", **fields: Any) -> None:
+        """`answer`, for a payload of any size."""
+        if len(payload) > self.window or len(payload) > self.host.max_message:
+            await self.make_room(len(payload))
+        self.answer(payload, **fields)
 
     def answer(self, payload: bytes = b"", working: bool = False, **fields: Any) -> None:
         if self.answered or self.cancelled:
             return
         self.answered = True
         self.deadline = 0
-        worker = self.worker
+        host = self.host
         if self.details:
-            worker.beats.relay(self)
-        frame = worker.link.send(self.number, END, payload, **fields)
+            self.relay_progress()
+        frame = host.link.send(self.number, END, payload, **fields)
         if not self._emitted and len(payload) < ANSWER_LIMIT:
             # The next call in this batch may block the loop, or crash, before this one's answer leaves.
             frame.payload = payload  # a frame that waits for room has none yet
-            worker.slate.keep_answer(self.slot, self.number, frame.SerializeToString())
+            host.slate.keep_answer(self.slot, self.number, frame.SerializeToString())
         if working or self.offloads:
             frame.lingers, frame.working = True, working
         else:
@@ -193,37 +263,18 @@ class LinkCall(Call):
         return self.released
 
     def release(self) -> None:
-        self.worker.link.send(self.number, wire.RELEASE)
+        self.host.link.send(self.number, wire.RELEASE)
         self._forget()
 
     def _withdraw(self) -> None:
         if not self.released:
-            self.worker.link.send(self.number, wire.WITHDRAWN)
+            self.host.link.send(self.number, wire.WITHDRAWN)
             self.ended = True
             self._forget()
 
     def _forget(self) -> None:
         if not self.released:
             self.released = True
-            del self.worker.calls[self.number]
-            self.worker.beats.alive()
-
-
-class HandlerCall(LinkCall):
-    async def serve(self) -> None:
-        if self.worker.draining:  # or a plain handler would join a queue that has just been emptied
-            raise _TooLate
-        handler = self.worker.app.handlers[self.handler]  # the front has checked it against the manifest
-        if handler.progress_timeout:
-            self.worker.beats.watched[self] = handler
-        payload, self.payload = self.payload, b""
-        reply = await handler.run(self, payload)
-        if len(reply) > self.window or len(reply) > self.worker.max_message:
-            await self.make_room(len(reply))
-        self.answer(reply)
-
-    def withdraw_if_queued(self) -> None:
-        threads = self.worker.loop.pools.threads_of(self.worker.app.handlers[self.handler].pool)
-        if self.task and self.own_offload and threads.withdraw(self.own_offload):
-            self._withdraw()
-            self.task.cancel()
+            del self.host.calls[self.number]
+            # One turn of the loop can end many calls and run no timer, so each is a sign of life.
+            self.host.alive()

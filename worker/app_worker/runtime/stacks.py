@@ -8,14 +8,12 @@ import threading
 import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from app_protos.errors import printable
 from app_protos.report_pb2 import Stack, StackFrame
 from app_worker.call import Call
-
-if TYPE_CHECKING:
-    from app_worker.runtime.worker import Worker
+from app_worker.runtime.calls import Host
 
 _DEPTH = 100
 _EXAMPLES = 8  # names and call ids kept for each group
@@ -25,7 +23,7 @@ def frames_of(frame: FrameType | None) -> list[StackFrame]:
     return [_describe(*entry) for entry in _thread_path(frame)]
 
 
-def gather(worker: "Worker") -> list[Stack]:
+def gather(host: Host) -> list[Stack]:
     """With identical stacks grouped."""
     groups: dict[object, Stack] = {}
 
@@ -43,7 +41,7 @@ def gather(worker: "Worker") -> list[Stack]:
             stack.names.append(printable(name))
             stack.call_ids.extend([call.call_id] if call else [])
 
-    offloads = {offload.thread: offload for offload in worker.loop.pools.ledger.running()}
+    offloads = {offload.thread: offload for offload in host.loop.pools.ledger.running()}
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     for ident, frame in sys._current_frames().items():
         name = names.get(ident, str(ident))
@@ -58,7 +56,7 @@ def gather(worker: "Worker") -> list[Stack]:
             )
         elif ident != threading.get_ident() and name != "loop-watch":
             add("thread", name, _thread_path(frame), "", False, None)
-    calls = {call.task: call for call in worker.calls.values()}
+    calls = {call.task: call for call in host.calls.values()}
     for task in asyncio.all_tasks():
         call, name = calls.get(task), task.get_name()
         path = tuple(itertools.islice(_await_path(task.get_coro()), _DEPTH))

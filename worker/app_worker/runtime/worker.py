@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import logging
 import os
-from typing import Any
 
 from app_protos import link_pb2 as wire
 from app_protos import tracing
@@ -15,9 +14,9 @@ from app_protos.slate import Slate
 from app_worker import lifespan
 from app_worker.app import App
 from app_worker.runtime import spans, stacks
-from app_worker.runtime.asgi import HttpCall, WebSocketCall
+from app_worker.runtime.adapters import open_call
 from app_worker.runtime.beats import Beats
-from app_worker.runtime.calls import HandlerCall, LinkCall
+from app_worker.runtime.calls import Host
 from app_worker.runtime.loading import describe_failure, module_files
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import DEFAULT
@@ -29,20 +28,10 @@ async def _no_lifespan(*_: object) -> None:
     """Stands in for an ASGI app that is only being checked."""
 
 
-class Worker:
+class Worker(Host):
     def __init__(self, app: App, assignment: Assignment, loop: Loop, link: Link, slate: Slate) -> None:
-        self.app = app
-        self.name = assignment.name
-        self.directory = assignment.directory
-        self.max_message = assignment.max_message
-        self.loop = loop
-        self.link = link
-        self.slate = slate
-        self.calls: dict[int, LinkCall] = {}
+        super().__init__(app, assignment, loop, link, slate)
         self.beats = Beats(self, assignment.hang_timeout)
-        self.draining = False
-        self.state: Any = None
-        self.asgi_state: dict[str, Any] = {}
         self.traced = spans.start(self.name) if tracing.wanted() else None
         self._stop = asyncio.Event()
         # Calls see the variables that the app set as it was imported, and none of one another's.
@@ -101,11 +90,7 @@ class Worker:
     def _receive(self, frame: Frame, payload: bytes) -> None:
         kind = frame.kind
         if kind == OPEN:
-            call: LinkCall
-            if frame.handler:
-                call = HandlerCall(self, frame, payload)
-            else:
-                call = (HttpCall if frame.request.method else WebSocketCall)(self, frame, payload)
+            call = open_call(self, frame, payload)
             if not self.calls:
                 self.beats.quicken()
             self.calls[call.number] = call

@@ -15,7 +15,7 @@ from collections.abc import Iterable
 
 from app_protos.link_pb2 import Report
 from app_protos.report_pb2 import PoolFigures
-from app_worker.call import current_call
+from app_worker.call import Work, current_call
 
 log = logging.getLogger("app_worker")
 
@@ -37,9 +37,8 @@ class Tally:
         self.gave_up_waiting_at = 0.0
 
 
-class Offload:
+class Offload(Work):
     thread = 0
-    given_up = False
     finished = False
     stranded_at = 0.0
 

@@ -43,8 +43,12 @@ class _Result(asyncio.Future[Any]):
 class Job(Offload):
     work: tuple[contextvars.Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
     result: _Result
+    threads: "Threads"
     # Set while its thread waits in `pause`.
     resumed: threading.Event | None = None
+
+    def withdraw(self) -> bool:
+        return self.threads.withdraw(self)
 
 
 class Threads:
@@ -68,6 +72,7 @@ class Threads:
         job = Job(self._tally, shown_as)
         job.work = (contextvars.copy_context(), func, args, kwargs or {})
         job.result = _Result()
+        job.threads = self
         with self.ledger.lock:
             if not self.ledger.has_room():
                 raise ResourceExhaustedError("offload_threads", self.ledger.cap)

@@ -4,18 +4,15 @@ import asyncio
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import unquote
 
 from app_protos import headers
 from app_protos import link_pb2 as wire
 from app_protos.link import FRAME_COST
 from app_protos.link_pb2 import Frame
-from app_worker.runtime.calls import LinkCall
+from app_worker.runtime.calls import Host, LinkCall
 from app_worker.threads import hooks
-
-if TYPE_CHECKING:
-    from app_worker.runtime.worker import Worker
 
 Message = Mapping[str, Any]
 
@@ -34,8 +31,8 @@ class _AsgiCall(LinkCall):
     _head: dict[str, Any] | None = None  # the response's start, held back to go with its first body
     _invited = False
 
-    def __init__(self, worker: "Worker", frame: Frame, payload: bytes) -> None:
-        LinkCall.__init__(self, worker, frame, b"")
+    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
+        LinkCall.__init__(self, host, frame, b"")
         request = frame.request
         self.scope: dict[str, Any] = {
             "http_version": request.http_version,
@@ -47,7 +44,7 @@ class _AsgiCall(LinkCall):
             "raw_path": request.raw_path,
             "query_string": request.query,
             "headers": headers.unpack(self.headers),
-            "state": worker.asgi_state.copy(),
+            "state": host.asgi_state.copy(),
         }
         # Each message with the credit that it took.
         self._inbox: deque[tuple[Message, int]] = deque()
@@ -64,20 +61,20 @@ class _AsgiCall(LinkCall):
                 # The front reads no more from the client until now, so a call that never started
                 # can go whole to another worker, and `100 Continue` waits for the app to ask.
                 self._invited = True
-                self.worker.link.send(self.number, wire.CREDIT, size=self.window)
+                self.host.link.send(self.number, wire.CREDIT, size=self.window)
             await self.changed()
         message, cost = self._inbox.popleft()
         self._owed += cost
         if self._owed > self.window // 2:
-            self.worker.link.send(self.number, wire.CREDIT, size=self._owed)
+            self.host.link.send(self.number, wire.CREDIT, size=self._owed)
             self._owed = 0
         return message
 
     async def _run_app(self) -> None:
-        assert self.worker.app.asgi is not None
+        assert self.host.app.asgi is not None
         self.begin()
         try:
-            await self.worker.app.asgi(self.scope, self.asgi_receive, self.asgi_send)
+            await self.host.app.asgi(self.scope, self.asgi_receive, self.asgi_send)
         except ClientDisconnected:
             pass
         finally:
@@ -95,19 +92,19 @@ class _AsgiCall(LinkCall):
         self._head = {"status": int(message["status"]), "headers": _pack(message.get("headers", ()))}
         self._responding = True
         self.deadline = 0
-        self.worker.loop.call_soon(self._send_head)
+        self.host.loop.call_soon(self._send_head)
 
     def _send_head(self) -> None:
         if self._head and not self.cancelled:
             self.credit -= FRAME_COST
             self._emitted = True
-            self.worker.link.send(self.number, wire.DATA, **self._head)
+            self.host.link.send(self.number, wire.DATA, **self._head)
         self._head = None
 
     async def _send_body(self, message: Message, disconnect: Message) -> None:
         body = message.get("body", b"")
         more = message.get("more_body", False)
-        size = min(self.window // 2, self.worker.max_message)
+        size = min(self.window // 2, self.host.max_message)
         if more or len(body) > size:
             self._send_head()
             for at in range(0, len(body), size):
@@ -129,8 +126,8 @@ class _AsgiCall(LinkCall):
 
 
 class HttpCall(_AsgiCall):
-    def __init__(self, worker: "Worker", frame: Frame, payload: bytes) -> None:
-        super().__init__(worker, frame, payload)
+    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
+        super().__init__(host, frame, payload)
         self.scope.update(
             type="http", asgi={"version": "3.0", "spec_version": "2.3"}, method=frame.request.method
         )
@@ -175,8 +172,8 @@ class HttpCall(_AsgiCall):
 class WebSocketCall(_AsgiCall):
     _accepted = False
 
-    def __init__(self, worker: "Worker", frame: Frame, payload: bytes) -> None:
-        super().__init__(worker, frame, payload)
+    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
+        super().__init__(host, frame, payload)
         self.scope.update(
             type="websocket",
             asgi={"version": "3.0", "spec_version": "2.4"},
