@@ -108,6 +108,11 @@ class Supervisor:
             eventually(lambda: all(app["state"] != "starting" for app in self.status()["apps"]), 120)
         return self
 
+    @property
+    def front(self):
+        """The front's process. `process` is the one that `serve` started: send signals there."""
+        return psutil.Process(self.process.pid)
+
     def _admin_address(self):
         assert self.process.poll() is None, self.log()
         for state in [self.folder / ".supervisor", *self.folder.glob("state*")]:
