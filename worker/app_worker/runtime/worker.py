@@ -13,6 +13,7 @@ from app_protos.report_pb2 import Manifest
 from app_protos.slate import Slate
 from app_worker import lifespan
 from app_worker.app import App
+from app_worker.routes import frameworks
 from app_worker.runtime import spans, stacks
 from app_worker.runtime.adapters import open_call
 from app_worker.runtime.beats import Beats
@@ -38,6 +39,7 @@ class Worker(Host):
         self._context = contextvars.copy_context()
         if assignment.import_only:
             app.lifespan, app.asgi = None, app.asgi and _no_lifespan
+        frameworks.import_django_urls()
         self._open_pools(assignment)
         link.receiver = self._receive
 
@@ -82,6 +84,7 @@ class Worker(Host):
         manifest = Manifest(
             handlers=[handler.describe(schemas) for handler in handlers], asgi=self.app.asgi is not None
         )
+        manifest.routes.extend(frameworks.list_routes(self.app.asgi))
         if all(handler.plain for handler in handlers):
             pools = {handler.pool for handler in handlers}
             manifest.plain_threads = sum(self.loop.pools.threads_of(pool).width for pool in pools)

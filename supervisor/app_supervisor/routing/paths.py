@@ -1,0 +1,185 @@
+"""Name a request by its route, such as `GET /orders/{id}`, before any worker has seen it.
+
+The names label metrics, so their number has a bound whatever callers send. A worker lists the routes
+that its framework declares. Any other request is named by a guess from its path.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from operator import itemgetter
+from urllib.parse import unquote_to_bytes
+
+from app_protos.report_pb2 import HttpRoute, Manifest
+
+UNKNOWN = "(unknown)"
+WEBSOCKET = "WEBSOCKET"
+_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", WEBSOCKET})
+_OTHER_METHOD = "OTHER"
+
+_PARAMETER = re.compile(r"\{(\w+)(?::([^{}]+))?\}")
+_KINDS = {"": "[^/]+", "int": "[0-9]+", "uuid": "[-0-9a-fA-F]{32,36}", "path": ".*"}
+
+
+class _Template:
+    """One declared route. Its literal segments find it, and `pattern` checks the others if they need it."""
+
+    def __init__(self, order: int, route: HttpRoute) -> None:
+        self.order = order
+        self.methods = set(route.methods)
+        self.name = _PARAMETER.sub(r"{\1}", route.path)
+        self._path = route.path
+        segments = route.path.split("/")
+        # The position of a parameter that takes any number of segments.
+        self.open_at = next((at for at, text in enumerate(segments) if ":path}" in text), None)
+        self.length = len(segments)
+        self.literals = {
+            at: text.encode() for at, text in enumerate(segments[: self.open_at]) if "{" not in text
+        }
+        self.is_plain = all("{" not in text or re.fullmatch(r"\{\w+\}", text) for text in segments)
+
+    def takes(self, method: str, length: int) -> bool:
+        if length < self.length or (length > self.length and self.open_at is None):
+            return False
+        if not self.methods or method in self.methods:
+            return True
+        # Frameworks and their middleware answer these two for routes that don't declare them.
+        return method == "OPTIONS" or (method == "HEAD" and "GET" in self.methods)
+
+    @cached_property
+    def pattern(self) -> re.Pattern[bytes]:
+        """Takes linear time: each parameter ends at the first place where the text after it fits."""
+        first, *rest = _PARAMETER.split(self._path)
+        pattern = re.escape(first)
+        for at in range(0, len(rest), 3):
+            kind, after = rest[at + 1] or "", re.escape(rest[at + 2])
+            value = _KINDS.get(kind) or f"(?:{'|'.join(map(re.escape, kind.split('|')))})"
+            if at + 3 == len(rest):
+                pattern += value + after
+            else:
+                pattern += f"(?>{value}{'?' * (kind in _KINDS)}{after})"
+        return re.compile(pattern.encode(), re.DOTALL)
+
+
+# Templates whose literal segments are at the same positions: what reads those positions from a path,
+# and the templates, with their labels, by what it reads.
+_Shape = tuple[Callable[[list[bytes]], object], dict[object, list[tuple[_Template, str]]]]
+
+
+class Paths:
+    """The routes of one version of an app. Pass the app's `guesses` on from one version to the next."""
+
+    def __init__(self, manifest: Manifest, guesses: "Guesses | None" = None) -> None:
+        self.guesses = guesses or Guesses()
+        self._routes = manifest.routes
+        self._methods = _METHODS.union(*(route.methods for route in manifest.routes))
+        self._longest = max((route.path.count("/") + 1 for route in manifest.routes), default=0)
+        self._shapes: dict[tuple[str, int], list[_Shape]] = {}  # by method and number of segments
+
+    def label(self, method: str, raw_path: bytes, root_path: str) -> str:
+        """`method` is empty for a WebSocket. `raw_path` begins with `root_path`."""
+        if method not in self._methods:
+            method = _OTHER_METHOD if method else WEBSOCKET
+        path = _within(raw_path, root_path)
+        if not self._routes:
+            return self.guesses.label(method, path, hopeful=True)
+        segments = path.split(b"/", self._longest)
+        shapes = self._shapes.get((method, len(segments)))
+        if shapes is None:
+            shapes = self._index(method, len(segments))
+        found, earliest = "", len(self._routes)
+        for read, templates in shapes:
+            for template, label in templates.get(read(segments), ()):
+                if template.order < earliest and (
+                    b"//" not in path and (path[-1] != 47 or template.name[-1] == "/")  # no empty value
+                    if template.is_plain
+                    else template.pattern.fullmatch(path)
+                ):
+                    found, earliest = label, template.order
+        return found or self.guesses.label(method, path, hopeful=False)
+
+    def learn(self, method: str, raw_path: bytes, root_path: str) -> str:
+        """The label of a request that fitted no declared route, now that the app has shown it to be real."""
+        if method not in self._methods:
+            method = _OTHER_METHOD if method else WEBSOCKET
+        return self.guesses.learn(method, _within(raw_path, root_path))
+
+    @cached_property
+    def _templates(self) -> list[_Template]:
+        return [_Template(order, route) for order, route in enumerate(self._routes)]
+
+    def _index(self, method: str, length: int) -> list[_Shape]:
+        shapes: dict[tuple[int, ...], _Shape] = {}
+        for template in self._templates:
+            if template.takes(method, length) and (positions := tuple(template.literals)):
+                _, templates = shapes.setdefault(positions, (itemgetter(*positions), {}))
+                key = itemgetter(*positions)(template.literals)
+                templates.setdefault(key, []).append((template, f"{method} {template.name}"))
+        found = self._shapes[method, length] = list(shapes.values())
+        return found
+
+
+def _within(raw_path: bytes, root_path: str) -> bytes:
+    path = unquote_to_bytes(raw_path) if 37 in raw_path else raw_path  # 37 is "%"
+    return path[len(root_path) :] or b"/"
+
+
+_GUESSED_SEGMENTS = 5
+# A segment that reads as a fixed word rather than as a value.
+_WORD = re.compile(rb"[a-z._-]{0,32}|[a-zA-Z][a-z]{0,15}(?:[A-Z][a-z]{2,15}){0,3}|[a-z]{1,8}[0-9]")
+# How many guesses may get a label: unanswered, after one real answer, and after many.
+_ON_SIGHT = 16
+_ON_ANSWER = 32
+_ON_REPETITION = 64
+_REPETITIONS = 10
+_REMEMBERED = 1024
+
+
+class Guesses:
+    """Labels for paths that no declared route fits: `/orders/17` becomes `/orders/{id}`.
+
+    A guess earns its label by a real answer, so a scanner's 404s use up nothing that a real route needs.
+    An app may answer every path, so the last places are kept for paths that are asked for again and again.
+    """
+
+    def __init__(self) -> None:
+        self.unproven: set[str] = {UNKNOWN}  # labels that are in use, and have had no real answer
+        self._proven: set[str] = set()
+        self._answers: Counter[str] = Counter()
+        self._recent: dict[tuple[str, bytes], str] = {}
+
+    def label(self, method: str, path: bytes, hopeful: bool) -> str:
+        """If `hopeful`, the first few get a label at once, so that even a first call's hang has a name."""
+        guess = self._recent.get((method, path)) or self._guess(method, path)
+        if guess in self._proven or guess in self.unproven:
+            return guess
+        if hopeful and len(self.unproven) <= _ON_SIGHT:
+            self.unproven.add(guess)
+            return guess
+        return UNKNOWN
+
+    def learn(self, method: str, path: bytes) -> str:
+        guess = self._guess(method, path)
+        if guess in self._proven:
+            return guess
+        if len(self._answers) > _REMEMBERED:
+            self._answers.clear()
+        self._answers[guess] += 1
+        if len(self._proven) >= (_ON_REPETITION if self._answers[guess] >= _REPETITIONS else _ON_ANSWER):
+            return UNKNOWN
+        self._proven.add(guess)
+        self.unproven.discard(guess)
+        return guess
+
+    def _guess(self, method: str, path: bytes) -> str:
+        segments = path.split(b"/", _GUESSED_SEGMENTS + 1)
+        words = [text if _WORD.fullmatch(text) else b"{id}" for text in segments]
+        if len(words) > _GUESSED_SEGMENTS + 1:
+            words[-1] = b"{path}"
+        guess = f"{method} {b'/'.join(words).decode()}"
+        if len(self._recent) > _ON_REPETITION * 2:
+            self._recent.clear()
+        if len(path) < 200:
+            self._recent[method, path] = guess
+        return guess
