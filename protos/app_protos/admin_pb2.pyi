@@ -16,8 +16,10 @@ class AppRequest(_message.Message):
     def __init__(self, app: _Optional[str] = ..., force: bool = ...) -> None: ...
 
 class ListAppsRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("app",)
+    APP_FIELD_NUMBER: _ClassVar[int]
+    app: str
+    def __init__(self, app: _Optional[str] = ...) -> None: ...
 
 class ListAppsResponse(_message.Message):
     __slots__ = ("listeners", "apps")
@@ -35,7 +37,7 @@ class ListAppsResponse(_message.Message):
     def __init__(self, listeners: _Optional[_Mapping[str, str]] = ..., apps: _Optional[_Iterable[_Union[AppStatus, _Mapping]]] = ...) -> None: ...
 
 class AppStatus(_message.Message):
-    __slots__ = ("name", "state", "pid", "restarts", "uptime_seconds", "calls_in_flight", "calls_waiting", "calls_total", "calls_per_second", "error_rate", "latency_p50_seconds", "latency_p99_seconds", "pools", "stranded", "memory_bytes", "buffered_bytes", "draining_pids", "last_restart", "start_error", "progress", "silent_seconds")
+    __slots__ = ("name", "state", "pid", "restarts", "uptime_seconds", "calls_in_flight", "calls_waiting", "calls_total", "calls_per_second", "error_rate", "latency_p50_seconds", "latency_p99_seconds", "pools", "stranded", "memory_bytes", "buffered_bytes", "draining_pids", "last_restart", "start_error", "progress", "silent_seconds", "problem", "routes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +59,8 @@ class AppStatus(_message.Message):
     START_ERROR_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    ROUTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     state: str
     pid: int
@@ -78,7 +82,27 @@ class AppStatus(_message.Message):
     start_error: str
     progress: _containers.RepeatedCompositeFieldContainer[_report_pb2.CallInFlight]
     silent_seconds: float
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., restarts: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., calls_in_flight: _Optional[int] = ..., calls_waiting: _Optional[int] = ..., calls_total: _Optional[int] = ..., calls_per_second: _Optional[float] = ..., error_rate: _Optional[float] = ..., latency_p50_seconds: _Optional[float] = ..., latency_p99_seconds: _Optional[float] = ..., pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., stranded: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., buffered_bytes: _Optional[int] = ..., draining_pids: _Optional[_Iterable[int]] = ..., last_restart: _Optional[_Union[Restart, _Mapping]] = ..., start_error: _Optional[str] = ..., progress: _Optional[_Iterable[_Union[_report_pb2.CallInFlight, _Mapping]]] = ..., silent_seconds: _Optional[float] = ...) -> None: ...
+    problem: str
+    routes: _containers.RepeatedCompositeFieldContainer[RouteStatus]
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., restarts: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., calls_in_flight: _Optional[int] = ..., calls_waiting: _Optional[int] = ..., calls_total: _Optional[int] = ..., calls_per_second: _Optional[float] = ..., error_rate: _Optional[float] = ..., latency_p50_seconds: _Optional[float] = ..., latency_p99_seconds: _Optional[float] = ..., pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., stranded: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., buffered_bytes: _Optional[int] = ..., draining_pids: _Optional[_Iterable[int]] = ..., last_restart: _Optional[_Union[Restart, _Mapping]] = ..., start_error: _Optional[str] = ..., progress: _Optional[_Iterable[_Union[_report_pb2.CallInFlight, _Mapping]]] = ..., silent_seconds: _Optional[float] = ..., problem: _Optional[str] = ..., routes: _Optional[_Iterable[_Union[RouteStatus, _Mapping]]] = ...) -> None: ...
+
+class RouteStatus(_message.Message):
+    __slots__ = ("name", "calls_total", "errors_total", "calls_per_second", "error_rate", "latency_p50_seconds", "latency_p99_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CALLS_TOTAL_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_TOTAL_FIELD_NUMBER: _ClassVar[int]
+    CALLS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    ERROR_RATE_FIELD_NUMBER: _ClassVar[int]
+    LATENCY_P50_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LATENCY_P99_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    calls_total: int
+    errors_total: int
+    calls_per_second: float
+    error_rate: float
+    latency_p50_seconds: float
+    latency_p99_seconds: float
+    def __init__(self, name: _Optional[str] = ..., calls_total: _Optional[int] = ..., errors_total: _Optional[int] = ..., calls_per_second: _Optional[float] = ..., error_rate: _Optional[float] = ..., latency_p50_seconds: _Optional[float] = ..., latency_p99_seconds: _Optional[float] = ...) -> None: ...
 
 class Restart(_message.Message):
     __slots__ = ("time", "reason", "summary")
@@ -120,12 +144,14 @@ class ReloadResponse(_message.Message):
     def __init__(self, added: _Optional[_Iterable[str]] = ..., changed: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., unchanged: _Optional[_Iterable[str]] = ..., needs_full_restart: _Optional[_Iterable[str]] = ..., failed: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ReadLogsRequest(_message.Message):
-    __slots__ = ("app", "follow")
+    __slots__ = ("app", "follow", "call_id")
     APP_FIELD_NUMBER: _ClassVar[int]
     FOLLOW_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
     app: str
     follow: bool
-    def __init__(self, app: _Optional[str] = ..., follow: bool = ...) -> None: ...
+    call_id: str
+    def __init__(self, app: _Optional[str] = ..., follow: bool = ..., call_id: _Optional[str] = ...) -> None: ...
 
 class LogLines(_message.Message):
     __slots__ = ("lines",)

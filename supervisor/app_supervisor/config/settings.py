@@ -29,6 +29,12 @@ class ServerSettings(Table):
     """Reports kept for each app."""
     log_format: Literal["text", "json"] = "text"
     """How the log is written to standard error."""
+    access_log: Literal["errors", "all", "off"] = "errors"
+    """Which calls get a line in the log."""
+    on_incident: v.Command | None = None
+    """A program and its arguments, run for each incident with the report as JSON on its standard input."""
+    on_incident_timeout: v.Duration = 30
+    """How long that command may run."""
     shutdown_delay: v.Delay = 0
     """How long to fail /readyz, and go on serving, after SIGTERM."""
     grpc_engine: Literal["auto", "grpcio"] = "auto"

@@ -86,6 +86,15 @@ def _program(value: str, info: ValidationInfo) -> str:
     return found
 
 
+def _command(value: object, info: ValidationInfo) -> list[str]:
+    if not (isinstance(value, list) and value and all(isinstance(x, str) and "\0" not in x for x in value)):
+        raise ValueError('no shell runs it, so give a program and its arguments, as in ["./notify", "ops"]')
+    sought = _path(value[0], info) if "/" in value[0] else value[0]
+    if not (found := shutil.which(sought)):
+        raise ValueError(f"there is no program {sought}, or it is not executable")
+    return [found, *value[1:]]
+
+
 def _user(value: str) -> str:
     try:
         uid = pwd.getpwnam(value).pw_uid
@@ -129,6 +138,7 @@ Path = Annotated[str, AfterValidator(_path)]
 File = Annotated[Path, AfterValidator(_file)]
 Folder = Annotated[Path, AfterValidator(_folder)]
 Program = Annotated[str, AfterValidator(_program)]
+Command = Annotated[tuple[str, ...], BeforeValidator(_command)]
 User = Annotated[str, AfterValidator(_user)]
 Target = Annotated[str, AfterValidator(_target)]
 Host = Annotated[str, AfterValidator(_host)]
