@@ -337,8 +337,8 @@ def test_one_shared_connection_keeps_apps_apart(s, channel):
     assert s.json("stacks", "tight")["calls"] == []
 
 
-def test_a_worker_with_no_h2_dials_the_same_front_with_grpcio(serve, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['h2'] = None")
+def test_a_worker_with_no_ngh2_dials_the_same_front_with_grpcio(serve, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['ngh2'] = None")
     s = serve(f'[apps.one]\napp = "sample:app"\nenv = {{ PYTHONPATH = "{tmp_path}" }}')
     assert "cygrpc" in Path(f"/proc/{s.app('one')['pid']}/maps").read_text()
     assert s.call("one", "raw", large := os.urandom(20 << 20)) == large

@@ -14,16 +14,16 @@ from app_protos.link_pb2 import END, OPEN, PART, Batch, Frame, Kind
 
 METHOD = "/app_supervisor.link.Link/Attach"
 TOKEN_HEADER = "worker-token"
-FRAME_SIZE = 4 << 20  # HTTP/2's
 
 # What a DATA frame costs in credit beyond its payload, so that empty items are bounded too.
 FRAME_COST = 64
 
 # Payload bytes in one batch. A larger payload goes in parts, which take turns with other calls.
 _BATCH_BYTES = 256 << 10
-# Calls opened or answered in one batch. If all went together, each end would idle while the other worked.
-_STEPS = (OPEN, END)
-_BATCH_STEPS = 24
+# The work in one batch: 24 calls opened or answered, or 240 other frames. If all went together, each end
+# would idle while the other worked, and one batch could hold the front's loop for long.
+_BATCH_WORK = 240
+_CALL_WORK = 10
 
 Read = Callable[[], Awaitable[Any]]
 Write = Callable[[bytes], Awaitable[Any]]
@@ -37,7 +37,8 @@ class Link:
         self.receiver = receiver
         self.flush: Callable[[], None] | None = None  # from a carrier that can write at once
         self._batch = Batch()
-        self._steps = 0
+        self._work = 0
+        self._full: deque[bytes] = deque()  # batches that go before that one
         self._room = _BATCH_BYTES
         self._backlog: OrderedDict[int, deque[tuple[memoryview, Frame]]] = OrderedDict()
         self._parts: defaultdict[int, BytesIO] = defaultdict(BytesIO)  # whose value needs no copy
@@ -45,9 +46,9 @@ class Link:
 
     def send(self, call: int, kind: Kind, payload: bytes = b"", **fields: Any) -> Frame:
         """Queue a frame. Its other fields may be set until the caller next sends or awaits."""
-        if kind in _STEPS:
-            self._steps += 1
-            if self._steps > _BATCH_STEPS and self.flush:
+        if self._work >= _BATCH_WORK:
+            self._full.append(self._seal())
+            if self.flush:
                 self.flush()
         if self._on_more:
             self._on_more()
@@ -57,6 +58,7 @@ class Link:
             self._backlog.setdefault(call, deque()).append((memoryview(payload), frame))
         else:
             self._room -= len(payload)
+            self._work += _CALL_WORK if kind in (OPEN, END) else 1
             frame = self._batch.frames.add(**fields)
             frame.payload = payload
         frame.call = call
@@ -81,12 +83,18 @@ class Link:
 
     def take(self, on_more: Callable[[], object]) -> bytes:
         """The next batch. If there is none, `on_more` is called once, as the next frame is being made."""
+        if self._full:
+            return self._full.popleft()
+        self._room = _BATCH_BYTES
         if self._backlog:
             self._take_from_backlog()
-        if not self._batch.frames:
+        if not self._work:
             self._on_more = on_more
             return b""
-        batch, self._batch, self._room, self._steps = self._batch, Batch(), _BATCH_BYTES, 0
+        return self._seal()
+
+    def _seal(self) -> bytes:
+        batch, self._batch, self._work = self._batch, Batch(), 0
         return batch.SerializeToString()
 
     async def run(self, read: Read, write: Write) -> None:
@@ -106,8 +114,8 @@ class Link:
             await (write(batch) if batch else more.wait())
 
     def _take_from_backlog(self) -> None:
-        room = _BATCH_BYTES
-        while self._backlog and room > 0:
+        room, most_work = _BATCH_BYTES, self._work + _BATCH_WORK
+        while self._backlog and room > 0 and self._work < most_work:
             call, queue = self._backlog.popitem(last=False)
             payload, frame = queue.popleft()
             if len(payload) > _BATCH_BYTES:
@@ -115,6 +123,7 @@ class Link:
                 payload, frame = payload[:_BATCH_BYTES], Frame(call=call, kind=PART)
             self._batch.frames.append(frame)
             self._batch.frames[-1].payload = bytes(payload)
-            room -= len(payload) + FRAME_COST
+            room -= len(payload)
+            self._work += 1
             if queue:
                 self._backlog[call] = queue

@@ -1,13 +1,13 @@
-"""Dial the front: with h2, which is faster, or with grpcio in an environment that has only that."""
+"""Dial the front: with ngh2, which is faster, or with grpcio in an environment that has only that."""
 
 import asyncio
 import socket
-from importlib.util import find_spec
 from typing import Any
 
-from app_protos.link import FRAME_SIZE, METHOD, TOKEN_HEADER, Link
+from app_protos.carrier import has_ngh2
+from app_protos.link import METHOD, TOKEN_HEADER, Link
 
-if HAS_H2 := bool(find_spec("h2")):
+if _HAS_NGH2 := has_ngh2():
     from app_protos.stream import Dialling
 else:
     import grpc
@@ -19,14 +19,14 @@ _OPTIONS = [
     ("grpc.enable_channelz", 0),
     # Its probes are pings, which a front that is stopped or starved of CPU would fail to answer.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", FRAME_SIZE),
-    ("grpc.http2.max_frame_size", FRAME_SIZE),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
+    ("grpc.http2.max_frame_size", 4 << 20),
 ]
 
 
 async def carry(link: Link, name: str, token: str) -> None:
     """Until the stream ends. `name` is that of the front's abstract socket."""
-    if HAS_H2:
+    if _HAS_NGH2:
         (sock := socket.socket(socket.AF_UNIX)).connect(f"\0{name}")  # uvloop can't dial an abstract name
         _, own = await asyncio.get_running_loop().create_unix_connection(
             lambda: Dialling(link, token), sock=sock

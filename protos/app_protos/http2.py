@@ -1,0 +1,169 @@
+"""HTTP/2, for the link and the doors. This is the only module that uses ngh2, a binding of libnghttp2."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import ngh2
+from ngh2 import DataReceived, ErrorCode, RequestReceived, Setting, StreamClosed
+
+__all__ = ["GRPC_PREFIX", "INITIAL_WINDOW", "ErrorCode", "Fields", "Session", "grpc_message"]
+
+Fields = Sequence[tuple[bytes, bytes]]
+
+INITIAL_WINDOW = 65_535  # what a peer may send on a stream before it has heard from us
+GRPC_PREFIX = 5  # bytes before each gRPC message: a flag for compression, and its length
+
+_LARGEST_WINDOW = (1 << 31) - 1
+# A peer's frames are all parsed before we hear of the first. So a stream, or the whole session, may
+# have ended already when we send on it. Its `on_stream_closed` or `on_closed` is then on its way.
+_GONE = (ngh2.StreamProtocolError, ngh2.ConnectionStateError)
+_TAKES_TURNS = ngh2.Priority(3, True)
+
+
+def grpc_message(message: bytes) -> bytes:
+    return len(message).to_bytes(GRPC_PREFIX) + message
+
+
+class Session:
+    """One end of a connection, with no I/O: give it bytes with `receive`, and get its own from `output`.
+
+    Both call the `on_` methods, which a subclass overrides. Sending only queues.
+    """
+
+    def __init__(self, *, dials: bool = False, max_streams: int = 1, max_head: int = 65_536) -> None:
+        """With `max_streams` above one, a stream's sender is held back until `acknowledge` is called."""
+        shared = max_streams > 1
+        configuration = ngh2.Configuration(
+            auto_window_update=not shared,
+            max_inbound_header_list_size=max_head,
+            max_inbound_header_count=max_head,
+            max_send_header_block_length=max_head,
+            # The defaults would close the connection of a client that cancels a few thousand calls.
+            stream_reset_rate_limit=(1_000_000, 100_000),
+            glitch_rate_limit=(100_000, 10_000),
+        )
+        self._h2 = ngh2.Connection(ngh2.Role.CLIENT if dials else ngh2.Role.SERVER, configuration)
+        self._h2.initiate_connection(
+            {
+                Setting.MAX_CONCURRENT_STREAMS: max_streams,
+                Setting.INITIAL_WINDOW_SIZE: INITIAL_WINDOW if shared else _LARGEST_WINDOW // 2,
+                Setting.NO_RFC7540_PRIORITIES: 1,  # which `interleave` needs
+            }
+        )
+        # Only streams are held back. One that waits must not stop the others of its connection.
+        self._h2.set_local_window_size(_LARGEST_WINDOW)
+
+    def on_request(self, stream: int, fields: Fields, ended: bool) -> None:
+        """The peer has opened a stream."""
+
+    def on_data(self, stream: int, data: bytes, ended: bool) -> None:
+        """A piece of the peer's body, which may be empty. Trailers come as an empty last piece."""
+
+    def on_stream_closed(self, stream: int) -> None:
+        """Both sides have ended it, or one has reset it."""
+
+    def on_pong(self) -> None:
+        """The peer has read all that was sent before `ping`."""
+
+    def on_closed(self) -> None:
+        """The session is over, perhaps for a protocol error. Write what `output` gives, and hang up."""
+
+    def receive(self, data: bytes | memoryview) -> None:
+        try:
+            self._h2.receive_data(data)
+        except ngh2.NGH2Error:
+            self.on_closed()
+        else:
+            self._dispatch(self._h2.events())
+
+    def output(self, limit: int) -> bytes:
+        """Fewer than `limit` bytes means that nothing else can be sent now."""
+        try:
+            data = self._h2.data_to_send(limit)
+        except ngh2.NGH2Error:
+            self.on_closed()
+            return b""
+        if events := self._h2.events():
+            self._dispatch(events)
+        return data
+
+    def _dispatch(self, events: list[Any]) -> None:
+        for event in events:
+            kind = type(event)
+            if kind is DataReceived:
+                self.on_data(event.stream_id, event.data, event.end_stream)
+            elif kind is RequestReceived:
+                self.on_request(event.stream_id, event.headers, event.end_stream)
+            elif kind is StreamClosed:
+                self.on_stream_closed(event.stream_id)
+            elif kind is ngh2.TrailersReceived:
+                self.on_data(event.stream_id, b"", True)
+            elif kind is ngh2.PingAcknowledged:
+                self.on_pong()
+            elif kind is ngh2.ConnectionClosed:
+                self.on_closed()
+
+    # Sending. `try` is used where each call passes, since `contextlib.suppress` costs more than the send.
+
+    def send_request(self, fields: Fields) -> int:
+        return self._h2.send_request(fields)
+
+    def send_continue(self, stream: int) -> None:
+        with contextlib.suppress(*_GONE):
+            self._h2.send_informational_response(stream, [(b":status", b"100")])
+
+    def send(
+        self, stream: int, head: Fields | None, data: bytes, end: bool = False, trailers: Fields | None = None
+    ) -> None:
+        """Any of a response's head, a piece of its body, and its end. `trailers` go only with the end."""
+        h2 = self._h2
+        try:
+            if head:
+                if end and not data and not trailers:
+                    h2.send_response(stream, head, end_stream=True)
+                    return
+                h2.send_response(stream, head)
+            h2.send_data(stream, data, end_stream=end and not trailers)
+            if trailers:
+                h2.send_trailers(stream, trailers)
+        except _GONE:
+            return
+
+    def unsent(self, stream: int) -> int:
+        """Bytes of a body that wait for the peer's window, or for `output`."""
+        return self._h2.queued_body_size(stream)
+
+    def interleave(self, stream: int) -> None:
+        """Have a long body share the connection. By default, the oldest stream goes first until it ends."""
+        with contextlib.suppress(*_GONE):
+            self._h2.set_stream_priority(stream, _TAKES_TURNS, ignore_client_signal=True)
+
+    def acknowledge(self, stream: int, size: int) -> None:
+        """Let the peer send `size` more bytes. Each byte received must come here, stream closed or not."""
+        try:
+            self._h2.acknowledge_received_data(size, stream)
+        except _GONE:
+            return
+
+    def widen(self, stream: int, window: int) -> None:
+        with contextlib.suppress(*_GONE):
+            self._h2.set_local_window_size(window, stream_id=stream)
+
+    def reset(self, stream: int, code: ErrorCode) -> None:
+        with contextlib.suppress(*_GONE):
+            self._h2.reset_stream(stream, code)
+
+    def announce_shutdown(self) -> None:
+        """The first GOAWAY, which still lets in the streams that are on their way."""
+        with contextlib.suppress(*_GONE):
+            self._h2.send_shutdown_notice()
+
+    def ping(self) -> None:
+        with contextlib.suppress(*_GONE):
+            self._h2.ping()
+
+    def refuse_new_streams(self) -> None:
+        """The last GOAWAY. The session closes once its open streams have."""
+        with contextlib.suppress(*_GONE):
+            self._h2.send_goaway()
