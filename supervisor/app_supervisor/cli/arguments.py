@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+import re
 from typing import Any
 
 
@@ -68,13 +69,16 @@ def parser() -> argparse.ArgumentParser:
         "--all",
         about="show every one in full",
     )
-    flag(
-        command("logs", "commands", "show recent log lines", "?"),
-        "-f",
-        "--follow",
-        about="and those that come",
-    )
+    logs = command("logs", "commands", "show recent log lines", "?")
+    flag(logs, "-f", "--follow", about="and those that come")
+    logs.add_argument("--call", metavar="ID", type=_call_id, help="only those of the call with this Call-Id")
     return root
+
+
+def _call_id(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-f]{16}", call_id := text.strip().lower()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a call's id, which is 16 hexadecimal digits")
+    return call_id
 
 
 class _Version(argparse.Action):

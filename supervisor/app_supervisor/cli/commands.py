@@ -111,7 +111,14 @@ def incidents(arguments: Namespace) -> None:
 
 
 def logs(arguments: Namespace) -> None:
-    for batch in hosts.one(arguments).stream("ReadLogs", app=arguments.app, follow=arguments.follow):
+    wanted = {"app": arguments.app, "follow": arguments.follow, "call_id": arguments.call}
+    for batch in hosts.one(arguments).stream("ReadLogs", None, **wanted):
+        if arguments.call and not batch.lines and not arguments.follow:
+            raise CommandError(
+                f"no line of call {arguments.call} is in memory. Only recent lines are, and a call that "
+                'succeeds has none unless it prints, or access_log is "all"',
+                reason="unknown_call",
+            )
         for line in batch.lines:
             print(
                 json.dumps(plain(line) | {"time": timestamp(line.time)})

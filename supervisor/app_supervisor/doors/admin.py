@@ -125,8 +125,8 @@ class Admin:
 
     async def ReadLogs(self, request: api.ReadLogsRequest, context: Any) -> None:
         async with self._serving(context, keeper=request.app):
-            with self._around.logs.follow(request.app) as follower:
-                await context.write(_log_lines(self._around.logs.recent(request.app)))
+            with self._around.logs.follow(request.app, request.call_id) as follower:
+                await context.write(_log_lines(self._around.logs.history(request.app, request.call_id)))
                 while request.follow:
                     await context.write(_log_lines(await follower.read()))
 

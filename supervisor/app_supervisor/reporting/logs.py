@@ -13,12 +13,18 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from app_protos.errors import printable
+from app_protos.errors import format_call_id, printable
+from app_supervisor.reporting import requests
+from app_supervisor.reporting.requests import Request
 from app_supervisor.reporting.text import escape, format_line, timestamp
 
 _RING_BYTES = 256 * 1024
 _QUEUE_BYTES = 8 << 20
 _LINE_COST = 200
+_SHOWN_LINES = 1000  # of one app
+# The access log's lines are kept apart, so that they never push an app's own lines out of memory.
+_FAILED_REQUESTS = 500  # for each app
+_OTHER_REQUESTS = 20_000  # for all apps together
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)[^\s/]{1,1024}@")
 
 
@@ -30,6 +36,7 @@ class Line(NamedTuple):
     call_id: str
     message: str
     incident: dict[str, Any] | None = None
+    formatted: int = 0  # if not 0, `message` is this many whole lines, ready to write
 
 
 def mask(text: str) -> str:
@@ -48,15 +55,22 @@ class Lines:
         self.lines.append(line)
         self._room -= len(line.message) + _LINE_COST
         while self._room < 0 and len(self.lines) > 1:
-            self._room += len(self.lines.popleft().message) + _LINE_COST
-            self.dropped += 1
+            oldest = self.lines.popleft()
+            self._room += len(oldest.message) + _LINE_COST
+            self.dropped += oldest.formatted or 1
 
 
 class Follower:
-    def __init__(self, app: str) -> None:
+    def __init__(self, app: str, call_id: str) -> None:
         self.app = app
+        self.call_id = call_id
         self.unread = Lines(1 << 20)
         self.changed = asyncio.Event()
+
+    def offer(self, line: Line) -> None:
+        if self.app in ("", line.app) and self.call_id in ("", line.call_id):
+            self.unread.add(line)
+            self.changed.set()
 
     async def read(self) -> list[Line]:
         await self.changed.wait()
@@ -72,6 +86,11 @@ class Logs(logging.Handler):
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
         self._rings: defaultdict[str, Lines] = defaultdict(Lines)
+        self._failed: defaultdict[str, deque[tuple[float, Request]]] = defaultdict(
+            lambda: deque(maxlen=_FAILED_REQUESTS)
+        )
+        self._succeeded: deque[tuple[float, list[Request]]] = deque()
+        self._succeeded_count = 0
         self._followers: set[Follower] = set()
         self._unwritten = Lines(_QUEUE_BYTES)
         self._writing = False
@@ -82,9 +101,27 @@ class Logs(logging.Handler):
         line = Line(time.time(), level, app, pid, call_id, mask(printable(message)), incident)
         self._rings[app].add(line)
         for follower in self._followers:
-            if follower.app in ("", app):
-                follower.unread.add(line)
-                follower.changed.set()
+            follower.offer(line)
+        self._queue(line)
+
+    def add_requests(self, batch: list[Request]) -> None:
+        now = time.time()
+        text = (requests.as_json if self.as_json else requests.as_text)(batch, now)
+        self._queue(Line(now, "", "", 0, "", mask(text), formatted=len(batch)))
+        for follower in self._followers:
+            for request in batch:
+                follower.offer(_request_line(now, request))
+        if failed := [request for request in batch if request[0].failed]:
+            batch = [request for request in batch if not request[0].failed]
+            for request in failed:
+                self._failed[request[0].app].append((now, request))
+        if batch:
+            self._succeeded.append((now, batch))
+            self._succeeded_count += len(batch)
+        while self._succeeded_count > _OTHER_REQUESTS:
+            self._succeeded_count -= len(self._succeeded.popleft()[1])
+
+    def _queue(self, line: Line) -> None:
         with self._changed:
             self._unwritten.add(line)
             if len(self._unwritten.lines) == 1:
@@ -99,17 +136,36 @@ class Logs(logging.Handler):
             self._loop.call_soon_threadsafe(self.add, *fields)
 
     def recent(self, app: str) -> list[Line]:
-        rings = [self._rings[app]] if app else self._rings.values()
-        return sorted(
-            (line for ring in rings for line in list(ring.lines)[-(1000 if app else 100) :]), key=_when
-        )
+        """One app's newest lines, without the access log's."""
+        return list(self._rings[app].lines)[-_SHOWN_LINES:]
+
+    def history(self, app: str, call_id: str = "") -> list[Line]:
+        """The newest lines, or all that are kept of one call. An empty `app` means all."""
+        apps = [app] if app else [*self._rings.keys() | self._failed.keys()]
+        succeeded = [
+            (when, request)
+            for when, batch in self._succeeded
+            for request in batch
+            if not app or request[0].app == app
+        ]
+        rings = [self._rings[name].lines for name in apps if name in self._rings]
+        groups = [succeeded, *(self._failed[name] for name in apps if name in self._failed)]
+        if call_id:
+            lines = [line for ring in rings for line in ring if line.call_id == call_id]
+            found = [pair for group in groups for pair in group if format_call_id(pair[1][1]) == call_id]
+        else:
+            count = _SHOWN_LINES if app else _SHOWN_LINES // 10
+            lines = [line for ring in rings for line in list(ring)[-count:]]
+            found = [pair for group in groups for pair in list(group)[-count:]]
+        return sorted(lines + [_request_line(*pair) for pair in found], key=lambda line: line.time)
 
     def forget(self, app: str) -> None:
         self._rings.pop(app, None)
+        self._failed.pop(app, None)
 
     @contextlib.contextmanager
-    def follow(self, app: str) -> Iterator[Follower]:
-        self._followers.add(follower := Follower(app))
+    def follow(self, app: str, call_id: str = "") -> Iterator[Follower]:
+        self._followers.add(follower := Follower(app, call_id))
         try:
             yield follower
         finally:
@@ -135,14 +191,17 @@ class Logs(logging.Handler):
             time.sleep(0.005)  # each wake-up takes the GIL from the loop
 
     def _format(self, line: Line) -> str:
+        if line.formatted:
+            return line.message
         if not self.as_json:
             return escape(format_line(line)) + "\n"
         fields = {name: value for name, value in line._asdict().items() if value or name == "message"}
         return json.dumps(fields | {"time": timestamp(line.time)}) + "\n"
 
 
-def _when(line: Line) -> float:
-    return line.time
+def _request_line(when: float, request: Request) -> Line:
+    outcome, number = request[:2]
+    return Line(when, outcome.level, outcome.app, 0, format_call_id(number), mask(requests.message(request)))
 
 
 def _with_note_of_loss(batch: Lines) -> list[Line]:

@@ -1,0 +1,56 @@
+"""The access log's lines. One may be written for every call, so all that calls share is made only once."""
+
+import json
+import string
+from urllib.parse import quote_from_bytes
+
+from app_supervisor.reporting.text import escape, timestamp
+
+# What can stand unquoted both in a line of text and in a JSON string.
+_PLAIN = (string.ascii_letters + string.digits + "!$%&'()*+,-./:;=@[]^_{|}~").encode()
+
+
+class Outcome:
+    """What is alike in the lines of calls to one route that ended in one way."""
+
+    def __init__(self, app: str, method: str, route: str, status: int | str, reason: str, level: str) -> None:
+        self.app = app
+        self.level = level
+        self.failed = level != "INFO"
+        what = route if route.startswith(f"{method} ") else f"{method} {route}"
+        self.text = escape(f"{what} status={status} reason={reason}").replace("\n", "\\n")
+        self.prefix = f"{level:7} {app}"
+        fields = {"level": level, "app": app, "method": method, "route": route, "status": status}
+        self.json = json.dumps(fields | {"reason": reason, "message": self.text})[1:-1]
+
+
+# One call: its outcome, its number, its duration in seconds, and its path and client if they are logged.
+Request = tuple[Outcome, int, float, str, str]
+
+
+def quoted(text: bytes) -> str:
+    """A caller's text, percent-encoded where it could pass for more than one field."""
+    return quote_from_bytes(text, _PLAIN) if text.translate(None, _PLAIN) else text.decode()
+
+
+def message(request: Request) -> str:
+    outcome, _, seconds, path, client = request
+    text = f"{outcome.text} duration={seconds:.4f}s"
+    return f"{text} path={path} client={client}" if path else text
+
+
+def as_text(requests: list[Request], time: float) -> str:
+    """What `format_line` would give, in a fraction of its time."""
+    when = timestamp(time)
+    return "".join([f"{when} {one[0].prefix} call={one[1]:016x}: {message(one)}\n" for one in requests])
+
+
+def as_json(requests: list[Request], time: float) -> str:
+    when, lines = timestamp(time), []
+    for outcome, number, seconds, path, client in requests:
+        more = path and f', "path": "{path}", "client": "{client}"'
+        lines.append(
+            f'{{"time": "{when}", "call_id": "{number:016x}", {outcome.json}, '
+            f'"duration_seconds": {seconds:.4f}{more}}}\n'
+        )
+    return "".join(lines)
