@@ -14,12 +14,21 @@ _NAME = re.compile(r"\w[\w.-]{0,127}")
 
 class App:
     """`lifespan` is an async context manager, or a function that makes one from the app or from
-    nothing. What it yields is `context().state`. `asgi` adds an ASGI app's routes to the same worker.
+    nothing. What it yields is `context().state`. `asgi` or `wsgi` adds that app's routes to the worker.
     """
 
-    def __init__(self, *, lifespan: Any = None, asgi: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        lifespan: Any = None,
+        asgi: Callable[..., Any] | None = None,
+        wsgi: Callable[..., Any] | None = None,
+    ) -> None:
+        if asgi is not None and wsgi is not None:
+            raise ValueError("an App takes `asgi` or `wsgi`, not both")
         self.lifespan = lifespan
         self.asgi = asgi
+        self.wsgi = wsgi
         self.handlers: dict[str, Handler] = {}
         self.pools: dict[str, Pool] = {}
 

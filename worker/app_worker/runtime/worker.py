@@ -81,10 +81,11 @@ class Worker(Host):
 
     def _manifest(self, schemas: bool) -> bytes:
         handlers = self.app.handlers.values()
+        web = self.app.asgi if self.app.wsgi is None else self.app.wsgi
         manifest = Manifest(
-            handlers=[handler.describe(schemas) for handler in handlers], asgi=self.app.asgi is not None
+            handlers=[handler.describe(schemas) for handler in handlers], asgi=web is not None
         )
-        manifest.routes.extend(frameworks.list_routes(self.app.asgi))
+        manifest.routes.extend(frameworks.list_routes(web))
         if all(handler.plain for handler in handlers):
             pools = {handler.pool for handler in handlers}
             manifest.plain_threads = sum(self.loop.pools.threads_of(pool).width for pool in pools)

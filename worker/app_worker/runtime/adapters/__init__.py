@@ -3,6 +3,7 @@
 from app_protos.link_pb2 import Frame
 from app_worker.runtime.adapters.asgi import HttpCall, WebSocketCall
 from app_worker.runtime.adapters.handlers import HandlerCall
+from app_worker.runtime.adapters.wsgi import WsgiCall
 from app_worker.runtime.calls import Host, LinkCall
 
 
@@ -10,6 +11,8 @@ def open_call(host: Host, frame: Frame, payload: bytes) -> LinkCall:
     """Choose the adapter for an OPEN frame. The front has checked the call against the manifest."""
     if frame.handler:
         return HandlerCall(host, frame, payload)
+    if host.app.wsgi is not None:
+        return WsgiCall(host, frame, payload)
     if frame.request.method:
         return HttpCall(host, frame, payload)
     return WebSocketCall(host, frame, payload)

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from app_protos import headers
 from app_protos import link_pb2 as wire
 from app_protos.link import FRAME_COST
 from app_protos.link_pb2 import Frame
+from app_worker.runtime.adapters.streaming import ReceivingCall
 from app_worker.runtime.calls import Host, LinkCall
 from app_worker.threads import hooks
 
@@ -24,12 +26,33 @@ class ClientDisconnected(OSError):
     """Raised by a WebSocket's `send` once the client has gone."""
 
 
-class _AsgiCall(LinkCall):
+class _PrefixedScope(dict[str, Any]):
+    """The scope of a request under `/APP/`. An app that sets a `root_path` of its own, as
+    `FastAPI(root_path=...)` does, could not strip our prefix from the path, so it is stripped then."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "root_path" and not (value and self["path"].startswith(f"{value}/")):
+            _strip_prefix(self)
+        dict.__setitem__(self, key, value)
+
+
+def _strip_prefix(scope: dict[str, Any]) -> None:
+    prefix = scope["root_path"]
+    path, raw_path = scope["path"].removeprefix(prefix), scope["raw_path"].removeprefix(prefix.encode())
+    scope.update(path=path, raw_path=raw_path, root_path="")
+
+
+def _django_has_own_prefix() -> bool:
+    """Django reads FORCE_SCRIPT_NAME in place of `root_path`."""
+    settings = getattr(sys.modules.get("django.conf"), "settings", None)
+    return settings is not None and settings.configured and bool(settings.FORCE_SCRIPT_NAME)
+
+
+class _AsgiCall(ReceivingCall):
     _disconnect: Message | None = None  # what `receive` gives once the inbox is empty
     _gone = False
     _responding = False
     _head: dict[str, Any] | None = None  # the response's start, held back to go with its first body
-    _invited = False
 
     def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
         LinkCall.__init__(self, host, frame, b"")
@@ -46,9 +69,13 @@ class _AsgiCall(LinkCall):
             "headers": headers.unpack(self.headers),
             "state": host.asgi_state.copy(),
         }
+        if request.root_path:
+            if _django_has_own_prefix():
+                _strip_prefix(self.scope)
+            else:
+                self.scope = _PrefixedScope(self.scope)
         # Each message with the credit that it took.
         self._inbox: deque[tuple[Message, int]] = deque()
-        self._owed = 0
 
     async def asgi_send(self, message: Message) -> None:
         raise NotImplementedError
@@ -57,17 +84,10 @@ class _AsgiCall(LinkCall):
         while not self._inbox:
             if self._disconnect:
                 return self._disconnect
-            if not self._invited:
-                # The front reads no more from the client until now, so a call that never started
-                # can go whole to another worker, and `100 Continue` waits for the app to ask.
-                self._invited = True
-                self.host.link.send(self.number, wire.CREDIT, size=self.window)
+            self.invite()
             await self.changed()
         message, cost = self._inbox.popleft()
-        self._owed += cost
-        if self._owed > self.window // 2:
-            self.host.link.send(self.number, wire.CREDIT, size=self._owed)
-            self._owed = 0
+        self.consumed(cost)
         return message
 
     async def _run_app(self) -> None:
@@ -131,7 +151,7 @@ class HttpCall(_AsgiCall):
         self.scope.update(
             type="http", asgi={"version": "3.0", "spec_version": "2.3"}, method=frame.request.method
         )
-        self._invited = not frame.more_body
+        self.invited = not frame.more_body
         if payload or not frame.more_body:
             self._inbox.append(({"type": "http.request", "body": payload, "more_body": frame.more_body}, 0))
 

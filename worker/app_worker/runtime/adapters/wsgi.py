@@ -1,0 +1,232 @@
+"""WSGI requests, each on a thread of the default pool. Where PEP 3333 leaves a choice, it is gunicorn's."""
+
+import contextlib
+import functools
+import io
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from urllib.parse import unquote
+from wsgiref.util import FileWrapper, is_hop_by_hop
+
+from app_protos import link_pb2 as wire
+from app_protos.link_pb2 import Frame
+from app_worker.errors import CallEndedError
+from app_worker.runtime.adapters.streaming import DuplexCall
+from app_worker.runtime.calls import Host
+from app_worker.threads.pool import DEFAULT
+
+_STATUS = re.compile(r"[2-5]\d\d( .*)?")
+_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_BAD_VALUE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_UNLIMITED = sys.maxsize
+
+
+class ClientGoneError(ConnectionResetError):
+    """Raised by `wsgi.input` and by `write`. Frameworks expect an OSError there."""
+
+
+class WsgiCall(DuplexCall):
+    _status = 0
+    _head = b""
+    _left = _UNLIMITED  # bytes that the response may still take
+    _head_sent = False
+    _complete = False
+    _gone = False
+
+    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
+        DuplexCall.__init__(self, host, frame, payload)
+        self.request = frame.request
+        self.input_ended = not frame.more_body
+
+    async def serve(self) -> None:
+        try:
+            await self.run_on_thread(self._run_app)
+        finally:
+            if self.streaming:
+                await self.flush()
+
+    def receive(self, frame: Frame, payload: bytes) -> None:
+        if frame.kind == wire.DISCONNECT:
+            self._gone = True
+            if self.streaming and (self._head_sent or not self.input_ended):
+                # A stream has no timeout left to free its thread, so it ends with its client.
+                self.answer()
+                self.cancel()
+        super().receive(frame, payload)
+
+    def _finish(self, body: bytes, head: dict[str, Any]) -> None:
+        """The response does not wait for `close`, which may be slow."""
+        self.answer(body, working=bool(self.offloads), **head)
+
+    # The rest runs on the request's thread.
+
+    def _run_app(self) -> None:
+        app = self.host.app.wsgi
+        assert app is not None
+        self.thread = threading.get_ident()
+        try:
+            chunks = app(self._make_environ(), self._start_response)
+            try:
+                self._send_all(chunks)
+            finally:
+                if hasattr(chunks, "close"):
+                    chunks.close()
+        except ClientGoneError:
+            if self._gone:
+                self.host.loop.call_soon_threadsafe(self.answer)
+
+    def _make_environ(self) -> dict[str, Any]:
+        request = self.request
+        path = uri = request.raw_path.decode("latin-1")
+        if "%" in path:
+            path = unquote(path, "latin-1")
+        query, root = request.query.decode("latin-1"), request.root_path
+        body, self.payload = self.payload, b""
+        environ = {
+            "wsgi.version": (1, 0),
+            "wsgi.url_scheme": "https" if request.scheme in ("https", "wss") else "http",
+            "wsgi.input": io.BytesIO(body) if self.input_ended else io.BufferedReader(_Upload(self, body)),
+            "wsgi.input_terminated": True,
+            "wsgi.errors": sys.stderr,
+            "wsgi.file_wrapper": FileWrapper,
+            "wsgi.multithread": self.host.loop.pools.threads_of(DEFAULT).width > 1,
+            "wsgi.multiprocess": True,  # even one worker runs beside the next during a restart
+            "wsgi.run_once": False,
+            "SERVER_SOFTWARE": "app-supervisor",
+            "SERVER_PROTOCOL": f"HTTP/{request.http_version}",
+            "SERVER_NAME": request.server_host,
+            "SERVER_PORT": str(request.server_port),
+            "REMOTE_ADDR": request.client_host,
+            "REMOTE_PORT": str(request.client_port),
+            "REQUEST_METHOD": request.method or "GET",  # a WebSocket's handshake has none
+            "RAW_URI": f"{uri}?{query}" if query else uri,
+            "SCRIPT_NAME": root,
+            "PATH_INFO": path[len(root) :],
+            "QUERY_STRING": query,
+        }
+        parts = iter(self.headers.decode("latin-1").split("\n"))
+        for name, value in zip(parts, parts, strict=False):
+            if key := _environ_key(name):
+                environ[key] = f"{environ[key]},{value}" if key in environ else value
+        return environ
+
+    def _start_response(
+        self, status: str, headers: Iterable[tuple[str, str]], exc_info: Any = None
+    ) -> Callable[[bytes], None]:
+        if exc_info and self._head_sent:
+            raise exc_info[1].with_traceback(exc_info[2])
+        if self._status and not exc_info:
+            raise RuntimeError("start_response was called twice, without exc_info")
+        code, length = _status_code(status), _UNLIMITED
+        parts: list[str] = []
+        for name, value in headers:
+            if not value.isprintable() and _BAD_VALUE.search(value):
+                raise ValueError(f"the value of the header {name!r} has a control character")
+            lowered = _response_name(name)
+            if lowered == "content-length":
+                if code == 204:
+                    continue
+                length = int(value)
+            if lowered:
+                parts += name, value.strip(" \t")
+        self._status, self._head = code, "\n".join(parts).encode("latin-1")
+        self._left = 0 if code in (204, 304) or self.request.method == "HEAD" else length
+        return self._write
+
+    def _send_all(self, chunks: Iterable[bytes]) -> None:
+        if type(chunks) is list and not self._head_sent:
+            chunks = [b"".join(chunks)]
+            self._left = min(self._left, len(chunks[0]))
+        for chunk in chunks:
+            if chunk:
+                if self._complete:  # it has more than its Content-Length, or a body where none may be
+                    return
+                self._write(chunk)
+        if not self._complete:
+            self._left = 0
+            self._write(b"")
+
+    def _write(self, chunk: bytes) -> None:
+        """A small response whose length is known crosses to the loop whole. All else is streamed."""
+        if not isinstance(chunk, bytes):
+            raise TypeError(f"a WSGI app's body must be bytes, not {type(chunk).__name__}")
+        if not self._status:
+            raise RuntimeError("the WSGI app did not call start_response before its body")
+        if self._complete:
+            return
+        chunk = chunk[: self._left]
+        self._left -= len(chunk)
+        head = {} if self._head_sent else {"status": self._status, "headers": self._head}
+        self._head_sent = True
+        piece = min(self.window // 2, self.host.max_message)
+        if self._left or len(chunk) > piece or not head:
+            self._stream(chunk, head, piece)
+            chunk, head = b"", {}
+        if not self._left:
+            self._complete = True
+            self.after_output(functools.partial(self._finish, chunk, head))
+
+    def _stream(self, chunk: bytes, head: dict[str, Any], piece: int) -> None:
+        with self.while_connected():
+            if head:
+                self.emit_from_thread(b"", **head)
+            for at in range(0, len(chunk), piece):
+                self.emit_from_thread(chunk[at : at + piece])
+
+    @contextlib.contextmanager
+    def while_connected(self) -> Iterator[None]:
+        self.streaming = True  # before the check, so that a disconnect is seen either here or in `receive`
+        try:
+            if self._gone:
+                raise CallEndedError
+            yield
+        except CallEndedError:
+            raise ClientGoneError("the client has gone, or the request has timed out") from None
+
+
+class _Upload(io.RawIOBase):
+    """A request body that is still coming. One that is cut short raises, and never just ends."""
+
+    def __init__(self, call: WsgiCall, start: bytes) -> None:
+        self._call = call
+        self._rest = memoryview(start)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        call = self._call
+        while not self._rest and not call.input_ended:
+            with call.while_connected():
+                self._rest = memoryview(b"".join(call.run_on_loop(call.take_input())))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+
+@functools.lru_cache(512)
+def _environ_key(name: str) -> str:
+    """Empty for a name with an underscore, which could pass for a header that a proxy has vouched for."""
+    if "_" in name:
+        return ""
+    key = name.upper().replace("-", "_")
+    return key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{key}"
+
+
+@functools.lru_cache(512)
+def _response_name(name: str) -> str:
+    """In lower case, or empty for a header that is the door's to send."""
+    if not _TOKEN.fullmatch(name):
+        raise ValueError(f"{name!r} is not a valid header name")
+    lowered = name.lower()
+    return "" if is_hop_by_hop(name) or lowered == "date" else lowered
+
+
+@functools.lru_cache(128)
+def _status_code(status: str) -> int:
+    if not _STATUS.fullmatch(status):
+        raise ValueError(f"{status!r} is not a status from 200 to 599, such as '200 OK'")
+    return int(status[:3])
