@@ -44,6 +44,8 @@ _RETRYABLE = {"overloaded", "app_unavailable", "resource_exhausted"}
 class CallError(Exception):
     """A call's failure, as its caller sees it. `code` is the name of a gRPC status."""
 
+    details = b""  # the same failure in the form that its door sends, if the worker made one
+
     def __init__(
         self, reason: str, message: str, *, code: str = "", retryable: bool | None = None, call_id: str = ""
     ) -> None:
@@ -72,7 +74,13 @@ class CallError(Exception):
 
     def as_failure(self) -> Failure:
         message = printable(shorten(self.message, 256 * 1024))
-        return Failure(reason=self.reason, message=message, code=self.code, retryable=self.retryable)
+        return Failure(
+            reason=self.reason,
+            message=message,
+            code=self.code,
+            retryable=self.retryable,
+            details=self.details,
+        )
 
 
 def format_call_id(number: int) -> str:

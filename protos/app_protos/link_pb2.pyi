@@ -61,7 +61,7 @@ class Batch(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("call", "kind", "payload", "handler", "slot", "deadline", "until_first", "request", "size", "headers", "status", "more_body", "text", "subprotocol", "failure", "lingers", "working")
+    __slots__ = ("call", "kind", "payload", "handler", "slot", "deadline", "until_first", "request", "activity", "size", "headers", "status", "more_body", "text", "subprotocol", "failure", "lingers", "working")
     CALL_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +70,7 @@ class Frame(_message.Message):
     DEADLINE_FIELD_NUMBER: _ClassVar[int]
     UNTIL_FIRST_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     HEADERS_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +88,7 @@ class Frame(_message.Message):
     deadline: float
     until_first: bool
     request: Request
+    activity: bool
     size: int
     headers: bytes
     status: int
@@ -96,7 +98,7 @@ class Frame(_message.Message):
     failure: Failure
     lingers: bool
     working: bool
-    def __init__(self, call: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., payload: _Optional[bytes] = ..., handler: _Optional[str] = ..., slot: _Optional[int] = ..., deadline: _Optional[float] = ..., until_first: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., size: _Optional[int] = ..., headers: _Optional[bytes] = ..., status: _Optional[int] = ..., more_body: bool = ..., text: bool = ..., subprotocol: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., lingers: bool = ..., working: bool = ...) -> None: ...
+    def __init__(self, call: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., payload: _Optional[bytes] = ..., handler: _Optional[str] = ..., slot: _Optional[int] = ..., deadline: _Optional[float] = ..., until_first: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., activity: bool = ..., size: _Optional[int] = ..., headers: _Optional[bytes] = ..., status: _Optional[int] = ..., more_body: bool = ..., text: bool = ..., subprotocol: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., lingers: bool = ..., working: bool = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("method", "scheme", "http_version", "root_path", "raw_path", "query", "client_host", "client_port", "server_host", "server_port", "subprotocols", "route")
@@ -127,16 +129,18 @@ class Request(_message.Message):
     def __init__(self, method: _Optional[str] = ..., scheme: _Optional[str] = ..., http_version: _Optional[str] = ..., root_path: _Optional[str] = ..., raw_path: _Optional[bytes] = ..., query: _Optional[bytes] = ..., client_host: _Optional[str] = ..., client_port: _Optional[int] = ..., server_host: _Optional[str] = ..., server_port: _Optional[int] = ..., subprotocols: _Optional[_Iterable[str]] = ..., route: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("reason", "message", "code", "retryable")
+    __slots__ = ("reason", "message", "code", "retryable", "details")
     REASON_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
     RETRYABLE_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
     reason: str
     message: str
     code: str
     retryable: bool
-    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., code: _Optional[str] = ..., retryable: bool = ...) -> None: ...
+    details: bytes
+    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., code: _Optional[str] = ..., retryable: bool = ..., details: _Optional[bytes] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("name", "app", "factory", "directory", "env", "threads", "pools", "max_offloads", "max_message", "hang_timeout", "import_only")

@@ -1,0 +1,68 @@
+"""How an activity's info and heartbeats cross the link.
+
+They go as JSON, by field name, since the front and a worker may have different releases of Temporal's SDK.
+"""
+
+import base64
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+# The target that takes every activity type for which an app has no other.
+DYNAMIC = "(dynamic)"
+
+_ENCODED = "temporal_payloads"
+
+
+def dump_info(info: Any) -> str:
+    fields = _fields(info)
+    del fields["task_token"], fields["heartbeat_details"]
+    return json.dumps(fields, default=_tag)
+
+
+def load_info(text: str, classes: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of an `activity.Info`. A value whose class is not among `classes` becomes None."""
+
+    def untag(value: dict[str, Any]) -> Any:
+        if "$time" in value:
+            return datetime.fromisoformat(value["$time"])
+        if "$seconds" in value:
+            return timedelta(seconds=value["$seconds"])
+        if "$class" in value:
+            kind = classes.get(value["$class"])
+            return kind and kind(**known_fields(kind, value))
+        return value
+
+    fields: dict[str, Any] = json.loads(text, object_hook=untag)
+    return fields
+
+
+def known_fields(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that the dataclass `kind` has a field for."""
+    return {field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in values}
+
+
+def dump_heartbeat(payloads: Iterable[bytes]) -> bytes:
+    """A call's progress, for details that the app's own data converter has encoded."""
+    return json.dumps({_ENCODED: [base64.b64encode(payload).decode() for payload in payloads]}).encode()
+
+
+def load_heartbeat(progress: Any) -> list[bytes] | None:
+    """The payloads in parsed progress, or None if it came from `context().heartbeat()`."""
+    if isinstance(progress, dict) and _ENCODED in progress:
+        return [base64.b64decode(payload) for payload in progress[_ENCODED]]
+    return None
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {name: field for name, field in vars(value).items() if not name.startswith("_")}
+
+
+def _tag(value: Any) -> dict[str, Any]:
+    if isinstance(value, datetime):
+        return {"$time": value.isoformat()}
+    if isinstance(value, timedelta):
+        return {"$seconds": value.total_seconds()}
+    return {"$class": type(value).__name__, **(_fields(value) if dataclasses.is_dataclass(value) else {})}
