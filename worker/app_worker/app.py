@@ -1,7 +1,7 @@
 """An app: its handlers, its pools and its lifespan."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
 from app_worker.handler import Handler
@@ -15,6 +15,9 @@ _NAME = re.compile(r"\w[\w.-]{0,127}")
 class App:
     """`lifespan` is an async context manager, or a function that makes one from the app or from
     nothing. What it yields is `context().state`. `asgi` or `wsgi` adds that app's routes to the worker.
+
+    `activities` are Temporal's, with the `data_converter` and `activity_interceptors` that its own worker
+    would be given. A lifespan may add to `app.activities`, and may set `app.temporal_client`.
     """
 
     def __init__(
@@ -23,12 +26,19 @@ class App:
         lifespan: Any = None,
         asgi: Callable[..., Any] | None = None,
         wsgi: Callable[..., Any] | None = None,
+        activities: Iterable[Callable[..., Any]] = (),
+        data_converter: Any = None,
+        activity_interceptors: Iterable[Any] = (),
     ) -> None:
         if asgi is not None and wsgi is not None:
             raise ValueError("an App takes `asgi` or `wsgi`, not both")
         self.lifespan = lifespan
         self.asgi = asgi
         self.wsgi = wsgi
+        self.activities = list(activities)
+        self.data_converter = data_converter
+        self.activity_interceptors = list(activity_interceptors)
+        self.temporal_client: Any = None
         self.handlers: dict[str, Handler] = {}
         self.pools: dict[str, Pool] = {}
 
