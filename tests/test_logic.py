@@ -15,8 +15,8 @@ from app_supervisor.keeping import states
 from app_supervisor.keeping.states import Event, State
 from app_supervisor.keeping.verdicts import Clock, Facts, judge
 from app_supervisor.processes.memory import cgroup_limit
-from app_supervisor.reporting.figures import Figures
-from app_supervisor.routing.call import Call
+from app_supervisor.routing.call import Call, Kind
+from app_supervisor.routing.figures import Figures
 from app_supervisor.routing.route import Route
 from harness import ROOT
 
@@ -177,11 +177,11 @@ def test_the_cgroups_limit(tmp_path, files, limit):
 
 
 def test_refusals_come_at_once_until_they_are_a_flood():
-    route = Route("one", AppSettings.model_validate({"app": "a:b"}, context="."), lambda: None, None)
-    route.closed = "is stopped"
+    route = Route("one", AppSettings.model_validate({"app": "a:b"}, context="."))
+    route.admission.closed = "is stopped"
 
     def pauses(count, now):
-        calls = [Call("handler", b"", b"") for _ in range(count)]
+        calls = [Call(Kind.UNARY, "handler", b"", b"") for _ in range(count)]
         for call in calls:
             call.arrived = now
             route.submit(call)

@@ -45,14 +45,21 @@ class Slate:
         return due
 
     def bar(self) -> None:
-        """The one thing that the front writes. A worker that wakes just before its kill starts nothing."""
+        """The one thing that the front writes: the worker may start no more calls."""
         self._memory[_BARRED] = 1
+
+    def unbar(self) -> None:
+        self._memory[_BARRED] = 0
 
     def mark_started(self, slot: int, call: int) -> bool:
         """False if the call must not start."""
         if self._memory[_BARRED]:
             return False
         _NOTE.pack_into(self._memory, _ANSWER + slot * _SLOT, call, 0)
+        # The front may have barred us, found no mark and sent the call elsewhere, all since the first look.
+        if self._memory[_BARRED]:
+            _NOTE.pack_into(self._memory, _ANSWER + slot * _SLOT, 0, 0)
+            return False
         return True
 
     def keep_answer(self, slot: int, call: int, frame: bytes) -> None:

@@ -13,7 +13,8 @@ from app_protos.admin_pb2 import AppStatus, ListAppsResponse, ReloadResponse
 from app_protos.gateway_pb2 import Encoding
 from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.reporting.plain import plain
-from app_supervisor.reporting.text import duration, escape, format_evidence, format_pool, size
+from app_supervisor.reporting.text import escape, format_evidence, format_pool
+from app_supervisor.units import duration, size
 
 _COLUMNS = (
     "APP",

@@ -11,7 +11,7 @@ from app_protos import headers
 from app_protos.errors import CallError
 from app_protos.link_pb2 import Request
 from app_supervisor.doors.http_server import Connection, Receive, Scope, Send, respond, send_whole
-from app_supervisor.routing.call import Call
+from app_supervisor.routing.call import Call, Kind, Owner
 from app_supervisor.routing.route import Route
 
 log = logging.getLogger("app_supervisor")
@@ -50,7 +50,7 @@ class Relay:
             return
         if b"x-forwarded-for" in given or b"x-forwarded-proto" in given:
             await self._believe_proxy(scope, receive, send)
-        call = Call("", b"", headers.pack(scope["headers"]))
+        call = Call(Kind.HTTP if is_http else Kind.WEBSOCKET, "", b"", headers.pack(scope["headers"]))
         request = call.request = Request()
         request.scheme = scope["scheme"]
         request.http_version = scope["http_version"]
@@ -108,7 +108,7 @@ async def _upload(call: Call, receive: Receive) -> None:
         call.upload(message["body"], more_body=more)
 
 
-def _too_large(route: Route) -> CallError:
+def _too_large(route: Owner) -> CallError:
     return CallError("too_large", f"the body is larger than max_body, {route.settings.max_body} bytes")
 
 

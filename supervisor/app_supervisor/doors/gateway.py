@@ -28,7 +28,7 @@ class Gateway:
 
     async def Call(self, request: CallRequest, context: Any) -> CallResponse:
         try:
-            call = self._submit(request, context, takes_stream=False)
+            call = self._submit(request, context, calls.Kind.UNARY)
             try:
                 await call.begun()
             finally:
@@ -41,7 +41,7 @@ class Gateway:
 
     async def Stream(self, request: CallRequest, context: Any) -> AsyncIterator[CallResponse]:
         try:
-            call = self._submit(request, context, takes_stream=True)
+            call = self._submit(request, context, calls.Kind.STREAM)
             # grpcio may leave a generator unclosed when its client goes.
             context.add_done_callback(lambda _: call.close())
             await call.begun()
@@ -55,7 +55,7 @@ class Gateway:
         except CallError as error:
             set_status(context, error.with_traceback(None))
 
-    def _submit(self, request: CallRequest, context: Any, takes_stream: bool) -> calls.Call:
+    def _submit(self, request: CallRequest, context: Any, kind: calls.Kind) -> calls.Call:
         metadata = context.invocation_metadata() or ()
         if self._access is None or self._access.door_tokens:
             if self._access:
@@ -68,8 +68,7 @@ class Gateway:
             timeout = max(1e-9, timeout - min(0.02, timeout / 20))
         if b"call-timeout" in packed and (given := dict(metadata).get("call-timeout")):
             timeout = min(calls.parse_timeout(given), timeout or _NO_DEADLINE)
-        call = calls.Call(request.handler, request.payload, packed, request.key, timeout)
-        call.takes_stream = takes_stream
+        call = calls.Call(kind, request.handler, request.payload, packed, request.key, timeout)
         self._router.submit(request.app, call)
         return call
 

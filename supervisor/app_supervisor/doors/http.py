@@ -11,8 +11,9 @@ from app_supervisor.doors.access import Access, host_name
 from app_supervisor.doors.asgi import Relay
 from app_supervisor.doors.http_server import JSON, Connection, Receive, Scope, Send, refuse, respond
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.routing.call import Call, parse_timeout
-from app_supervisor.routing.route import HEADERS_LIMIT, Route
+from app_supervisor.routing.admission import HEADERS_LIMIT
+from app_supervisor.routing.call import Call, Kind, parse_timeout
+from app_supervisor.routing.route import Route
 from app_supervisor.routing.router import unknown_app
 
 _CONTENT_TYPES = {
@@ -54,9 +55,9 @@ class HttpDoor:
                 raise unknown_app(app)
             await respond(send, 200, JSON, await openapi.document(list(self._apps.keepers.values())))
             return
-        waited_since = await _learn_handlers(route, scope, given) if route.targets is None else 0
-        targets, is_post = route.targets or {}, scope.get("method") == "POST"
-        if "" in targets and not (is_post and rest and rest in targets):
+        waited_since = await _learn_handlers(route, scope, given) if route.catalog is None else 0
+        targets, is_post = route.catalog.handlers if route.catalog else {}, scope.get("method") == "POST"
+        if route.catalog and route.catalog.has_web_app and not (is_post and rest in targets):
             await self._relay(route, scope, receive, send, given, app, bool(slash))
             return
         if not checked:
@@ -83,9 +84,12 @@ def _hide_authorization(scope: Scope) -> None:
 async def _learn_handlers(route: Route, scope: Scope, given: dict[bytes, bytes]) -> float:
     """Nobody knows whether a path is a handler's until the app has started. Returns when the wait began."""
     probe = Call(
-        "", b"", b"", timeout=parse_timeout(given[b"call-timeout"]) if b"call-timeout" in given else 0
+        Kind.PROBE,
+        "",
+        b"",
+        b"",
+        timeout=parse_timeout(given[b"call-timeout"]) if b"call-timeout" in given else 0,
     )
-    probe.probe = True
     route.submit(probe)
     try:
         await probe.begun()
@@ -103,13 +107,13 @@ async def _call_handler(
     given: dict[bytes, bytes],
     since: float,
 ) -> None:
-    call = Call(handler, b"", headers.pack(scope["headers"]))
+    call = Call(Kind.STREAM, handler, b"", headers.pack(scope["headers"]))
     if b"call-timeout" in given:
         call.timeout = parse_timeout(given[b"call-timeout"])
     if b"call-key" in given:
         call.key = given[b"call-key"].decode(errors="backslashreplace")
     length = int(given.get(b"content-length", 0))
-    if length > HEADERS_LIMIT and (error := route.check_size(length)):  # before any of it is read
+    if length > HEADERS_LIMIT and (error := route.admission.check_size(length)):  # before any of it is read
         route.refuse(call, error)
     elif (message := await receive())["type"] == "http.disconnect":
         return
@@ -136,22 +140,22 @@ async def _read_rest(route: Route, call: Call, receive: Receive) -> bool:
     """The body is on the app's account as it comes in. False if the call has been refused."""
     pieces, size = [call.payload], len(call.payload)
     error, more = None, True
-    route.buffered += size
+    route.buffer.hold(call, size)
     try:
         while more and not error:
             async with asyncio.timeout(route.settings.timeout):
                 message = await receive()
             if message["type"] == "http.disconnect":
                 error = CallError("cancelled", "the client left as it sent its request")
-            elif not (error := route.check_size(size + len(message["body"]), held=size)):
+            elif not (error := route.admission.check_size(size + len(message["body"]), held=size)):
                 pieces.append(message["body"])
                 more = message["more_body"]
                 size += len(pieces[-1])
-                route.buffered += len(pieces[-1])
+                route.buffer.hold(call, len(pieces[-1]))
     except TimeoutError:
         error = CallError("deadline_exceeded", "the app's default timeout passed with the body unfinished")
     finally:
-        route.buffered -= size
+        route.buffer.release(call, size)
     if error:
         route.refuse(call, error)
     else:

@@ -16,7 +16,7 @@ from app_protos.headers import Headers
 from app_supervisor.config.values import split_address
 from app_supervisor.doors.access import with_port
 from app_supervisor.folders import InUseError
-from app_supervisor.routing.route import HEADERS_LIMIT
+from app_supervisor.routing.admission import HEADERS_LIMIT
 
 Scope = Any
 Receive = Callable[[], Awaitable[Any]]

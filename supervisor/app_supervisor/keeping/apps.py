@@ -48,7 +48,7 @@ class Apps:
             outcomes[name] = self._add(name, wanted[name])
         for name in plan.changed:
             keeper = self.keepers[name]
-            if keeper.state is State.IDLE or keeper.route.closed:
+            if keeper.state is State.IDLE or keeper.closed:
                 keeper.settings = keeper.route.settings = wanted[name]
             else:
                 outcomes[name] = keeper.restart("config", wanted[name])
@@ -69,7 +69,7 @@ class Apps:
     def _add(self, name: str, settings: AppSettings) -> Outcome:
         keeper = self.leaving.pop(name, None) or Keeper(name, settings, self.around, self._changed)
         self.keepers[name], self.router.routes[name] = keeper, keeper.route
-        if keeper.route.closed:
+        if keeper.closed:
             return keeper.restart("config", settings)
         return keeper.start(lazily=bool(settings.idle_timeout) and not settings.required)
 

@@ -12,17 +12,17 @@ from app_protos import link_pb2 as wire
 from app_protos.link_pb2 import Snapshot
 from app_protos.report_pb2 import CallInFlight, Incident
 from app_supervisor.config.settings import AppSettings
+from app_supervisor.keeping import evidence
 from app_supervisor.keeping.verdicts import Clock, Facts, Verdict
 from app_supervisor.processes.worker import Worker, describe_exit
-from app_supervisor.reporting import evidence
-from app_supervisor.reporting.figures import ASGI
 from app_supervisor.reporting.incidents import Incidents
 from app_supervisor.reporting.logs import Logs
-from app_supervisor.reporting.text import format_line, timestamp
+from app_supervisor.reporting.text import format_line
 from app_supervisor.routing.call import Call
 from app_supervisor.routing.lane import Lane
 from app_supervisor.routing.route import Route
 from app_supervisor.tasks import spawn
+from app_supervisor.units import timestamp
 
 _GATHER_SECONDS = 0.2  # before a kill, which waits for it
 _INSPECT_SECONDS = 1  # of a worker that goes on
@@ -43,7 +43,7 @@ class Generation:
     ) -> None:
         self.worker = worker
         self.settings = settings
-        self.lane = Lane(route, worker.link, worker.slate, worker.manifest, settings)
+        self.lane = Lane(worker.pid, worker.link, worker.slate, route.catalog_for(worker.manifest, settings))
         self.started_at = monotonic()
         self.verdict: Verdict | None = None
         self.summary = ""  # of its incident
@@ -69,12 +69,12 @@ class Generation:
         facts.over_memory = clock.since(self._over_memory_at)
         facts.using_cpu = self._is_using_cpu(clock.now, facts.silent)
         if facts.silent >= self.settings.hang_timeout or self._over_memory_at:
-            facts.has_wanted_call = any(_is_wanted(call) and self.lane.has_started(call) for call in calls)
+            facts.has_wanted_call = any(call.is_wanted and self.lane.has_started(call) for call in calls)
         facts.wedged = clock.since(report.wedged_since)
-        stuck = [call.stuck_since for call in calls if call.stuck_since]
+        stuck = [call.stranded_at for call in calls if call.stranded_at]
         facts.oldest_strand = clock.since(min(filter(None, [report.oldest_strand, *stuck]), default=0))
         for holder in self._route.keys.holders_in_the_way():
-            if holder.lane is self.lane and holder.stuck_since:
+            if holder.lane is self.lane and holder.stranded_at:
                 holder.blocking_since = holder.blocking_since or clock.now
                 facts.key_blocked = max(facts.key_blocked, clock.since(holder.blocking_since))
         return facts
@@ -97,10 +97,10 @@ class Generation:
             state = "abandoned" if call.error else "answered"
         else:
             state = "running" if self.lane.has_started(call) else "sent"
-        labels = headers.unpack(self.worker.slate.labels(call.slot, call.number))
+        labels = headers.unpack(self.lane.labels(call))
         return CallInFlight(
             call_id=call.call_id,
-            handler=call.handler or ASGI,
+            handler=call.name,
             age_seconds=monotonic() - call.arrived,
             state=state,
             labels={name.decode(errors="replace"): value.decode(errors="replace") for name, value in labels},
@@ -167,8 +167,7 @@ class Generation:
     def bar(self) -> None:
         """From now on it starts no call, and hands back those that wait."""
         if not self.worker.exited.done():
-            self.worker.slate.bar()
-            self.worker.link.send(0, wire.DRAIN)
+            self.lane.retire()
 
     def kill(self, verdict: Verdict | None = None) -> None:
         """With a verdict, the evidence is taken first."""
@@ -199,7 +198,7 @@ class Generation:
         """A call that waits behind strands is better off run again, if it may be."""
         blocked = set(self.worker.report.blocked_calls) if self.verdict else ()
         return any(
-            _is_wanted(call)
+            call.is_wanted
             and (patient or (call.deadline and not call.done))
             and not (call.number in blocked and call.may_run_again)
             for call in self.lane.calls.values()
@@ -207,9 +206,9 @@ class Generation:
 
     async def _stop(self) -> None:
         self.ending = True
-        self.worker.link.send(0, wire.STOP)
         began = monotonic()
         grace = min(self.settings.drain_timeout, _SICK_STOP_SECONDS if self.verdict else math.inf)
+        self.worker.link.send(0, wire.STOP, deadline=min(began + grace, self.cutoff))
         while not self.worker.exited.done():
             if monotonic() > max(began + _LEAST_STOP_SECONDS, min(began + grace, self.cutoff)):
                 self.worker.kill()
@@ -234,7 +233,3 @@ class Generation:
         elif self._reporting:
             await asyncio.wait([self._reporting])
         self.worker.slate.close()
-
-
-def _is_wanted(call: Call) -> bool:
-    return not call.done or call.working

@@ -61,7 +61,9 @@ class Keeper:
         self.name = name
         self.settings = settings  # for the next worker
         self.state = State.STOPPED
-        self.route = Route(name, settings, lambda: self._fire(Event.DEMAND), around.spans)
+        self.route = Route(
+            name, settings, lambda: self._fire(Event.DEMAND), [around.spans] if around.spans else []
+        )
         self.serving: Generation | None = None
         self.draining: list[Generation] = []  # oldest first, and until each is gone
         self.has_been_ready = False
@@ -80,10 +82,11 @@ class Keeper:
         self._as_of: float | None = None
         self._cause: Restart | None = None  # of the next switch
         self._force = False
+        self.closed = ""
 
     @property
     def is_up(self) -> bool:
-        return self.state in (State.READY, State.RESTARTING, State.IDLE) and not self.route.closed
+        return self.state in (State.READY, State.RESTARTING, State.IDLE) and not self.closed
 
     @property
     def generations(self) -> list[Generation]:
@@ -93,7 +96,7 @@ class Keeper:
 
     def start(self, lazily: bool = False) -> Outcome:
         outcome: Outcome = asyncio.get_running_loop().create_future()
-        self.route.closed = ""
+        self.closed = ""
         self._fire(Event.REST if lazily and self.state is State.STOPPED else Event.START)
         if self.serving or self.state is State.IDLE:
             outcome.set_result("")
@@ -105,7 +108,7 @@ class Keeper:
         outcome: Outcome = asyncio.get_running_loop().create_future()
         self._asking.append(outcome)
         self.settings, self._asked_for, self._force = settings, reason, force or self._force
-        self.route.closed = ""
+        self.closed = ""
         if force:
             for generation in self.draining:
                 generation.kill()
@@ -116,15 +119,15 @@ class Keeper:
 
     def stop(self, why: str = "is stopped", force: bool = False, bounded: bool = False) -> asyncio.Task[None]:
         """Calls already admitted are served first. If `bounded`, it all takes at most drain_timeout."""
-        self.route.closed = why
+        self.closed = self.route.admission.closed = why
         self._changed()
         return spawn(self._stop(force, bounded))
 
     async def _stop(self, force: bool, bounded: bool) -> None:
         cutoff = monotonic() + self.route.settings.drain_timeout
-        while not force and self.route.closed and monotonic() < cutoff and self._has_unstarted_calls():
+        while not force and self.closed and monotonic() < cutoff and self._has_unstarted_calls():
             await asyncio.sleep(0.01)
-        if not self.route.closed:  # it has been started again
+        if not self.closed:  # it has been started again
             return
         self._fire(Event.STOP)
         for generation in self.draining:
@@ -148,7 +151,7 @@ class Keeper:
                 self.condemn(generation, verdict)
         idle_timeout = self.settings.idle_timeout
         if idle_timeout and self.state is State.READY and self.serving:
-            if self.route.calls or any(call.working for call in self.serving.lane.calls.values()):
+            if self.route.calls or any(call.is_wanted for call in self.serving.lane.calls.values()):
                 self.route.last_active = clock.now
             elif clock.now - max(self.route.last_active, self.serving.started_at) > idle_timeout:
                 self._log.info("idle for %g s; stopping until the next call", idle_timeout)
@@ -166,7 +169,7 @@ class Keeper:
                 generation.report(verdict)
             if generation is self.serving:
                 self._blame(generation)
-                self.route.hold_until = monotonic() + min(2, generation.settings.hang_timeout)
+                self.route.dispatcher.hold_until = monotonic() + min(2, generation.settings.hang_timeout)
                 self._fire(Event.SICK)
 
     def _lose(self, generation: Generation) -> None:
@@ -205,8 +208,11 @@ class Keeper:
             self._answering += self._asking
             self._asking, self._cause, self._force = [], None, False
             self._answer("the app was stopped before its worker had started")
-        self.route.settings = self.serving.settings if self.serving else self.settings
-        self.route.serve(self.serving.lane if self.serving else None, _REFUSALS.get(state, ""))
+        refusal = _REFUSALS.get(state, "")
+        settings, lanes = (
+            (self.serving.settings, [self.serving.lane]) if self.serving else (self.settings, [])
+        )
+        self.route.serve(settings, lanes, self.closed or refusal, bool(refusal))
         self._changed()
 
     def _abort_attempt(self) -> None:
@@ -250,7 +256,7 @@ class Keeper:
         except Exception:  # a fault of ours must not leave the app starting for ever
             error = f"the front failed:\n{traceback.format_exc()}"
         self._attempt = None
-        self.route.hold_until = 0
+        self.route.dispatcher.hold_until = 0
         if error:
             self._failed(error)
         else:

@@ -9,9 +9,9 @@ from time import monotonic
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.verdicts import Clock, Verdict
-from app_supervisor.reporting.figures import SAMPLE_SECONDS
 from app_supervisor.reporting.status import stranded
-from app_supervisor.reporting.text import size
+from app_supervisor.routing.figures import SAMPLE_SECONDS
+from app_supervisor.units import size
 
 log = logging.getLogger("app_supervisor")
 

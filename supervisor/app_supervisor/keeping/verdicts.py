@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.reporting.text import duration, size
+from app_supervisor.units import duration, size
 
 _PATIENCE = 6  # times hang_timeout, for a silent worker that may be making progress
 # A worker just past max_memory may finish its calls, but not for long, and not if it goes on growing.

@@ -58,6 +58,6 @@ async def _restart_if_affected(keeper: Keeper, changed: set[str]) -> None:
     affected = changed & {os.path.realpath(path) for path in files if os.path.basename(path) in names}
     if answer is None or keeper.start_error:
         affected |= {path for path in changed if path.startswith(folder)}
-    if affected and not keeper.route.closed and keeper.state is not State.IDLE:
+    if affected and not keeper.closed and keeper.state is not State.IDLE:
         log.info("%s changed; restarting", min(affected), extra={"app": keeper.name})
         keeper.restart("config", keeper.settings)

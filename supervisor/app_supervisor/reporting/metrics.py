@@ -9,8 +9,8 @@ from prometheus_client.registry import Collector
 
 from app_protos.admin_pb2 import AppStatus
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.reporting.figures import BUCKETS
 from app_supervisor.reporting.status import status
+from app_supervisor.routing.figures import BUCKETS
 from app_supervisor.tasks import give_way
 
 # A sample's suffix, its labels apart from `app`, and its value.

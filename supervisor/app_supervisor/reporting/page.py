@@ -10,10 +10,10 @@ from string import Template
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.states import State
-from app_supervisor.reporting.figures import SAMPLE_SECONDS
 from app_supervisor.reporting.status import status
-from app_supervisor.reporting.text import duration, size
+from app_supervisor.routing.figures import SAMPLE_SECONDS
 from app_supervisor.tasks import give_way
+from app_supervisor.units import duration, size
 
 _WIDTH, _HEIGHT = 120, 26
 

@@ -4,7 +4,8 @@ import json
 import string
 from urllib.parse import quote_from_bytes
 
-from app_supervisor.reporting.text import escape, timestamp
+from app_supervisor.reporting.text import escape
+from app_supervisor.units import timestamp
 
 # What can stand unquoted both in a line of text and in a JSON string.
 _PLAIN = (string.ascii_letters + string.digits + "!$%&'()*+,-./:;=@[]^_{|}~").encode()

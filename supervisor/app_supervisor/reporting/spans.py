@@ -13,7 +13,7 @@ class Spans:
         self._tracer = self._provider.get_tracer("app_supervisor")
         self._propagator = TraceContextTextMapPropagator()
 
-    def start(self, call: Call, app: str) -> None:
+    def started(self, call: Call, app: str) -> None:
         parent = self._propagator.extract(headers.unpack_metadata(call.headers))
         attributes = {"supervisor.app": app, "supervisor.call_id": call.call_id}
         call.span = self._tracer.start_span(app, parent, trace.SpanKind.SERVER, attributes)
@@ -24,9 +24,11 @@ class Spans:
         ]
         call.headers = headers.pack(others + [(name.encode(), value.encode()) for name, value in own.items()])
 
-    def end(self, call: Call, code: str) -> None:
+    def ended(self, call: Call, app: str, code: str) -> None:
+        if call.span is None:
+            return
         if call.target and call.handler:  # only now is the name known to be no caller's invention
-            call.span.update_name(f"{call.route.name}/{call.handler}")
+            call.span.update_name(f"{app}/{call.handler}")
         if code != "ok":
             call.span.set_status(trace.StatusCode.ERROR, code)
         call.span.end()

@@ -6,7 +6,7 @@ from time import monotonic
 from app_protos.admin_pb2 import AppStatus, Restart
 from app_protos.report_pb2 import PoolFigures
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.reporting.text import timestamp
+from app_supervisor.units import timestamp
 
 
 def stranded(keeper: Keeper) -> int:
@@ -43,7 +43,7 @@ def status(keeper: Keeper) -> AppStatus:
         latency_p99_seconds=recent.latency(0.99),
         pools=pools(keeper),
         stranded=stranded(keeper),
-        buffered_bytes=route.buffered,
+        buffered_bytes=route.buffer.used,
         draining_pids=[generation.worker.pid for generation in keeper.draining],
         start_error=keeper.start_error,
     )

@@ -1,10 +1,10 @@
 """Log lines and incidents as people read them, the same in the log and on the command line."""
 
 import re
-import time
 from typing import Any
 
 from app_protos.report_pb2 import Incident, PoolFigures
+from app_supervisor.units import duration, timestamp
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _RUNTIME = re.compile(r"/app_(worker|protos)/|/(threading|asyncio/\w+|concurrent/futures/thread)\.py$")
@@ -13,23 +13,6 @@ _RUNTIME = re.compile(r"/app_(worker|protos)/|/(threading|asyncio/\w+|concurrent
 def escape(text: str) -> str:
     """So that an app's text can't move the cursor, or start a line of its own."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def timestamp(seconds: float) -> str:
-    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{int(seconds % 1 * 1000):03d}Z"
-
-
-def size(count: float) -> str:
-    return f"{count / (1 << 30):.1f} GiB" if count >= 1 << 30 else f"{count / (1 << 20):.0f} MiB"
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f} {unit}"
-    if seconds >= 1:
-        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
-    return f"{seconds * 1000:.0f} ms" if seconds >= 0.01 else f"{seconds * 1000:.1f} ms"
 
 
 def format_line(line: Any) -> str:

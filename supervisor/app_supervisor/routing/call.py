@@ -5,16 +5,16 @@ import contextlib
 import itertools
 import secrets
 from collections.abc import Callable
+from enum import Enum, auto
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from app_protos import link_pb2 as wire
 from app_protos.errors import CallError, format_call_id
-from app_protos.link import FRAME_COST
-
-if TYPE_CHECKING:
-    from app_supervisor.routing.lane import Lane, Target
-    from app_supervisor.routing.route import Route
+from app_protos.link import FRAME_COST, Link
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.routing.buffer import Buffer, Holder
+from app_supervisor.routing.target import Target
 
 # Far above the numbers that a worker's own questions use, and unlike any other run's.
 _numbers = itertools.count(1 << 62 | secrets.randbits(30) << 32)
@@ -27,37 +27,92 @@ def parse_timeout(header: str | bytes) -> float:
     raise CallError("invalid_request", "Call-Timeout must be a positive number of seconds, such as 2.5")
 
 
+class Kind(Enum):
+    UNARY = auto()  # to a handler, from a caller that takes one reply
+    STREAM = auto()  # to a handler, from a caller that takes one reply or a stream
+    HTTP = auto()  # to a hosted web app; it has a `request`, and no handler
+    WEBSOCKET = auto()  # likewise
+    PROBE = auto()  # only waits until the app's handlers are known
+
+
+class Phase(Enum):
+    NEW = auto()
+    AWAITING_KEY = auto()
+    AWAITING_WORKER = auto()
+    SENT = auto()  # a worker has it
+    BACKGROUND = auto()  # answered, and wanted work goes on, such as an ASGI background task
+    STRANDED = auto()  # nobody waits for it, and something of it may still run
+    OVER = auto()  # nothing of it runs anywhere
+
+
 class Head(NamedTuple):
-    """How an ASGI response begins."""
+    """How a hosted app's response begins."""
 
     status: int
     headers: bytes
     subprotocol: str
 
 
-class Call:
+class Owner(Protocol):
+    """A call's route, as the call and its lane see it."""
+
+    name: str
+    settings: AppSettings
+    buffer: Buffer
+
+    def cancel(self, call: "Call", error: CallError | None = None) -> None: ...
+    def on_client_left(self, call: "Call") -> None: ...
+    def on_first_item(self, call: "Call") -> None: ...
+    def finish(self, call: "Call", error: CallError | None) -> None: ...
+    def requeue(self, call: "Call") -> None: ...
+    def free_place(self, call: "Call") -> None: ...
+    def on_left_worker(self, call: "Call") -> None: ...
+
+
+class Carrier(Protocol):
+    """A call's lane, as the call and its route see it."""
+
+    link: Link
+    pid: int
+
+    def cancel(self, call: "Call") -> None: ...
+    def has_started(self, call: "Call") -> bool: ...
+
+
+class Call(Holder):
     """The defaults live in the class, so that a small unary call sets only what it uses."""
 
-    # What the door asks. An ASGI call has a `request`, and no handler.
+    # What the door says.
+    door = ""  # "http", "grpc", "temporal" or "admin"
+    client = ""  # the peer's address
     request: wire.Request | None = None
-    more_body = False
-    takes_stream = True
-    probe = False  # only waits until the app's handlers are known
+    more_body = False  # its client has more to send
+    on_change: Callable[[], None] | None = None  # for a door that has no task for each call
     on_progress: Callable[[bytes], None] | None = None
 
     # Where it is.
-    route: "Route"
-    target: "Target | None" = None
-    lane: "Lane | None" = None
+    phase = Phase.NEW
+    route: Owner
+    target: Target | None = None
+    lane: Carrier | None = None
     slot = 0
+    counted = False  # it has a place in max_calls
     ran_before = False
+    is_health_check = False
     span: Any = None
 
     # Its deadline. `limit` is the number of seconds that gave it.
+    declared = 0.0  # the timeout that its handler or `timeouts` gives
     limit = 0.0
     deadline = 0.0
-    until_first = False
+    until_first = False  # the deadline ends with the first item
     timer: asyncio.TimerHandle | None = None
+
+    # When things befell it, on the monotonic clock; 0 for never.
+    sent_at = 0.0  # a heartbeat or an upload sets this again
+    began_at = 0.0  # its first item came
+    stranded_at = 0.0
+    blocking_since = 0.0  # as a strand, it began to keep another call from its key
 
     # Its answer.
     done = False
@@ -66,20 +121,12 @@ class Call:
     reply = b""
     head: Head | None = None
     close_code = 0  # a WebSocket's
-    began_at = 0.0  # when its first item came
     progress = b""
 
-    # What goes on in the worker after the answer: wanted work, or since when only strands.
-    working = False
-    stuck_since = 0.0
-    blocking_since = 0.0  # since when that has kept another call from its key
-
-    # Flow control. `held` is all that it has on its route's account.
-    held = 0
+    # Flow control.
     window = 0
-    granted = 0
     credit = 0  # for what the client uploads
-    left: tuple[int, bytes] | None = None  # an ASGI client has gone, with this code and reason
+    left: tuple[int, bytes] | None = None  # a hosted app's client has gone, with this code and reason
     _unread = _reading = _owed = 0
     _large_unread = _large_reading = False
     _items: list[bytes | str] | None = None
@@ -87,10 +134,11 @@ class Call:
     _uploader: asyncio.Future[None] | None = None
 
     def __init__(
-        self, handler: str, payload: bytes, headers: bytes, key: str = "", timeout: float = 0
+        self, kind: Kind, handler: str, payload: bytes, headers: bytes, key: str = "", timeout: float = 0
     ) -> None:
         self.number = next(_numbers)
         self.arrived = monotonic()
+        self.kind = kind
         self.handler = handler
         self.payload = payload
         self.headers = headers
@@ -102,8 +150,18 @@ class Call:
         return format_call_id(self.number)
 
     @property
+    def name(self) -> str:
+        """Its handler or HTTP route, if the app has one of that name."""
+        return self.target.name if self.target else ""
+
+    @property
     def may_run_again(self) -> bool:
         return bool(self.target and self.target.idempotent and not self.ran_before and not self.began_at)
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether to end it now would cut something short."""
+        return not self.done or self.phase is Phase.BACKGROUND
 
     # For the door.
 
@@ -122,15 +180,29 @@ class Call:
 
     async def items(self) -> list[bytes | str]:
         """What has arrived, or nothing at the end. To ask again is to say that the last were written."""
-        self._return_credit()
+        self.return_credit()
         while not self._items and not self.done:
             await self.changed()
         if not self._items and self.error:
             raise self.error
+        return self.take_items()
+
+    def take_items(self) -> list[bytes | str]:
+        """What has arrived, without waiting. Call `return_credit` once it has been written."""
         items, self._items = self._items or [], None
-        self._reading, self._unread = self._unread, 0
-        self._large_reading, self._large_unread = self._large_unread, False
+        self._reading, self._unread = self._reading + self._unread, 0
+        self._large_reading, self._large_unread = self._large_reading or self._large_unread, False
         return items
+
+    def return_credit(self) -> None:
+        granted = self.granted if self._large_reading else 0
+        if self.held:
+            self.route.buffer.release(self, self._reading + granted, granted)
+        self._owed += self._reading
+        self._reading, self._large_reading = 0, False
+        if self._owed > self.window // 4 and self.lane and not self.done:
+            self.lane.link.send(self.number, wire.CREDIT, size=self._owed)
+            self._owed = 0
 
     async def invited(self) -> bool:
         """Wait until the app wants more from its client. False if it never will."""
@@ -139,52 +211,58 @@ class Call:
             await self._uploader
         return not self.done
 
-    def upload(self, payload: bytes, **fields: bool) -> None:
+    def upload(self, payload: bytes, more_body: bool = False, text: bool = False) -> None:
         if self.lane and not self.done:
             self.credit -= len(payload) + FRAME_COST
-            self.deadline = self.deadline and monotonic() + self.limit
-            self.lane.link.send(self.number, wire.DATA, payload, deadline=self.deadline, **fields)
+            self.more_body, self.sent_at = more_body, monotonic()
+            self.deadline = self.deadline and self.sent_at + self.limit
+            self.lane.link.send(
+                self.number, wire.DATA, payload, deadline=self.deadline, more_body=more_body, text=text
+            )
 
     def disconnect(self, code: int = 0, reason: str = "") -> None:
-        """An ASGI client has gone. Its call goes on, since only the app knows what that should mean."""
+        """A hosted app's client has gone. Its call goes on, since only the app knows what that means."""
         if not self.left:
             self.left = (code, reason.encode())
             if self.lane and not self.done:
                 self.lane.link.send(self.number, wire.DISCONNECT, self.left[1], status=code)
+                self.route.on_client_left(self)
 
     def close(self) -> None:
         """The door is finished with it. If it has no answer yet, this cancels it."""
         if not self.done:
             self.route.cancel(self)
         if self.held:
-            self.route.release_bytes(self, self.held, self.granted)
+            self.route.buffer.release(self, self.held, self.granted)
 
     # For its route and its lane.
 
     def add_item(self, item: bytes | str, size: int) -> None:
-        if self._items is None:
-            self._items = []
-            self.wake()
-        self._items.append(item)
-        if size > self.window:  # on the account since its grant
+        if size > self.window:  # in the buffer since its grant
             self._large_unread = True
         else:
             self._unread += size + FRAME_COST
-            self.held += size + FRAME_COST
-            self.route.buffered += size + FRAME_COST
+            self.route.buffer.hold(self, size + FRAME_COST)
+        if self._items is None:
+            self._items = [item]
+            self.wake()
+        else:
+            self._items.append(item)
+
+    def drop_payload(self) -> None:
+        """It will never be sent again."""
+        if self.held and self.payload:
+            self.route.buffer.release(self, len(self.payload))
+        self.payload = b""
+
+    def on_grant(self) -> None:
+        if self.lane:
+            self.lane.link.send(self.number, wire.GRANT)
 
     def wake(self) -> None:
+        if self.on_change:
+            self.on_change()
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
         if self._uploader is not None and not self._uploader.done():
             self._uploader.set_result(None)
-
-    def _return_credit(self) -> None:
-        granted = self.granted if self._large_reading else 0
-        if self.held:
-            self.route.release_bytes(self, self._reading + granted, granted)
-        self._owed += self._reading
-        self._reading, self._large_reading = 0, False
-        if self._owed > self.window // 4 and self.lane and not self.done:
-            self.lane.link.send(self.number, wire.CREDIT, size=self._owed)
-            self._owed = 0

@@ -36,5 +36,8 @@ class Keys:
                         start(self._next[0])
                     self._next.popleft()
 
+    def holder(self, key: str) -> Call:
+        return next(iter(self._lines[key]))
+
     def holders_in_the_way(self) -> Iterator[Call]:
         return (next(iter(line)) for line in self._lines.values() if len(line) > 1)

@@ -1,67 +1,68 @@
-"""The calls that one worker holds, and what becomes of them when it dies."""
+"""The calls that one worker holds, and what becomes of them when it goes silent or dies."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from app_protos import link_pb2 as wire
 from app_protos.errors import CallError
 from app_protos.link import Link
 from app_protos.link_pb2 import DATA, END, OPEN, Frame
-from app_protos.report_pb2 import Handler, Manifest
 from app_protos.slate import Slate
-from app_supervisor.config.settings import AppSettings
-from app_supervisor.reporting.figures import ASGI, Tally
-from app_supervisor.routing.call import Call, Head
-
-if TYPE_CHECKING:
-    from app_supervisor.routing.route import Route
+from app_supervisor.routing.call import Call, Head, Phase
+from app_supervisor.routing.catalog import Catalog
+from app_supervisor.routing.progress import Progress
 
 _LATE_SECONDS = 0.25
-
-
-class Target:
-    """What the front knows of one handler. An ASGI app is the handler with no name."""
-
-    def __init__(self, handler: Handler, timeout: float, tally: Tally) -> None:
-        self.streams = handler.streams
-        self.idempotent = handler.idempotent
-        self.encoding = handler.reply.encoding
-        self.message_type = handler.reply.message_type
-        self.timeout = timeout
-        self.tally = tally
+_BUSY_BEAT_SECONDS = 0.1  # a worker beats this often once it has a call
+_NO_SLOT = -1
 
 
 class Lane:
-    """A call stays here, with its slot and its key, until nothing of it runs in the worker."""
+    """A call stays here, with its key, until nothing of it runs in the worker."""
 
-    def __init__(
-        self, route: "Route", link: Link, slate: Slate, manifest: Manifest, settings: AppSettings
-    ) -> None:
+    def __init__(self, pid: int, link: Link, slate: Slate, catalog: Catalog) -> None:
+        self.pid = pid
         self.link = link
         self.slate = slate
+        self.catalog = catalog
         self.calls: dict[int, Call] = {}
-        self.targets = {
-            handler.name: Target(
-                handler,
-                settings.timeouts.get(handler.name, handler.timeout),
-                route.figures.tally(handler.name or ASGI),
-            )
-            for handler in [*manifest.handlers, *([Handler()] if manifest.asgi else [])]
-        }
-        self.slots = slate.slots
+        self.load = 0  # calls that have a slot: all but background tasks
+        self.sent_at = 0.0
+        self.progress: defaultdict[str, Progress] = defaultdict(Progress)
+        self.on_fewer: Callable[[], None] | None = None  # a call is no longer wanted, or has left
         self._free: list[int] = []  # last in, first out, so that few of the slate's pages are touched
-        self._route = route
+        self._retired = False
+        self._barred = False
+        self._recalled: set[int] = set()  # calls that were taken back, and that the worker may still have
+        self._idle_beat = 0.0  # the beat that was due when it was last given a call while idle
+        self._woken_at = 0.0
         self._not_a_call, link.receiver = link.receiver, self._receive
 
     def is_late(self, now: float) -> bool:
-        return now > self.slate.beat_due() + _LATE_SECONDS
+        due = self.slate.beat_due()
+        if due == self._idle_beat:  # it has yet to show that it has read that call
+            due = min(due, self._woken_at + _BUSY_BEAT_SECONDS)
+        return now > due + _LATE_SECONDS
+
+    def is_open(self, now: float) -> bool:
+        """A call that is sent to a blocked loop would only have to be taken back."""
+        return not self._barred and self.load < self.slate.slots and not self.is_late(now)
 
     def has_started(self, call: Call) -> bool:
-        return self.slate.answer(call.slot, call.number) is not None
+        return call.slot == _NO_SLOT or self.slate.answer(call.slot, call.number) is not None
 
-    def send(self, call: Call) -> None:
-        call.slot = self._free.pop() if self._free else len(self.calls)
+    def labels(self, call: Call) -> bytes:
+        return b"" if call.slot == _NO_SLOT else self.slate.labels(call.slot, call.number)
+
+    def send(self, call: Call, now: float) -> None:
+        if not self.load and (due := self.slate.beat_due()) != self._idle_beat:
+            self._idle_beat, self._woken_at = due, now
+        call.slot = self._free.pop() if self._free else self.load
         call.lane = self
+        call.phase = Phase.SENT
+        call.sent_at = self.sent_at = now
+        self.load += 1
         self.calls[call.number] = call
         frame = self.link.send(call.number, OPEN, call.payload)
         frame.slot = call.slot
@@ -78,14 +79,47 @@ class Lane:
                 self.link.send(call.number, wire.DISCONNECT, call.left[1], status=call.left[0])
 
     def cancel(self, call: Call) -> None:
-        call.stuck_since = monotonic()
+        self._note_failure(call, gave_up=True)
         self.link.discard(call.number)
         self.link.send(call.number, wire.CANCEL)
+        self._strand(call)
+
+    # Getting calls back.
+
+    def retire(self) -> None:
+        """From now on the worker starts no call, and hands back those that wait for a thread."""
+        if not self._retired:
+            self._retired = self._barred = True
+            self.slate.bar()
+            self.link.send(0, wire.DRAIN)
+
+    def withdraw(self, call: Call) -> None:
+        """Ask for one call back. The worker agrees if it is still waiting for a thread."""
+        self.link.send(call.number, wire.DRAIN)
+
+    def recall_if_late(self, now: float, has_alternative: bool) -> None:
+        """Take back the calls that a blocked loop has not started. Call this again and again.
+
+        One round bars the worker from starting any, and the next reads which it had started by then.
+        """
+        if not self.is_late(now):
+            if self._barred and not self._retired and not self._recalled:
+                self._barred = False
+                self.slate.unbar()
+        elif self._barred:
+            for call in [call for call in self.calls.values() if not self.has_started(call)]:
+                self._recalled.add(call.number)
+                self._hand_back(call)
+                self.link.send(call.number, wire.CANCEL)
+        elif has_alternative and not all(map(self.has_started, self.calls.values())):
+            self._barred = True
+            self.slate.bar()
 
     def save_calls(self) -> None:
         """The worker is dead: pass on what it never started, and deliver what it had answered."""
+        self._retired = self._barred = True
         for call in list(self.calls.values()):
-            answer = self.slate.answer(call.slot, call.number)
+            answer = b"" if call.slot == _NO_SLOT else self.slate.answer(call.slot, call.number)
             if answer is None:
                 self._hand_back(call)
             elif answer and not call.done:
@@ -93,34 +127,41 @@ class Lane:
                 self._answer(call, frame, frame.payload)
 
     def settle(self, how: str) -> None:
-        """So is all that it started, and its last frames have been read."""
+        """Fail or retry the calls that the dead worker had started. Its descendants must be dead too."""
         for call in list(self.calls.values()):
             assert call.target
             if not call.done and not call.may_run_again:
                 message = f"the call had started when its worker {how}"
-                self._route.finish(call, CallError("worker_lost", message, retryable=call.target.idempotent))
+                call.route.finish(call, CallError("worker_lost", message, retryable=call.target.idempotent))
             call.ran_before = True
             self._hand_back(call)
         self.link.receiver = self._not_a_call
 
+    # Frames from the worker.
+
     def _receive(self, frame: Frame, payload: bytes) -> None:
         call = self.calls.get(frame.call)
-        if call is None:
-            self._not_a_call(frame, payload)
-            return
         kind = frame.kind
-        if kind == END:
+        if call is None:
+            if self._recalled and kind in (wire.WITHDRAWN, wire.RELEASE):
+                self._recalled.discard(frame.call)
+            self._not_a_call(frame, payload)
+        elif kind == END:
             if not call.done:
+                if not frame.lingers or frame.working:  # first, since its caller may call again at once
+                    call.route.free_place(call)
                 self._answer(call, frame, payload)
-            if frame.lingers:
-                self._linger(call, frame.working)
-            else:
+            if not frame.lingers:
                 self._release(call)
+            elif frame.working and call.phase is Phase.SENT:
+                self._move_to_background(call)
+            else:
+                self._strand(call)
         elif kind == wire.WITHDRAWN:
             self._hand_back(call)
         elif kind == wire.RELEASE:
             if frame.lingers:
-                self._linger(call, working=False)
+                self._strand(call)
             elif call.done:  # if not, STOP cancelled it, and `settle` decides
                 self._release(call)
         elif not call.done:
@@ -128,19 +169,22 @@ class Lane:
 
     def _carry_on(self, call: Call, frame: Frame, payload: bytes) -> None:
         if frame.kind == DATA:
-            if not call.began_at:
-                self._route.began(call)
             if frame.status:
                 call.head = Head(frame.status, frame.headers, frame.subprotocol)
-            else:
+            if not call.began_at:
+                self._note_answer(call)
+                call.route.on_first_item(call)
+            if not frame.status:
                 call.add_item(payload.decode() if frame.text else payload, len(payload))
         elif frame.kind == wire.CREDIT:
             call.credit += frame.size
             call.wake()
         elif frame.kind == wire.ASK:
-            self._route.ask(call, frame.size)
+            if not call.began_at:  # it has its reply, and any further wait is for the front's buffer
+                self._note_answer(call)
+            call.route.buffer.ask(call, frame.size)
         elif frame.kind == wire.PROGRESS:
-            call.progress = payload
+            call.progress, call.sent_at = payload, monotonic()
             if call.on_progress:
                 call.on_progress(payload)
 
@@ -148,29 +192,76 @@ class Lane:
         if frame.HasField("failure"):
             failure = frame.failure
             error = CallError(failure.reason, failure.message, code=failure.code, retryable=failure.retryable)
-            self._route.finish(call, error)
+            if not call.began_at:
+                self._note_answer(call, error.http_status)
+            call.route.finish(call, error)
             return
         if call.request is not None and frame.status:
             if frame.status < 1000:
                 call.head = Head(frame.status, frame.headers, "")
             else:
                 call.close_code = frame.status
+        if not call.began_at:
+            self._note_answer(call)
         call.reply = payload
-        self._route.finish(call, None)
+        call.route.finish(call, None)
 
-    def _linger(self, call: Call, working: bool) -> None:
-        call.working = working and not call.stuck_since
-        if not call.working:
-            call.stuck_since = call.stuck_since or monotonic()
+    # The record of progress.
+
+    def _note_answer(self, call: Call, status: int = 0) -> None:
+        if (target := call.target) is None or call.is_health_check:
+            return
+        if call.head:
+            status = call.head.status
+        now = monotonic()
+        if status < 400:
+            self.progress[target.name].answer(now)
+            if call.sent_at >= target.pace.sampled_at:
+                target.pace.sample(now - call.sent_at, now)
+        elif status < 500 and status != 429:
+            self.progress[target.name].declined_at = now
+        else:
+            self._note_failure(call, gave_up=False)
+
+    def _note_failure(self, call: Call, gave_up: bool) -> None:
+        """A quick failure, or a caller who gives up at once, says nothing of a stall."""
+        if not call.target or call.began_at or call.is_health_check or (call.more_body and call.credit > 0):
+            return
+        waited = monotonic() - call.sent_at
+        if waited > max(
+            call.target.pace.too_long, call.route.settings.hang_timeout / (100 if gave_up else 20)
+        ):
+            timed_out = waited >= 0.9 * (call.declared or call.route.settings.timeout)
+            self.progress[call.target.name].miss(call.sent_at, call.declared, timed_out)
+
+    # A call's last phases.
+
+    def _move_to_background(self, call: Call) -> None:
+        call.phase = Phase.BACKGROUND
+        self._free_slot(call)
+
+    def _strand(self, call: Call) -> None:
+        call.phase = Phase.STRANDED
+        call.stranded_at = call.stranded_at or monotonic()
+        if self.on_fewer:
+            self.on_fewer()
+
+    def _free_slot(self, call: Call) -> None:
+        if call.slot != _NO_SLOT:
+            self._free.append(call.slot)
+            self.load -= 1
+            call.slot = _NO_SLOT
 
     def _release(self, call: Call) -> None:
         del self.calls[call.number]
-        self._free.append(call.slot)
+        self._free_slot(call)
         call.lane = None
-        self._route.vacated(call)
+        call.route.on_left_worker(call)
+        if self.on_fewer:
+            self.on_fewer()
 
     def _hand_back(self, call: Call) -> None:
         self.link.discard(call.number)
         self._release(call)
         if not call.done:
-            self._route.requeue(call)
+            call.route.requeue(call)

@@ -5,11 +5,11 @@ from collections import Counter, deque
 from typing import NamedTuple
 
 BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-RESTART_REASONS = ("operator", "config", "crashed", "unresponsive", "stranded", "memory")
+RESTART_REASONS = (
+    *("operator", "config", "recycled"),
+    *("crashed", "unresponsive", "stranded", "stalled", "unhealthy", "memory"),
+)
 SAMPLE_SECONDS = 5
-# Handler labels that no handler can have.
-ASGI = "(asgi)"
-UNKNOWN = "(unknown)"
 
 
 class Tally:

@@ -1,0 +1,63 @@
+"""Which calls an app takes, and how it refuses the rest."""
+
+import math
+import random
+
+from app_protos.errors import CallError
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.routing.buffer import Buffer
+from app_supervisor.routing.call import Call
+
+HEADERS_LIMIT = 64 * 1024
+_KEY_LIMIT = 4096
+# Past this allowance, each refusal waits a moment. Clients that retry in a tight loop would otherwise
+# take all of the front's time from the other apps.
+_SAVED_REFUSALS = 1000
+_REFUSALS_A_SECOND = 100
+_FLOOD_PAUSE_SECONDS = (0.02, 0.1)
+
+
+class Admission:
+    def __init__(self, app: str, settings: AppSettings, buffer: Buffer) -> None:
+        self.settings = settings
+        # Places in max_calls. A call keeps its place until nothing of it runs, background tasks apart.
+        self.taken = 0
+        self.full_at = 0.0  # when a call was last refused for want of a place
+        self.closed = ""  # why new calls are refused, if they are
+        self._app = app
+        self._buffer = buffer
+        self._spent_until = -math.inf
+
+    def why_not(self, call: Call, extra_places: int) -> CallError | None:
+        if len(call.headers) > HEADERS_LIMIT or len(call.key) > _KEY_LIMIT:
+            return CallError(
+                "too_large", f"headers may take {HEADERS_LIMIT} bytes, and a key {_KEY_LIMIT} characters"
+            )
+        if error := (self._buffer.check_room if call.request else self.check_size)(len(call.payload)):
+            return error
+        if self.closed:
+            return self.unavailable()
+        if self.taken >= self.settings.max_calls + extra_places:
+            self.full_at = call.arrived
+            return self.overloaded()
+        return None
+
+    def check_size(self, size: int, held: int = 0) -> CallError | None:
+        """Whether a payload of `size` bytes fits, of which `held` are in the buffer already."""
+        if size > self.settings.max_message:
+            return CallError(
+                "too_large", f"the payload is larger than max_message, {self.settings.max_message} bytes"
+            )
+        return self._buffer.check_room(size - held)
+
+    def unavailable(self) -> CallError:
+        return CallError("app_unavailable", f"{self._app} {self.closed}")
+
+    def overloaded(self) -> CallError:
+        return CallError("overloaded", f"{self._app} is at its max_calls of {self.settings.max_calls}")
+
+    def pause_for_refusal(self, now: float) -> float:
+        """Counts one more refusal against the allowance."""
+        spent_until = max(self._spent_until, now - _SAVED_REFUSALS / _REFUSALS_A_SECOND)
+        self._spent_until = min(now, spent_until + 1 / _REFUSALS_A_SECOND)
+        return random.uniform(*_FLOOD_PAUSE_SECONDS) if self._spent_until == now else 0

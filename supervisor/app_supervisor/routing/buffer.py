@@ -1,0 +1,67 @@
+"""The bytes that the front holds for one app, within its max_buffered."""
+
+from app_protos.errors import CallError
+
+_LARGEST_WINDOW = 1 << 20
+_SMALLEST_WINDOW = 16 << 10
+
+
+class Holder:
+    """Something that has bytes in a buffer: a call, or a request that a door is still reading."""
+
+    held = 0
+    granted = 0  # the part of `held` that is set aside for one large payload from a worker
+
+    def on_grant(self) -> None:
+        """Its large payload may be sent now."""
+
+
+class Buffer:
+    def __init__(self, app: str, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self._app = app
+        self._granted = 0
+        self._asking: dict[Holder, int] = {}
+
+    def check_room(self, size: int) -> CallError | None:
+        if self.used + size > self.limit:
+            return CallError("overloaded", f"{self._app} is at its max_buffered of {self.limit} bytes")
+        return None
+
+    def window(self, calls: int) -> int:
+        """Credit for a new call. It shrinks as calls add up, so that all the windows together fit."""
+        share = (self.limit - self.used) // (8 * calls + 8)
+        return _LARGEST_WINDOW if share > _LARGEST_WINDOW else max(share, _SMALLEST_WINDOW)
+
+    def hold(self, holder: Holder, size: int) -> None:
+        holder.held += size
+        self.used += size
+
+    def release(self, holder: Holder, size: int, granted: int = 0) -> None:
+        """`granted` is how much of `size` came from a grant."""
+        holder.held -= size
+        self.used -= size
+        if granted:
+            holder.granted -= granted
+            self._granted -= granted
+        if self._asking:
+            self._grant()
+
+    def ask(self, holder: Holder, size: int) -> None:
+        """Queue for room for a payload that is larger than its call's window."""
+        self._asking[holder] = size
+        self._grant()
+
+    def stop_asking(self, holder: Holder) -> None:
+        self._asking.pop(holder, None)
+
+    def _grant(self) -> None:
+        """One grant is always allowed. Otherwise requests that fill the buffer could never be answered."""
+        for holder, size in list(self._asking.items()):
+            if not holder.granted and not (self._granted and self.check_room(size)):
+                del self._asking[holder]
+                holder.granted = size
+                self._granted += size
+                self.hold(holder, size)
+                holder.on_grant()

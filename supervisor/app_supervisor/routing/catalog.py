@@ -1,0 +1,35 @@
+"""All that one version of an app offers to callers."""
+
+from collections import defaultdict
+
+from app_protos.report_pb2 import Handler, Manifest
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.routing.call import Call
+from app_supervisor.routing.paths import Guesses, Paths
+from app_supervisor.routing.progress import Pace
+from app_supervisor.routing.target import Target
+
+
+class Catalog:
+    def __init__(self, manifest: Manifest, settings: AppSettings, previous: "Catalog | None") -> None:
+        """It carries on what `previous` had learnt of the app's paths and paces."""
+        self.manifest = manifest
+        self.settings = settings
+        self.has_web_app = manifest.asgi
+        self.paths: Paths = Paths(manifest, previous.paths.guesses if previous else Guesses())
+        self._paces: defaultdict[str, Pace] = previous._paces if previous else defaultdict(Pace)
+        self._routes: dict[str, Target] = {}
+        self.handlers = {handler.name: self._target(handler.name, handler) for handler in manifest.handlers}
+
+    def find(self, call: Call) -> Target | None:
+        if (request := call.request) is None:
+            return self.handlers.get(call.handler)
+        if not self.has_web_app:
+            return None
+        request.route = name = self.paths.label(request.method, request.raw_path, request.root_path)
+        if (target := self._routes.get(name)) is None:
+            target = self._routes[name] = self._target(name, Handler())
+        return target
+
+    def _target(self, name: str, handler: Handler) -> Target:
+        return Target(name, handler, self.settings.timeouts.get(name, handler.timeout), self._paces[name])

@@ -1,0 +1,92 @@
+"""Each call's deadline: which limit gives it, when it passes, and what its caller is told."""
+
+import asyncio
+from collections.abc import Iterable
+from time import monotonic
+from urllib.parse import unquote
+
+from app_protos.errors import CallError
+from app_protos.link_pb2 import Request
+from app_supervisor.routing.call import Call, Phase
+
+# A timer for each call is costly, and most calls never need theirs. So one is set only this near its time.
+_NEAR_SECONDS = 0.3
+
+
+def set_deadline(call: Call) -> None:
+    """From the call's arrival, once its target has been looked up."""
+    settings = call.route.settings
+    if call.request is None:
+        declared = call.target.timeout if call.target else 0
+    else:
+        declared = _path_timeout(call.request, settings.timeouts) if settings.timeouts else 0
+    limit = min(call.timeout, declared) if call.timeout and declared else call.timeout or declared
+    call.declared = declared
+    call.until_first = not limit or call.request is not None
+    call.limit = limit = limit or settings.timeout
+    call.deadline = call.arrived + limit
+    if limit < _NEAR_SECONDS or call.timer:
+        _set_timer(call)
+
+
+def limit_unattended(call: Call) -> None:
+    """A stream or WebSocket whose client has gone has the app's timeout to notice, and to end."""
+    call.limit = call.route.settings.timeout
+    call.deadline = monotonic() + call.limit
+
+
+def set_near_timers(calls: Iterable[Call], now: float) -> None:
+    """To be called several times within _NEAR_SECONDS."""
+    for call in calls:
+        if 0 < call.deadline < now + _NEAR_SECONDS and not call.timer:
+            _set_timer(call)
+
+
+def has_passed(call: Call) -> bool:
+    """Or all but: a client that keeps the deadline too may hang up a moment before the timer fires."""
+    unattended = call.left and call.began_at
+    return not unattended and 0 < call.deadline < monotonic() + min(0.05, call.limit / 10)
+
+
+def too_late(call: Call, key_holder: Call | None) -> CallError:
+    if call.limit == call.timeout:
+        whose = "the caller's timeout"
+    elif call.declared and (call.request or call.handler in call.route.settings.timeouts):
+        whose = "its `timeouts` entry"
+    else:
+        whose = "the app's default timeout" if call.until_first else "the handler's timeout"
+    message = f"{whose} of {call.limit:.3g} s passed"
+    if key_holder:
+        message += f" while the call waited for its key, which {describe_holder(key_holder)}"
+    elif not call.lane:
+        message += " while the call waited for a worker"
+    return CallError("deadline_exceeded", message, retryable=bool(call.target and call.target.idempotent))
+
+
+def describe_holder(call: Call) -> str:
+    """Completes "a key, which ..."."""
+    text = f"call {call.call_id} to {call.name or 'a handler'} holds"
+    if call.lane and call.phase is Phase.STRANDED:
+        remedy = f"`supervisor restart {call.route.name} --force` ends it"
+        text += f"; that call is stuck in worker {call.lane.pid}, and {remedy}"
+    return text
+
+
+def _path_timeout(request: Request, timeouts: dict[str, float]) -> float:
+    path = unquote(request.raw_path.decode("latin-1")).removeprefix(request.root_path)
+    prefixes = [prefix for prefix in timeouts if prefix.startswith("/") and path.startswith(prefix)]
+    return timeouts[max(prefixes, key=len)] if prefixes else 0
+
+
+def _set_timer(call: Call) -> None:
+    if call.timer:
+        call.timer.cancel()
+    call.timer = asyncio.get_running_loop().call_later(max(0.001, call.deadline - monotonic()), _expire, call)
+
+
+def _expire(call: Call) -> None:
+    call.timer = None
+    if 0 < call.deadline <= monotonic():
+        call.route.cancel(call)
+    elif call.deadline:  # an upload has moved it, or the timer was early
+        _set_timer(call)

@@ -1,0 +1,91 @@
+"""Which worker each call goes to, and the calls that wait for one."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from time import monotonic
+
+from app_supervisor.routing.call import Call, Phase
+from app_supervisor.routing.lane import Lane
+
+
+@dataclass
+class Detour:
+    """Where new calls to a stalled handler or route go. The keeper sets it, as it tests the cure."""
+
+    to: list[Lane] = field(default_factory=list)
+    budget: float = 0  # how many more calls those lanes may be given
+    hold_until: float = 0  # till then, a call that they can't take waits rather than join the stalled ones
+    probes: list[Lane] = field(default_factory=list)  # stalled lanes that are each to get one call
+    stalled_calls: int = 0  # their places in max_calls are lent to the calls that go round them
+    held: dict[int, Call] = field(default_factory=dict)
+
+    def is_open(self, now: float) -> bool:
+        return bool(self.probes or (self.to and self.budget > 0)) or now < self.hold_until
+
+
+class Dispatcher:
+    def __init__(self, send: Callable[[Call, Lane, float], None], turn_back: Callable[[Call], bool]) -> None:
+        """`turn_back` sees each call that a detour could not take. It returns True if it has refused it."""
+        self.lanes: list[Lane] = []
+        self.hold_until = 0.0  # calls wait for a replacement, though the lanes would take them
+        self.detours: dict[str, Detour] = {}
+        self.waiting: dict[int, Call] = {}
+        self._send = send
+        self._turn_back = turn_back
+
+    def open_lane(self, now: float) -> Lane | None:
+        if now < self.hold_until:
+            return None
+        if len(self.lanes) == 1:
+            return self.lanes[0] if self.lanes[0].is_open(now) else None
+        return _least_loaded(self.lanes, now)
+
+    def add(self, call: Call) -> None:
+        call.phase = Phase.AWAITING_WORKER
+        detour = self.detours.get(call.name)
+        (detour.held if detour else self.waiting)[call.number] = call
+        self.dispatch()
+
+    def remove(self, call: Call) -> None:
+        self.waiting.pop(call.number, None)
+        for detour in self.detours.values():
+            detour.held.pop(call.number, None)
+
+    def end_detour(self, name: str) -> None:
+        self.waiting.update(self.detours.pop(name).held)
+        self.dispatch()
+
+    def dispatch(self) -> None:
+        """Sending a call can fail it, and so come back here with the next call for its key."""
+        now = monotonic()
+        for detour in list(self.detours.values()):
+            self._follow(detour, now)
+        if self.waiting and self.open_lane(now):
+            for number in sorted(self.waiting):  # oldest first
+                if not (lane := self.open_lane(now)):
+                    break
+                if call := self.waiting.pop(number, None):
+                    self._send(call, lane, now)
+
+    def _follow(self, detour: Detour, now: float) -> None:
+        while detour.held:
+            if lane := _least_loaded(detour.probes, now):
+                detour.probes.remove(lane)
+            elif detour.budget > 0 and (lane := _least_loaded(detour.to, now)):
+                detour.budget -= 1
+            elif now < detour.hold_until:
+                return
+            call = detour.held.pop(next(iter(detour.held)))
+            if lane:
+                self._send(call, lane, now)
+            elif not self._turn_back(call):
+                self.waiting[call.number] = call
+
+
+def _least_loaded(lanes: Iterable[Lane], now: float) -> Lane | None:
+    """Lanes with equal loads take turns."""
+    best = None
+    for lane in lanes:
+        if (best is None or (lane.load, lane.sent_at) < (best.load, best.sent_at)) and lane.is_open(now):
+            best = lane
+    return best

@@ -1,0 +1,56 @@
+"""How calls to each handler or HTTP route have fared. The keeper reads this to tell a stall from slowness."""
+
+from collections import deque
+
+_SAMPLES = 8
+_FAR_LONGER = 1.5
+
+
+class Pace:
+    """How long one handler or route takes to answer. It belongs to the app, and outlives workers."""
+
+    def __init__(self) -> None:
+        self.called_at = 0.0
+        self.sampled_at = 0.0
+        self._samples: deque[float] = deque(maxlen=_SAMPLES)
+
+    def sample(self, seconds: float, now: float) -> None:
+        """Only of a call sent since `sampled_at`, so that the calls that one outage held up count once."""
+        self._samples.append(seconds)
+        self.sampled_at = now
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self._samples)
+
+    @property
+    def too_long(self) -> float:
+        """A wait far longer than it usually takes. One slow answer among quick ones does not raise it."""
+        slowest = sorted(self._samples, reverse=True) or [0]
+        return _FAR_LONGER * slowest[len(slowest) > 2]
+
+
+class Progress:
+    """One handler or route, in one worker. Times are 0 for never."""
+
+    answers = 0
+    answered_at = 0.0
+    declined_at = 0.0  # when it last turned a request down, as with a 404
+    # Since `answered_at`: the calls that were given up, timed out or failed after a long wait.
+    misses = 0
+    missing_since = 0.0  # when the first of them was sent
+    timed_out = False  # one of them used all of its timeout
+    declared = 0.0  # the longest timeout that the app declares for any of them
+
+    def answer(self, now: float) -> None:
+        self.answers += 1
+        self.answered_at = now
+        if self.misses:
+            self.misses, self.missing_since, self.timed_out, self.declared = 0, 0, False, 0
+
+    def miss(self, sent_at: float, declared: float, timed_out: bool) -> None:
+        self.misses += 1
+        if sent_at > self.answered_at:
+            self.missing_since = min(self.missing_since or sent_at, sent_at)
+            self.timed_out = self.timed_out or timed_out
+            self.declared = max(self.declared, declared)
