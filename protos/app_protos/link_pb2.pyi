@@ -61,7 +61,7 @@ class Batch(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("call", "kind", "payload", "handler", "slot", "deadline", "until_first", "request", "activity", "size", "headers", "status", "more_body", "text", "subprotocol", "failure", "lingers", "working")
+    __slots__ = ("call", "kind", "payload", "handler", "slot", "deadline", "until_first", "request", "activity", "size", "headers", "status", "more_body", "text", "subprotocol", "failure", "lingers", "working", "completed")
     CALL_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,7 @@ class Frame(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     LINGERS_FIELD_NUMBER: _ClassVar[int]
     WORKING_FIELD_NUMBER: _ClassVar[int]
+    COMPLETED_FIELD_NUMBER: _ClassVar[int]
     call: int
     kind: Kind
     payload: bytes
@@ -98,7 +99,8 @@ class Frame(_message.Message):
     failure: Failure
     lingers: bool
     working: bool
-    def __init__(self, call: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., payload: _Optional[bytes] = ..., handler: _Optional[str] = ..., slot: _Optional[int] = ..., deadline: _Optional[float] = ..., until_first: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., activity: bool = ..., size: _Optional[int] = ..., headers: _Optional[bytes] = ..., status: _Optional[int] = ..., more_body: bool = ..., text: bool = ..., subprotocol: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., lingers: bool = ..., working: bool = ...) -> None: ...
+    completed: bool
+    def __init__(self, call: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., payload: _Optional[bytes] = ..., handler: _Optional[str] = ..., slot: _Optional[int] = ..., deadline: _Optional[float] = ..., until_first: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., activity: bool = ..., size: _Optional[int] = ..., headers: _Optional[bytes] = ..., status: _Optional[int] = ..., more_body: bool = ..., text: bool = ..., subprotocol: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., lingers: bool = ..., working: bool = ..., completed: bool = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("method", "scheme", "http_version", "root_path", "raw_path", "query", "client_host", "client_port", "server_host", "server_port", "subprotocols", "route")
@@ -183,7 +185,7 @@ class Assignment(_message.Message):
     def __init__(self, name: _Optional[str] = ..., app: _Optional[str] = ..., factory: bool = ..., directory: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., threads: _Optional[int] = ..., pools: _Optional[_Mapping[str, int]] = ..., max_offloads: _Optional[int] = ..., max_message: _Optional[int] = ..., hang_timeout: _Optional[float] = ..., import_only: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("pools", "wedged_since", "oldest_strand", "thread_names", "blocked_calls", "overdue_background")
+    __slots__ = ("pools", "wedged_since", "oldest_strand", "thread_names", "blocked_calls", "overdue_background", "queues")
     class ThreadNamesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -197,18 +199,44 @@ class Report(_message.Message):
     THREAD_NAMES_FIELD_NUMBER: _ClassVar[int]
     BLOCKED_CALLS_FIELD_NUMBER: _ClassVar[int]
     OVERDUE_BACKGROUND_FIELD_NUMBER: _ClassVar[int]
+    QUEUES_FIELD_NUMBER: _ClassVar[int]
     pools: _containers.RepeatedCompositeFieldContainer[_report_pb2.PoolFigures]
     wedged_since: float
     oldest_strand: float
     thread_names: _containers.ScalarMap[int, str]
     blocked_calls: _containers.RepeatedScalarFieldContainer[int]
     overdue_background: str
-    def __init__(self, pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., wedged_since: _Optional[float] = ..., oldest_strand: _Optional[float] = ..., thread_names: _Optional[_Mapping[int, str]] = ..., blocked_calls: _Optional[_Iterable[int]] = ..., overdue_background: _Optional[str] = ...) -> None: ...
+    queues: _containers.RepeatedCompositeFieldContainer[Queue]
+    def __init__(self, pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., wedged_since: _Optional[float] = ..., oldest_strand: _Optional[float] = ..., thread_names: _Optional[_Mapping[int, str]] = ..., blocked_calls: _Optional[_Iterable[int]] = ..., overdue_background: _Optional[str] = ..., queues: _Optional[_Iterable[_Union[Queue, _Mapping]]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("report", "stacks")
+    __slots__ = ("report", "stacks", "waits")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FIELD_NUMBER: _ClassVar[int]
     report: Report
     stacks: _containers.RepeatedCompositeFieldContainer[_report_pb2.Stack]
-    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., stacks: _Optional[_Iterable[_Union[_report_pb2.Stack, _Mapping]]] = ...) -> None: ...
+    waits: _containers.RepeatedCompositeFieldContainer[Wait]
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., stacks: _Optional[_Iterable[_Union[_report_pb2.Stack, _Mapping]]] = ..., waits: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ...) -> None: ...
+
+class Queue(_message.Message):
+    __slots__ = ("waiting_calls", "holding_calls")
+    WAITING_CALLS_FIELD_NUMBER: _ClassVar[int]
+    HOLDING_CALLS_FIELD_NUMBER: _ClassVar[int]
+    waiting_calls: _containers.RepeatedScalarFieldContainer[int]
+    holding_calls: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, waiting_calls: _Optional[_Iterable[int]] = ..., holding_calls: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Wait(_message.Message):
+    __slots__ = ("stack", "calls", "depth", "queued", "builtin")
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    DEPTH_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    BUILTIN_FIELD_NUMBER: _ClassVar[int]
+    stack: _report_pb2.Stack
+    calls: _containers.RepeatedScalarFieldContainer[int]
+    depth: int
+    queued: bool
+    builtin: str
+    def __init__(self, stack: _Optional[_Union[_report_pb2.Stack, _Mapping]] = ..., calls: _Optional[_Iterable[int]] = ..., depth: _Optional[int] = ..., queued: bool = ..., builtin: _Optional[str] = ...) -> None: ...

@@ -85,7 +85,7 @@ class StackFrame(_message.Message):
     def __init__(self, file: _Optional[str] = ..., line: _Optional[int] = ..., function: _Optional[str] = ...) -> None: ...
 
 class Stack(_message.Message):
-    __slots__ = ("kind", "count", "names", "frames", "pool", "stranded", "call_ids", "calls", "queued")
+    __slots__ = ("kind", "count", "names", "frames", "pool", "stranded", "call_ids")
     KIND_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
@@ -93,8 +93,6 @@ class Stack(_message.Message):
     POOL_FIELD_NUMBER: _ClassVar[int]
     STRANDED_FIELD_NUMBER: _ClassVar[int]
     CALL_IDS_FIELD_NUMBER: _ClassVar[int]
-    CALLS_FIELD_NUMBER: _ClassVar[int]
-    QUEUED_FIELD_NUMBER: _ClassVar[int]
     kind: str
     count: int
     names: _containers.RepeatedScalarFieldContainer[str]
@@ -102,9 +100,7 @@ class Stack(_message.Message):
     pool: str
     stranded: bool
     call_ids: _containers.RepeatedScalarFieldContainer[str]
-    calls: _containers.RepeatedScalarFieldContainer[int]
-    queued: bool
-    def __init__(self, kind: _Optional[str] = ..., count: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., frames: _Optional[_Iterable[_Union[StackFrame, _Mapping]]] = ..., pool: _Optional[str] = ..., stranded: bool = ..., call_ids: _Optional[_Iterable[str]] = ..., calls: _Optional[_Iterable[int]] = ..., queued: bool = ...) -> None: ...
+    def __init__(self, kind: _Optional[str] = ..., count: _Optional[int] = ..., names: _Optional[_Iterable[str]] = ..., frames: _Optional[_Iterable[_Union[StackFrame, _Mapping]]] = ..., pool: _Optional[str] = ..., stranded: bool = ..., call_ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CallInFlight(_message.Message):
     __slots__ = ("call_id", "handler", "age_seconds", "state", "labels", "progress")
