@@ -37,18 +37,20 @@ class Payload(_message.Message):
     def __init__(self, encoding: _Optional[_Union[_gateway_pb2.Encoding, str]] = ..., type: _Optional[str] = ..., schema: _Optional[str] = ..., message_type: _Optional[str] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("handlers", "asgi", "plain_threads", "background", "routes")
+    __slots__ = ("handlers", "asgi", "plain_threads", "background", "routes", "activities")
     HANDLERS_FIELD_NUMBER: _ClassVar[int]
     ASGI_FIELD_NUMBER: _ClassVar[int]
     PLAIN_THREADS_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     ROUTES_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITIES_FIELD_NUMBER: _ClassVar[int]
     handlers: _containers.RepeatedCompositeFieldContainer[Handler]
     asgi: bool
     plain_threads: int
     background: bool
     routes: _containers.RepeatedCompositeFieldContainer[HttpRoute]
-    def __init__(self, handlers: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., asgi: bool = ..., plain_threads: _Optional[int] = ..., background: bool = ..., routes: _Optional[_Iterable[_Union[HttpRoute, _Mapping]]] = ...) -> None: ...
+    activities: _containers.RepeatedCompositeFieldContainer[Handler]
+    def __init__(self, handlers: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., asgi: bool = ..., plain_threads: _Optional[int] = ..., background: bool = ..., routes: _Optional[_Iterable[_Union[HttpRoute, _Mapping]]] = ..., activities: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ...) -> None: ...
 
 class HttpRoute(_message.Message):
     __slots__ = ("path", "methods")

@@ -32,6 +32,7 @@ class Kind(Enum):
     STREAM = auto()  # to a handler, from a caller that takes one reply or a stream
     HTTP = auto()  # to a hosted web app; it has a `request`, and no handler
     WEBSOCKET = auto()  # likewise
+    ACTIVITY = auto()  # from Temporal, to an activity or a handler; its payload is an ActivityTask
     PROBE = auto()  # only waits until the app's handlers are known
 
 

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
+from app_protos.activities import DYNAMIC
 from app_protos.report_pb2 import Handler, Manifest
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.routing.call import Call
+from app_supervisor.routing.call import Call, Kind
 from app_supervisor.routing.paths import Guesses, Paths
 from app_supervisor.routing.progress import Pace
 from app_supervisor.routing.target import Target
@@ -20,10 +21,14 @@ class Catalog:
         self._paces: defaultdict[str, Pace] = previous._paces if previous else defaultdict(Pace)
         self._routes: dict[str, Target] = {}
         self.handlers = {handler.name: self._target(handler.name, handler) for handler in manifest.handlers}
+        self.activities = {one.name: self._target(one.name, one) for one in manifest.activities}
 
     def find(self, call: Call) -> Target | None:
         if (request := call.request) is None:
-            return self.handlers.get(call.handler)
+            target = self.handlers.get(call.handler)
+            if target is None and call.kind is Kind.ACTIVITY:
+                return self.activities.get(call.handler) or self.activities.get(DYNAMIC)
+            return target
         if not self.has_web_app:
             return None
         request.route = name = self.paths.label(request.method, request.raw_path, request.root_path)

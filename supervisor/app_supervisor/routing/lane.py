@@ -9,7 +9,7 @@ from app_protos.errors import CallError
 from app_protos.link import Link
 from app_protos.link_pb2 import DATA, END, OPEN, Frame
 from app_protos.slate import Slate
-from app_supervisor.routing.call import Call, Head, Phase
+from app_supervisor.routing.call import Call, Head, Kind, Phase
 from app_supervisor.routing.catalog import Catalog
 from app_supervisor.routing.progress import Progress
 
@@ -72,11 +72,13 @@ class Lane:
         frame.headers = call.headers
         if call.request is None:
             frame.handler = call.handler
+            if call.kind is Kind.ACTIVITY:
+                frame.activity = True
         else:
             frame.request.CopyFrom(call.request)
             frame.more_body = call.more_body
-            if call.left:
-                self.link.send(call.number, wire.DISCONNECT, call.left[1], status=call.left[0])
+        if call.left:
+            self.link.send(call.number, wire.DISCONNECT, call.left[1], status=call.left[0])
 
     def cancel(self, call: Call) -> None:
         self._note_failure(call, gave_up=True)
@@ -192,6 +194,7 @@ class Lane:
         if frame.HasField("failure"):
             failure = frame.failure
             error = CallError(failure.reason, failure.message, code=failure.code, retryable=failure.retryable)
+            error.details = failure.details
             if not call.began_at:
                 self._note_answer(call, error.http_status)
             call.route.finish(call, error)
