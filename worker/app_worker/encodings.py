@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from google.protobuf import json_format
@@ -84,11 +84,13 @@ class _Json(Encoding):
         super().__init__(annotation)
         try:
             from pydantic import TypeAdapter, ValidationError
+            from pydantic_core import to_json
         except ImportError:
             raise ImportError(
                 f"JSON handlers need pydantic 2. Run: {sys.executable} -m pip install 'pydantic>=2.5'"
             ) from None
         self._invalid = ValidationError
+        self._to_json = partial(to_json, serialize_unknown=True, bytes_mode="hex")
         self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
         self._validator = self._adapter.validator
         self._serializer = self._adapter.serializer
@@ -104,9 +106,28 @@ class _Json(Encoding):
 
     def encode(self, value: Any) -> bytes:
         try:
-            return self._serializer.to_json(self._validator.validate_python(value), by_alias=True)
+            checked = self._validator.validate_python(value)
         except self._invalid as error:
             raise self._wrong_reply(self._explain(error)) from None
+        encoded = self._serializer.to_json(checked, by_alias=True)
+        if b"null" in encoded and value is not None and self._lost_a_float(checked, encoded):
+            raise self._wrong_reply("it holds inf or nan, which JSON has no way to write")
+        return encoded
+
+    def _lost_a_float(self, value: Any, encoded: bytes) -> bool:
+        """Whether pydantic wrote null for an infinity or a NaN, as it does with no error."""
+        try:
+            plain = self._serializer.to_python(value, mode=self._exact_mode, warnings=False)
+            exact = self._to_json(plain, inf_nan_mode="constants")
+        except (TypeError, ValueError):  # some values, such as a set of models, have only a JSON form
+            return False
+        nulls_differ = exact.count(b"null") < encoded.count(b"null")
+        return nulls_differ and exact != self._to_json(plain, inf_nan_mode="null")
+
+    @cached_property
+    def _exact_mode(self) -> str:
+        """JSON mode loses the floats in untyped fields, but only it runs an app's JSON serializers."""
+        return "json" if "'when_used': 'json" in repr(self._adapter.core_schema) else "python"
 
     def describe(self, schema: Literal["validation", "serialization"] | None = None) -> Payload:
         payload = super().describe()

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Iterator
 
 from app_protos import output
 from app_protos.errors import shorten
@@ -60,16 +61,53 @@ def _write(fd: int, line: str) -> None:
             data = data[os.write(fd, data) :]
 
 
+class _OwnLogger(logging.Logger):
+    """Can't be disabled, as `dictConfig` does to every logger that it finds."""
+
+    disabled = property(lambda _: False, lambda *_: None)
+
+
+class _Level(int):
+    """A level that we set, and not the app."""
+
+
+class _RootHandlers(list[logging.Handler]):
+    """The root logger's handlers, which show INFO and above until the app adds one of its own.
+
+    The stand-in is in no count, so `basicConfig` and `hasHandlers` find logging as yet unconfigured.
+    """
+
+    def __init__(self) -> None:
+        self._stand_in = _Handler()
+        self._stand_in.setFormatter(logging.Formatter("%(name)s: %(message)s"))
+
+    def __iter__(self) -> Iterator[logging.Handler]:
+        return super().__iter__() if self else iter([self._stand_in])
+
+    def append(self, handler: logging.Handler) -> None:
+        # A bare `logging.info(...)` adds this handler by itself, and asks for no change of level.
+        is_default = getattr(handler, "stream", None) is sys.stderr and (
+            getattr(handler.formatter, "_fmt", None) == logging.BASIC_FORMAT
+        )
+        if isinstance(logging.root.level, _Level) and not is_default:
+            logging.root.setLevel(logging.WARNING)
+        super().append(handler)
+
+
 def capture() -> None:
-    sys.stdout, sys.stderr = _TaggedStream(1), _TaggedStream(2)
+    # The dunder names keep the streams open for an app that wraps `sys.stdout.buffer` anew.
+    sys.stdout = sys.__stdout__ = _TaggedStream(1)  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = _TaggedStream(2)  # type: ignore[misc]
     own = logging.getLogger("app_worker")
+    own.__class__ = _OwnLogger
     own.addHandler(_Handler())
     own.setLevel(logging.INFO)
     own.propagate = False
 
 
 def adopt_logging() -> None:
-    """After the import, so that an app's own set-up wins."""
-    logging.getLogger("app_worker").disabled = False  # `dictConfig` disables the loggers that it finds
+    """Call this after the app's import. The app's own set-up wins, whether it came before or comes later."""
     if not logging.root.handlers:
-        logging.basicConfig(level=logging.INFO, format="%(name)s: %(message)s", handlers=[_Handler()])
+        logging.root.handlers = _RootHandlers()
+        if logging.root.level == logging.WARNING:
+            logging.root.setLevel(_Level(logging.INFO))

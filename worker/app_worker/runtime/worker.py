@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import math
 import os
 
 from app_protos import link_pb2 as wire
@@ -14,7 +15,7 @@ from app_protos.slate import Slate
 from app_worker import lifespan
 from app_worker.app import App
 from app_worker.routes import frameworks
-from app_worker.runtime import spans, stacks
+from app_worker.runtime import leftovers, spans, stacks
 from app_worker.runtime.adapters import open_call
 from app_worker.runtime.beats import Beats
 from app_worker.runtime.calls import Host
@@ -35,6 +36,8 @@ class Worker(Host):
         self.beats = Beats(self, assignment.hang_timeout)
         self.traced = spans.start(self.name) if tracing.wanted() else None
         self._stop = asyncio.Event()
+        self._killed_at = math.inf  # STOP says when
+        self._own_tasks = asyncio.all_tasks(loop)
         # Calls see the variables that the app set as it was imported, and none of one another's.
         self._context = contextvars.copy_context()
         if assignment.import_only:
@@ -58,8 +61,11 @@ class Worker(Host):
                 log.exception("the app's lifespan failed as it shut down")
             else:
                 self.link.send(0, wire.FAILED, describe_failure(error).encode())
-        self.loop.pools.shut_down()
         return ready
+
+    async def finish_leftovers(self) -> None:
+        """After `serve`, in a process that is the app's alone."""
+        await leftovers.finish(self.loop.pools.ledger, self._own_tasks, self._killed_at)
 
     async def _cancel_calls(self) -> None:
         """And give them a moment to clean up, while what the lifespan opened is still open."""
@@ -98,10 +104,9 @@ class Worker(Host):
             if not self.calls:
                 self.beats.quicken()
             self.calls[call.number] = call
-            context = self._context.copy()
-            call.task = self.loop.create_task(
-                self.traced(call) if self.traced else call.run(), context=context
-            )
+            # Not by `context=`, which an app's own task factory may not take. An eager one runs it here.
+            task = self._context.run(self.loop.create_task, self.traced(call) if self.traced else call.run())
+            call.task = None if task.done() else task
         elif frame.call in self.calls:
             self.calls[frame.call].receive(frame, payload)
         elif kind == wire.CANCEL:  # it has ended here, but its answer may still be queued
@@ -112,6 +117,7 @@ class Worker(Host):
             for call in list(self.calls.values()):
                 call.withdraw_if_queued()
         elif kind == wire.STOP:
+            self._killed_at = frame.deadline or math.inf
             self._stop.set()
         elif kind == wire.INSPECT:
             snapshot = Snapshot(report=self.beats.report(), stacks=stacks.gather(self))

@@ -1,0 +1,58 @@
+"""What an app leaves running when its lifespan ends. As at Python's own exit, tasks are cancelled, and
+executors and threads that are not daemons are waited for. Unlike it, the wait has an end."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections import Counter
+
+from app_worker.threads.ledger import Ledger, Offload, name_of
+
+log = logging.getLogger("app_worker")
+
+_EXIT_SECONDS = 0.25  # kept back for `atexit` handlers
+_QUIET_SECONDS = 0.2  # a wait shorter than this is not worth a log line
+_TASK_SECONDS = 1  # for cancelled tasks to clean up
+
+
+async def finish(ledger: Ledger, own_tasks: set[asyncio.Task[object]], deadline: float) -> None:
+    """`deadline` is when the front will kill the worker. `own_tasks` are the runtime's, and go on."""
+    strands = {offload for offload in ledger.running() if offload.given_up}
+    deadline -= _EXIT_SECONDS
+    if tasks := asyncio.all_tasks() - own_tasks - {asyncio.current_task()}:
+        log.info("stopping: cancelled %s", _list([name_of(task.get_coro()) for task in tasks]))
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=min(_TASK_SECONDS, deadline - time.monotonic()))
+    # These tell idle executors to end their threads, and then join them, which a strand would block.
+    for end_executors in threading._threading_atexits:  # type: ignore[attr-defined]
+        threading.Thread(target=end_executors, daemon=True).start()
+    if jobs := await _wait(ledger, strands, min(deadline, time.monotonic() + _QUIET_SECONDS)):
+        log.info("stopping: waiting for %s", _list(jobs))
+        jobs = await _wait(ledger, strands, deadline)
+    if cut := jobs + [name_of(strand.func) for strand in strands if not strand.finished]:
+        log.warning("stopping: cut short %s", _list(cut))
+
+
+async def _wait(ledger: Ledger, strands: set[Offload], until: float) -> list[str]:
+    """Returns the names of the jobs that still run."""
+    pause = 0.001
+    while (jobs := _jobs(ledger, strands)) and time.monotonic() < until:
+        await asyncio.sleep(pause)
+        pause = min(0.02, pause * 2)
+    return jobs
+
+
+def _jobs(ledger: Ledger, strands: set[Offload]) -> list[str]:
+    running = ledger.running()
+    counted = {threading.get_ident(), *(offload.thread for offload in running)}
+    threads = [
+        thread for thread in threading.enumerate() if not thread.daemon and thread.ident not in counted
+    ]
+    jobs = [name_of(offload.func) for offload in running if offload not in strands]
+    return jobs + [f"thread {thread.name}" for thread in threads]
+
+
+def _list(names: list[str]) -> str:
+    return ", ".join(f"{name} ({n})" if n > 1 else name for name, n in Counter(names).most_common(20))
