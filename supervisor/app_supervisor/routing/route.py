@@ -162,7 +162,7 @@ class Route:
             else:
                 what = f"handler {shorten(call.handler, 100)!r}" if call.request is None else "web app"
                 self.cancel(call, CallError("unknown_handler", f"{self.name} has no {what}"))
-        elif target.streams and call.kind is Kind.UNARY:
+        elif target.streams and call.kind in (Kind.UNARY, Kind.ACTIVITY):
             self.cancel(
                 call, CallError("invalid_request", f"{call.handler} is a stream; call it with Stream")
             )
