@@ -9,28 +9,32 @@ if TYPE_CHECKING:
 
 
 def wanted(env: Mapping[str, str] = os.environ) -> bool:
+    return bool(_exporters(env)) and env.get("OTEL_SDK_DISABLED", "").lower() != "true"
+
+
+def _exporters(env: Mapping[str, str]) -> list[str]:
+    """The names that their packages register them by."""
     endpoint = env.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or env.get("OTEL_EXPORTER_OTLP_ENDPOINT")
-    return bool(endpoint) and env.get("OTEL_SDK_DISABLED", "").lower() != "true"
+    chosen = env.get("OTEL_TRACES_EXPORTER") or ("otlp" if endpoint else "none")
+    protocol = env.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or env.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    otlp = "otlp_proto_grpc" if protocol == "grpc" else "otlp_proto_http"
+    names = chosen.lower().replace(",", " ").split()
+    return [otlp if name == "otlp" else name for name in names if name != "none"]
 
 
 def new_provider(service: str) -> "TracerProvider":
-    """Raises ImportError without the `otel` extra."""
-    from opentelemetry.sdk.resources import Resource
+    """`service` is its name unless a variable gives one. Raises ImportError if a package is missing."""
+    from importlib.metadata import entry_points
+
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    exporter: SpanExporter
-    env = os.environ
-    if env.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", env.get("OTEL_EXPORTER_OTLP_PROTOCOL")) == "grpc":
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
-
-        exporter = over_grpc.OTLPSpanExporter()
-    else:
-        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
-
-        exporter = over_http.OTLPSpanExporter()
-    provider = TracerProvider(
-        resource=Resource.create({"service.name": env.get("OTEL_SERVICE_NAME", service)})
-    )
-    provider.add_span_processor(BatchSpanProcessor(exporter))
+    resource = Resource.create({"service.name": service}).merge(OTELResourceDetector().detect())
+    provider = TracerProvider(resource=resource)
+    installed = entry_points(group="opentelemetry_traces_exporter")
+    for name in _exporters(os.environ):
+        if name not in installed.names:
+            raise ImportError(f"the trace exporter {name!r} is not installed")
+        provider.add_span_processor(BatchSpanProcessor(installed[name].load()()))
     return provider

@@ -28,6 +28,7 @@ from app_worker.app import App
 from app_worker.call import Call, current_call
 from app_worker.errors import PUBLIC_ERRORS, CallEndedError, RefusalError
 from app_worker.handler import Handler
+from app_worker.runtime import crashes
 from app_worker.threads import hooks
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import DEFAULT, Pool
@@ -80,6 +81,7 @@ class LinkCall(Call):
     def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
         Call.__init__(self, host.name, frame.handler, frame.call, frame.headers, host.state, frame.deadline)
         self.host = host
+        self.name: str = frame.handler or frame.request.route or "a request"  # for logs and traces
         self.payload = payload
         self.slot = frame.slot
         self.until_first = frame.until_first
@@ -98,7 +100,7 @@ class LinkCall(Call):
             self._withdraw()
         except PUBLIC_ERRORS as error:
             if error.reason == "handler_error":
-                log.error("%s: %s", self.handler, error)
+                log.error("%s: %s", self.name, error)
             self.fail(error)
         except BaseException as error:
             if not (self.ended and isinstance(error, asyncio.CancelledError | CallEndedError)):
@@ -112,7 +114,7 @@ class LinkCall(Call):
     def _crashed(self, error: BaseException) -> None:
         if isinstance(error, CallEndedError):  # it saw its deadline pass; the front's word is on its way
             return
-        log.error("%s failed", self.handler or "an ASGI request", exc_info=error)
+        crashes.report(error, self.name, self.call_id)
         name = type(error).__name__
         self.fail(
             CallError("handler_error", f"the handler raised {name}; see call {self.call_id} in the app's log")

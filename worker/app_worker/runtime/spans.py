@@ -1,4 +1,4 @@
-"""A span around each handler. Offloaded work inherits it, as it does any context variable."""
+"""A span around each call. Offloaded work inherits it, as it does any context variable."""
 
 import logging
 import sys
@@ -8,28 +8,35 @@ from typing import Any
 from app_protos import headers, tracing
 from app_worker.runtime.calls import LinkCall
 
+Traced = Callable[[LinkCall], Coroutine[Any, Any, None]]
 
-def start(app: str) -> Callable[[LinkCall], Coroutine[Any, Any, None]] | None:
-    """Returns what to run in place of `call.run`. An app's own tracer provider is kept."""
+
+def start(app: str) -> Traced | None:
+    """Returns what to run in place of `call.run`, if traces are wanted.
+
+    Call this after the lifespan has started. A process's tracer provider can be set only once, and the
+    app's own should be the one.
+    """
+    if not tracing.wanted():
+        return None
     try:
-        from opentelemetry import trace
-        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+        from opentelemetry import context, propagate, trace
 
         if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
             trace.set_tracer_provider(tracing.new_provider(app))
-    except ImportError:
+    except (ImportError, ValueError) as error:  # ValueError: a bad OTEL_* variable
         logging.getLogger("app_worker").warning(
-            "handlers are not traced. Run: %s -m pip install opentelemetry-sdk opentelemetry-exporter-otlp",
-            sys.executable,
+            "calls are not traced: %s. Traces need opentelemetry-sdk and opentelemetry-exporter-otlp in %s",
+            *(error, sys.executable),
         )
         return None
     tracer = trace.get_tracer("app_worker")
-    propagator = TraceContextTextMapPropagator()
 
     async def traced(call: LinkCall) -> None:
-        parent = propagator.extract(headers.unpack_metadata(call.headers))
+        # The caller's span and baggage. Each call has its own copy of the context, so nothing detaches.
+        context.attach(propagate.extract(headers.unpack_metadata(call.headers)))
         attributes = {"supervisor.app": app, "supervisor.call_id": call.call_id}
-        with tracer.start_as_current_span(call.handler or "ASGI", parent, attributes=attributes) as span:
+        with tracer.start_as_current_span(call.name, attributes=attributes) as span:
             await call.run()
             if call.failure or call.cancelled:
                 span.set_status(trace.StatusCode.ERROR, call.failure or "cancelled")

@@ -7,7 +7,6 @@ import math
 import os
 
 from app_protos import link_pb2 as wire
-from app_protos import tracing
 from app_protos.link import Link
 from app_protos.link_pb2 import OPEN, Assignment, Frame, Snapshot
 from app_protos.report_pb2 import Manifest
@@ -34,7 +33,7 @@ class Worker(Host):
     def __init__(self, app: App, assignment: Assignment, loop: Loop, link: Link, slate: Slate) -> None:
         super().__init__(app, assignment, loop, link, slate)
         self.beats = Beats(self, assignment.hang_timeout)
-        self.traced = spans.start(self.name) if tracing.wanted() else None
+        self.traced: spans.Traced | None = None
         self._stop = asyncio.Event()
         self._killed_at = math.inf  # STOP says when
         self._own_tasks = asyncio.all_tasks(loop)
@@ -51,6 +50,7 @@ class Worker(Host):
         ready = False
         try:
             async with lifespan.running(self.app) as (self.state, self.asgi_state):
+                self.traced = spans.start(self.name)
                 self.beats.start()
                 self.link.send(0, wire.READY, self._manifest(schemas=False))
                 ready = True
