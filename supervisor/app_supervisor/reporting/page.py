@@ -1,6 +1,5 @@
 """The status page. Whoever can read the metrics can see it, so it shows no stack, log line or error text."""
 
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from html import escape
@@ -11,7 +10,6 @@ from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.states import State
 from app_supervisor.reporting.status import status
-from app_supervisor.routing.figures import SAMPLE_SECONDS
 from app_supervisor.tasks import give_way
 from app_supervisor.units import duration, size
 
@@ -45,8 +43,7 @@ def _mood(keeper: Keeper) -> str:
 
 def _row(keeper: Keeper, apps: Apps) -> str:
     app, figures = status(keeper), keeper.route.figures
-    quiet = figures.history[0] is figures.history[-1] and not figures.history[0].stranded
-    steps = [] if quiet else [now.since(then) for then, now in itertools.pairwise(figures.history)]
+    steps = figures.points(300)
     state = f"silent for {duration(app.silent_seconds)}" if app.silent_seconds else app.state
     worker = (
         f"pid {app.pid} · up {duration(app.uptime_seconds)} · {size(app.memory_bytes)}" if app.pid else ""
@@ -58,9 +55,9 @@ def _row(keeper: Keeper, apps: Apps) -> str:
     rate: Callable[[float], str] = "{:,.1f}/s".format
     cells = [
         f'<span class="{_mood(keeper)}">{state}</span><small>{worker}</small>',
-        _plot([step.calls / SAMPLE_SECONDS for step in steps], app.calls_per_second, rate),
+        _plot([step.calls_per_second for step in steps], app.calls_per_second, rate),
         _plot(
-            [step.latency(0.99) for step in steps],
+            [step.latency_p99 for step in steps],
             app.latency_p99_seconds,
             lambda s: duration(s) if s else "-",
         ),

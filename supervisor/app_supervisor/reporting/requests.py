@@ -14,10 +14,13 @@ _PLAIN = (string.ascii_letters + string.digits + "!$%&'()*+,-./:;=@[]^_{|}~").en
 class Outcome:
     """What is alike in the lines of calls to one route that ended in one way."""
 
-    def __init__(self, app: str, method: str, route: str, status: int | str, reason: str, level: str) -> None:
+    def __init__(
+        self, app: str, method: str, route: str, status: int | str, reason: str, failed: bool
+    ) -> None:
         self.app = app
-        self.level = level
-        self.failed = level != "INFO"
+        self.failed = failed
+        self.level = level = "WARNING" if failed else "INFO"
+        self.path = quoted(f"/{app}/{route.lstrip('/')}".encode())  # for a handler's calls
         what = route if route.startswith(f"{method} ") else f"{method} {route}"
         self.text = escape(f"{what} status={status} reason={reason}").replace("\n", "\\n")
         self.prefix = f"{level:7} {app}"

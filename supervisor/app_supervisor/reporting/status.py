@@ -36,7 +36,7 @@ def status(keeper: Keeper) -> AppStatus:
         restarts=route.figures.restarts.total(),
         calls_in_flight=len(route.calls),
         calls_waiting=sum(not call.lane for call in route.calls.values()),
-        calls_total=route.figures.totals().calls,
+        calls_total=route.figures.calls,
         calls_per_second=recent.calls / seconds,
         error_rate=recent.errors / (recent.calls or 1),
         latency_p50_seconds=recent.latency(0.5),

@@ -119,6 +119,7 @@ class Call(Holder):
     done = False
     error: CallError | None = None
     pause = 0.0  # before its caller hears of that error
+    label = ""  # what it was counted under
     reply = b""
     head: Head | None = None
     close_code = 0  # a WebSocket's

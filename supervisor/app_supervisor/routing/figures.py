@@ -1,7 +1,10 @@
 """One app's counts. Plain integers, since a metrics library's locks would slow every call."""
 
+from array import array
 from bisect import bisect_left
 from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from operator import sub
 from typing import NamedTuple
 
 BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -10,67 +13,167 @@ RESTART_REASONS = (
     *("crashed", "unresponsive", "stranded", "stalled", "unhealthy", "memory"),
 )
 SAMPLE_SECONDS = 5
+_MINUTE = 60 // SAMPLE_SECONDS
+_HOUR = 60 * _MINUTE
+# Errors that are the caller's own doing, or the app's considered answer.
+_BLAMELESS = ("app_error", "invalid_request", "unknown_handler", "too_large")
 
 
-class Tally:
-    """One handler's calls. A stream or an ASGI response is timed to its first item."""
+class Sample(NamedTuple):
+    """The calls that ended in some span of time."""
+
+    calls: int = 0
+    errors: int = 0
+    faults: int = 0  # the errors that are not blameless
+    buckets: tuple[int, ...] = (0,) * (len(BUCKETS) + 1)
+    slowest: float = 0
+
+    @property
+    def error_rate(self) -> float:
+        return self.errors / (self.calls or 1)
+
+    def latency(self, quantile: float) -> float:
+        """Estimated by a straight line within the bucket, which ends early at the slowest call."""
+        rank, low = quantile * self.calls, 0.0
+        for high, count in zip(BUCKETS, self.buckets, strict=False):
+            if count and rank <= count:
+                return min(low + (min(high, self.slowest) - low) * rank / count, self.slowest)
+            rank, low = rank - count, high
+        return low if self.calls else 0.0
+
+
+_NOTHING = Sample()
+
+
+def _sum(samples: Iterable[Sample]) -> Sample:
+    if len(some := [sample for sample in samples if sample.calls]) < 2:
+        return some[0] if some else _NOTHING
+    calls, errors, faults, buckets, slowest = zip(*some, strict=True)
+    return Sample(
+        sum(calls), sum(errors), sum(faults), tuple(map(sum, zip(*buckets, strict=True))), max(slowest)
+    )
+
+
+class _Minute:
+    """The samples of the last minute: those that are closed, and the one that is still open."""
 
     def __init__(self) -> None:
+        self._closed: deque[Sample] | None = None  # None while all are empty, as an idle app's are
+
+    def _open(self) -> Sample:
+        raise NotImplementedError
+
+    def _close(self, sample: Sample) -> None:
+        if sample.calls or self._closed:
+            closed = self._closed or deque(maxlen=_MINUTE - 1)
+            closed.appendleft(sample)
+            self._closed = closed if any(one.calls for one in closed) else None
+
+    def latest(self, calls: float = float("inf")) -> Sample:
+        """The last minute, or as little of its end as holds this many calls."""
+        taken = []
+        for sample in (self._open(), *(self._closed or ())):
+            taken.append(sample)
+            if (calls := calls - sample.calls) <= 0:
+                break
+        return _sum(taken)
+
+
+class Tally(_Minute):
+    """The calls to one handler or HTTP route. A stream or a response is timed to its first part."""
+
+    def __init__(self) -> None:
+        super().__init__()
         self.codes = {"ok": 0}
         self.buckets = [0] * (len(BUCKETS) + 1)
         self.seconds = 0.0
+        self._slowest = -1.0  # in the open sample; negative while that is empty
+        self._before = _NOTHING  # the totals when that opened
 
     def add(self, code: str, seconds: float) -> None:
         self.codes[code] = self.codes.get(code, 0) + 1
         self.buckets[bisect_left(BUCKETS, seconds)] += 1
         self.seconds += seconds
+        if seconds > self._slowest:
+            self._slowest = seconds
+
+    def totals(self) -> Sample:
+        calls = sum(self.codes.values())
+        errors = calls - self.codes["ok"] - self.codes.get("cancelled", 0)
+        blameless = sum(self.codes.get(code, 0) for code in _BLAMELESS)
+        return Sample(calls, errors, errors - blameless, tuple(self.buckets))
+
+    def sample(self) -> Sample:
+        """Close the open sample, and return it."""
+        self._close(sample := self._open())
+        if sample.calls:
+            self._before, self._slowest = self.totals(), -1
+        return sample
+
+    def _open(self) -> Sample:
+        if self._slowest < 0:
+            return _NOTHING
+        now, then = self.totals(), self._before
+        calls, errors, faults = map(sub, now[:3], then[:3])
+        return Sample(calls, errors, faults, tuple(map(sub, now.buckets, then.buckets)), self._slowest)
 
 
-class Sample(NamedTuple):
-    """Totals at one time, or the difference of two such."""
+class Point(NamedTuple):
+    """What the status page plots of one sample."""
 
-    calls: int = 0
-    errors: int = 0
-    buckets: tuple[int, ...] = (0,) * (len(BUCKETS) + 1)
-    stranded: int = 0
-
-    def since(self, earlier: "Sample") -> "Sample":
-        buckets = tuple(now - then for now, then in zip(self.buckets, earlier.buckets, strict=True))
-        return Sample(self.calls - earlier.calls, self.errors - earlier.errors, buckets, self.stranded)
-
-    def latency(self, quantile: float) -> float:
-        """Estimated as Prometheus does, by a straight line within the bucket."""
-        rank, low = quantile * self.calls, 0.0
-        for high, count in zip(BUCKETS, self.buckets, strict=False):
-            if count and rank <= count:
-                return low + (high - low) * rank / count
-            rank, low = rank - count, high
-        return low if self.calls else 0.0
+    calls_per_second: float
+    errors_per_second: float
+    latency_p99: float
+    stranded: float
 
 
-class Figures:
+class Figures(_Minute):
     def __init__(self) -> None:
+        super().__init__()
         self.tallies: dict[str, Tally] = {}
         self.restarts = Counter(dict.fromkeys(RESTART_REASONS, 0))
         # By pool, the time that work waited in workers that are gone.
         self.past_waits = {"default": 0.0}
-        self.history = deque([Sample()], maxlen=61)  # five minutes
+        self._samples = 0
+        self._points = array("f")  # an hour's, packed, from the first that was not all zeros
+        self.history: deque[int] = deque(maxlen=1)  # until the rounds call `sample`
+
+    def totals(self, stranded: int) -> int:  # until the rounds call `sample`
+        self.sample(stranded)
+        return 0
 
     def tally(self, handler: str) -> Tally:
         if handler not in self.tallies:
             self.tallies[handler] = Tally()
         return self.tallies[handler]
 
-    def totals(self, stranded: int = 0) -> Sample:
-        tallies = self.tallies.values()
-        calls = sum(sum(tally.codes.values()) for tally in tallies)
-        if (calls, stranded) == (self.history[-1].calls, self.history[-1].stranded):
-            return self.history[-1]  # so that an idle app's history costs nothing
-        fine = sum(tally.codes["ok"] + tally.codes.get("cancelled", 0) for tally in tallies)
-        buckets = tuple(map(sum, zip(Sample().buckets, *(tally.buckets for tally in tallies), strict=True)))
-        return Sample(calls, calls - fine, buckets, stranded)
+    def sample(self, stranded: int) -> None:
+        """Call this every SAMPLE_SECONDS, with the most strands that there were at once."""
+        self._samples += 1
+        self._close(sample := _sum([tally.sample() for tally in self.tallies.values()]))
+        if sample.calls or stranded or self._points:
+            rates = (sample.calls / SAMPLE_SECONDS, sample.errors / SAMPLE_SECONDS)
+            self._points.extend(Point(*rates, sample.latency(0.99), stranded))
+            del self._points[: -_HOUR * len(Point._fields)]
+
+    @property
+    def calls(self) -> int:
+        return sum(sum(tally.codes.values()) for tally in self.tallies.values())
+
+    @property
+    def minute_seconds(self) -> float:
+        """What "the last minute" covers, to within half a sample."""
+        return (min(self._samples + 1, _MINUTE) - 0.5) * SAMPLE_SECONDS
 
     def last_minute(self) -> tuple[Sample, float]:
-        """With the seconds that it covers, to within one sample's."""
-        steps = min(len(self.history), 60 // SAMPLE_SECONDS)
-        return self.totals().since(self.history[-steps]), (steps - 0.5) * SAMPLE_SECONDS
+        return self.latest(), self.minute_seconds
+
+    def points(self, seconds: float) -> list[Point]:
+        """Oldest first, over this much time or the app's life. Empty if the app has never been called."""
+        count, width = min(int(seconds / SAMPLE_SECONDS), self._samples, _HOUR), len(Point._fields)
+        values: Iterator[float] = iter(self._points[-count * width :])
+        found = list(map(Point, *[values] * width))
+        return found and [Point(0, 0, 0, 0)] * (count - len(found)) + found
+
+    def _open(self) -> Sample:
+        return _sum([tally._open() for tally in self.tallies.values()])

@@ -207,7 +207,8 @@ class Route:
         call.payload = b""
         self.last_active = now = monotonic()
         if error or call.kind is not Kind.PROBE:
-            self.figures.tally(self._label(call)).add(code, (call.began_at or now) - call.arrived)
+            label = call.label = self._label(call)
+            self.figures.tally(label).add(code, (call.began_at or now) - call.arrived)
             for observer in self._observers:
                 observer.ended(call, self.name, code)
         call.wake()

@@ -1,0 +1,116 @@
+"""A line in the log for each call that fails, or for every call. Never a query, a header or a body."""
+
+import asyncio
+from time import monotonic
+
+from app_supervisor.reporting.logs import Logs
+from app_supervisor.reporting.requests import Outcome, Request, quoted
+from app_supervisor.routing.call import Call, Kind
+from app_supervisor.routing.paths import WEBSOCKET
+
+_BATCH_SECONDS = 0.01
+_LONGEST_PATH = 1024
+# The limit is for each outcome apart, so that a flood of one failure hides no other.
+_BURST = 100
+_LINES_A_SECOND = 10
+_NOTE_SECONDS = 1
+_REMEMBERED = 10_000  # outcomes, and clients
+_METHODS = {"http": "POST", "grpc": "gRPC", "temporal": "Temporal"}
+
+
+class AccessLog:
+    """A route's observer. Lines go to the log in batches, since one at a time would slow every call."""
+
+    def __init__(self, logs: Logs, everything: bool) -> None:
+        self._logs = logs
+        self._everything = everything
+        self._loop = asyncio.get_running_loop()
+        self._batch: list[Request] = []
+        self._outcomes: dict[tuple[str, str, str, int | str, str], Outcome] = {}
+        self._clients: dict[str, str] = {}
+        self._spent_until: dict[Outcome, float] = {}
+        self._dropped: dict[Outcome, int] = {}
+
+    def started(self, call: Call, app: str) -> None:
+        """Nothing is logged until the call ends."""
+
+    def ended(self, call: Call, app: str, code: str) -> None:
+        if code == "ok" or (code == "cancelled" and call.began_at):  # which is how many streams end
+            if not self._everything or call.is_health_check:
+                return
+            failed = False
+        else:
+            failed = True
+        status: int | str
+        if (request := call.request) is None:
+            method = _METHODS.get(call.door, "call")
+            if call.door == "http":
+                status = call.error.http_status if call.error else 200
+            else:
+                status = call.error.code if call.error else "OK"
+        else:
+            method = request.method or WEBSOCKET
+            status = call.head.status if call.head else _status_without_response(call)
+        key = (app, method, call.label, status, code)
+        outcome = self._outcomes.get(key) or self._new_outcome(key, failed)
+        seconds = monotonic() - call.arrived
+        if not self._everything:
+            if self._within_limit(outcome):
+                self._add((outcome, call.number, seconds, "", ""))
+            return
+        if request is None:
+            path, client = outcome.path, call.client
+        else:
+            path, client = quoted(request.raw_path[:_LONGEST_PATH]), request.client_host
+        self._add(
+            (outcome, call.number, seconds, path, self._clients.get(client) or self._new_client(client))
+        )
+
+    def flush(self) -> None:
+        self._write_batch()
+        self._note_dropped()
+
+    def _add(self, request: Request) -> None:
+        if not self._batch:
+            self._loop.call_later(_BATCH_SECONDS, self._write_batch)
+        self._batch.append(request)
+
+    def _write_batch(self) -> None:
+        if batch := self._batch:
+            self._batch = []
+            self._logs.add_requests(batch)
+
+    def _new_outcome(self, key: tuple[str, str, str, int | str, str], failed: bool) -> Outcome:
+        if len(self._outcomes) > _REMEMBERED:
+            self._outcomes.clear()
+            self._spent_until.clear()
+        outcome = self._outcomes[key] = Outcome(*key, failed)
+        return outcome
+
+    def _new_client(self, client: str) -> str:
+        if len(self._clients) > _REMEMBERED:
+            self._clients.clear()
+        text = self._clients[client[:100]] = quoted(client[:100].encode()) or "-"
+        return text
+
+    def _within_limit(self, outcome: Outcome) -> bool:
+        now = monotonic()
+        spent_until = max(self._spent_until.get(outcome, -1e9), now - _BURST / _LINES_A_SECOND)
+        if spent_until + 1 / _LINES_A_SECOND <= now:
+            self._spent_until[outcome] = spent_until + 1 / _LINES_A_SECOND
+            return True
+        if not self._dropped:
+            self._loop.call_later(_NOTE_SECONDS, self._note_dropped)
+        self._dropped[outcome] = self._dropped.get(outcome, 0) + 1
+        return False
+
+    def _note_dropped(self) -> None:
+        dropped, self._dropped = self._dropped, {}
+        for outcome, count in dropped.items():
+            self._logs.add("WARNING", outcome.app, 0, "", f"{count} more lines were dropped: {outcome.text}")
+
+
+def _status_without_response(call: Call) -> int:
+    if call.error:
+        return call.error.http_status
+    return 403 if call.kind is Kind.WEBSOCKET and not call.left else 499  # refused, or its client had gone
