@@ -61,7 +61,7 @@ class Batch(_message.Message):
     def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("call", "kind", "payload", "handler", "slot", "deadline", "until_first", "request", "activity", "size", "headers", "status", "more_body", "text", "subprotocol", "failure", "lingers", "working", "completed")
+    __slots__ = ("call", "kind", "payload", "handler", "slot", "deadline", "until_first", "request", "activity", "rpc", "size", "headers", "status", "more_body", "text", "subprotocol", "failure", "lingers", "working", "completed")
     CALL_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,7 @@ class Frame(_message.Message):
     UNTIL_FIRST_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    RPC_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     HEADERS_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +91,7 @@ class Frame(_message.Message):
     until_first: bool
     request: Request
     activity: bool
+    rpc: Rpc
     size: int
     headers: bytes
     status: int
@@ -100,7 +102,7 @@ class Frame(_message.Message):
     lingers: bool
     working: bool
     completed: bool
-    def __init__(self, call: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., payload: _Optional[bytes] = ..., handler: _Optional[str] = ..., slot: _Optional[int] = ..., deadline: _Optional[float] = ..., until_first: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., activity: bool = ..., size: _Optional[int] = ..., headers: _Optional[bytes] = ..., status: _Optional[int] = ..., more_body: bool = ..., text: bool = ..., subprotocol: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., lingers: bool = ..., working: bool = ..., completed: bool = ...) -> None: ...
+    def __init__(self, call: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., payload: _Optional[bytes] = ..., handler: _Optional[str] = ..., slot: _Optional[int] = ..., deadline: _Optional[float] = ..., until_first: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., activity: bool = ..., rpc: _Optional[_Union[Rpc, _Mapping]] = ..., size: _Optional[int] = ..., headers: _Optional[bytes] = ..., status: _Optional[int] = ..., more_body: bool = ..., text: bool = ..., subprotocol: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., lingers: bool = ..., working: bool = ..., completed: bool = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("method", "scheme", "http_version", "root_path", "raw_path", "query", "client_host", "client_port", "server_host", "server_port", "subprotocols", "route")
@@ -129,6 +131,16 @@ class Request(_message.Message):
     subprotocols: _containers.RepeatedScalarFieldContainer[str]
     route: str
     def __init__(self, method: _Optional[str] = ..., scheme: _Optional[str] = ..., http_version: _Optional[str] = ..., root_path: _Optional[str] = ..., raw_path: _Optional[bytes] = ..., query: _Optional[bytes] = ..., client_host: _Optional[str] = ..., client_port: _Optional[int] = ..., server_host: _Optional[str] = ..., server_port: _Optional[int] = ..., subprotocols: _Optional[_Iterable[str]] = ..., route: _Optional[str] = ...) -> None: ...
+
+class Rpc(_message.Message):
+    __slots__ = ("peer", "tls", "deadline")
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    TLS_FIELD_NUMBER: _ClassVar[int]
+    DEADLINE_FIELD_NUMBER: _ClassVar[int]
+    peer: str
+    tls: bool
+    deadline: float
+    def __init__(self, peer: _Optional[str] = ..., tls: bool = ..., deadline: _Optional[float] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("reason", "message", "code", "retryable", "details")

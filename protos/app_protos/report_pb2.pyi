@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Handler(_message.Message):
-    __slots__ = ("name", "streams", "idempotent", "timeout", "request", "reply", "doc")
+    __slots__ = ("name", "streams", "idempotent", "timeout", "request", "reply", "doc", "takes_stream")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENT_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,7 @@ class Handler(_message.Message):
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     REPLY_FIELD_NUMBER: _ClassVar[int]
     DOC_FIELD_NUMBER: _ClassVar[int]
+    TAKES_STREAM_FIELD_NUMBER: _ClassVar[int]
     name: str
     streams: bool
     idempotent: bool
@@ -22,7 +23,8 @@ class Handler(_message.Message):
     request: Payload
     reply: Payload
     doc: str
-    def __init__(self, name: _Optional[str] = ..., streams: bool = ..., idempotent: bool = ..., timeout: _Optional[float] = ..., request: _Optional[_Union[Payload, _Mapping]] = ..., reply: _Optional[_Union[Payload, _Mapping]] = ..., doc: _Optional[str] = ...) -> None: ...
+    takes_stream: bool
+    def __init__(self, name: _Optional[str] = ..., streams: bool = ..., idempotent: bool = ..., timeout: _Optional[float] = ..., request: _Optional[_Union[Payload, _Mapping]] = ..., reply: _Optional[_Union[Payload, _Mapping]] = ..., doc: _Optional[str] = ..., takes_stream: bool = ...) -> None: ...
 
 class Payload(_message.Message):
     __slots__ = ("encoding", "type", "schema", "message_type")
@@ -37,20 +39,24 @@ class Payload(_message.Message):
     def __init__(self, encoding: _Optional[_Union[_gateway_pb2.Encoding, str]] = ..., type: _Optional[str] = ..., schema: _Optional[str] = ..., message_type: _Optional[str] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("handlers", "asgi", "plain_threads", "background", "routes", "activities")
+    __slots__ = ("handlers", "asgi", "plain_threads", "background", "routes", "activities", "methods", "proto_files")
     HANDLERS_FIELD_NUMBER: _ClassVar[int]
     ASGI_FIELD_NUMBER: _ClassVar[int]
     PLAIN_THREADS_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     ROUTES_FIELD_NUMBER: _ClassVar[int]
     ACTIVITIES_FIELD_NUMBER: _ClassVar[int]
+    METHODS_FIELD_NUMBER: _ClassVar[int]
+    PROTO_FILES_FIELD_NUMBER: _ClassVar[int]
     handlers: _containers.RepeatedCompositeFieldContainer[Handler]
     asgi: bool
     plain_threads: int
     background: bool
     routes: _containers.RepeatedCompositeFieldContainer[HttpRoute]
     activities: _containers.RepeatedCompositeFieldContainer[Handler]
-    def __init__(self, handlers: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., asgi: bool = ..., plain_threads: _Optional[int] = ..., background: bool = ..., routes: _Optional[_Iterable[_Union[HttpRoute, _Mapping]]] = ..., activities: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ...) -> None: ...
+    methods: _containers.RepeatedCompositeFieldContainer[Handler]
+    proto_files: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, handlers: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., asgi: bool = ..., plain_threads: _Optional[int] = ..., background: bool = ..., routes: _Optional[_Iterable[_Union[HttpRoute, _Mapping]]] = ..., activities: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., methods: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., proto_files: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class HttpRoute(_message.Message):
     __slots__ = ("path", "methods")
