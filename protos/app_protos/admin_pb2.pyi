@@ -37,7 +37,7 @@ class ListAppsResponse(_message.Message):
     def __init__(self, listeners: _Optional[_Mapping[str, str]] = ..., apps: _Optional[_Iterable[_Union[AppStatus, _Mapping]]] = ...) -> None: ...
 
 class AppStatus(_message.Message):
-    __slots__ = ("name", "state", "pid", "restarts", "uptime_seconds", "calls_in_flight", "calls_waiting", "calls_total", "calls_per_second", "error_rate", "latency_p50_seconds", "latency_p99_seconds", "pools", "stranded", "memory_bytes", "buffered_bytes", "draining_pids", "last_restart", "start_error", "progress", "silent_seconds", "problem", "routes")
+    __slots__ = ("name", "state", "pid", "restarts", "uptime_seconds", "calls_in_flight", "calls_waiting", "calls_total", "calls_per_second", "error_rate", "latency_p50_seconds", "latency_p99_seconds", "pools", "stranded", "memory_bytes", "buffered_bytes", "draining_pids", "last_restart", "start_error", "progress", "silent_seconds", "workers", "cpu_seconds", "code_loaded", "code_differs", "problem", "routes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,10 @@ class AppStatus(_message.Message):
     START_ERROR_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CODE_LOADED_FIELD_NUMBER: _ClassVar[int]
+    CODE_DIFFERS_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     ROUTES_FIELD_NUMBER: _ClassVar[int]
     name: str
@@ -82,9 +86,33 @@ class AppStatus(_message.Message):
     start_error: str
     progress: _containers.RepeatedCompositeFieldContainer[_report_pb2.CallInFlight]
     silent_seconds: float
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
+    cpu_seconds: float
+    code_loaded: str
+    code_differs: bool
     problem: str
     routes: _containers.RepeatedCompositeFieldContainer[RouteStatus]
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., restarts: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., calls_in_flight: _Optional[int] = ..., calls_waiting: _Optional[int] = ..., calls_total: _Optional[int] = ..., calls_per_second: _Optional[float] = ..., error_rate: _Optional[float] = ..., latency_p50_seconds: _Optional[float] = ..., latency_p99_seconds: _Optional[float] = ..., pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., stranded: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., buffered_bytes: _Optional[int] = ..., draining_pids: _Optional[_Iterable[int]] = ..., last_restart: _Optional[_Union[Restart, _Mapping]] = ..., start_error: _Optional[str] = ..., progress: _Optional[_Iterable[_Union[_report_pb2.CallInFlight, _Mapping]]] = ..., silent_seconds: _Optional[float] = ..., problem: _Optional[str] = ..., routes: _Optional[_Iterable[_Union[RouteStatus, _Mapping]]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., restarts: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., calls_in_flight: _Optional[int] = ..., calls_waiting: _Optional[int] = ..., calls_total: _Optional[int] = ..., calls_per_second: _Optional[float] = ..., error_rate: _Optional[float] = ..., latency_p50_seconds: _Optional[float] = ..., latency_p99_seconds: _Optional[float] = ..., pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., stranded: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., buffered_bytes: _Optional[int] = ..., draining_pids: _Optional[_Iterable[int]] = ..., last_restart: _Optional[_Union[Restart, _Mapping]] = ..., start_error: _Optional[str] = ..., progress: _Optional[_Iterable[_Union[_report_pb2.CallInFlight, _Mapping]]] = ..., silent_seconds: _Optional[float] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., cpu_seconds: _Optional[float] = ..., code_loaded: _Optional[str] = ..., code_differs: bool = ..., problem: _Optional[str] = ..., routes: _Optional[_Iterable[_Union[RouteStatus, _Mapping]]] = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ("pid", "state", "uptime_seconds", "calls_in_flight", "stranded", "memory_bytes", "cpu_seconds", "silent_seconds")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CALLS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    STRANDED_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    state: str
+    uptime_seconds: float
+    calls_in_flight: int
+    stranded: int
+    memory_bytes: int
+    cpu_seconds: float
+    silent_seconds: float
+    def __init__(self, pid: _Optional[int] = ..., state: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., calls_in_flight: _Optional[int] = ..., stranded: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., cpu_seconds: _Optional[float] = ..., silent_seconds: _Optional[float] = ...) -> None: ...
 
 class RouteStatus(_message.Message):
     __slots__ = ("name", "calls_total", "errors_total", "calls_per_second", "error_rate", "latency_p50_seconds", "latency_p99_seconds")
