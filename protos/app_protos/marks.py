@@ -1,8 +1,13 @@
 """Find everything that a worker started, however it detached itself.
 
-A process can leave its group, its session, its parent and its environment, but it keeps its
-resource limits. Linux has not enforced RLIMIT_LOCKS since 2.4, so a worker stores a number there,
-its mark, and every descendant inherits it. The high bits are random for each run of the front.
+Parent links find most of it. An orphan has lost its link, so each worker also has a number, its mark,
+which it stores where descendants inherit it. No one place is enough:
+
+- RLIMIT_LOCKS, which Linux has not enforced since 2.4. `su` resets it, and a hard limit forbids it.
+- An environment variable, which `env -i` and `su -` clear.
+- The set of ignored real-time signals, which outlasts all of those but holds only the mark's low bits.
+
+A mark's high bits are random for each front, so that no supervisor takes another's processes for its own.
 """
 
 import contextlib
@@ -12,50 +17,112 @@ import resource
 import secrets
 import signal
 import time
-from collections.abc import Container
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Mapping
+from typing import NamedTuple
 
 _RLIMIT_LOCKS = 10
-_LIMIT = re.compile(rb"Max file locks +(\d+)")
+_VARIABLE = "SUPERVISOR_MARK"
+_SIGNALS = range(46, 64)
+_PLACES = {
+    "limits": re.compile(rb"Max file locks +(\d+)"),
+    "environ": re.compile(rb"%b=(\d{1,20})" % _VARIABLE.encode()),
+}
+_IGNORED = re.compile(rb"SigIgn:\s+([0-9a-f]+)")
+_TICKS = os.sysconf("SC_CLK_TCK")
+
+
+class Process(NamedTuple):
+    parent: int
+    dead: bool  # a zombie
+    cpu_seconds: float  # with that of the children that it has waited for
+    paging: tuple[bytes, bytes]  # changes whenever it touches or frees a page
 
 
 def new_range() -> range:
-    start = (1 << 62) | secrets.randbits(30) << 32
-    return range(start, start + (1 << 32))
+    start = (1 << 62) | secrets.randbits(30) << 32 | secrets.randbits(len(_SIGNALS))
+    return range(start, start + (1 << 31))
 
 
 def set_mark(mark: int) -> None:
-    resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
+    os.environ[_VARIABLE] = str(mark)
+    if os.geteuid() == 0:  # nobody else can run `su` without a password, or kill what it starts
+        for bit, number in enumerate(_SIGNALS):
+            with contextlib.suppress(OSError):  # emulators keep some for themselves
+                signal.signal(number, signal.SIG_IGN if mark >> bit & 1 else signal.SIG_DFL)
 
 
-def find(marks: Container[int], skip: Container[int] = ()) -> dict[int, int]:
-    """The mark of each living process that has one of `marks`, by pid."""
-    found = {}
-    for name in os.listdir("/proc"):
-        if name.isdigit() and int(name) not in skip:
-            match = _LIMIT.search(_read(f"/proc/{name}/limits"))
-            if match and int(match[1]) in marks and not _is_zombie(name):
-                found[int(name)] = int(match[1])
+def mark_of(pid: int, marks: Container[int]) -> int:
+    """Which of `marks` any process on the host bears, or 0."""
+    for name, pattern in _PLACES.items():
+        if (match := pattern.search(_read(pid, name))) and int(match[1]) in marks:
+            return int(match[1])
+    return 0
+
+
+def mark_of_orphan(pid: int, marks: Collection[int]) -> int:
+    """The same for a process that is known to descend from the front, so that low bits are proof enough."""
+    if mark := mark_of(pid, marks):
+        return mark
+    match, mask = _IGNORED.search(_read(pid, "status")), (1 << len(_SIGNALS)) - 1
+    bits = int(match[1], 16) >> (_SIGNALS[0] - 1) & mask if match else 0
+    return next((mark for mark in marks if mark & mask == bits), 0) if bits else 0
+
+
+def list_processes() -> dict[int, Process]:
+    processes = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if fields := _read(pid, "stat").rpartition(b") ")[2].split():
+            # A process whose main thread has exited shows as a zombie while its other threads run.
+            dead = fields[0] in b"ZX" and int(fields[17]) <= 1
+            cpu_seconds = sum(map(int, fields[11:15])) / _TICKS
+            processes[pid] = Process(int(fields[1]), dead, cpu_seconds, (fields[7], fields[21]))
+    return processes
+
+
+def with_descendants(marked: Mapping[int, int], processes: Mapping[int, Process]) -> dict[int, int]:
+    """Extend `marked`, which gives marks by pid, to all that those processes have started."""
+    children = defaultdict(list)
+    for pid, process in processes.items():
+        children[process.parent].append(pid)
+    found, queue = dict(marked), list(marked)
+    for parent in queue:
+        for child in children[parent]:
+            if child not in found:
+                found[child] = found[parent]
+                queue.append(child)
     return found
 
 
-def kill(marks: Container[int], skip: Container[int] = (), patience: float = 5) -> list[int]:
-    """Kill until none is left, since they may be forking. Returns those that would not die."""
+def kill(choose: Callable[[dict[int, Process]], Collection[int]], patience: float = 5) -> list[int]:
+    """Kill what `choose` picks until none is left, since they may be forking. Returns the survivors."""
     give_up = time.monotonic() + patience
-    while (pids := find(marks, skip)) and time.monotonic() < give_up:
+    while True:
+        processes = list_processes()
+        pids = [pid for pid in choose(processes) if not processes[pid].dead]
+        if not pids or time.monotonic() > give_up:
+            return pids
         for pid in pids:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.002)
-    return list(pids)
 
 
-def _is_zombie(pid: str) -> bool:
-    return _read(f"/proc/{pid}/stat").rpartition(b") ")[2][:1] in (b"Z", b"X", b"")
+def kill_marked(marks: Container[int], patience: float = 5) -> None:
+    """Kill all on the host that bear one of `marks`, with their descendants."""
+
+    def choose(processes: dict[int, Process]) -> Collection[int]:
+        return with_descendants({pid: mark for pid in processes if (mark := mark_of(pid, marks))}, processes)
+
+    kill(choose, patience)
 
 
-def _read(path: str) -> bytes:
+def _read(pid: int, name: str) -> bytes:
+    """Raises OSError if we are out of descriptors, which must not be taken for the process's exit."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(4096)
-    except OSError:  # it has just exited
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""

@@ -1,35 +1,42 @@
 """The state folder, which outlives a supervisor, and the run folder, which does not.
 
 The run folder is in the system's temporary folder, where an app that runs as another user can reach
-it. It holds the worker's code, each worker's TMPDIR, and a link by which commands find the state folder.
+it. It holds the worker's code, each worker's TMPDIR, and the links by which commands find the state folder.
 """
 
 import contextlib
 import fcntl
-import hashlib
 import os
 import shutil
 import tempfile
+import time
+import zlib
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Self
 
 from app_supervisor.config import ConfigError
 
 _SOCKET = "admin.sock"
+_PREFIX = "supervisor-"
+# A socket's path holds 107 bytes, and multiprocessing adds 32 to TMPDIR. Other libraries add more.
+_LONGEST_TMPDIR = 48
 
 
 class InUseError(Exception):
     """Something else has a folder or a port that we need."""
 
 
-def claim_state(folder: str) -> None:
-    """Until this process exits."""
+def claim_state(folder: str) -> int:
+    """Returns the descriptor that holds the lock."""
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
         os.chmod(folder, 0o700)
-        if _lock(folder) is None:
+        if (fd := _lock(folder)) is None:
             raise InUseError(f"another supervisor is using the state folder {folder}")
     except OSError as error:
         raise ConfigError(f"server.state_dir: can't use {folder}: {error.strerror}") from None
+    return fd
 
 
 def admin_address(state_dir: str) -> str:
@@ -41,43 +48,115 @@ def admin_address(state_dir: str) -> str:
     return f"unix:{path}"
 
 
-def make_run_folder(apps_file: str, state_dir: str | None) -> Path:
-    for stale in _run_folders(apps_file):
-        if (fd := _lock(stale)) is not None:  # its supervisor was killed
-            shutil.rmtree(stale, ignore_errors=True)
-            os.close(fd)
-    # Named only once it is locked, or another supervisor could take it for stale.
-    folder = Path(tempfile.mkdtemp(prefix="new-"))
-    _lock(folder)
-    folder = folder.rename(folder.with_name(_prefix(apps_file) + folder.name.removeprefix("new-")))
-    folder.chmod(0o711)
-    if state_dir:
-        (folder / "state").symlink_to(state_dir)
-    return folder
+class RunFolder:
+    """A context manager. A cleaner of old temporary files may remove any part of it, so it can `restore`."""
+
+    def __init__(self, apps_file: str, state_dir: str | None) -> None:
+        for stale in _run_folders(apps_file):
+            if (fd := _lock(stale)) is not None:  # its supervisor was killed
+                _remove(stale)
+                os.close(fd)
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        self._lock = _lock(self.path)
+        self.path.chmod(0o711)
+        # Made only once the folder is locked, or another supervisor could take it for stale.
+        self._links = {"apps": os.path.abspath(apps_file)} | ({"state": state_dir} if state_dir else {})
+        self._files: dict[str, tuple[bytes, int]] = {}  # each one's contents and time of change
+        self.restore()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if _is_ours(self.path):
+            _remove(self.path)
+
+    def copy_runtime(self) -> Path:
+        """A copy of the worker's packages, so that no other package of ours is on an app's path, and an
+        upgrade on disk can't give this front a worker from another release."""
+        for package in ("app_worker", "app_protos"):
+            spec = find_spec(package)
+            assert spec and spec.origin
+            root = Path(spec.origin).parent
+            for file in filter(Path.is_file, root.rglob("*.py*")):
+                name = os.path.join(self.path, "lib", package, file.relative_to(root))
+                self._files[name] = zlib.compress(file.read_bytes(), 1), file.stat().st_mtime_ns
+        self.restore()
+        return self.path / "lib"
+
+    def restore(self) -> None:
+        """Raises OSError if it can't."""
+        self._restore_top()
+        for name, (contents, changed_at) in self._files.items():
+            if not os.path.exists(name):
+                file = Path(name)
+                for folder in reversed(file.relative_to(self.path).parents[:-1]):
+                    (self.path / folder).mkdir(exist_ok=True)
+                    (self.path / folder).chmod(0o755)
+                (draft := self.path / "draft").write_bytes(zlib.decompress(contents))
+                draft.chmod(0o644)
+                os.utime(draft, ns=(time.time_ns(), changed_at))  # or its bytecode would look stale
+                draft.replace(file)
+
+    def make_tmp(self, name: str, uid: int) -> Path:
+        """One process's TMPDIR, by a path that leaves room for the name of a socket in it."""
+        self._restore_top()
+        (tmp := self.path / name).mkdir(0o700, exist_ok=True)
+        if uid != os.geteuid():
+            os.chown(tmp, uid, -1)
+        if len(os.fsencode(tmp)) > _LONGEST_TMPDIR:
+            with contextlib.suppress(OSError):
+                _shortcut(self.path).symlink_to(self.path)
+            if _is_ours(_shortcut(self.path)):
+                return _shortcut(self.path) / name
+        return tmp
+
+    def _restore_top(self) -> None:
+        if not _is_ours(self.path):
+            self.path.mkdir(0o700)  # which fails if another user has taken the name
+            if self._lock is not None:
+                os.close(self._lock)
+            self._lock = _lock(self.path)
+            self.path.chmod(0o711)
+        for name, target in self._links.items():
+            if not (self.path / name).is_symlink():
+                (self.path / name).symlink_to(target)
 
 
 def running_state_dirs(apps_file: str) -> list[str]:
     """Of the supervisors that serve this file, whatever it says now, and whatever --state-dir said."""
-    found = []
+    found = set()
     for folder in _run_folders(apps_file):
         if (fd := _lock(folder, fcntl.LOCK_SH)) is not None:
             os.close(fd)
         elif (folder / "state").is_symlink():
-            found.append(os.readlink(folder / "state"))
-    return found
-
-
-def _prefix(apps_file: str) -> str:
-    return f"supervisor-{hashlib.sha256(os.fsencode(os.path.realpath(apps_file))).hexdigest()[:8]}-"
+            found.add(os.readlink(folder / "state"))
+    return sorted(found)
 
 
 def _run_folders(apps_file: str) -> list[Path]:
-    found = []
-    for path in Path(tempfile.gettempdir()).glob(f"{_prefix(apps_file)}*"):
-        with contextlib.suppress(OSError):
-            if path.lstat().st_uid == os.geteuid():
-                found.append(path)
-    return found
+    """Both paths are resolved now, since a deploy may have swapped a link on the way to the file."""
+    wanted = os.path.realpath(apps_file)
+    folders = filter(_is_ours, Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"))
+    return [one for one in folders if not one.is_symlink() and os.path.realpath(one / "apps") == wanted]
+
+
+def _shortcut(folder: Path) -> Path:
+    return Path("/tmp", f"{folder.name}-link")
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        if _shortcut(folder).readlink() == folder:
+            _shortcut(folder).unlink()
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return path.lstat().st_uid == os.geteuid()
+    except OSError:
+        return False
 
 
 def _lock(folder: str | Path, kind: int = fcntl.LOCK_EX) -> int | None:

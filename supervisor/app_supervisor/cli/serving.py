@@ -6,12 +6,10 @@ import json
 import logging
 import os
 import resource
-import shutil
 import signal
 import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator, Coroutine, Iterator
-from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +41,7 @@ def serve(arguments: Namespace) -> None:
     allowed = cgroup_limit()
     memory_limit = config.server.max_memory or (allowed and allowed * 9 // 10)
 
-    async def run(state_dir: str, run_folder: Path) -> None:
+    async def run(state_dir: str, run_folder: folders.RunFolder) -> None:
         async with (
             _logging(arguments.json or config.server.log_format == "json") as logs,
             _forking(run_folder, logs) as launcher,
@@ -126,12 +124,12 @@ def check(arguments: Namespace) -> int:
                 flush=True,
             )
 
-    async def run(run_folder: Path) -> None:
+    async def run(run_folder: folders.RunFolder) -> None:
         async with _logging(arguments.json) as logs, _forking(run_folder, logs, import_only=True) as launcher:
             await asyncio.gather(*(try_app(launcher, name, app) for name, app in config.apps.items()))
 
     began = monotonic()
-    with _run_folder(arguments.apps, None) as run_folder:
+    with folders.RunFolder(arguments.apps, None) as run_folder:
         _run_loop(uvloop.new_event_loop(), run(run_folder))
     ok = all(result["ok"] for result in results)
     if arguments.json:
@@ -198,23 +196,14 @@ def _run_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, None]) 
 
 
 @contextlib.contextmanager
-def _claim(arguments: Namespace, config: Config) -> Iterator[tuple[str, Path]]:
+def _claim(arguments: Namespace, config: Config) -> Iterator[tuple[str, folders.RunFolder]]:
     state_dir = os.path.abspath(arguments.state_dir or config.server.state_dir)
     try:
         folders.claim_state(state_dir)
     except folders.InUseError as error:
         raise CommandError(str(error)) from None
-    with _run_folder(arguments.apps, state_dir) as run_folder:
+    with folders.RunFolder(arguments.apps, state_dir) as run_folder:
         yield state_dir, run_folder
-
-
-@contextlib.contextmanager
-def _run_folder(apps_file: str, state_dir: str | None) -> Iterator[Path]:
-    folder = folders.make_run_folder(apps_file, state_dir)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.asynccontextmanager
@@ -233,15 +222,11 @@ async def _logging(as_json: bool) -> AsyncIterator[Logs]:
 
 @contextlib.asynccontextmanager
 async def _forking(
-    run_folder: Path, logs: Logs, import_only: bool = False
+    run_folder: folders.RunFolder, logs: Logs, import_only: bool = False
 ) -> AsyncIterator["ForkingLauncher"]:
     from app_supervisor.processes.launcher import ForkingLauncher  # Linux only, unlike `dev`
 
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each worker takes five of the front's
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each worker takes six of the front's
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
-    launcher = ForkingLauncher(run_folder, INHERITED, logs, import_only)
-    try:
-        await launcher.open()
+    async with ForkingLauncher(run_folder, INHERITED, logs, import_only) as launcher:
         yield launcher
-    finally:
-        await launcher.close()

@@ -99,6 +99,12 @@ class AppSettings(Table):
     """Run as this user."""
     preload: tuple[str, ...] = ()
     """Heavy libraries to import once, and share."""
+    preload_app: bool = False
+    """Import the app itself once, and fork its workers from that."""
+    nice: int | None = Field(None, ge=-20, le=19, strict=True)
+    """The scheduling priority of the workers and their children. The default is the supervisor's."""
+    cpus: v.Cpus | None = None
+    """The numbers of the CPUs that the workers and their children may run on."""
     hosts: tuple[v.Host, ...] = ()
     """Host names that route here without a path prefix."""
     auth: Literal["door", "app"] = "door"

@@ -105,6 +105,16 @@ def _user(value: str) -> str:
     return value
 
 
+def _cpus(value: tuple[int, ...]) -> tuple[int, ...]:
+    if not value:
+        raise ValueError("name at least one CPU, as in [0, 1]")
+    # Only Linux can say, and only there does the setting act.
+    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(value)
+    if not usable.issuperset(value):
+        raise ValueError(f"the supervisor may use only the CPUs {sorted(usable)}")
+    return tuple(sorted(set(value)))
+
+
 def _target(value: str) -> str:
     if not re.fullmatch(r"\w[\w-]*(\.\w[\w-]*)*:\w+(\.\w+)*", value.strip()) or ".py:" in value:
         raise ValueError(
@@ -140,6 +150,7 @@ Folder = Annotated[Path, AfterValidator(_folder)]
 Program = Annotated[str, AfterValidator(_program)]
 Command = Annotated[tuple[str, ...], BeforeValidator(_command)]
 User = Annotated[str, AfterValidator(_user)]
+Cpus = Annotated[tuple[Annotated[int, Field(strict=True)], ...], AfterValidator(_cpus)]
 Target = Annotated[str, AfterValidator(_target)]
 Host = Annotated[str, AfterValidator(_host)]
 EnvName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]

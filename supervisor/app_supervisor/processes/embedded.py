@@ -4,16 +4,18 @@ import asyncio
 import os
 import tempfile
 from importlib.metadata import entry_points
+from typing import Any
 
 from app_protos.slate import Slate
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError
+from app_supervisor.processes.code import Code
 from app_supervisor.processes.worker import Worker, assignment, slots_for
-from app_supervisor.tasks import spawn
 
 
 class _EmbeddedWorker(Worker):
     judged = False
+    tasks: list[asyncio.Task[Any]]  # when one ends, so does the worker
 
     def kill(self) -> None:
         if not self.exited.done():
@@ -24,33 +26,42 @@ class _EmbeddedWorker(Worker):
 class EmbeddedLauncher:
     """Making one imports the app. Run the front on its `loop`."""
 
+    front_memory = 0
+
     def __init__(self, name: str, settings: AppSettings) -> None:
         (entry,) = entry_points(group="app_supervisor", name="embedded_worker")
+        self._code = Code(settings.directory)
         with tempfile.TemporaryFile() as file:
             self._slate = Slate.create(file.fileno(), slots_for(settings))
             self.loop, self._link, self._serve = entry.load()(
-                assignment(name, settings, settings.env), file.fileno()
+                assignment(name, settings, self._code), file.fileno()
             )
         self._used = False
 
-    async def start(self, name: str, settings: AppSettings, as_of: float | None) -> Worker:
+    async def start(
+        self, name: str, settings: AppSettings, as_of: float | None, code: Code | None = None
+    ) -> Worker:
         if self._used:
             raise StartError(
                 "`supervisor dev` runs the app in its own process; press Ctrl-C, and run it again"
             )
         self._used = True
         worker = _EmbeddedWorker()
-        worker.pid, worker.slate = os.getpid(), self._slate
+        worker.pid, worker.slate, worker.code = os.getpid(), self._slate, self._code
         down, up = asyncio.Queue[bytes](), asyncio.Queue[bytes]()
-        spawn(worker.link.run(up.get, down.put)).set_name("link")
-        spawn(self._link.run(down.get, up.put)).set_name("link")
-        serving = spawn(self._serve())
+        # Plain tasks, as in a real worker: an anyio scope would change how the app is cancelled.
+        worker.tasks = [
+            asyncio.create_task(worker.link.run(up.get, down.put), name="link"),
+            asyncio.create_task(self._link.run(down.get, up.put), name="link"),
+            asyncio.create_task(self._serve()),
+        ]
         await worker.ready()
-        serving.add_done_callback(lambda _: worker.kill())
+        for task in worker.tasks:
+            task.add_done_callback(lambda _: worker.kill())
         return worker
 
     async def measure(self, exactly: bool = False) -> int:
         return 0
 
-    def keep_only(self, apps: list[AppSettings]) -> None:
+    def keep_only(self, apps: list[tuple[AppSettings, Code | None]]) -> None:
         """It has nothing to let go of."""

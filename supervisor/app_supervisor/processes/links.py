@@ -1,7 +1,9 @@
 """The private listener that workers dial. A worker proves itself with the token that it was forked with."""
 
 import asyncio
+import contextlib
 import secrets
+from collections.abc import Iterator
 
 from app_protos.link import Link
 from app_protos.stream import Answering, Stream
@@ -12,16 +14,22 @@ class Links:
     def __init__(self) -> None:
         # Abstract, so that there is no path to outgrow, to clean up, or to be closed to another user.
         self.name = f"app-supervisor-{secrets.token_hex(16)}"
-        self.expected: dict[str, ForkedWorker] = {}
+        self._expected: dict[str, ForkedWorker] = {}
 
-    async def start(self) -> None:
+    async def listen(self) -> asyncio.Server:
         loop = asyncio.get_running_loop()
-        self._server = await loop.create_unix_server(
-            lambda: Answering(self._attach), f"\0{self.name}", backlog=4096
-        )
+        return await loop.create_unix_server(lambda: Answering(self._attach), f"\0{self.name}", backlog=4096)
+
+    @contextlib.contextmanager
+    def expecting(self, worker: ForkedWorker) -> Iterator[None]:
+        self._expected[worker.token] = worker
+        try:
+            yield
+        finally:
+            self._expected.pop(worker.token, None)
 
     def _attach(self, token: str, stream: Stream) -> Link | None:
-        if (worker := self.expected.pop(token, None)) is None:
+        if (worker := self._expected.pop(token, None)) is None:
             return None
 
         def on_closed(_: object) -> None:

@@ -1,69 +1,143 @@
-"""How much memory each worker answers for, and how much the host lets us all have."""
+"""How much memory and CPU time each worker answers for, and how much memory the host lets us all have."""
 
 import asyncio
 import contextlib
-from collections import Counter
+import logging
+import os
+import stat
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from anyio import to_thread
 
 from app_protos import marks
-from app_supervisor.processes.forked import ForkedWorker
+from app_supervisor.processes.child import Child
+from app_supervisor.processes.children import Children
+
+log = logging.getLogger("app_supervisor")
+
+_Files = dict[tuple[int, int], int]  # sizes by device and inode
 
 
-class _Usage(NamedTuple):
-    stamp: object = None
+class _Pages(NamedTuple):
+    paging: object = None  # they are read again when this changes
     private: int = 0
-    proportional: int = 0
+    proportional: int = 0  # each shared page divided among the processes that map it
+    of_files: int = 0  # the part of `proportional` that maps files held in memory
 
 
 class Meter:
-    def __init__(self, all_marks: range) -> None:
-        self._marks = all_marks
-        self._known: dict[int, _Usage] = {}
+    def __init__(self, children: Children) -> None:
+        self.total = self.front = 0
+        self._children = children
+        self._pages: dict[int, _Pages] = {}  # by pid
+        self._files: dict[int, _Files] = {}  # by mark
+        self._files_on_host = -1
+        self._failing = False
         self._lock = asyncio.Lock()
 
-    async def measure(self, workers: list[ForkedWorker], others: list[int], exactly: bool) -> int:
+    async def measure(self, exactly: bool) -> None:
         async with self._lock:
-            return await asyncio.to_thread(self._measure, workers, others, exactly)
+            # Read first: a process that is reaped during the scan must not count twice.
+            dead = {child: child.cpu_of_dead for child in self._children.by_mark.values()}
+            try:
+                figures = await to_thread.run_sync(self._measure, list(dead), exactly)
+            except OSError as error:
+                if not self._failing:
+                    log.warning("can't measure memory, so the last figures stand for now: %s", error)
+                self._failing = True
+                return
+            self._failing = False
+            for child, (memory, cpu_seconds) in figures.items():
+                child.memory = memory
+                child.cpu_total = max(child.cpu_total, dead[child] + cpu_seconds)
 
-    def _measure(self, workers: list[ForkedWorker], others: list[int], exactly: bool) -> int:
-        owners = {worker.pid: worker.mark for worker in workers} | dict.fromkeys(others, 0)
-        owners |= marks.find(self._marks, skip=owners)
-        self._known = {
-            pid: _usage(pid, _Usage() if exactly else self._known.get(pid, _Usage())) for pid in owners
-        }
-        private, proportional = Counter[int](), Counter[int]()
-        for pid, usage in self._known.items():
-            private[owners[pid]] += usage.private
-            proportional[owners[pid]] += usage.proportional
-        for worker in workers:
+    def _measure(self, children: list[Child], exactly: bool) -> dict[Child, tuple[int, float]]:
+        processes, front = marks.list_processes(), os.getpid()
+        family = self._children.family(processes)
+        known = {} if exactly else self._pages
+        self._pages = {pid: _pages(pid, processes[pid].paging, known.get(pid)) for pid in (front, *family)}
+        members = defaultdict(list)
+        for pid, mark in family.items():
+            members[mark].append(pid)
+        # Looking at every descriptor is slow, so it waits until the host's count of such memory moves.
+        if (on_host := psutil.virtual_memory().shared) != self._files_on_host or exactly:
+            devices = _memory_devices()
+            self._files = {
+                child.mark: _memory_files(child, members[child.mark], devices) for child in children
+            }
+            self._files_on_host = on_host
+        figures = {}
+        for child in children:
+            pages = [self._pages[pid] for pid in members[child.mark]]
             # Pages that it shares with a child of its own are private to neither, yet they are its.
-            worker.memory = max(private[worker.mark], proportional[worker.mark] - worker.blank_memory)
-        return proportional.total()
+            shares = sum(one.proportional for one in pages) - child.template_memory
+            memory = max(sum(one.private for one in pages), shares)
+            memory += _unmapped(self._files.get(child.mark, {}), pages)
+            figures[child] = memory, sum(processes[pid].cpu_seconds for pid in members[child.mark])
+        everyone = list(self._pages.values())
+        files = {key: size for found in self._files.values() for key, size in found.items()}
+        self.total = sum(one.proportional for one in everyone) + _unmapped(files, everyone)
+        self.front = self._pages[front].proportional
+        return figures
 
 
-def _usage(pid: int, last: _Usage) -> _Usage:
+def _unmapped(files: _Files, pages: list[_Pages]) -> int:
+    return max(0, sum(files.values()) - sum(one.of_files for one in pages))
+
+
+def _pages(pid: int, paging: object, last: _Pages | None) -> _Pages:
     """Walking a process's pages is slow, so it is skipped if it has touched or freed none."""
+    if last and last.paging == paging:
+        return last
     try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            fields = file.read(4096).rpartition(b") ")[2].split()
-        stamp = (fields[7], fields[21])  # minor faults, resident pages
-        if stamp == last.stamp:
-            return last
-        try:
-            full = psutil.Process(pid).memory_full_info()
-            return _Usage(stamp, full.uss, full.pss)
-        except psutil.AccessDenied:  # another user's, in a container without ptrace rights
-            rough = psutil.Process(pid).memory_info()
-            return _Usage(stamp, 0, rough.rss)
-    except (OSError, IndexError, psutil.Error):
-        return _Usage()
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_bytes().splitlines()[1:]
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        # It has exited, the system has no such file, or it is another user's and we lack ptrace rights.
+        return _Pages(paging, 0, resident(pid))
+    sizes = defaultdict(int, {name: int(size) << 10 for name, size, *_ in map(bytes.split, lines)})
+    private = sizes[b"Private_Clean:"] + sizes[b"Private_Dirty:"] + sizes[b"Private_Hugetlb:"]
+    return _Pages(paging, private, sizes[b"Pss:"], sizes[b"Pss_Shmem:"])
+
+
+def _memory_devices() -> set[int]:
+    """The file systems that keep their files in memory."""
+    mounts = [line.split() for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
+    numbers = [mount[2] for mount in mounts if mount[mount.index(b"-") + 1] in (b"tmpfs", b"ramfs")]
+    return {os.makedev(*map(int, number.split(b":"))) for number in numbers}
+
+
+def _memory_files(child: Child, pids: list[int], devices: set[int]) -> _Files:
+    """Files in memory that these processes are writing or alone keep alive, and those in their TMPDIR."""
+    found: list[os.stat_result] = []
+    for pid in pids:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            for fd in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    if _is_held_in_memory(path := f"/proc/{pid}/fd/{fd}", devices):
+                        found.append(os.stat(path))
+    with contextlib.suppress(OSError):
+        if child.tmp and child.tmp.stat().st_dev in devices:
+            for folder, _, names in os.walk(child.tmp):
+                for name in names:
+                    with contextlib.suppress(OSError):
+                        found.append(os.lstat(os.path.join(folder, name)))
+    return {(status.st_dev, status.st_ino): status.st_blocks * 512 for status in found}
+
+
+def _is_held_in_memory(descriptor: str, devices: set[int]) -> bool:
+    target = os.readlink(descriptor)
+    if target.startswith("/memfd:"):
+        return not target.startswith("/memfd:supervisor-")
+    if not target.startswith("/") or (status := os.stat(descriptor)).st_dev not in devices:
+        return False
+    return not status.st_nlink or bool(os.lstat(descriptor).st_mode & stat.S_IWUSR)  # open for writing
 
 
 def resident(pid: int) -> int:
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):
         return psutil.Process(pid).memory_info().rss
     return 0
 

@@ -3,9 +3,9 @@
 import asyncio
 import os
 import time
+from typing import Protocol
 
 from app_protos import output
-from app_supervisor.reporting.logs import Logs
 
 # A budget that refills each second, and can save up ten seconds' worth.
 _LINES_A_SECOND = 2000
@@ -15,9 +15,13 @@ _READ = 64 * 1024
 _REST_SECONDS = 0.005
 
 
+class Log(Protocol):
+    def add(self, level: str, app: str, pid: int, call_id: str, message: str, /) -> object: ...
+
+
 class Output:
-    def __init__(self, logs: Logs, app: str) -> None:
-        self.app = app
+    def __init__(self, logs: Log) -> None:
+        self.app = ""
         self.pid = 0
         self._logs = logs
         self._loop = asyncio.get_running_loop()

@@ -2,8 +2,7 @@
 
 import asyncio
 import itertools
-import signal
-from typing import Protocol
+from typing import Any, Protocol
 
 from app_protos import link_pb2 as wire
 from app_protos.link import Link
@@ -12,17 +11,21 @@ from app_protos.report_pb2 import Manifest
 from app_protos.slate import Slate
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError
-from app_supervisor.tasks import first_of
+from app_supervisor.processes import describe_exit as describe_exit
+from app_supervisor.processes.code import Code
 
 
 class Worker:
-    """What is the same for a forked worker and for the one that `supervisor dev` embeds."""
+    """What is the same for a forked worker and for the one that `supervisor dev` embeds.
+
+    `exited` and `gone` are shared futures: wait for them with `asyncio.wait`, which never cancels them.
+    """
 
     slate: Slate
     manifest: Manifest
+    code: Code
     described: Manifest | None = None  # with schemas, once someone has asked
-    judged = True
-    memory = 0  # bytes, as last measured
+    judged = True  # False where a silent loop may be standing at a breakpoint
 
     def __init__(self) -> None:
         loop = asyncio.get_running_loop()
@@ -30,27 +33,46 @@ class Worker:
         self.link = Link(self._receive)
         self.report = Report()
         self.exited: asyncio.Future[int] = loop.create_future()
-        # So has all that it started, and its last frames and output have been read.
+        # Done once all that it started is dead too, and its last frames and output have been read.
         self.gone: asyncio.Future[None] = loop.create_future()
         self._started: asyncio.Future[Manifest | str] = loop.create_future()
         self._answers: dict[int, asyncio.Future[bytes]] = {}
         self._questions = itertools.count(1)
 
+    @property
+    def memory(self) -> int:
+        """Bytes of the worker and its descendants, as last measured."""
+        return 0
+
+    @property
+    def cpu_total(self) -> float:
+        """CPU seconds of the worker and its descendants, dead ones too. Final once it is `gone`."""
+        return 0
+
+    def cpu_seconds(self) -> float:
+        """Of the worker's own threads, read now."""
+        return 0
+
+    def cpu_wait_seconds(self) -> float:
+        """How long its threads have been runnable but not running, read now. It never decreases."""
+        return 0
+
     def kill(self) -> None:
         raise NotImplementedError
 
+    def close(self) -> None:
+        """Free the slate and all else. Call it once, after `gone`."""
+        self.slate.close()
+
     def catch_up(self) -> None:
         """Bring what it has printed into the log."""
-
-    def cpu_seconds(self) -> float:
-        return 0
 
     async def dump_stacks(self, seconds: float) -> str:
         """Only before a kill, since it can crash a busy process. After a fault, what the fault wrote."""
         return ""
 
     async def ready(self) -> None:
-        await first_of(self._started, self.exited)
+        await self._wait_for(self._started)
         outcome = self._started.result() if self._started.done() else None
         if isinstance(outcome, str):
             raise StartError(outcome)
@@ -64,10 +86,14 @@ class Worker:
         answer = self._answers[number] = asyncio.get_running_loop().create_future()
         self.link.send(number, kind)
         try:
-            await first_of(answer, self.exited, timeout=seconds)
+            await self._wait_for(answer, seconds)
             return answer.result() if answer.done() else None
         finally:
             del self._answers[number]
+
+    async def _wait_for(self, future: asyncio.Future[Any], seconds: float | None = None) -> None:
+        """Or for the worker's exit, if that comes first."""
+        await asyncio.wait([future, self.exited], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
 
     def _receive(self, frame: Frame, payload: bytes) -> None:
         if frame.kind == wire.REPORT:
@@ -81,34 +107,34 @@ class Worker:
 
 
 class Launcher(Protocol):
-    async def start(self, name: str, settings: AppSettings, as_of: float | None) -> Worker:
-        """Returns a worker that is ready, or raises StartError. Cancelling it kills the worker.
+    front_memory: int  # the front's own part of what `measure` last returned
 
-        The worker's libraries are no older than the monotonic time `as_of`. None is a recovery,
-        which takes them as they are, and waits in no queue.
+    async def start(
+        self, name: str, settings: AppSettings, as_of: float | None, code: Code | None = None
+    ) -> Worker:
+        """Returns a worker that is ready, or raises StartError. If it raises or is cancelled, the
+        process and all that it started are gone first.
+
+        The worker runs `code`, or with None what is on disk. Its libraries are no older than the
+        monotonic time `as_of`. None is a recovery, which takes them as they are, and waits in no queue.
         """
 
     async def measure(self, exactly: bool = False) -> int:
-        """Set each worker's `memory`, and return what all of our processes use together."""
+        """Update each worker's `memory` and `cpu_total`, and return the memory of all of our processes.
 
-    def keep_only(self, apps: list[AppSettings]) -> None:
-        """Let go of what no app needs any more."""
+        If the system refuses, for lack of descriptors say, the last figures stand.
+        """
+
+    def keep_only(self, apps: list[tuple[AppSettings, Code | None]]) -> None:
+        """Let go of the templates that none of these apps needs. Call it every few seconds."""
 
 
-def assignment(
-    name: str, settings: AppSettings, env: dict[str, str], import_only: bool = False
-) -> Assignment:
-    keys = {field.name for field in Assignment.DESCRIPTOR.fields} - {"env"}
-    return Assignment(name=name, env=env, import_only=import_only, **settings.model_dump(include=keys))
+def assignment(name: str, settings: AppSettings, code: Code, import_only: bool = False) -> Assignment:
+    keys = {field.name for field in Assignment.DESCRIPTOR.fields} - {"directory"}
+    fields = settings.model_dump(include=keys)
+    return Assignment(name=name, directory=code.directory, import_only=import_only, **fields)
 
 
 def slots_for(settings: AppSettings) -> int:
     """Calls that were given up keep their slots while they linger, but don't count towards max_calls."""
     return 2 * settings.max_calls + 1024
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"

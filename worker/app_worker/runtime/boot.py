@@ -4,22 +4,24 @@ It must get far enough on any Python 3 to say what that interpreter lacks.
 """
 
 import gc
-import importlib.util
+import importlib
 import json
 import os
 import re
 import socket
 import sys
 
-# The link takes either grpcio or h2.
+# The link takes either grpcio or ngh2.
 NEEDS = [("grpc", "grpcio", (1, 62)), ("google.protobuf", "protobuf", (4, 25))]
 
 
 def _lacks() -> str:
     if sys.version_info < (3, 11):  # noqa: UP036
         return f"{sys.executable} is Python {sys.version.split()[0]}; an app needs 3.11 or later"
+    from app_protos.carrier import has_ngh2
+
     problems, wanted = [], []
-    for module, package, oldest in NEEDS[1:] if importlib.util.find_spec("h2") else NEEDS:
+    for module, package, oldest in NEEDS[1:] if has_ngh2() else NEEDS:
         try:
             version = importlib.import_module(module).__version__
             if tuple(map(int, re.findall(r"\d+", version)[:2])) >= oldest:
@@ -33,14 +35,25 @@ def _lacks() -> str:
     return f"{' and '.join(problems)}. Run: {sys.executable} -m pip install {' '.join(wanted)}"
 
 
-if __name__ == "__main__":
+def _start() -> None:
     gc.disable()  # until the fork: each hole that it left in a shared page would have workers copy that page
     # The folder above holds only app_worker and app_protos, so nothing else of the supervisor's leaks in.
     here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [os.path.dirname(os.path.dirname(here)), *(path for path in sys.path if path != here)]
+    path = [os.path.dirname(os.path.dirname(here)), *(folder for folder in sys.path if folder != here)]
+    # For now the standard library comes first, since PYTHONPATH may hold a module named like one of its.
+    standard = os.path.dirname(os.__file__)
+    sys.path[:] = [standard, os.path.join(standard, "lib-dynload"), *path]
     control = socket.socket(fileno=int(sys.argv.pop()))
     control.set_inheritable(False)
     if problem := _lacks():
         control.send(json.dumps({"error": problem}).encode())
-    else:
-        importlib.import_module("app_worker.runtime.template").serve(control)
+        return
+    template = importlib.import_module("app_worker.runtime.template")
+    sys.path[:] = path
+    template.Template(control).serve()
+
+
+if __name__ == "__main__":
+    _start()
+elif __name__ == "__mp_main__":  # multiprocessing runs this script first in each child that it spawns
+    importlib.import_module("app_worker.runtime.pinning").use_parents()

@@ -1,75 +1,65 @@
-"""Turn a blank process into one app's: its environment, its folder, and its code as it is on disk."""
+"""Turn a blank process into one app's: its environment, its folder, and its code."""
 
 import importlib
-import inspect
 import operator
 import os
 import sys
 import tempfile
-import time
 import traceback
-from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from app_protos.errors import printable, shorten
 from app_protos.link_pb2 import Assignment
 from app_worker.app import App
+from app_worker.runtime import clashes, interfaces, pinning
 
 _RUNTIME = os.path.dirname(os.path.dirname(__file__))
+_CLASH = "the app's module {!r} has the name of one that the worker uses; rename it"
 
 
 class StartError(Exception):
     """Its message says all; a traceback would add nothing."""
 
 
-def load(assignment: Assignment) -> App:
+def load(assignment: Assignment, given_directory: str) -> App:
+    """`assignment.directory` is where `given_directory` led at the deploy. It may be gone by now."""
     os.environ.update(assignment.env)
     tempfile.tempdir = None  # it caches TMPDIR
-    os.chdir(assignment.directory)
+    os.chdir(next(filter(os.path.isdir, (assignment.directory, given_directory, "/"))))
     sys.path.insert(0, assignment.directory)
-    sys.path_importer_cache.pop(assignment.directory, None)  # the template may have looked there
-    _distrust_fresh_bytecode()
-    module_name, _, attribute = assignment.app.partition(":")
-    _check_not_shadowed(module_name.partition(".")[0], assignment.directory)
-    module = importlib.import_module(module_name)
-    try:
-        found = operator.attrgetter(attribute)(module)
-    except AttributeError:
-        raise StartError(f"module {module_name} has no attribute {attribute!r}") from None
+    clashes.make_way()
+    found = _import(assignment.app)
     if assignment.factory:
         found = found()
     if isinstance(found, App):
         return found
     if not callable(found):
-        raise StartError(f"{assignment.app} is {type(found).__name__}, not an app_worker.App or an ASGI app")
-    try:
-        inspect.signature(found).bind("scope", "receive", "send")
-    except TypeError:
         raise StartError(
-            f"{assignment.app} does not take (scope, receive, send), so it is not an ASGI app. "
-            "If it returns the app, set `factory = true`."
-        ) from None
-    return App(asgi=found)
+            f"{assignment.app} is {type(found).__name__}, not an app_worker.App, an ASGI app or a WSGI app"
+        )
+    if app := interfaces.as_app(found):
+        return app
+    raise StartError(
+        f"{assignment.app} takes neither (scope, receive, send) nor (environ, start_response), so it is not "
+        "an ASGI or a WSGI app. If it returns the app, set `factory = true`."
+    )
 
 
-def _check_not_shadowed(name: str, directory: str) -> None:
-    loaded = sys.modules.get(name)
-    own = os.path.join(directory, name)
-    exists = os.path.exists(f"{own}.py") or os.path.exists(f"{own}/__init__.py")
-    if loaded and exists and not (getattr(loaded, "__file__", None) or "").startswith(own):
-        raise StartError(f"the app's module {name!r} has the name of one that the worker uses; rename it")
-
-
-def _distrust_fresh_bytecode() -> None:
-    """Python takes cached bytecode as current if its source's size and whole second match. So cache
-    nothing for a file changed just now: a second edit within that second would go unseen."""
-    set_data = SourceFileLoader.set_data
-
-    def set_settled_data(self: SourceFileLoader, *args: Any, **kwargs: Any) -> None:
-        if time.time() - self.path_stats(self.path)["mtime"] > 2:
-            set_data(self, *args, **kwargs)
-
-    SourceFileLoader.set_data = set_settled_data  # type: ignore[method-assign]
+def _import(target: str) -> Any:
+    module_name, _, attribute = target.partition(":")
+    if (top := module_name.partition(".")[0]) in sys.modules and top in clashes.hidden_modules():
+        raise StartError(_CLASH.format(top))
+    try:
+        module = importlib.import_module(module_name)
+    except (ImportError, AttributeError) as error:
+        for name in clashes.hidden_modules():
+            if f"'{name}'" in str(error):
+                error.add_note(_CLASH.format(name))
+        raise
+    try:
+        return operator.attrgetter(attribute)(module)
+    except AttributeError:
+        raise StartError(f"module {module_name} has no attribute {attribute!r}") from None
 
 
 def module_files() -> list[str]:
@@ -88,4 +78,7 @@ def describe_failure(error: BaseException) -> str:
         or trace.tb_frame.f_globals.get("__name__", "").startswith(("importlib", "_frozen", "contextlib"))
     ):
         trace = trace.tb_next
-    return printable(shorten("".join(traceback.format_exception(type(error), error, trace)).rstrip(), 16_000))
+    lines = traceback.format_exception(type(error), error, trace)
+    machinery = ('  File "<frozen importlib', f'  File "{pinning.__file__}"')
+    text = "".join(line for line in lines if not line.startswith(machinery))
+    return printable(shorten(text.rstrip(), 16_000))

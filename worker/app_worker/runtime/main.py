@@ -5,37 +5,53 @@ import atexit
 import contextlib
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from app_protos.link import Link
 from app_protos.link_pb2 import FAILED, Assignment
 from app_protos.slate import Slate
-from app_worker.runtime import dialling, loading, output
+from app_worker.app import App
+from app_worker.runtime import dialling, loading, output, pinning
 from app_worker.runtime.worker import Worker
 from app_worker.threads import hooks
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import Pools
 
 
-def run(address: str, token: str, slate_fd: int) -> NoReturn:
-    output.capture()
+class Handover(NamedTuple):
+    """What a worker needs beside its assignment."""
+
+    slate_fd: int
+    pinned: bool  # it replaces or joins a worker of the same deploy
+    directory: str  # as the settings give it
+
+
+def run(address: str, token: str, receive_handover: Callable[[], Handover], app: App | None) -> NoReturn:
+    """`app` is the one that the template imported, under `preload_app`."""
+    if app is None:
+        output.capture()
     loop = Loop(Pools.fallback)
     asyncio.set_event_loop(loop)
     assigned: asyncio.Future[bytes] = loop.create_future()
     link = Link(lambda _, payload: assigned.set_result(payload))
     carrying = loop.create_task(_carry(link, address, token), name="link")
     assignment = Assignment.FromString(loop.run_until_complete(assigned))
+    slate_fd, pinned, directory = receive_handover()
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:  # what `top` shows
         name.write(assignment.name)
     try:
+        os.environ["TMPDIR"], tempfile.tempdir = assignment.env["TMPDIR"], None
         # Outside the loop, so that an app may call `asyncio.run` as it is imported.
-        worker = _load(loop, link, assignment, slate_fd)
+        with pinning.starting(pinned):
+            worker = _new_worker(loop, link, assignment, slate_fd, app or load(assignment, directory, loop))
         output.adopt_logging()
     except BaseException as error:
         link.send(0, FAILED, loading.describe_failure(error).encode())
     else:
         if loop.run_until_complete(worker.serve()):
+            loop.run_until_complete(worker.finish_leftovers())
             _leave(0)
     sys.stdout.flush()
     loop.run_until_complete(carrying)  # the front has the traceback once it kills us
@@ -50,20 +66,24 @@ def embed(
     loop = Loop(Pools.fallback)
     link = Link(lambda _, __: None)
     try:
-        worker = _load(loop, link, assignment, slate_fd)
+        worker = _new_worker(loop, link, assignment, slate_fd, load(assignment, assignment.directory, loop))
     except Exception as error:
         sys.exit(loading.describe_failure(error))
     worker.beats.report_blocking = False  # a breakpoint blocks the loop on purpose
     return loop, link, worker.serve
 
 
-def _load(loop: Loop, link: Link, assignment: Assignment, slate_fd: int) -> Worker:
-    slate = Slate(slate_fd)
-    pools = Pools(assignment.name, assignment.threads, assignment.pools, assignment.max_offloads)
-    loop.pools = Pools.fallback = pools
-    app = loading.load(assignment)
-    asyncio.set_event_loop(loop)
-    return Worker(app, assignment, loop, link, slate)
+def load(assignment: Assignment, directory: str, loop: Loop | None) -> App:
+    """Import the app. Its pools come first, since it may use them as it is imported."""
+    Pools.fallback = Pools(assignment.name, assignment.threads, assignment.pools, assignment.max_offloads)
+    if loop:
+        loop.pools = Pools.fallback
+    return loading.load(assignment, directory)
+
+
+def _new_worker(loop: Loop, link: Link, assignment: Assignment, slate_fd: int, app: App) -> Worker:
+    asyncio.set_event_loop(loop)  # `asyncio.run` in the import has unset it
+    return Worker(app, assignment, loop, link, Slate(slate_fd))
 
 
 async def _carry(link: Link, address: str, token: str) -> None:

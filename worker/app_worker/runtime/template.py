@@ -1,12 +1,12 @@
-"""A template: import the runtime and the `preload` libraries once, then fork blank workers.
+"""A template: import what many workers need, once, and then fork them.
 
-It never imports an app, and holds no thread, loop or channel, since none would survive a fork.
+A base template imports the runtime and the `preload` libraries. It can fork other templates, which
+import more. None holds a thread, a loop or a connection, since those would not survive a fork.
 The front sends one JSON request at a time, and gets one JSON reply.
 """
 
 import contextlib
 import ctypes
-import faulthandler
 import gc
 import importlib
 import json
@@ -14,43 +14,147 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
 from typing import Any, NoReturn
 
 from app_protos import marks, tracing
 from app_protos.errors import shorten
-from app_protos.signals import DUMP_ALL_THREADS, DUMP_ONE_THREAD
-from app_worker.runtime import main
+from app_protos.link_pb2 import Assignment
+from app_worker.app import App
+from app_worker.routes import frameworks
+from app_worker.runtime import faults, fork_safety, main, output, pinning, variables
 from app_worker.runtime.loading import StartError, describe_failure, module_files
 from app_worker.threads import hooks
+
+Message = dict[str, Any]
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 
-def serve(control: socket.socket) -> None:
-    setup = json.loads(control.recv(1 << 20))
-    try:
-        _warm_up()
-        _preload(setup["preload"], setup["directory"])
-    except BaseException as error:
-        control.send(json.dumps({"error": shorten(describe_failure(error), 16_000)}).encode())
-        return
-    files = _files_in_use()
-    gc.freeze()  # or each worker's collector would write to, and so copy, every shared page
-    with contextlib.suppress(ConnectionError):
-        control.send(b"{}")
-        while (received := socket.recv_fds(control, 4096, 3))[0]:
-            request, fds = json.loads(received[0]), received[1]
-            if fds:
-                reply: dict[str, Any] = {"pid": _fork(control, setup, request, fds)}
+class Template:
+    """A fork that becomes another template goes on with its copy of this object."""
+
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._base: Message = {}  # what the base template was told
+        self._libraries: dict[str, object] = {}  # each file's status when it was imported
+        self._preloaded: App | None = None
+
+    def serve(self) -> None:
+        """Returns if the set-up fails, or the front dies."""
+        setup, fds = self._receive()
+        reads: set[str] = set()
+        reply: Message = {}
+        try:
+            if not self._base:
+                self._base = setup
+                with variables.watching(reads.add):
+                    _import_libraries(setup, fds)
             else:
-                reply = {"stale": any(_stamp(path) != stamp for path, stamp in files.items())}
-            control.send(json.dumps(reply).encode())
-    # The front was killed. The kernel takes the workers, but not what they started.
-    marks.kill(range(*setup["marks"]))
+                self._preloaded = _import_app(setup, *fds)
+        except BaseException as error:
+            reply["error"] = shorten(describe_failure(error), 16_000)
+        self._libraries = _library_files() | self._libraries
+        gc.freeze()  # or each worker's collector would write to, and so copy, every shared page
+        if setup is self._base:
+            gc.enable()
+        sys.stdout.flush()
+        with contextlib.suppress(ConnectionError, EOFError):
+            self._control.send(json.dumps(reply | {"reads": list(reads)}).encode())
+            while not reply.get("error"):
+                self._control.send(json.dumps(self._answer(*self._receive())).encode())
+            return
+        if setup is self._base:  # the kernel kills the workers with the front, but not what they started
+            marks.kill_marked(range(*setup["marks"]))
+
+    def _receive(self) -> tuple[Message, list[int]]:
+        data, fds, _, _ = socket.recv_fds(self._control, 1 << 20, 3)
+        if not data:
+            raise EOFError
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return json.loads(data), fds
+
+    def _answer(self, request: Message, fds: list[int]) -> Message:
+        if request["do"] == "fork":
+            return {"pid": self._fork(request, fds)}
+        return {"stale": any(_stamp(path) != stamp for path, stamp in self._libraries.items())}
+
+    def _fork(self, request: Message, fds: list[int]) -> int:
+        """Fork twice, so that the new process becomes the child of the front, which is a subreaper.
+
+        The front then sees it exit, and losing this template does it no harm. Returns 0 if a fork failed.
+        """
+        reader, writer = os.pipe()
+        with contextlib.suppress(OSError):
+            if (middle := os.fork()) == 0:
+                try:
+                    middle = os.getpid()
+                    if (child := os.fork()) == 0:
+                        os.close(reader)
+                        os.close(writer)
+                        self._become(middle, request, *fds)
+                    os.write(writer, str(child).encode())
+                finally:
+                    os._exit(0)
+            os.waitpid(middle, 0)
+        for fd in (writer, *fds):
+            os.close(fd)
+        with open(reader, "rb", buffering=0) as pipe:
+            return int(pipe.read(32) or 0)
+
+    def _become(self, middle: int, request: Message, pipe: int, dump: int, channel: int) -> NoReturn:
+        try:
+            self._control.close()
+            self._control = socket.socket(fileno=channel)
+            marks.set_mark(request["mark"])
+            os.setsid()
+            os.dup2(pipe, 1)
+            os.dup2(pipe, 2)
+            os.close(pipe)
+            while os.getppid() == middle:
+                time.sleep(0.0002)
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != self._base["front"]:
+                os._exit(1)
+            faults.report_to(dump)
+            if not request["token"]:
+                self.serve()
+            else:
+                _reseed()
+                main.run(self._base["link"], request["token"], self._handover, self._preloaded)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _handover(self) -> main.Handover:
+        """What the front sends a worker just before its assignment."""
+        message, (slate_fd, code_fd) = self._receive()
+        self._control.close()
+        pinning.use(code_fd)
+        return main.Handover(slate_fd, message["pinned"], message["directory"])
+
+
+def _import_libraries(setup: Message, fds: list[int]) -> None:
+    os.register_at_fork(after_in_child=faults.disown)
+    _warm_up()
+    if setup["directory"]:
+        pinning.use(*fds)
+        sys.path.insert(0, setup["directory"])
+    before = fork_safety.open_descriptors()
+    with pinning.starting(setup["pinned"]):
+        for module in setup["preload"]:
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                raise StartError(f"preload: {module} failed to import\n{describe_failure(error)}") from None
+            if what := fork_safety.of_library(before):
+                raise StartError(
+                    f"preload: importing {module} leaves {what}, which is unsafe to fork; take it out"
+                )
 
 
 def _warm_up() -> None:
@@ -71,34 +175,37 @@ def _warm_up() -> None:
             importlib.import_module("opentelemetry.exporter.otlp.proto.http.trace_exporter")
 
 
-def _preload(modules: list[str], directory: str) -> None:
-    if directory:
-        sys.path.insert(0, directory)
-    sockets = _count_sockets()
-    for module in modules:
-        try:
-            importlib.import_module(module)
-        except Exception as error:
-            raise StartError(f"preload: {module} failed to import\n{describe_failure(error)}") from None
-        if threading.active_count() > 1 or _count_sockets() > sockets:
-            what = "a thread running" if threading.active_count() > 1 else "a socket open"
-            raise StartError(
-                f"preload: importing {module} leaves {what}, which is unsafe to fork; take it out"
-            )
+def _import_app(setup: Message, code_fd: int) -> App:
+    assignment = Assignment.FromString(bytes.fromhex(setup["assignment"]))
+    pinning.use(code_fd)
+    before = fork_safety.open_descriptors()
+    output.capture()
+    with pinning.starting(setup["pinned"]):
+        app = main.load(assignment, setup["directory"], None)
+        frameworks.import_django_urls()
+    if what := fork_safety.of_app(before):
+        raise StartError(
+            f"preload_app: importing {assignment.app} leaves {what}, which is unsafe to fork. "
+            "Move it to the app's lifespan, or turn preload_app off."
+        )
+    return app
 
 
-def _count_sockets() -> int:
-    count = 0
-    for fd in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            count += os.readlink(f"/proc/self/fd/{fd}").startswith("socket:")
-    return count
+def _reseed() -> None:
+    """Or every worker would draw the template's numbers. Python does this itself for `random`."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
 
 
-def _files_in_use() -> dict[str, object]:
+def _library_files() -> dict[str, object]:
     """What a new template would load differently if it changed: modules, and installed packages."""
     folders = [path for path in sys.path if path.endswith("-packages")]
-    return {path: _stamp(path) for path in module_files() + folders}
+    modules = [
+        path
+        for path in module_files()
+        if not pinning.is_pinned(path) and not path.startswith(pinning.RUNTIME)
+    ]
+    return {path: _stamp(path) for path in modules + folders}
 
 
 def _stamp(path: str) -> object:
@@ -107,65 +214,3 @@ def _stamp(path: str) -> object:
     except OSError:
         return None
     return status.st_mtime_ns, status.st_size, status.st_ino
-
-
-def _fork(control: socket.socket, setup: dict[str, Any], request: dict[str, Any], fds: list[int]) -> int:
-    """Fork twice, so that the worker becomes the child of the front, which is a subreaper.
-
-    The front then sees it exit, and losing this template does it no harm. Returns 0 if a fork failed.
-    """
-    reader, writer = os.pipe()
-    with contextlib.suppress(OSError):
-        if (middle := os.fork()) == 0:
-            try:
-                middle = os.getpid()
-                if (worker := os.fork()) == 0:
-                    control.close()
-                    os.close(reader)
-                    os.close(writer)
-                    _become_worker(middle, setup, request, *fds)
-                os.write(writer, str(worker).encode())
-            finally:
-                os._exit(0)
-        os.waitpid(middle, 0)
-    for fd in (writer, *fds):
-        os.close(fd)
-    with open(reader, "rb", buffering=0) as pipe:
-        return int(pipe.read(32) or 0)
-
-
-def _become_worker(
-    middle: int, setup: dict[str, Any], request: dict[str, Any], output: int, slate: int, dump: int
-) -> NoReturn:
-    try:
-        gc.enable()
-        marks.set_mark(request["mark"])
-        os.setsid()
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        os.close(output)
-        os.set_inheritable(slate, False)
-        os.set_inheritable(dump, False)
-        while os.getppid() == middle:
-            time.sleep(0.0002)
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != setup["front"]:
-            os._exit(1)
-        # faulthandler needs neither the GIL nor ptrace rights.
-        faulthandler.enable(dump)
-        faulthandler.register(DUMP_ALL_THREADS, dump)
-        faulthandler.register(DUMP_ONE_THREAD, dump, all_threads=False)
-        os.register_at_fork(after_in_child=_disown)
-        if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed()  # or every worker would draw the template's numbers
-        main.run(setup["link"], request["token"], slate)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
-
-
-def _disown() -> None:
-    """In a process that the app forked: its faults and signals are not the worker's."""
-    faulthandler.disable()
-    signal.set_wakeup_fd(-1)

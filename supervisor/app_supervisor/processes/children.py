@@ -1,0 +1,104 @@
+"""All of the front's processes: which descendant is whose, and clearing up after each one that dies."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import pwd
+import shutil
+from collections.abc import Awaitable, Callable, Mapping
+from time import monotonic
+
+from anyio import to_thread
+
+from app_protos import marks
+from app_supervisor.folders import RunFolder
+from app_supervisor.processes.child import Child
+from app_supervisor.processes.output import Log
+from app_supervisor.processes.reaper import OnExit, Reaper
+
+log = logging.getLogger("app_supervisor")
+
+_SWEEP_DELAY = 0.015  # so that a crashed worker's replacement has the CPU first
+
+
+class Children:
+    def __init__(self, folder: RunFolder, output_log: Log) -> None:
+        self.marks = marks.new_range()
+        self.by_mark: dict[int, Child] = {}  # until it has been cleared up after
+        self._next_marks = iter(self.marks)
+        self._unswept: set[int] = set()  # dead, with descendants that may live
+        self._folder = folder
+        self._output_log = output_log
+        self._reaper = Reaper(self._find_owner)
+
+    def new(self, user: str | None) -> Child:
+        """The caller must `clear_up` after it, whether or not it starts."""
+        uid = pwd.getpwnam(user).pw_uid if user else os.geteuid()
+        child = Child(next(self._next_marks), self._output_log, uid)
+        self.by_mark[child.mark] = child
+        return child
+
+    async def start(self, child: Child, begin: Callable[[], Awaitable[int]]) -> None:
+        """`begin` makes the process, and returns its pid. If it raises, the child counts as exited."""
+        began = monotonic()
+        try:
+            pid = await begin()
+        except BaseException:
+            child.on_exit(1, 0)
+            raise
+        self._reaper.watch(pid, began, child.on_exit)
+        child.on_start(pid)
+
+    def make_tmp(self, child: Child) -> str:
+        child.tmp = self._folder.make_tmp(str(child.mark - self.marks.start), child.uid)
+        return str(child.tmp)
+
+    def restore_files(self) -> None:
+        """Put back what a cleaner of old temporary files has removed."""
+        self._folder.restore()
+        for child in self.by_mark.values():
+            if child.tmp and not child.exited.done() and not child.tmp.exists():
+                self.make_tmp(child)
+
+    async def clear_up(self, child: Child) -> None:
+        """Kill what a dead child left running, and remove its temporary folder."""
+        await asyncio.sleep(_SWEEP_DELAY)
+        self._unswept.add(child.mark)
+        dead = set(self._unswept)
+        try:
+            if survivors := await to_thread.run_sync(self._sweep, dead):
+                log.warning("process %d left others that SIGKILL has not ended: %s", child.pid, survivors)
+            self._unswept -= dead
+        except OSError as error:
+            log.warning("can't look for what process %d left, and will try later: %s", child.pid, error)
+        self._reaper.reap()  # so that their CPU time is counted
+        if child.tmp:
+            await to_thread.run_sync(shutil.rmtree, child.tmp, True)
+        del self.by_mark[child.mark]
+
+    def _sweep(self, dead: set[int]) -> list[int]:
+        return marks.kill(lambda found: [pid for pid, mark in self.family(found).items() if mark in dead])
+
+    def kill_all(self) -> None:
+        """Blocks, for a second at most."""
+        with contextlib.suppress(OSError):
+            marks.kill(self.family, patience=1)
+
+    def family(self, processes: Mapping[int, marks.Process]) -> dict[int, int]:
+        """The mark of every process that descends from a child, by pid. Any thread may call this."""
+        children, front = list(self.by_mark.values()), os.getpid()
+        living = {child.pid: child.mark for child in children if not child.exited.done()}
+        known = {child.mark for child in children} | self._unswept
+        marked = {
+            pid: mark
+            for pid, process in processes.items()
+            if process.parent == front and (mark := living.get(pid) or marks.mark_of_orphan(pid, known))
+        }
+        return marks.with_descendants(marked, processes)
+
+    def _find_owner(self, pid: int) -> OnExit | None:
+        with contextlib.suppress(OSError):
+            if child := self.by_mark.get(marks.mark_of_orphan(pid, self.by_mark)):
+                return child.add_cpu
+        return None

@@ -1,0 +1,15 @@
+"""Files that live in memory, and have no path."""
+
+import ctypes
+import os
+
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def memory_file(name: str) -> int:
+    """Not `os.memfd_create`, which Pythons built for old systems, such as conda's, leave out."""
+    fd: int = _libc.memfd_create(f"supervisor-{name}".encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd

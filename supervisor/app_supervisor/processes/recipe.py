@@ -1,0 +1,90 @@
+"""What a template is started with, and so which apps can share one."""
+
+import os
+import pwd
+import sys
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.processes.code import Code
+
+# Native code reads these as a process or a library starts, so setting one after the fork would do nothing.
+_AT_START = (
+    *("PYTHON", "LD_", "TZ", "LANG", "LC_", "GRPC_", "PROTOCOL_BUFFERS_", "MALLOC_", "GLIBC_", "OPENSSL_"),
+    *("OMP_", "MKL_", "OPENBLAS_", "NUMEXPR_", "BLIS_", "POLARS_", "RAYON_", "UV_THREADPOOL_"),
+    *("GOMP_", "GOTO_", "KMP_", "NPY_", "NUMPY_", "ARROW_", "CUDA_", "TF_", "TORCH_", "PYTORCH_", "XLA_"),
+)
+_OURS = ("SUPERVISOR_TOKEN", "SUPERVISOR_ADMIN_TOKEN", "NOTIFY_SOCKET", "WATCHDOG_*", "CREDENTIALS_DIRECTORY")
+_OUR_INTERPRETER = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
+_ALWAYS = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ")
+_DEFAULTS = {
+    # With fork support, a child that the app forks while a channel is live can fail at random.
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
+    # uvloop resolves names on half of these threads.
+    "UV_THREADPOOL_SIZE": "16",
+}
+
+
+class Recipe(NamedTuple):
+    """All that makes one template differ from another."""
+
+    python: str | None
+    preload: tuple[str, ...]
+    user: str | None
+    pass_env: tuple[str, ...] | None
+    cpus: tuple[int, ...] | None  # libraries size their thread pools by it as they load
+    env: tuple[tuple[str, str], ...]  # the part of the app's that can't wait until after the fork
+    directory: str  # its working directory; empty unless `preload` or `env` refers to something there
+    holds_own_code: bool  # a preloaded module lives in that directory
+
+    @classmethod
+    def of(cls, app: AppSettings, code: Code | None, reads: Collection[str] = ()) -> "Recipe":
+        """`reads` are the variables that its libraries read as they load, with "*" for all."""
+        env = {
+            name: value
+            for name, value in sorted(app.env.items())
+            if name.startswith(_AT_START) or name in reads or "*" in reads
+        }
+        directory = code.directory if code else app.directory
+        own = any(_lives_in(directory, module, code) for module in app.preload)
+        if not own and not any(_has_relative_path(directory, *item) for item in env.items()):
+            directory = ""
+        directory = directory and os.path.realpath(directory)
+        return cls(app.python, app.preload, app.user, app.pass_env, app.cpus, (*env.items(),), directory, own)
+
+    @property
+    def interpreter(self) -> str:
+        return self.python or sys.executable
+
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        hidden = _OURS + _OUR_INTERPRETER if self.python else _OURS
+        passed = ("*",) if self.pass_env is None else _ALWAYS + self.pass_env
+        env = {
+            name: value
+            for name, value in inherited.items()
+            if _among(name, passed) and not _among(name, hidden)
+        }
+        if self.user:
+            env.update(HOME=pwd.getpwnam(self.user).pw_dir, USER=self.user, LOGNAME=self.user)
+        return _DEFAULTS | env | dict(self.env)
+
+
+def _lives_in(directory: str, module: str, code: Code | None) -> bool:
+    root = os.path.join(directory, module.partition(".")[0])
+    if code and any(path == f"{root}.py" or path.startswith(f"{root}/") for path in code.files()):
+        return True
+    return os.path.exists(f"{root}.py") or os.path.isdir(root)
+
+
+def _has_relative_path(directory: str, name: str, value: str) -> bool:
+    """As in PYTHONPATH = "src". Other variables count only if they name something that is there."""
+    relative = [part for part in value.split(os.pathsep) if not os.path.isabs(part)]
+    if relative and name.endswith(("PATH", "DIR", "PREFIX")):
+        return True
+    return any(part and os.path.exists(os.path.join(directory, part)) for part in relative)
+
+
+def _among(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,0 +1,212 @@
+"""Find or make the template that an app's next worker is forked from.
+
+A base template is a new interpreter, shared by the apps that have the same recipe. Under `preload_app`
+it forks a second template, which imports the app.
+"""
+
+import asyncio
+import contextlib
+import os
+import pwd
+import subprocess
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from anyio import to_thread
+from anyio.abc import TaskGroup
+
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.processes import StartError
+from app_supervisor.processes.child import Child
+from app_supervisor.processes.children import Children
+from app_supervisor.processes.code import Code
+from app_supervisor.processes.recipe import Recipe
+from app_supervisor.processes.start import Start
+from app_supervisor.processes.template import Message, Template
+
+_SETUP_SECONDS = 60  # so that one app's short start_timeout does not end a template that others wait for
+
+
+class Templates:
+    def __init__(
+        self, tasks: TaskGroup, children: Children, boot: str, inherited: Mapping[str, str], link: str
+    ) -> None:
+        self.living: set[Template] = set()
+        self._tasks = tasks
+        self._children = children
+        self._boot = boot
+        self._inherited = inherited
+        marks = children.marks
+        self._setup = {"link": link, "front": os.getpid(), "marks": [marks.start, marks.stop]}
+        self._bases: dict[Recipe, Template] = {}  # the newest for each recipe
+        self._reads: dict[Recipe, frozenset[str]] = {}  # by the recipe that leaves them out
+        self._origins: WeakKeyDictionary[Code, Template] = WeakKeyDictionary()
+        self._locks: WeakKeyDictionary[Code, asyncio.Lock] = WeakKeyDictionary()
+
+    async def find(self, start: Start) -> Template:
+        """One that is ready. It is in use until the start ends."""
+        async with self._locks.setdefault(start.code, asyncio.Lock()):  # workers of one app share a rebuild
+            template = self._origins.get(start.code)
+            if template:
+                start.use(template)
+            if template is None or not await template.is_usable(start.as_of):
+                template = await self._find_base(start)
+                if not start.pinned:
+                    start.code = Code(start.settings.directory, template.code)
+                if start.settings.preload_app:
+                    template = await self._fork_for_app(template, start)
+                self._origins[start.code] = template
+        await start.wait_for(template)
+        return template
+
+    def keep_only(self, apps: list[tuple[AppSettings, Code | None]]) -> None:
+        wanted = {template for template in self.living if template.users}
+        for settings, code in apps:
+            origin = self._origins.get(code) if code else None
+            if template := origin if origin in self.living else self._bases.get(self._recipe(settings, code)):
+                wanted.add(template)
+        for template in list(wanted):
+            while template.parent:
+                wanted.add(template := template.parent)
+        for template in self.living - wanted:
+            template.retire()
+
+    def supersede(self, name: str, code: Code | None) -> list[Template]:
+        """Retire each template that holds another deploy of this app, once its workers are gone."""
+        older = [template for template in self.living if template.app == name and template.code is not code]
+        for template in older:
+            template.superseded = True
+            if not template.users:
+                template.retire()
+        return older
+
+    def _recipe(self, settings: AppSettings, code: Code | None) -> Recipe:
+        plain = Recipe.of(settings, code)
+        reads = self._reads.get(plain)
+        return Recipe.of(settings, code, reads) if reads and settings.env else plain
+
+    async def _find_base(self, start: Start) -> Template:
+        """If its libraries turn out to read a variable that the app sets, the app needs another."""
+        while True:
+            recipe = self._recipe(start.settings, start.code)
+            template = await self._base_for(recipe, start)
+            start.use(template)
+            await asyncio.wait([template.settled])
+            plain = Recipe.of(start.settings, start.code)
+            self._reads[plain] = self._reads.get(plain, frozenset()) | template.reads
+            if self._recipe(start.settings, start.code) == recipe:
+                await start.wait_for(template)
+                return template
+
+    async def _base_for(self, recipe: Recipe, start: Start) -> Template:
+        if recipe.holds_own_code and start.pinned:
+            return self._start_base(recipe, start, start.code)
+        while template := self._bases.get(recipe):
+            start.use(template)
+            if await template.is_usable(start.as_of) and not await _has_old_code(template):
+                return template
+            if self._bases.get(recipe) is template:
+                del self._bases[recipe]  # if it lives, it is kept for the recoveries of apps that use it
+        code = Code(recipe.directory) if recipe.holds_own_code else None
+        template = self._bases[recipe] = self._start_base(recipe, start, code)
+        return template
+
+    def _start_base(self, recipe: Recipe, start: Start, code: Code | None) -> Template:
+        self._children.restore_files()
+        template = Template(self._children.new(recipe.user), recipe, None, code)
+        setup = self._setup | {"preload": recipe.preload, "pinned": code is start.code}
+        setup["directory"] = recipe.directory if code else ""
+
+        async def spawn() -> int:
+            return self._spawn(template.child, recipe)
+
+        return self._adopt(template, spawn, setup, max(start.settings.start_timeout, _SETUP_SECONDS))
+
+    def _spawn(self, child: Child, recipe: Recipe) -> int:
+        try:
+            process = subprocess.Popen(
+                [recipe.interpreter, self._boot, str(child.far_end)],
+                cwd=recipe.directory if os.path.isdir(recipe.directory) else None,
+                env=recipe.environment(self._inherited),
+                stdin=subprocess.DEVNULL,
+                stdout=child.output.write_end,
+                stderr=child.output.write_end,
+                pass_fds=[child.far_end],
+                start_new_session=True,  # Ctrl-C is for the front, which then drains
+                **_as_user(recipe.user),
+            )
+        except OSError as error:
+            who = f" as user {recipe.user}" if recipe.user else ""
+            raise StartError(f"can't run {recipe.interpreter}{who}: {error.strerror}") from None
+        process.returncode = 0  # the reaper waits for it, so Popen must not
+        return process.pid
+
+    async def _fork_for_app(self, parent: Template, start: Start) -> Template:
+        if start.settings.exclusive and not start.pinned:  # its import may hold what the new one needs
+            for older in self.supersede(start.name, None):
+                await asyncio.wait([older.gone])
+        child = self._children.new(parent.recipe.user)
+        template = Template(child, parent.recipe, parent, start.code)
+        template.app = child.output.app = start.name
+        setup = {"pinned": start.pinned, "directory": start.settings.directory}
+
+        async def fork() -> int:
+            assignment = start.assignment(self._children.make_tmp(child))
+            setup["assignment"] = assignment.SerializeToString().hex()
+            return await parent.fork(child)
+
+        start.use(self._adopt(template, fork, setup, None))
+        return template
+
+    def _adopt(
+        self, template: Template, begin: Callable[[], Awaitable[int]], setup: Message, seconds: float | None
+    ) -> Template:
+        self.living.add(template)
+        self._tasks.start_soon(self._run, template, begin, setup, seconds)
+        return template
+
+    async def _run(
+        self, template: Template, begin: Callable[[], Awaitable[int]], setup: Message, seconds: float | None
+    ) -> None:
+        """A template's life. `seconds` bounds the set-up of one that may outlive the start that made it."""
+        child = template.child
+        child.exited.add_done_callback(lambda _: template.on_exit())
+        with contextlib.ExitStack() as resources:
+            try:
+                await self._children.start(child, begin)
+                fds = [resources.enter_context(template.code.opened())] if template.code else []
+                if template.recipe.cpus:
+                    os.sched_setaffinity(child.pid, template.recipe.cpus)
+                async with asyncio.timeout(seconds):
+                    await template.set_up(setup, fds)
+            except TimeoutError:
+                template.retire(f"the template did not start within {seconds:g} s; check `preload`")
+            except (StartError, OSError) as error:
+                template.retire(str(error))
+            template.settled.set_result(None)
+            await asyncio.wait([child.exited])
+            self.living.remove(template)
+            if self._bases.get(template.recipe) is template:
+                del self._bases[template.recipe]
+            if template.app:  # its workers may use the files and processes that the app's import made
+                await template.unused.wait()
+            await self._children.clear_up(child)
+            child.close()
+        template.code = None  # or `_origins` would keep its own key alive
+        template.gone.set_result(None)
+
+
+async def _has_old_code(template: Template) -> bool:
+    return bool(template.code and await to_thread.run_sync(template.code.differs_from_disk))
+
+
+def _as_user(name: str | None) -> dict[str, Any]:
+    user = pwd.getpwnam(name) if name else None
+    if user is None or user.pw_uid == os.geteuid():
+        return {}
+    return {
+        "user": user.pw_uid,
+        "group": user.pw_gid,
+        "extra_groups": os.getgrouplist(user.pw_name, user.pw_gid),
+    }

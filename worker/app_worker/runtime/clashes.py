@@ -1,0 +1,50 @@
+"""Let an app's module have the name of one that the worker had already imported, such as `resource`."""
+
+import os
+import sys
+from collections.abc import Iterator
+
+from app_worker.runtime import pinning
+
+# Python servers import these before any app, so an app's file of the same name has never been loaded.
+_TAKEN = frozenset(
+    """
+    abc array ast asyncio base64 binascii bisect bz2 calendar codecs collections concurrent configparser
+    contextlib contextvars copy copyreg datetime dis email encodings enum fcntl fnmatch functools genericpath
+    gettext heapq http importlib inspect io ipaddress json keyword linecache locale logging lzma math
+    multiprocessing ntpath opcode operator os pathlib pickle platform posixpath queue quopri random re reprlib
+    select selectors shlex shutil signal site socket socketserver ssl stat string struct subprocess tempfile
+    textwrap threading token tokenize traceback types typing urllib uuid warnings weakref zipimport zlib
+    __main__ app_protos app_worker
+    """.split()  # noqa: SIM905
+).union(sys.builtin_module_names)
+
+
+def make_way() -> None:
+    """Forget each module that one of the app's would hide. The runtime keeps its own references."""
+    if names := set(hidden_modules()) - _TAKEN:
+        for module in [module for module in sys.modules if module.partition(".")[0] in names]:
+            del sys.modules[module]
+
+
+def hidden_modules() -> Iterator[str]:
+    """The names of the app's modules that can't be imported, because another of that name has been."""
+    seen = set()
+    for folder, name in own_modules():
+        if name in sys.modules and name not in seen:
+            seen.add(name)
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+            if not file.startswith(os.path.join(folder, name)):
+                yield name
+
+
+def own_modules() -> Iterator[tuple[str, str]]:
+    """The folder and name of each top-level module that comes before the libraries on `sys.path`."""
+    for folder in map(os.path.abspath, sys.path):
+        if folder == pinning.STANDARD_LIBRARY:
+            return
+        for file in pinning.names_in(folder) if pinning.is_own(folder) else ():
+            name, _, suffix = file.partition(".")
+            package = os.path.join(folder, file, "__init__.py")
+            if suffix == "py" or (not suffix and (pinning.is_pinned(package) or os.path.exists(package))):
+                yield folder, name

@@ -1,0 +1,68 @@
+"""Find what an import left behind that two forks of this process could not safely share."""
+
+import contextlib
+import fcntl
+import gc
+import os
+import socket
+import stat
+import threading
+from pathlib import Path
+
+# jemalloc, which pyarrow and polars bring, looks after its own thread across a fork.
+_HARMLESS_THREADS = ("jemalloc_bg_thd",)
+
+
+def open_descriptors() -> set[int]:
+    # One of those listed is the listing's own, which is closed by now.
+    return {int(fd) for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")}
+
+
+def of_library(before: set[int]) -> str:
+    """A phrase for the first one found, or nothing. `before` is what `open_descriptors` gave earlier."""
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread():
+            return f"a thread running ({thread.name})"
+    return next(filter(None, map(_socket, open_descriptors() - before)), "")
+
+
+def of_app(before: set[int]) -> str:
+    """Stricter, since the forks of an app run side by side, and use all that it opened."""
+    gc.collect()
+    database = next(filter(None, map(_database, open_descriptors() - before)), "")
+    return of_library(before) or database or _native_thread()
+
+
+def _socket(fd: int) -> str:
+    if not stat.S_ISSOCK(os.fstat(fd).st_mode):
+        return ""
+    with socket.socket(fileno=os.dup(fd)) as copy:
+        for word, read in (("to", copy.getpeername), ("on", copy.getsockname)):
+            with contextlib.suppress(OSError):
+                if address := read():
+                    place = f"{address[0]}:{address[1]}" if isinstance(address, tuple) else address
+                    return f"a socket open ({word} {place!s})"
+    return "a socket open"
+
+
+def _database(fd: int) -> str:
+    """SQLite and its kind open a file to read and write. Logs append, and shared memory has no name."""
+    status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
+    if stat.S_ISREG(status.st_mode) and status.st_nlink and flags & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR:
+        return f"a database or another file open for writing ({os.readlink(f'/proc/self/fd/{fd}')})"
+    return ""
+
+
+def _native_thread() -> str:
+    """Some libraries, such as OpenBLAS, end their threads for a fork. So this forks once before it looks."""
+    if len(os.listdir("/proc/self/task")) > 1:
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(child, 0)
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            name = (task / "comm").read_text().strip()
+            if int(task.name) != os.getpid() and name not in _HARMLESS_THREADS:
+                return f"a native thread running ({name})"
+    return ""

@@ -1,0 +1,30 @@
+"""Note which environment variables a library reads as it is imported."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+ALL = "*"
+
+
+@contextlib.contextmanager
+def watching(note: Callable[[str], object]) -> Iterator[None]:
+    """Calls `note` with each name that Python code looks up, and with ALL if it lists them."""
+    plain = type(os.environ)
+
+    class Watched(plain):  # type: ignore[misc, valid-type]
+        def __getitem__(self, name: str) -> str:
+            note(name)
+            value: str = super().__getitem__(name)
+            return value
+
+        def __iter__(self) -> Iterator[str]:
+            note(ALL)
+            names: Iterator[str] = super().__iter__()
+            return names
+
+    os.environ.__class__ = Watched
+    try:
+        yield
+    finally:
+        os.environ.__class__ = plain
