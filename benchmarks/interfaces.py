@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import sys
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import uvloop
-from temporalio import activity, workflow
+from temporalio import workflow
 from temporalio.client import Client as TemporalClient
 from temporalio.worker import Worker
 
@@ -123,18 +124,10 @@ class FanOut:
         return await asyncio.gather(*calls) == [SMALL] * 200
 
 
-@activity.defn
-async def echo(request: bytes) -> bytes:
-    return request
-
-
 def temporal() -> Iterator[Row]:
     async def measure(queue: str) -> float:
         client = await TemporalClient.connect(address)
-        async with (
-            Worker(client, task_queue="flows", workflows=[FanOut]),
-            Worker(client, task_queue="peer", activities=[echo]),
-        ):
+        async with Worker(client, task_queue="flows", workflows=[FanOut]):
             began = time.perf_counter()
             check(
                 await client.execute_workflow(FanOut.run, queue, id=uuid.uuid4().hex, task_queue="flows"),
@@ -156,8 +149,16 @@ def temporal() -> Iterator[Row]:
             env=env,
         )
         server.wait_for(lambda: "Server: " in (server.folder / "log").read_text())
-        with stacks.supervisor(server=f'[temporal]\naddress = "{address}"', settings='task_queue = "ours"'):
-            ours, theirs = (lambda: asyncio.run(measure("ours"))), (lambda: asyncio.run(measure("peer")))
-            yield compare(
-                "Temporal activities, 200 at once", "calls/s", ours, theirs, "temporalio's own worker"
-            )
+        server.start(sys.executable, "-m", "benchmarks.apps.activities", address, "peer")
+        table = f'[temporal]\naddress = "{address}"'
+        with (
+            stacks.supervisor("activities", server=table, settings='task_queue = "activity"'),
+            stacks.supervisor(server=table, settings='task_queue = "handler"'),
+        ):
+
+            def rate(queue: str) -> float:
+                return asyncio.run(measure(queue))
+
+            for queue, what in (("activity", "Temporal activities"), ("handler", "Handlers as activities")):
+                ours, theirs = functools.partial(rate, queue), functools.partial(rate, "peer")
+                yield compare(f"{what}, 200 at once", "calls/s", ours, theirs, "temporalio's own worker")

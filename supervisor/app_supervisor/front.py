@@ -34,7 +34,7 @@ from app_supervisor.reporting.systemd import Systemd
 from app_supervisor.tasks import spawn
 
 if TYPE_CHECKING:
-    from app_supervisor.doors.temporal import TemporalDoor
+    from app_supervisor.doors.temporal.polling import TemporalDoor
     from app_supervisor.reporting.spans import Spans
 
 log = logging.getLogger("app_supervisor")
@@ -116,9 +116,10 @@ class Front:
 
     def _open_temporal(self, config: Config) -> None:
         if self._temporal is None and any(app.task_queue for app in config.apps.values()):
-            from app_supervisor.doors.temporal import TemporalDoor
+            from app_supervisor.doors.temporal.polling import TemporalDoor
 
             self._temporal = TemporalDoor(self.apps, self.config.temporal)
+            self._polling = spawn(self._temporal.run())
 
     def check_not_stopping(self) -> None:
         if self.stopping:
@@ -162,7 +163,7 @@ class Front:
         if dry_run:
             return plan
         if self._temporal:
-            self._temporal.read_key_again()
+            self._temporal.connection.read_key_again()
         self.access.door_tokens, self.access.admin_tokens = tokens
         counts = (f"{len(getattr(plan, kind))} {kind}" for kind in ("added", "changed", "removed"))
         log.info("reloading: %s", ", ".join(counts))
@@ -178,7 +179,10 @@ class Front:
         """Fail readiness, serve for shutdown_delay more, and then drain."""
         self.stopping = self._http.should_exit = True
         self.systemd.stopping()
-        closing: set[asyncio.Task[Any]] = self._temporal.close() if self._temporal else set()
+        closing: set[asyncio.Task[Any]] = set()
+        if self._temporal:
+            self._temporal.close()
+            closing.add(self._polling)
         await asyncio.sleep(self.config.server.shutdown_delay)
         longest = max((keeper.route.settings.drain_timeout for keeper in self.apps.everyone()), default=0)
         give_up = monotonic() + longest

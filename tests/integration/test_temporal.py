@@ -1,13 +1,15 @@
 """The Temporal door, against a real server."""
 
+import concurrent.futures
 import functools
 import uuid
+from datetime import timedelta
 
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 from programs import OWN_APPS, free_port, server
 from temporalio.client import WorkflowFailureError
-from workflows import Workflows, temporal_server
+from workflows import Workflows, cause, temporal_server
 
 import certificates
 from harness import APPS, eventually
@@ -47,12 +49,6 @@ def run(flows, queue):
     return functools.partial(flows.run, queue=queue)
 
 
-def cause(run, *arguments, **options):
-    with pytest.raises(WorkflowFailureError) as raised:
-        run(*arguments, **options)
-    return raised.value.cause.cause
-
-
 def test_payloads_and_errors(polling, run):
     s = polling()
     assert run("double", 21) == 42
@@ -67,6 +63,38 @@ def test_payloads_and_errors(polling, run):
         assert len(s.notes(f"refused-{retryable}")) == runs
     error = cause(run, "missing", attempts=2)
     assert (error.type, error.non_retryable) == ("unknown_handler", False)
+
+
+def test_a_handler_may_raise_temporals_own_error(polling, run):
+    s = polling()
+    error = cause(run, "decline", attempts=3)
+    assert (error.type, error.details, error.non_retryable) == ("Declined", ({"card": 4},), True)
+    assert len(s.notes("declined")) == 1
+
+
+def test_metadata_crosses_unchanged_and_the_trace_goes_on(polling, flows, run, queue):
+    polling()
+    for name in ("order-注文", "order-訂單", "two\nlines"):
+        assert run("sleep", 0, id=name)["metadata"]["temporal-workflow-id"] == name
+    trace = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "baggage": "tenant=7"}
+    assert trace.items() <= run("sleep", 0, headers={"_tracer-data": trace})["metadata"].items()
+    assert "traceparent" not in run("sleep", 0, headers={"_tracer-data": 5})["metadata"]
+    standalone = flows.client.execute_activity(
+        "sleep", 0, id="alone", task_queue=queue, start_to_close_timeout=timedelta(seconds=60)
+    )
+    assert flows.wait(standalone)["metadata"] == {"temporal-activity-id": "alone", "temporal-attempt": "1"}
+
+
+def test_a_workflow_can_wait_for_a_cancelled_handler_to_stop(polling, flows, queue):
+    s = polling()
+    handle = flows.start("write_when_cancelled", queue=queue, wait_for_cancellation=True)
+    s.noted("began")
+    flows.wait(handle.cancel())
+    s.noted("writing")
+    result = flows.begin(handle.result())
+    assert not concurrent.futures.wait([result], 1).done
+    s.open_gate("writing")
+    assert isinstance(result.exception(60), WorkflowFailureError)
 
 
 def test_a_blocking_activity_outlasts_its_heartbeat_timeout_and_ours_and_runs_once(polling, run):

@@ -62,6 +62,22 @@ def refuse(retryable: bool) -> None:
     raise AppError("no", retryable=retryable)
 
 
+@app.handler
+def decline() -> None:
+    from temporalio.exceptions import ApplicationError
+
+    note("declined")
+    raise ApplicationError("no", {"card": 4}, type="Declined", non_retryable=True)
+
+
+@app.handler
+def write_when_cancelled() -> None:
+    note("began")
+    while not context().cancelled:
+        time.sleep(0.01)
+    wait_at("writing")
+
+
 on_loop = App()
 
 

@@ -1,6 +1,7 @@
 """One adapter for each kind of call: a `LinkCall` whose `serve` runs that kind of app code."""
 
 from app_protos.link_pb2 import Frame
+from app_worker.runtime.adapters import temporal
 from app_worker.runtime.adapters.asgi import HttpCall, WebSocketCall
 from app_worker.runtime.adapters.handlers import HandlerCall
 from app_worker.runtime.adapters.wsgi import WsgiCall
@@ -9,6 +10,8 @@ from app_worker.runtime.calls import Host, LinkCall
 
 def open_call(host: Host, frame: Frame, payload: bytes) -> LinkCall:
     """Choose the adapter for an OPEN frame. The front has checked the call against the manifest."""
+    if frame.activity:
+        return temporal.open_call(host, frame, payload)
     if frame.handler:
         return HandlerCall(host, frame, payload)
     if host.app.wsgi is not None:

@@ -1,0 +1,68 @@
+"""Whether an app could start an activity now. All that the door reads of a keeper is here."""
+
+import asyncio
+import contextlib
+from time import monotonic
+
+from temporalio.worker import (
+    CustomSlotSupplier,
+    SlotMarkUsedContext,
+    SlotPermit,
+    SlotReleaseContext,
+    SlotReserveContext,
+)
+
+from app_supervisor.keeping.keeper import Keeper
+from app_supervisor.keeping.states import State
+from app_supervisor.routing.call import Call
+
+
+def should_poll(keeper: Keeper) -> bool:
+    refusing = keeper.route.admission.closed or keeper.state in (State.STOPPED, State.FAILED, State.RETRYING)
+    return not refusing and (keeper.has_been_ready or keeper.state is State.IDLE)
+
+
+class Room(CustomSlotSupplier):
+    """Temporal polls only with a permit, so work that this host can't start stays queued for another."""
+
+    def __init__(self, keeper: Keeper, running: set[Call]) -> None:
+        self._keeper = keeper
+        self._running = running
+        self._permits: set[SlotPermit] = set()  # released from any thread
+        self._loop = asyncio.get_running_loop()
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    async def reserve_slot(self, ctx: SlotReserveContext) -> SlotPermit:
+        async with self._turn:
+            while not self._has_room():
+                self._freed.clear()
+                with contextlib.suppress(TimeoutError):  # other doors' calls end without a word to us
+                    await asyncio.wait_for(self._freed.wait(), 0.1)
+            self._permits.add(permit := SlotPermit())
+            return permit
+
+    def try_reserve_slot(self, ctx: SlotReserveContext) -> SlotPermit | None:
+        return None
+
+    def mark_slot_used(self, ctx: SlotMarkUsedContext) -> None:
+        """A poll that is open takes room as an activity does."""
+
+    def release_slot(self, ctx: SlotReleaseContext) -> None:
+        self._permits.discard(ctx.permit)
+        if self._turn.locked():
+            self._loop.call_soon_threadsafe(self._freed.set)
+
+    def _has_room(self) -> bool:
+        keeper, route = self._keeper, self._keeper.route
+        others = len(route.calls) - sum(not call.done for call in self._running)
+        if others + len(self._permits) >= route.settings.max_calls:
+            return False
+        if keeper.serving is None:
+            return keeper.state is State.IDLE and not self._permits
+        pools = keeper.serving.worker.report.pools
+        if keeper.serving.lane.is_late(monotonic()) or any(pool.queued for pool in pools):
+            return False
+        # Plain `def` functions run only as many at once as they have threads.
+        threads = keeper.serving.worker.manifest.plain_threads
+        return not threads or len(self._permits) < threads

@@ -1,0 +1,331 @@
+"""Run `@activity.defn` functions as the Temporal SDK's own worker does. The front does the polling.
+
+The SDK's `ActivityEnvironment` supplies what `activity.info()`, `heartbeat()` and their kin read.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import inspect
+import json
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from temporalio import activity, common, converter, exceptions
+from temporalio.api.common.v1 import Payload
+from temporalio.api.failure.v1 import Failure
+from temporalio.client import Client
+from temporalio.converter import DataConverter
+from temporalio.testing import ActivityEnvironment
+from temporalio.worker import (
+    ActivityInboundInterceptor,
+    ActivityOutboundInterceptor,
+    ExecuteActivityInput,
+    Interceptor,
+)
+
+from app_protos import activities, link_pb2
+from app_protos.activity_pb2 import ActivityTask
+from app_protos.errors import CallError, printable, shorten
+from app_worker.app import App
+from app_worker.errors import PUBLIC_ERRORS
+from app_worker.runtime.adapters.temporal import PAYLOAD_LIMIT, activity_metadata
+from app_worker.runtime.calls import Host, LinkCall
+
+_INFO_CLASSES = vars(converter) | vars(common)
+_CANCELLED = (asyncio.CancelledError, exceptions.CancelledError)
+
+
+def _complete_async_signal() -> type[BaseException]:
+    """What `raise_complete_async` raises, which the SDK gives no public name."""
+    try:
+        activity.raise_complete_async()
+    except BaseException as signal:
+        return type(signal)
+
+
+_COMPLETE_ASYNC = _complete_async_signal()
+
+
+def converter_of(app: App) -> DataConverter:
+    client = app.temporal_client
+    return app.data_converter or (client.data_converter if client else DataConverter.default)
+
+
+async def fail_with(call: LinkCall, error: BaseException, data: DataConverter) -> None:
+    """End the call with the failure that the SDK's worker would report for `error`."""
+    failure = Failure()
+    await data.encode_failure(error, failure)
+    reason = "app_error" if isinstance(error, exceptions.FailureError) else "handler_error"
+    # The error's own text stays in `details`, where the app's converter may have encrypted it.
+    summary = CallError(reason, f"the activity raised {type(error).__name__}")
+    if failure.ByteSize() > PAYLOAD_LIMIT:
+        failure.ClearField("cause")
+        failure.ClearField("encoded_attributes")
+        failure.application_failure_info.ClearField("details")
+        failure.message = printable(shorten(failure.message, 64 * 1024))
+        failure.stack_trace = "left out, with the details and the cause: the failure was over 2 MiB"
+    summary.details = failure.SerializeToString()
+    call.fail(summary)
+
+
+class Activities:
+    """An app's activities, read once its lifespan has started."""
+
+    def __init__(self, app: App) -> None:
+        self.converter = converter_of(app)
+        self._client: Client | None = app.temporal_client
+        of_client = self._client.config()["interceptors"] if self._client else ()
+        self.interceptors = [
+            *(interceptor for interceptor in of_client if isinstance(interceptor, Interceptor)),
+            *app.activity_interceptors,
+        ]
+        self.definitions: dict[str, Any] = {}
+        for func in app.activities:
+            # The SDK has no public way to read what `@activity.defn` recorded.
+            definition = activity._Definition.must_from_callable(func)
+            name = definition.name or activities.DYNAMIC
+            if inspect.isclass(func):
+                raise TypeError(f"the activity {name!r} is a class; pass an instance of it")
+            if name in self.definitions or name in app.handlers:
+                raise ValueError(f"the app has more than one activity or handler named {name!r}")
+            self.definitions[name] = definition
+
+    async def client(self, address: str, namespace: str) -> Client | None:
+        """For `activity.client()`. It connects only if an activity uses it."""
+        if self._client is None and address:
+            self._client = await Client.connect(
+                address, namespace=namespace, data_converter=self.converter, lazy=True
+            )
+        return self._client
+
+
+activities_of = functools.cache(Activities)
+
+
+class ActivityCall(LinkCall):
+    """Temporal's cancellation is a request, which comes as DISCONNECT: the activity may clean up, or
+    return a result after all. CANCEL means that nobody waits for it any more."""
+
+    _interrupted = False
+    _heartbeat_error: Exception | None = None
+    _unsent: tuple[Any, ...] | None = None  # the newest heartbeat's details
+    _sending: asyncio.Task[None] | None = None
+
+    def __init__(self, host: Host, frame: link_pb2.Frame, payload: bytes) -> None:
+        super().__init__(host, frame, payload)
+        self._registry = activities_of(host.app)
+        self._converter = self._registry.converter
+        # A plain function gets a second environment, on its thread, while its interceptors run on the loop.
+        self._on_loop: ActivityEnvironment | None = None
+        self._on_thread = ActivityEnvironment()
+        self._thread_is_done = threading.Lock()
+
+    async def serve(self) -> None:
+        self.withdraw_if_draining()
+        task, self.payload = ActivityTask.FromString(self.payload), b""
+        fields = activities.load_info(task.info, _INFO_CLASSES)
+        self.metadata = activity_metadata(self.headers, fields)
+        known = self._registry.definitions
+        self._definition = known.get(fields["activity_type"]) or known[activities.DYNAMIC]
+        if self._definition.is_async:
+            self.begin()
+        try:
+            try:
+                result = await self._execute(task, fields)
+            finally:
+                if self._sending and not self.cancelled:
+                    await self._sending
+            (payload,) = await self._converter.encode([result])
+        except _COMPLETE_ASYNC:
+            self.answer()  # a result is never empty, so this says that another process will give it
+        except PUBLIC_ERRORS:
+            raise
+        except (Exception, asyncio.CancelledError) as error:
+            if self.ended:
+                raise asyncio.CancelledError from None
+            await self._report(error)
+        else:
+            await self.reply(payload.SerializeToString())
+
+    async def _execute(self, task: ActivityTask, fields: dict[str, Any]) -> Any:
+        namespace = fields["namespace"] = fields.get("namespace") or fields["workflow_namespace"]
+        context = converter.ActivitySerializationContext
+        wanted = activities.known_fields(context, fields | {"activity_task_queue": fields["task_queue"]})
+        blank: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(context))
+        self._converter = self._converter.with_context(context(**blank | wanted))
+        arguments = await self._decode_arguments(task)
+        try:
+            details = await self._decode(task.heartbeat_details)
+        except Exception as error:
+            raise exceptions.ApplicationError(
+                "Failed decoding heartbeat details", non_retryable=True
+            ) from error
+        if nexus := fields.get("nexus_serialization_context"):  # whatever goes back is for a Nexus caller
+            self._converter = self._registry.converter.with_context(nexus)
+        client = await self._registry.client(task.address, namespace) if self._definition.is_async else None
+        self._on_loop = environment = ActivityEnvironment(client)
+        environment.info = dataclasses.replace(
+            environment.info,
+            **activities.known_fields(activity.Info, fields),
+            task_token=task.token,
+            heartbeat_details=details,
+        )
+        environment.payload_converter = self._on_thread.payload_converter = self._converter.payload_converter
+        if self._interrupted:
+            raise asyncio.CancelledError
+        if self.host.draining:
+            self.withdraw_if_queued()
+        headers = {name: Payload.FromString(value) for name, value in task.headers.items()}
+        request = ExecuteActivityInput(self._definition.fn, arguments, None, headers)
+        return await environment.run(self._intercept, request, environment.info)
+
+    async def _decode_arguments(self, task: ActivityTask) -> list[Any]:
+        hints, dynamic = self._definition.arg_types, not self._definition.name
+        if dynamic:
+            hints = [common.RawValue] * len(task.arguments)
+        elif hints and len(hints) != len(task.arguments):
+            hints = None
+        try:
+            arguments = await self._decode(task.arguments, hints)
+        except Exception as error:
+            raise exceptions.ApplicationError("Failed decoding arguments") from error
+        return [arguments] if dynamic else arguments
+
+    async def _decode(self, serialized: Iterable[bytes], hints: list[type] | None = None) -> list[Any]:
+        payloads = [Payload.FromString(payload) for payload in serialized]
+        return await self._converter.decode(payloads, hints) if payloads else []
+
+    async def _intercept(self, request: ExecuteActivityInput, info: activity.Info) -> Any:
+        inbound: ActivityInboundInterceptor = _Innermost(self)
+        for interceptor in reversed(self._registry.interceptors):
+            inbound = interceptor.intercept_activity(inbound)
+        inbound.init(_Outermost(self, info))
+        return await inbound.execute_activity(request)
+
+    def connect(self, outbound: ActivityOutboundInterceptor) -> None:
+        """Send the activity's `info()` and `heartbeat()` through its interceptors."""
+
+        async def heartbeat(*details: Any) -> None:
+            outbound.heartbeat(*details)
+
+        def heartbeat_from_thread(*details: Any) -> None:
+            asyncio.run_coroutine_threadsafe(heartbeat(*details), self.host.loop).result(10)
+
+        assert self._on_loop
+        self._on_loop.info = self._on_thread.info = outbound.info()
+        self._on_loop.on_heartbeat = outbound.heartbeat
+        self._on_thread.on_heartbeat = heartbeat_from_thread
+
+    async def invoke(self, request: ExecuteActivityInput) -> Any:
+        func = request.fn
+        if inspect.iscoroutinefunction(func) or inspect.iscoroutinefunction(type(func).__call__):
+            return await func(*request.args)
+
+        @functools.wraps(func, updated=())
+        def run() -> Any:
+            try:
+                if self._interrupted:
+                    raise exceptions.CancelledError
+                return self._on_thread.run(func, *request.args)
+            finally:
+                self._thread_is_done.acquire()  # no exception may be thrown into the pool's own code
+
+        self._thread_is_done = threading.Lock()  # an interceptor may run the function more than once
+        return await self.run_on_thread(run)
+
+    async def _report(self, error: BaseException) -> None:
+        if isinstance(error, _CANCELLED) and self._heartbeat_error:
+            error = self._heartbeat_error
+        elif isinstance(error, _CANCELLED) and self._interrupted:
+            self.fail(CallError("cancelled", "the activity was cancelled"))
+            return
+        benign = getattr(error, "category", None) == exceptions.ApplicationErrorCategory.BENIGN
+        log = activity.logger.debug if benign else activity.logger.warning
+        log("the activity %s failed", self.handler, exc_info=error)
+        await fail_with(self, error, self._converter)
+
+    # Heartbeats.
+
+    def heartbeat(self, details: tuple[Any, ...]) -> None:
+        if not self.ended:
+            self._unsent = details
+            if self._sending is None:
+                self._sending = self.host.loop.create_task(self._send_heartbeats())
+
+    async def _send_heartbeats(self) -> None:
+        """One at a time, so that a slow codec can't put an older heartbeat after a newer one."""
+        try:
+            while (details := self._unsent) is not None:
+                self._unsent = None
+                payloads = await self._converter.encode(details) if details else []
+                self.details = activities.dump_heartbeat(payload.SerializeToString() for payload in payloads)
+                self.progressed()
+        except Exception as error:
+            self._heartbeat_error = error
+            self._interrupt()
+        finally:
+            self._sending = None
+
+    # Cancellation and shutdown.
+
+    def receive(self, frame: link_pb2.Frame, payload: bytes) -> None:
+        if frame.kind == link_pb2.DISCONNECT:
+            self._interrupt(
+                **activities.known_fields(activity.ActivityCancellationDetails, json.loads(payload))
+            )
+        else:
+            super().receive(frame, payload)
+
+    def cancel(self) -> None:
+        expired = 0 < self.deadline <= time.monotonic()
+        self._interrupt(**{"timed_out" if expired else "worker_shutdown": True})
+        super().cancel()
+
+    def withdraw_if_queued(self) -> None:
+        """The worker has begun to drain."""
+        super().withdraw_if_queued()
+        for environment in filter(None, (self._on_loop, self._on_thread)):
+            with _while_a_thread_may_leave():
+                environment.worker_shutdown()
+
+    def _interrupt(self, **why: bool) -> None:
+        self._interrupted = True
+        details = activity.ActivityCancellationDetails(**why)
+        if self._on_loop and self._definition.is_async:
+            self._on_loop.cancel(details)
+        elif self._thread_is_done.acquire(blocking=False):
+            with _while_a_thread_may_leave():
+                self._on_thread.cancel(details)
+            self._thread_is_done.release()
+
+
+def _while_a_thread_may_leave() -> contextlib.AbstractContextManager[None]:
+    """An environment loops over the set of its running activities, which a thread changes as it ends."""
+    return contextlib.suppress(RuntimeError)
+
+
+class _Innermost(ActivityInboundInterceptor):
+    def __init__(self, call: ActivityCall) -> None:
+        self._call = call
+
+    def init(self, outbound: ActivityOutboundInterceptor) -> None:
+        self._call.connect(outbound)
+
+    async def execute_activity(self, input: ExecuteActivityInput) -> Any:
+        return await self._call.invoke(input)
+
+
+class _Outermost(ActivityOutboundInterceptor):
+    def __init__(self, call: ActivityCall, info: activity.Info) -> None:
+        self._call = call
+        self._info = info
+
+    def info(self) -> activity.Info:
+        return self._info
+
+    def heartbeat(self, *details: Any) -> None:
+        self._call.heartbeat(details)

@@ -1,0 +1,103 @@
+"""Calls from Temporal. A handler can answer one with no Temporal SDK, so that is imported only at need."""
+
+import sys
+
+from app_protos import activities, gateway_pb2, headers
+from app_protos.activity_pb2 import ActivityTask, TemporalPayload
+from app_protos.link_pb2 import Frame
+from app_protos.report_pb2 import Manifest
+from app_worker.errors import RefusalError
+from app_worker.runtime.calls import Host, LinkCall
+from app_worker.threads.pool import DEFAULT
+
+_ENCODINGS = {
+    gateway_pb2.JSON: b"json/plain",
+    gateway_pb2.BYTES: b"binary/plain",
+    gateway_pb2.PROTOBUF: b"binary/protobuf",
+}
+_READABLE = {b"binary/null", b"json/protobuf", *_ENCODINGS.values()}
+PAYLOAD_LIMIT = 2 * 1024 * 1024 - 4096  # Temporal's, less room for what wraps it
+
+
+def open_call(host: Host, frame: Frame, payload: bytes) -> LinkCall:
+    if frame.handler in host.app.handlers:
+        return HandlerAsActivity(host, frame, payload)
+    from app_worker.runtime.adapters.activities import ActivityCall
+
+    return ActivityCall(host, frame, payload)
+
+
+def describe(host: Host, manifest: Manifest) -> None:
+    """Add the app's activities, and how many calls from Temporal it could run at once."""
+    handlers = host.app.handlers.values()
+    pools = {handler.pool for handler in handlers}
+    all_plain = all(handler.plain for handler in handlers)
+    if host.app.activities:
+        from app_worker.runtime.adapters.activities import activities_of
+
+        for name, definition in activities_of(host.app).definitions.items():
+            manifest.activities.add(name=name)
+            all_plain &= not definition.is_async
+        pools.add(DEFAULT)
+    if all_plain:
+        manifest.plain_threads = sum(host.loop.pools.threads_of(pool).width for pool in pools)
+
+
+def activity_metadata(packed: bytes, info: dict[str, object]) -> headers.Metadata:
+    """`context().metadata`. An activity that no workflow started has no workflow ids."""
+    return headers.unpack_metadata(packed) | {
+        f"temporal-{name.replace('_', '-')}": str(info[name])
+        for name in ("workflow_id", "workflow_run_id", "activity_id", "attempt")
+        if info[name]
+    }
+
+
+class HandlerAsActivity(LinkCall):
+    async def serve(self) -> None:
+        self.withdraw_if_draining()
+        handler = self.host.app.handlers[self.handler]
+        task, self.payload = ActivityTask.FromString(self.payload), b""
+        self.metadata = activity_metadata(self.headers, activities.load_info(task.info, {}))
+        if task.heartbeat_details:
+            details = TemporalPayload.FromString(task.heartbeat_details[0])
+            if details.metadata.get("encoding") == b"json/plain":
+                self.metadata["heartbeat-details-bin"] = details.data
+        if handler.progress_timeout:
+            self.host.watched[self] = handler
+        try:
+            reply = await handler.run(self, self._request(task))
+        except Exception as error:
+            # If the app never imported the SDK, this can't be one of its errors.
+            sdk = sys.modules.get("temporalio.exceptions")
+            if not (sdk and isinstance(error, sdk.FailureError)):
+                raise
+            from app_worker.runtime.adapters.activities import converter_of, fail_with
+
+            await fail_with(self, error, converter_of(self.host.app))
+            return
+        if len(reply) > PAYLOAD_LIMIT:
+            raise RefusalError(
+                "handler_error", f"the reply has {len(reply)} bytes, and Temporal takes 2 MiB at most"
+            )
+        described = handler.reply.describe(None)
+        result = TemporalPayload(metadata={"encoding": _ENCODINGS[described.encoding]}, data=reply)
+        if described.message_type:
+            result.metadata["messageType"] = described.message_type.encode()
+        await self.reply(result.SerializeToString())
+
+    def _request(self, task: ActivityTask) -> bytes:
+        if len(task.arguments) > 1:
+            raise RefusalError(
+                "invalid_request",
+                f"a handler takes one argument or none; the activity has {len(task.arguments)}",
+            )
+        if not task.arguments:
+            return b""
+        payload = TemporalPayload.FromString(task.arguments[0])
+        encoding = payload.metadata.get("encoding", b"")
+        if encoding not in _READABLE:
+            name = encoding[:50].decode("latin-1")
+            raise RefusalError("invalid_request", f"the payload's encoding, {name}, is not supported")
+        if encoding == b"json/protobuf":
+            self.headers = headers.PROTOBUF_AS_JSON + self.headers
+        return payload.data
