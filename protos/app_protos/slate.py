@@ -14,6 +14,7 @@ _HEADER = 4096
 _SLOT = 16384
 _DUE = struct.Struct("d")
 _BARRED = _DUE.size
+_LOOP_SEEN = 16
 # A slot has two notes, labels and then the answer. Each opens with its call's number and its length.
 _NOTE = struct.Struct("QI")
 _ANSWER = _HEADER + 2048
@@ -43,6 +44,15 @@ class Slate:
     def beat_due(self) -> float:
         due: float = _DUE.unpack(self._memory[:8])[0]
         return due
+
+    def note_loop(self, now: float, stuck: bool) -> None:
+        """From another thread, while a beat is late: whether the loop has stayed in one piece of work."""
+        self._memory[_LOOP_SEEN : _LOOP_SEEN + _DUE.size] = _DUE.pack(-now if stuck else now)
+
+    def loop_seen(self) -> tuple[float, bool]:
+        """The last `note_loop`'s time, and whether the loop was stuck."""
+        (seen,) = _DUE.unpack(self._memory[_LOOP_SEEN : _LOOP_SEEN + _DUE.size])
+        return abs(seen), seen < 0
 
     def bar(self) -> None:
         """The one thing that the front writes: the worker may start no more calls."""

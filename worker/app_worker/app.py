@@ -1,9 +1,11 @@
 """An app: its handlers, its pools and its lifespan."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
+from app_worker.background import Background
 from app_worker.handler import Handler
 from app_worker.threads.pool import DEFAULT, Pool
 
@@ -40,6 +42,7 @@ class App:
         self.activity_interceptors = list(activity_interceptors)
         self.temporal_client: Any = None
         self.handlers: dict[str, Handler] = {}
+        self.background_tasks: dict[str, Background] = {}
         self.pools: dict[str, Pool] = {}
 
     def pool(self, name: str, threads: int = 8) -> Pool:
@@ -95,6 +98,39 @@ class App:
             key = name or func.__name__
             _check_name("handler", key, self.handlers)
             self.handlers[key] = Handler(key, func, timeout, progress_timeout, idempotent, chosen)
+            return func
+
+        return register if func is None else register(func)
+
+    @overload
+    def background(self, func: F, /) -> F: ...
+
+    @overload
+    def background(
+        self, /, *, name: str | None = None, progress_timeout: float | None = None
+    ) -> Callable[[F], F]: ...
+
+    def background(
+        self, func: F | None = None, /, *, name: str | None = None, progress_timeout: float | None = None
+    ) -> F | Callable[[F], F]:
+        """Run a function, async or plain, in each worker for as long as the lifespan. Returns it unchanged.
+
+        If it raises, it is started again. With `progress_timeout` it must call `context().heartbeat()`
+        that often, or its worker is replaced. `heartbeat` raises once the worker is to stop.
+        """
+        if progress_timeout is not None and not progress_timeout > 0:
+            raise ValueError("a background task's progress_timeout must be a positive number of seconds")
+
+        def register(func: F) -> F:
+            key = name or func.__name__
+            _check_name("background task", key, self.background_tasks)
+            if inspect.isgeneratorfunction(func) or inspect.isasyncgenfunction(func):
+                raise TypeError(f"background task {key!r} is a generator, and nothing would read it")
+            try:
+                inspect.signature(func).bind()
+            except TypeError:
+                raise TypeError(f"background task {key!r} must take no argument") from None
+            self.background_tasks[key] = Background(key, func, progress_timeout)
             return func
 
         return register if func is None else register(func)

@@ -1,7 +1,9 @@
 """The call that the running code belongs to."""
 
+import asyncio
 import json
 import time
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,11 +17,37 @@ _DETAILS_LIMIT = 64 * 1024
 class Work:
     """A part of a call that runs off the loop, on a thread or in a child process."""
 
-    given_up = False  # the code that waited for it has stopped waiting
+    thread = 0
+    in_child = False
+    awaited = False  # the call has waited for it, so it is not background work that the call let go
+    unwanted = False  # nothing waits for it any more
+
+    def __init__(self) -> None:
+        self.since = time.monotonic()
+
+    def has_ended(self) -> bool:
+        """For work that can't remove itself from its call."""
+        return False
+
+    def strand(self) -> None:
+        self.unwanted = True
 
     def withdraw(self) -> bool:
         """Take it out of its queue. False if it has started, or its pool does not allow that."""
         return False
+
+
+class Unpooled(Work):
+    """A thread of no pool, or a child process if `thread` is None."""
+
+    def __init__(self, runs: Callable[[], bool], thread: int | None = None) -> None:
+        super().__init__()
+        self.thread = thread or 0
+        self.in_child = thread is None
+        self._runs = runs
+
+    def has_ended(self) -> bool:
+        return not self._runs()
 
 
 class Call:
@@ -27,6 +55,11 @@ class Call:
 
     ended = False  # nobody waits for it any more
     cancelled = False
+    answered = False  # what still runs of it is background work
+    completed = False  # a strand of its returned without an error
+    task: asyncio.Task[Any] | None = None  # None once it has finished
+    # The tasks that it has started and that still run, each with when it was started.
+    subtasks: dict[asyncio.Task[Any], float] | None = None
     progressed_at = 0.0
     details = b""
     labels: dict[str, str] | None = None
@@ -38,7 +71,7 @@ class Call:
         self, app: str, handler: str, number: int, packed: bytes, state: Any, deadline: float
     ) -> None:
         self.app = app
-        self.handler = handler
+        self.handler = self.name = handler  # `name` is for people, and may be an HTTP route
         self.number = number
         self.headers = packed
         self.state = state
@@ -48,6 +81,13 @@ class Call:
     @property
     def call_id(self) -> str:
         return format_call_id(self.number)
+
+    def live_tasks(self) -> list[tuple[asyncio.Task[Any], float]]:
+        """Its own task and its subtasks, oldest first."""
+        return [*([(self.task, 0.0)] if self.task else []), *(self.subtasks or {}).copy().items()]
+
+    def forget_ended_work(self) -> None:
+        self.offloads.difference_update([work for work in list(self.offloads) if work.has_ended()])
 
     def begin(self) -> None:
         """The app's code is about to run, on this thread."""
@@ -106,7 +146,9 @@ class Context:
         """
         call = self._call
         if call.ended or self.cancelled:
-            raise CallEndedError(f"call {self.call_id} has ended")
+            raise CallEndedError(
+                f"call {self.call_id} has ended" if call.number else "the worker is stopping"
+            )
         if details is not None or not call.details:
             encoded = json.dumps(details, default=str).encode()
             if len(encoded) > _DETAILS_LIMIT:
@@ -128,6 +170,7 @@ def context() -> Context:
     call = current_call.get()
     if call is None:
         raise RuntimeError(
-            "context() works only during a call: in a handler, a route, or work that they offload"
+            "context() works only during a call: in a handler, a route, a background task, "
+            "or work that they offload"
         )
     return Context(call)

@@ -2,11 +2,14 @@
 
 import asyncio
 import inspect
+import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from app_worker.app import App
+
+log = logging.getLogger("app_worker")
 
 
 @asynccontextmanager
@@ -32,26 +35,31 @@ async def running(app: App) -> AsyncIterator[tuple[Any, dict[str, Any]]]:
 async def _asgi_lifespan(asgi: Callable[..., Any], state: dict[str, Any]) -> AsyncIterator[None]:
     inbox: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
     replies: asyncio.Queue[Mapping[str, Any]] = asyncio.Queue()
+    serving = False
 
     async def serve() -> None:
         scope = {"type": "lifespan", "asgi": {"version": "3.0", "spec_version": "2.0"}, "state": state}
         try:
             await asgi(scope, inbox.get, replies.put)
-        except Exception:  # by the ASGI specification, this is how an app says that it has no lifespan
-            pass
+        except Exception:
+            # Before its start-up, this is how the ASGI specification lets an app say that it has no lifespan.
+            if serving:
+                log.exception("the ASGI app's lifespan failed while it was serving")
         finally:
             replies.put_nowait({"type": "ended"})
 
-    async def step(name: str) -> None:
+    async def step(name: str) -> bool:
         inbox.put_nowait({"type": f"lifespan.{name}"})
         reply = await replies.get()
         if reply["type"].endswith(".failed"):
             raise RuntimeError(f"the ASGI app's {name} failed:\n{reply.get('message', '')}")
+        return bool(reply["type"] != "ended")
 
     task = asyncio.create_task(serve(), name="ASGI lifespan")
-    await step("startup")
+    serving = await step("startup")
     try:
         yield
     finally:
+        serving = False
         if not task.done():
             await step("shutdown")

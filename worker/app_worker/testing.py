@@ -14,6 +14,7 @@ from app_protos import headers, payloads
 from app_protos.errors import CallError
 from app_worker import lifespan
 from app_worker.app import App
+from app_worker.background import BackgroundTasks
 from app_worker.call import Call, current_call
 from app_worker.handler import Handler
 from app_worker.threads.loop import Loop
@@ -37,7 +38,7 @@ class _TestCall(Call):
 
 
 class TestClient:
-    """Use it in a `with` block, which runs the lifespan. Outside one, each call gets its own.
+    """Use it in a `with` block, which runs the lifespan and background tasks. Outside one, each call does.
 
     Payloads are encoded and checked as they are in production. A handler's exception is raised as
     it is; a refusal or a timeout is a CallError with the reason that a caller would get.
@@ -87,7 +88,11 @@ class TestClient:
 
     async def _live(self, started: queue.SimpleQueue[None], stop: asyncio.Event) -> None:
         # One task enters and leaves the lifespan, as task groups inside it require.
-        async with lifespan.running(self._app) as (self._state, _):
+        background = BackgroundTasks(self._name)
+        async with (
+            lifespan.running(self._app) as (self._state, _),
+            background.running(self._app.background_tasks.values(), self._state),
+        ):
             started.put(None)
             await stop.wait()
 

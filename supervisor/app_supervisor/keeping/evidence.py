@@ -1,9 +1,9 @@
 """Turn what a worker left, or said, into an incident's stacks and its leading sentence."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from app_protos.blame import blame, is_suspect
+from app_protos.blame import blame, find_culprit, is_suspect
 from app_protos.report_pb2 import Incident, Stack, StackFrame
 
 _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]+).*|Stack \(most recent call first\):")
@@ -34,25 +34,54 @@ def parse_dump(dump: str, names: Mapping[int, str], fatal: bool) -> list[Stack]:
 
 def rank(stack: Stack) -> tuple[bool, bool, int]:
     """What a reader should see first."""
-    return not stack.stranded, not any(map(is_suspect, stack.frames)), -stack.count
+    return not stack.stranded, not _has_suspect(stack), -stack.count
 
 
 def summarise(incident: Incident, lead: str, directory: str) -> str:
     """One sentence: `lead`, which is what the front saw, with the place that the stacks point to."""
     stacks = incident.stacks
-    if incident.reason in ("stranded", "") and stacks and stacks[0].stranded:
-        count, place = stacks[0].count, blame(stacks[0].frames, directory)
-        if stacks[0].kind == "task":
-            return f"{count} cancelled {'calls are' if count > 1 else 'call is'} still running in {place}"
-        width = next((pool.threads for pool in incident.pools if pool.name == stacks[0].pool), count)
-        verb = "are" if count > 1 else "is"
-        return f"{count} of {width} threads in pool {stacks[0].pool} {verb} stranded in {place}"
+    if incident.reason in ("stranded", "") and any(stack.stranded for stack in stacks):
+        return _summarise_strands(incident, directory)
     if incident.reason == "crashed" and stacks:
         return f"{lead} in {blame(stacks[0].frames, directory)}"
     if incident.reason == "unresponsive":
-        busy = next((stack for stack in stacks if any(map(is_suspect, stack.frames))), None)
-        if busy and busy.kind == "loop":
-            return f"{lead} in {blame(busy.frames, directory)}"
-        if busy:
-            return f"{lead}, and runs none of the app's code; a thread is in {blame(busy.frames, directory)}"
+        return lead + _locate_silence(stacks, directory)
     return lead
+
+
+def _summarise_strands(incident: Incident, directory: str) -> str:
+    """A cancelled task that waits for its thread says less than that thread does."""
+    stack = max(
+        (stack for stack in incident.stacks if stack.stranded),
+        key=lambda stack: (_is_apps(stack, directory), stack.kind != "task", stack.count),
+    )
+    place = blame(stack.frames, directory)
+    # Stacks that differ only below the app's line are one problem.
+    alike = (other for other in incident.stacks if other.stranded and other.kind == stack.kind)
+    count = sum(o.count for o in alike if o.pool == stack.pool and blame(o.frames, directory) == place)
+    verb = "are" if count > 1 else "is"
+    if stack.kind == "task":
+        return f"{count} cancelled call{'s' * (count > 1)} {verb} still running in {place}"
+    plural = "processes" if stack.kind == "process" else "threads"
+    if not stack.pool:
+        return f"{count} {plural if count > 1 else stack.kind} {verb} stranded in {place}"
+    width = next((pool.threads for pool in incident.pools if pool.name == stack.pool), count)
+    return f"{count} of {width} {plural} in pool {stack.pool} {verb} stranded in {place}"
+
+
+def _locate_silence(stacks: Sequence[Stack], directory: str) -> str:
+    busy = list(filter(_has_suspect, stacks))
+    loop = next((stack for stack in busy if stack.kind == "loop"), None)
+    thread = max((s for s in busy if s.kind != "loop"), key=lambda s: _is_apps(s, directory), default=None)
+    where = f" in {blame(loop.frames, directory)}" if loop else ", and runs none of the app's code"
+    if thread and (not loop or (_is_apps(thread, directory) and not _is_apps(loop, directory))):
+        return f"{where}; a thread is in {blame(thread.frames, directory)}"
+    return where if loop else ""
+
+
+def _has_suspect(stack: Stack) -> bool:
+    return any(is_suspect(frame.file) for frame in stack.frames)
+
+
+def _is_apps(stack: Stack, directory: str) -> bool:
+    return find_culprit(stack.frames, directory)[0] > 1

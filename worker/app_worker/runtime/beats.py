@@ -1,41 +1,39 @@
 """The worker's heartbeat. It runs on the app's own loop, so it stops when that loop does."""
 
 import asyncio
-import logging
-import sys
 import threading
 import time
 
 from app_protos import link_pb2 as wire
-from app_protos.blame import blame
 from app_protos.errors import printable
 from app_protos.link_pb2 import Report
-from app_worker.runtime import stacks
+from app_protos.waits import where_calls_wait
+from app_worker.background import BackgroundCall
 from app_worker.runtime.calls import Host
-
-log = logging.getLogger("app_worker")
+from app_worker.runtime.watch import LoopWatch
 
 _BUSY_SECONDS = 0.1
 _IDLE_SECONDS = 0.75  # hundreds of idle workers should cost almost nothing
-_BLOCKED_SECONDS = 1.0
 
 
 class Beats:
     def __init__(self, host: Host, hang_timeout: float) -> None:
         self.report_blocking = True
         self._host = host
-        self._slate = host.slate
+        self._hang_timeout = hang_timeout
         self._ledger = host.loop.pools.ledger
         self._idle_seconds = max(_BUSY_SECONDS, min(_IDLE_SECONDS, hang_timeout / 4))
-        self._host.beat_interval = self._idle_seconds
+        host.beat_interval = self._idle_seconds
         self._busy = False
         self._timer: asyncio.TimerHandle | None = None
+        self._due = 0.0
+        self._overdue = ""
 
     def start(self) -> None:
+        self._due = time.monotonic()
         self._beat()
         if self.report_blocking:
-            args = (threading.get_ident(),)
-            threading.Thread(target=self._watch, args=args, name="loop-watch", daemon=True).start()
+            LoopWatch(self._host.slate, self._host.directory, self._hang_timeout).start()
 
     def quicken(self) -> None:
         """A call has come to an idle worker."""
@@ -46,17 +44,21 @@ class Beats:
 
     def report(self) -> Report:
         report = self._ledger.report()
+        report.overdue_background = self._overdue
         for thread in threading.enumerate():  # faulthandler gives only their numbers
             report.thread_names[thread.ident or 0] = printable(thread.name)
         return report
 
     def _schedule(self, interval: float) -> None:
         self._host.beat_interval = interval
+        self._due = time.monotonic() + interval
         self._timer = self._host.loop.call_later(interval, self._beat)
         self._host.alive()
 
     def _beat(self) -> None:
         host = self._host
+        if host.background.calls:
+            self._check_background()
         busy, self._busy = self._busy or host.calls, False
         self._schedule(_BUSY_SECONDS if busy else self._idle_seconds)
         for call in list(host.progressed):
@@ -72,19 +74,17 @@ class Beats:
         if self._ledger.changed:
             host.link.send(0, wire.REPORT, self.report().SerializeToString())
 
-    def _watch(self, loop_thread: int) -> None:
-        """On a thread of its own: say, once for each line, what blocks the loop."""
-        told = set()
-        while True:
-            due = self._slate.beat_due()
-            time.sleep(max(0.25, due + _BLOCKED_SECONDS - time.monotonic()))
-            if self._slate.beat_due() != due:
-                continue
-            time.sleep(0.02)  # if the whole process was frozen, the loop is waking too
-            frames = stacks.frames_of(sys._current_frames().get(loop_thread))
-            place = blame(frames, self._host.directory)
-            if self._slate.beat_due() == due and place not in told:
-                told.add(place)
-                log.warning(
-                    "the loop has been blocked for over a second in %s; give that work to a pool", place
-                )
+    def _check_background(self) -> None:
+        now, calls = time.monotonic(), self._host.background.calls
+        if (late := now - self._due) > _BUSY_SECONDS:  # the whole worker stood still, so no task is to blame
+            for call in calls:
+                call.progressed_at = min(now, call.progressed_at + late)
+        overdue = next((call for call in calls if call.is_overdue(now)), None)
+        if bool(overdue) != bool(self._overdue):
+            self._overdue = self._describe_overdue(overdue) if overdue else ""
+            self._ledger.changed = True
+
+    def _describe_overdue(self, call: BackgroundCall) -> str:
+        place = where_calls_wait(self._host.stacks.snapshot_of(call), [call.number], self._host.directory)
+        missed = f"missed its progress_timeout of {call.progress_timeout:g} s"
+        return f"background task {call.handler} {missed} in {place}"

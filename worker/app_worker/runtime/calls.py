@@ -24,18 +24,21 @@ from app_protos.errors import CallError
 from app_protos.link import FRAME_COST, Link
 from app_protos.link_pb2 import DATA, END, Assignment, Frame
 from app_protos.slate import ANSWER_LIMIT, Slate
+from app_worker import crashes
 from app_worker.app import App
+from app_worker.background import BackgroundTasks
 from app_worker.call import Call, current_call
 from app_worker.errors import PUBLIC_ERRORS, CallEndedError, RefusalError
 from app_worker.handler import Handler
-from app_worker.runtime import crashes
-from app_worker.threads import hooks
+from app_worker.runtime.stacks import Stacks
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import DEFAULT, Pool
 
 log = logging.getLogger("app_worker")
 
 T = TypeVar("T")
+
+_SETTLE_SECONDS = 0.005
 
 
 class _TooLate(BaseException):
@@ -55,6 +58,8 @@ class Host:
         self.slate = slate
         self.state: Any = None  # what the lifespan yielded
         self.asgi_state: dict[str, Any] = {}
+        self.stacks = Stacks(loop.pools.ledger, self.directory)
+        self.background = BackgroundTasks(self.name)
         self.draining = False
         self.beat_interval = 0.0
         self.calls: dict[int, LinkCall] = {}  # until they are released
@@ -69,8 +74,6 @@ class Host:
 
 
 class LinkCall(Call):
-    task: asyncio.Task[None] | None = None  # None once it has finished
-    answered = False  # END has been sent
     released = False
     failure = ""
     _entered = False
@@ -81,7 +84,7 @@ class LinkCall(Call):
     def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
         Call.__init__(self, host.name, frame.handler, frame.call, frame.headers, host.state, frame.deadline)
         self.host = host
-        self.name: str = frame.handler or frame.request.route or "a request"  # for logs and traces
+        self.name = frame.handler or frame.request.route or "a request"
         self.payload = payload
         self.slot = frame.slot
         self.until_first = frame.until_first
@@ -123,12 +126,16 @@ class LinkCall(Call):
     def _wind_up(self) -> None:
         if not self.answered and not self.cancelled:
             return  # its CANCEL brings us back here
-        # A library's thread may be given up a turn of the loop after the task that awaited it ends.
-        if self.offloads:
-            self.host.link.send(self.number, wire.RELEASE, lingers=True)
-            self.host.lingering.add(self)
-        else:
+        if not self.offloads:
             self.release()
+            return
+        for work in list(self.offloads):
+            if work.awaited or self.failure == "handler_error":  # or it may be background work, let go
+                work.strand()
+        self.host.link.send(self.number, wire.RELEASE, lingers=True)
+        self.host.lingering.add(self)
+        # A library's thread may be given up a few turns of the loop after the task that awaited it ends.
+        self.host.loop.call_later(_SETTLE_SECONDS, self.release_if_quiet)
 
     def begin(self) -> None:
         self.progressed_at = now = time.monotonic()
@@ -156,7 +163,7 @@ class LinkCall(Call):
         self.host.progressed.add(self)
 
     def labelled(self) -> None:
-        if self.labels and not self.released:  # after that, the slot is another call's
+        if self.labels and not (self.released or self.answered):  # then the slot may be another call's
             pairs = [[text.encode(errors="replace") for text in pair] for pair in self.labels.items()]
             self.host.slate.keep_labels(self.slot, self.number, headers.pack(pairs))
 
@@ -170,6 +177,8 @@ class LinkCall(Call):
         elif frame.kind == wire.CANCEL:
             self.host.link.discard(self.number)
             self.cancel()
+        elif frame.kind == wire.DRAIN:
+            self.withdraw_if_queued()
         self.wake()
 
     def cancel(self) -> None:
@@ -177,8 +186,16 @@ class LinkCall(Call):
         if self.task is None:
             self._wind_up()
         elif self._entered:  # a task cancelled before its first step would skip `run`'s clean-up
+            if not self.answered:
+                self.host.stacks.remember(self)
+            self.interrupt()
+
+    def interrupt(self) -> None:
+        """Cancel its task. Its threads and child processes that run on are strands."""
+        if self.task:
             self.task.cancel()
-            hooks.strand_anyio_threads(self)
+        for work in list(self.offloads):
+            work.strand()
 
     def withdraw_if_queued(self) -> None:
         """Hand the call back to the front if it still waits for its thread."""
@@ -247,6 +264,8 @@ class LinkCall(Call):
             # The next call in this batch may block the loop, or crash, before this one's answer leaves.
             frame.payload = payload  # a frame that waits for room has none yet
             host.slate.keep_answer(self.slot, self.number, frame.SerializeToString())
+        if self.offloads:
+            self.forget_ended_work()
         if working or self.offloads:
             frame.lingers, frame.working = True, working
         else:
@@ -258,14 +277,15 @@ class LinkCall(Call):
 
     def release_if_quiet(self) -> bool:
         """A call holds its key while its strands run, but not for background work that it let go."""
+        self.forget_ended_work()
         if not self.released and not any(
-            self.cancelled or offload.given_up for offload in list(self.offloads)
+            self.cancelled or offload.unwanted for offload in list(self.offloads)
         ):
             self.release()
         return self.released
 
     def release(self) -> None:
-        self.host.link.send(self.number, wire.RELEASE)
+        self.host.link.send(self.number, wire.RELEASE).completed = self.completed and self.cancelled
         self._forget()
 
     def _withdraw(self) -> None:

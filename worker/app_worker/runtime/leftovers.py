@@ -18,7 +18,7 @@ _TASK_SECONDS = 1  # for cancelled tasks to clean up
 
 async def finish(ledger: Ledger, own_tasks: set[asyncio.Task[object]], deadline: float) -> None:
     """`deadline` is when the front will kill the worker. `own_tasks` are the runtime's, and go on."""
-    strands = {offload for offload in ledger.running() if offload.given_up}
+    strands = {offload for offload in ledger.running() if offload.unwanted}
     deadline -= _EXIT_SECONDS
     if tasks := asyncio.all_tasks() - own_tasks - {asyncio.current_task()}:
         log.info("stopping: cancelled %s", _list([name_of(task.get_coro()) for task in tasks]))

@@ -1,91 +1,179 @@
-"""Where a responsive worker's threads and tasks stand. Never their variables, and no file is read."""
+"""Where a responsive worker's threads and tasks stand, and which calls they belong to."""
 
 import asyncio
-import gc
-import itertools
 import sys
 import threading
-import traceback
-from collections.abc import Iterator
+import time
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from app_protos.errors import printable
-from app_protos.report_pb2 import Stack, StackFrame
-from app_worker.call import Call
-from app_worker.runtime.calls import Host
+from app_protos.blame import is_own
+from app_protos.errors import format_call_id, printable
+from app_protos.link_pb2 import Snapshot, Wait
+from app_protos.report_pb2 import Stack
+from app_worker.call import Call, Work
+from app_worker.runtime import paths
+from app_worker.runtime.paths import Path
+from app_worker.threads.ledger import Ledger, Offload, unwrap
 
-_DEPTH = 100
-_EXAMPLES = 8  # names and call ids kept for each group
+WATCH_THREAD = "loop-watch"
+
+_EXAMPLES = 8  # names and call ids that a reader is shown for each stack
+# Cancelled calls are remembered in this many places, this many in each, for this long.
+_PLACES, _CALLS_IN_PLACE, _MEMORY_SECONDS = 64, 1024, 300
 
 
-def frames_of(frame: FrameType | None) -> list[StackFrame]:
-    return [_describe(*entry) for entry in _thread_path(frame)]
+class _Place(NamedTuple):
+    kind: str
+    path: Path
+    pool: str = ""
+    stranded: bool = False
+    queued: bool = False
+    builtin: str = ""
+    depth: int = 0
 
 
-def gather(host: Host) -> list[Stack]:
+class _Part(NamedTuple):
+    """One task, thread or child process."""
+
+    place: _Place
+    name: str
+    call: Call | None
+
+
+class Stacks:
+    def __init__(self, ledger: Ledger, directory: str) -> None:
+        self._ledger = ledger
+        self._directory = directory
+        # For each place, when a call was last cancelled there, and the calls' numbers.
+        self._cancelled: OrderedDict[_Place, tuple[float, deque[int]]] = OrderedDict()
+        self._awaited_in: WeakKeyDictionary[Work, Path] = WeakKeyDictionary()
+        ledger.on_strand = self._remember_waiter
+
+    def remember(self, call: Call) -> None:
+        """Keep where a call waits. It is about to be cancelled, which leaves no stack behind."""
+        for part in self._parts(call, {}):
+            if part.place.kind == "task" or part.place.queued:
+                place = part.place._replace(kind="cancelled", stranded=False)
+                _, numbers = self._cancelled.pop(place, None) or (0, deque(maxlen=_CALLS_IN_PLACE))
+                numbers.append(call.number)
+                self._cancelled[place] = (time.monotonic(), numbers)
+        while len(self._cancelled) > _PLACES:
+            self._cancelled.popitem(last=False)
+
+    def _remember_waiter(self, strand: Offload) -> None:
+        """Keep the app's line that awaited it, since `to_thread(sock.recv)` leaves none on the thread."""
+        if strand.call:
+            running = paths.thread_path(sys._getframe())
+            waiting = [paths.task_path(task) for task, _ in reversed(strand.call.live_tasks())]
+            # The task that is running now has no await path, so its frames are this thread's.
+            for path in (running, *waiting):
+                own = [at for at, (code, _) in enumerate(path) if is_own(code.co_filename, self._directory)]
+                if own:
+                    self._awaited_in[strand] = (path[own[-1]],)
+                    return
+
+    def snapshot(self, calls: Iterable[Call]) -> Snapshot:
+        """Of the whole worker."""
+        parts = list(self._everything(list(calls)))
+        snapshot = Snapshot(stacks=_for_reader(parts), waits=_as_waits(parts))
+        for place, (at, numbers) in self._cancelled.items():
+            if at > time.monotonic() - _MEMORY_SECONDS:
+                snapshot.waits.append(_wait(place, list(numbers), len(numbers)))
+        return snapshot
+
+    def snapshot_of(self, call: Call) -> Snapshot:
+        return Snapshot(waits=_as_waits(self._parts(call, sys._current_frames())))
+
+    def _everything(self, calls: list[Call]) -> Iterator[_Part]:
+        frames = sys._current_frames()
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        threads, tasks = set(frames) - {threading.get_ident()}, asyncio.all_tasks()
+        running = self._ledger.running()
+        # A strand can outlive the release of its call.
+        for call in dict.fromkeys([*calls, *(offload.call for offload in running if offload.call)]):
+            tasks.difference_update(task for task, _ in call.live_tasks())
+            threads.difference_update(work.thread for work in list(call.offloads))
+            yield from self._parts(call, frames, names)
+        for offload in running:
+            if not offload.call and (place := self._place_of(offload, frames)):
+                threads.discard(offload.thread)
+                yield _Part(place, names.get(offload.thread, offload.tally.name), None)
+        for ident in threads:
+            if (name := names.get(ident, str(ident))) != WATCH_THREAD:
+                yield _Part(_Place("thread", paths.thread_path(frames[ident])), name, None)
+        for task in tasks:
+            path, name = paths.task_path(task), task.get_name()
+            if path and not name.startswith("link") and "/_cygrpc/" not in path[0][0].co_filename:
+                yield _Part(_Place("task", path), name, None)
+
+    def _parts(
+        self, call: Call, frames: dict[int, FrameType], names: dict[Any, str] | None = None
+    ) -> Iterator[_Part]:
+        found = [
+            (since, _Place("task", paths.task_path(task), stranded=call.cancelled), call.name)
+            for task, since in call.live_tasks()
+        ]
+        for work in list(call.offloads):
+            if place := self._place_of(work, frames):
+                found.append((work.since, place, (names or {}).get(work.thread, place.pool)))
+        depths: dict[_Place, int] = {}
+        for _, place, name in sorted(found, key=lambda entry: entry[0]):
+            yield _Part(place._replace(depth=depths.setdefault(place, len(depths))), name, call)
+
+    def _place_of(self, work: Work, frames: dict[int, FrameType]) -> _Place | None:
+        pool, stranded, func = "", work.unwanted, None
+        if isinstance(work, Offload):
+            pool, stranded, func = work.tally.name, bool(work.stranded_at), unwrap(work.func)
+            if work in work.tally.queued:
+                return _Place("thread", (), pool, queued=True)
+        if work.in_child:
+            code = getattr(func, "__code__", None)
+            place = _Place("process", ((code, code.co_firstlineno),) if code else (), pool, stranded)
+        elif frame := frames.get(work.thread):
+            builtin = paths.builtin_in(frame)
+            place = _Place("thread", paths.thread_path(frame), pool, stranded, builtin=builtin)
+        else:
+            return None
+        if not any(is_own(code.co_filename, self._directory) for code, _ in place.path):
+            place = place._replace(path=self._awaited_in.get(work, ()) + place.path)
+        return place
+
+
+def _for_reader(parts: Iterable[_Part]) -> Iterable[Stack]:
     """With identical stacks grouped."""
-    groups: dict[object, Stack] = {}
-
-    def add(
-        kind: str, name: str, path: tuple[Any, ...], pool: str, stranded: bool, call: Call | None
-    ) -> None:
-        key = (kind, path, pool, stranded)
-        if key not in groups:
-            groups[key] = Stack(
-                kind=kind, frames=[_describe(*entry) for entry in path], pool=pool, stranded=stranded
-            )
-        stack = groups[key]
-        stack.count += 1
-        if stack.count <= _EXAMPLES:
-            stack.names.append(printable(name))
-            stack.call_ids.extend([call.call_id] if call else [])
-
-    offloads = {offload.thread: offload for offload in host.loop.pools.ledger.running()}
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    for ident, frame in sys._current_frames().items():
-        name = names.get(ident, str(ident))
-        if offload := offloads.get(ident):
-            add(
-                "thread",
-                name,
-                _thread_path(frame),
-                offload.tally.name,
-                bool(offload.stranded_at),
-                offload.call,
-            )
-        elif ident != threading.get_ident() and name != "loop-watch":
-            add("thread", name, _thread_path(frame), "", False, None)
-    calls = {call.task: call for call in host.calls.values()}
-    for task in asyncio.all_tasks():
-        call, name = calls.get(task), task.get_name()
-        path = tuple(itertools.islice(_await_path(task.get_coro()), _DEPTH))
-        if path and not name.startswith("link") and "/_cygrpc/" not in path[0][0].co_filename:
-            add(
-                "task",
-                call.handler or "ASGI" if call else name,
-                path,
-                "",
-                bool(call and call.cancelled),
-                call,
-            )
-    return list(groups.values())
+    groups: dict[_Place, Stack] = {}
+    for place, name, call in parts:
+        if place.path:
+            place = place._replace(depth=0, builtin="")
+            if place not in groups:
+                groups[place] = _stack(place, 0)
+            stack = groups[place]
+            stack.count += 1
+            if stack.count <= _EXAMPLES:
+                stack.names.append(printable(name))
+                stack.call_ids.extend([format_call_id(call.number)] if call and call.number else [])
+    return groups.values()
 
 
-def _thread_path(frame: FrameType | None) -> tuple[Any, ...]:
-    inward = itertools.islice(traceback.walk_stack(frame), _DEPTH) if frame else ()
-    return tuple((frame.f_code, line) for frame, line in inward)[::-1]
+def _as_waits(parts: Iterable[_Part]) -> list[Wait]:
+    groups: dict[_Place, list[Call | None]] = {}
+    for part in parts:
+        if part.call or part.place.pool:
+            groups.setdefault(part.place, []).append(part.call)
+    return [
+        _wait(place, [call.number for call in calls if call], len(calls)) for place, calls in groups.items()
+    ]
 
 
-def _await_path(awaitable: Any) -> Iterator[tuple[Any, int]]:
-    while frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "ag_frame", None):
-        yield frame.f_code, frame.f_lineno
-        awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "ag_await", None)
-        if type(awaitable).__name__ == "async_generator_asend":  # it hides the generator that it drives
-            awaitable = next(
-                (found for found in gc.get_referents(awaitable) if hasattr(found, "ag_frame")), None
-            )
+def _wait(place: _Place, numbers: list[int], count: int) -> Wait:
+    stack = _stack(place, count)
+    return Wait(stack=stack, calls=numbers, depth=place.depth, queued=place.queued, builtin=place.builtin)
 
 
-def _describe(code: Any, line: int | None) -> StackFrame:
-    return StackFrame(file=printable(code.co_filename), line=line or 0, function=code.co_name)
+def _stack(place: _Place, count: int) -> Stack:
+    frames = paths.describe(place.path)
+    return Stack(kind=place.kind, count=count, frames=frames, pool=place.pool, stranded=place.stranded)

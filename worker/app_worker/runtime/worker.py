@@ -5,16 +5,17 @@ import contextvars
 import logging
 import math
 import os
+import time
 
 from app_protos import link_pb2 as wire
 from app_protos.link import Link
-from app_protos.link_pb2 import OPEN, Assignment, Frame, Snapshot
+from app_protos.link_pb2 import OPEN, Assignment, Frame
 from app_protos.report_pb2 import Manifest
 from app_protos.slate import Slate
 from app_worker import lifespan
 from app_worker.app import App
 from app_worker.routes import frameworks
-from app_worker.runtime import leftovers, spans, stacks
+from app_worker.runtime import leftovers, spans
 from app_worker.runtime.adapters import open_call
 from app_worker.runtime.beats import Beats
 from app_worker.runtime.calls import Host
@@ -41,6 +42,7 @@ class Worker(Host):
         self._context = contextvars.copy_context()
         if assignment.import_only:
             app.lifespan, app.asgi = None, app.asgi and _no_lifespan
+            app.background_tasks.clear()
         frameworks.import_django_urls()
         self._open_pools(assignment)
         link.receiver = self._receive
@@ -49,13 +51,19 @@ class Worker(Host):
         """Returns when told to stop, or with False if the app failed to start."""
         ready = False
         try:
-            async with lifespan.running(self.app) as (self.state, self.asgi_state):
+            async with (
+                lifespan.running(self.app) as (self.state, self.asgi_state),
+                self.background.running(self.app.background_tasks.values(), self.state),
+            ):
                 self.traced = spans.start(self.name)
                 self.beats.start()
                 self.link.send(0, wire.READY, self._manifest(schemas=False))
                 ready = True
                 await self._stop.wait()
+                self.background.tell_to_stop()
                 await self._cancel_calls()
+                if self._killed_at < math.inf:  # the rest is for the lifespan
+                    self.background.patience = 0.75 * (self._killed_at - time.monotonic())
         except BaseException as error:
             if ready:
                 log.exception("the app's lifespan failed as it shut down")
@@ -91,6 +99,7 @@ class Worker(Host):
         manifest = Manifest(
             handlers=[handler.describe(schemas) for handler in handlers], asgi=web is not None
         )
+        manifest.background = bool(self.app.background_tasks)
         manifest.routes.extend(frameworks.list_routes(web))
         if all(handler.plain for handler in handlers):
             pools = {handler.pool for handler in handlers}
@@ -105,22 +114,24 @@ class Worker(Host):
                 self.beats.quicken()
             self.calls[call.number] = call
             # Not by `context=`, which an app's own task factory may not take. An eager one runs it here.
-            task = self._context.run(self.loop.create_task, self.traced(call) if self.traced else call.run())
+            task = self._context.run(self.loop.start_call, self.traced(call) if self.traced else call.run())
             call.task = None if task.done() else task
         elif frame.call in self.calls:
             self.calls[frame.call].receive(frame, payload)
         elif kind == wire.CANCEL:  # it has ended here, but its answer may still be queued
             self.link.discard(frame.call)
             self.link.send(frame.call, wire.RELEASE)
-        elif kind == wire.DRAIN:
+        elif kind == wire.DRAIN and not frame.call:
             self.draining = True
+            self.background.tell_to_stop()
             for call in list(self.calls.values()):
                 call.withdraw_if_queued()
         elif kind == wire.STOP:
             self._killed_at = frame.deadline or math.inf
             self._stop.set()
         elif kind == wire.INSPECT:
-            snapshot = Snapshot(report=self.beats.report(), stacks=stacks.gather(self))
+            snapshot = self.stacks.snapshot([*self.calls.values(), *self.background.calls])
+            snapshot.report.CopyFrom(self.beats.report())
             self.link.send(frame.call, wire.ANSWER, snapshot.SerializeToString())
         elif kind == wire.DESCRIBE:
             self.link.send(frame.call, wire.ANSWER, self._manifest(schemas=True))

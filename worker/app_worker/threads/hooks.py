@@ -1,20 +1,25 @@
-"""Count the threads of code that never heard of us. Every patch to a library's threads is here.
+"""Count the threads and child processes of code that never heard of us. Every patch to a library is here.
 
-These pools are counted, never capped or changed. In a ThreadPoolExecutor, a strand is a running
-future that was cancelled. anyio's threads wait out a cancellation and give no such sign, so
-there it is a thread whose call has expired.
+These pools are counted, never capped. In an executor, a strand is a running future that was cancelled,
+or that a call waited for in vain. anyio's threads wait out a cancellation and give no such sign, so
+there it is a thread whose call was cancelled.
 """
 
+import asyncio
 import contextlib
 import functools
+import os
 import re
+import subprocess
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing.process import BaseProcess
 from typing import Any
 from weakref import WeakValueDictionary
 
-from app_worker.call import Call
+from app_worker.call import Call, Unpooled, current_call
 from app_worker.threads.ledger import Ledger, Offload, Tally
 from app_worker.threads.pool import Pools
 
@@ -28,26 +33,43 @@ class _InAnyio(_Foreign):
     pass
 
 
+class _InProcessPool(_Foreign):
+    in_child = True
+
+
 _tallies: WeakValueDictionary[int, Tally] = WeakValueDictionary()
 
 
 @functools.cache
 def install() -> None:
-    """Before any library has taken its own reference to what is patched."""
-    _patch_executors()
+    """Call this before any library has taken its own reference to what is patched."""
+    _patch_thread_pools()
+    _patch_process_pools()
+    _patch_futures()
+    for executor in (ThreadPoolExecutor, ProcessPoolExecutor):
+        _patch_shutdown(executor)
+    _patch_wait(threading.Thread, "join", threading.Thread.is_alive)
+    _patch_wait(BaseProcess, "join", _process_runs)
+    # Not `wait`, which is also how a program checks that a daemon of its own has stayed up.
+    _patch_wait(subprocess.Popen, "communicate", lambda child: child.poll() is None)
     with contextlib.suppress(ImportError):
         _patch_anyio()
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def strand_anyio_threads(call: Call) -> None:
     for offload in list(call.offloads):
         if isinstance(offload, _InAnyio):
-            Pools.fallback.ledger.give_up(offload)
+            offload.strand()
 
 
-def _queue(
-    ledger: Ledger, kind: type[_Foreign], pool: object, name: str, width: int, func: object
-) -> Offload:
+def _renew_lock() -> None:
+    """Another thread may have held it at the fork, and the child may use an executor too."""
+    Pools.fallback.ledger.lock = threading.RLock()
+
+
+def _queue(kind: type[_Foreign], pool: object, name: str, width: int, func: object) -> Offload:
+    ledger = Pools.fallback.ledger
     with ledger.lock:
         tally = _tallies.get(id(pool))
         if tally is None or not (tally.queued or tally.running):
@@ -64,41 +86,139 @@ def _run(ledger: Ledger, offload: Offload, func: Callable[..., Any], /, *args: A
     if not ledger.start(offload):
         return None
     try:
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        offload.succeeded = True
+        return result
+    except asyncio.CancelledError:
+        # asgiref raises this in a cancelled request's thread once the view has returned, or at once if
+        # the view was async.
+        offload.succeeded = 0 < offload.stranded_at < time.monotonic() - 0.1
+        raise
     finally:
         ledger.finish(offload)
         ledger.announce_return(offload)
 
 
-def _patch_executors() -> None:
+def _patch_thread_pools() -> None:
     submit: Callable[..., Any] = ThreadPoolExecutor.submit
-    cancel = Future.cancel
 
     @functools.wraps(submit)
     def counted_submit(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if type(self).__name__ == "InterpreterPoolExecutor":
             return submit(self, fn, *args, **kwargs)  # it pickles its work
-        ledger = Pools.fallback.ledger
         name = re.sub(r"[-_]?\d+$", "", self._thread_name_prefix)[:64] or "executor"
-        offload = _queue(ledger, _Foreign, self, name, self._max_workers, fn)
+        offload = _queue(_Foreign, self, name, self._max_workers, fn)
+        ledger = offload.tally.ledger
         try:
             future: Any = submit(self, _run, ledger, offload, fn, *args, **kwargs)
         except BaseException:
             ledger.finish(offload)
             raise
-        future.give_up = functools.partial(ledger.give_up, offload)
+        future.offload = offload
         future.add_done_callback(lambda _: ledger.finish(offload))
         return future
+
+    ThreadPoolExecutor.submit = counted_submit  # type: ignore[method-assign]
+
+
+def _patch_process_pools() -> None:
+    """A child can't say when it starts a job. The pool takes them in order, so the oldest are running."""
+    submit: Callable[..., Any] = ProcessPoolExecutor.submit
+
+    def start_oldest(tally: Tally) -> None:
+        with tally.ledger.lock:
+            while tally.queued and len(tally.running) < tally.width:
+                tally.ledger.start(next(iter(tally.queued)))
+
+    def finish(future: Any) -> None:
+        offload = future.offload
+        offload.succeeded = not future.cancelled() and future.exception() is None
+        offload.tally.ledger.finish(offload)
+        offload.tally.ledger.announce_return(offload)
+        start_oldest(offload.tally)
+
+    @functools.wraps(submit)
+    def counted_submit(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        future: Any = submit(self, fn, *args, **kwargs)
+        future.offload = _queue(_InProcessPool, self, "ProcessPoolExecutor", self._max_workers, fn)
+        start_oldest(future.offload.tally)
+        future.add_done_callback(finish)
+        return future
+
+    ProcessPoolExecutor.submit = counted_submit  # type: ignore[method-assign]
+
+
+def _patch_futures() -> None:
+    cancel, result = Future.cancel, Future.result
 
     @functools.wraps(cancel)
     def counted_cancel(self: Any) -> bool:
         cancelled = cancel(self)
-        if not cancelled and "give_up" in vars(self):
-            self.give_up()
+        if not cancelled and (offload := vars(self).get("offload")):
+            offload.strand()
         return cancelled
 
-    ThreadPoolExecutor.submit = counted_submit  # type: ignore[method-assign]
+    @functools.wraps(result)
+    def counted_result(self: Any, timeout: float | None = None) -> Any:
+        try:
+            return result(self, timeout)
+        except TimeoutError:
+            if not self.done() and (offload := vars(self).get("offload")):
+                offload.awaited = True  # not a strand yet, since the caller may be polling
+            raise
+        finally:
+            del self  # or the future's exception and its traceback would form a cycle
+
     Future.cancel = counted_cancel  # type: ignore[method-assign]
+    Future.result = counted_result  # type: ignore[method-assign]
+
+
+def _patch_shutdown(executor: Any) -> None:
+    """A cancelled call must not join its stuck thread on the loop, which would freeze every other call.
+
+    `with ThreadPoolExecutor()` in a coroutine does that, and so does asgiref 3.11 under Django.
+    """
+    shutdown = executor.shutdown
+
+    @functools.wraps(shutdown)
+    def shutdown_off_loop(self: Any, wait: bool = True, **options: Any) -> None:
+        call = current_call.get()
+        shutdown(self, wait and not (call and call.cancelled and _is_on_loop()), **options)
+
+    executor.shutdown = shutdown_off_loop
+
+
+def _is_on_loop() -> bool:
+    try:
+        return hasattr(asyncio.get_running_loop(), "pools")
+    except RuntimeError:
+        return False
+
+
+def _patch_wait(kind: Any, method: str, runs: Callable[[Any], bool]) -> None:
+    """A thread or process that a call waits for is that call's work, even once the wait has timed out."""
+    wait = getattr(kind, method)
+
+    @functools.wraps(wait)
+    def counted_wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (call := current_call.get()):
+            return wait(self, *args, **kwargs)
+        work = Unpooled(functools.partial(runs, self), self.ident if kind is threading.Thread else None)
+        work.awaited = True
+        call.offloads.add(work)
+        try:
+            return wait(self, *args, **kwargs)
+        finally:
+            call.forget_ended_work()
+
+    setattr(kind, method, counted_wait)
+
+
+def _process_runs(process: BaseProcess) -> bool:
+    try:
+        return process.is_alive()
+    except ValueError:  # it has been closed
+        return False
 
 
 def _patch_anyio() -> None:
@@ -110,10 +230,10 @@ def _patch_anyio() -> None:
     async def counted_run_sync(
         func: Callable[..., Any], *args: Any, limiter: Any = None, **options: Any
     ) -> Any:
-        ledger = Pools.fallback.ledger
         limiter = limiter or to_thread.current_default_thread_limiter()
         width = max(1, int(min(limiter.total_tokens, 1_000_000)))
-        offload = _queue(ledger, _InAnyio, limiter, "anyio", width, func)
+        offload = _queue(_InAnyio, limiter, "anyio", width, func)
+        ledger = offload.tally.ledger
         try:
             return await run_sync(_run, ledger, offload, func, *args, limiter=limiter, **options)
         finally:
@@ -121,6 +241,6 @@ def _patch_anyio() -> None:
                 with ledger.lock:
                     if offload in offload.tally.queued:
                         ledger.finish(offload)
-                ledger.give_up(offload)
+                offload.strand()
 
     to_thread.run_sync = counted_run_sync  # type: ignore[assignment]

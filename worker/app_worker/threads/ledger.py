@@ -11,9 +11,9 @@ import logging
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from app_protos.link_pb2 import Report
+from app_protos.link_pb2 import Queue, Report
 from app_protos.report_pb2 import PoolFigures
 from app_worker.call import Work, current_call
 
@@ -27,7 +27,8 @@ _BURST_SECONDS = 0.25
 class Tally:
     """One pool's accounts."""
 
-    def __init__(self, name: str, width: int, capped: bool) -> None:
+    def __init__(self, name: str, width: int, capped: bool, ledger: "Ledger") -> None:
+        self.ledger = ledger
         self.name = name
         self.width = width
         self.capped = capped  # counts towards max_offloads
@@ -38,8 +39,8 @@ class Tally:
 
 
 class Offload(Work):
-    thread = 0
     finished = False
+    succeeded = False  # it returned without an error
     stranded_at = 0.0
 
     def __init__(self, tally: Tally, func: object) -> None:
@@ -47,6 +48,9 @@ class Offload(Work):
         self.func = func  # only for its name
         self.call = current_call.get()
         self.since = time.monotonic()
+
+    def strand(self) -> None:
+        self.tally.ledger.strand(self)
 
 
 class Ledger:
@@ -58,6 +62,7 @@ class Ledger:
         self.refused_at = 0.0
         self.waiting = 0  # maps that wait for room under the cap
         self.changed = True
+        self.on_strand: Callable[[Offload], None] = lambda _: None
         self._quiet = quiet
         self._active: set[Tally] = set()
         # By name. They outlive the pools, so that gauges show zero rather than vanish.
@@ -72,7 +77,7 @@ class Ledger:
                 self._widths[name] = width
                 self._waits[name] = 0.0
                 self.changed = True
-        return Tally(name, width, capped)
+        return Tally(name, width, capped, self)
 
     def has_room(self) -> bool:
         """Asking in vain counts as work refused."""
@@ -111,14 +116,15 @@ class Ledger:
             self._waits[tally.name] += now - offload.since
             offload.since = now
             self.changed = True
-        if offload.given_up:  # another pool's thread had already taken it up
-            self.give_up(offload)
+        if offload.unwanted:  # it could not be taken out of its queue
+            self.strand(offload)
         return True
 
-    def give_up(self, offload: Offload) -> None:
+    def strand(self, offload: Offload) -> None:
+        """Nothing waits for it any more. If it is queued, it becomes a strand when it starts."""
         tally = offload.tally
         with self.lock:
-            offload.given_up = True
+            offload.unwanted = True
             if offload not in tally.running or offload in tally.strands:
                 return
             tally.strands[offload] = None
@@ -126,10 +132,12 @@ class Ledger:
             self.changed = True
             count = len(tally.strands)
         if not self._quiet:
+            self.on_strand(offload)
             log.warning(
-                "%s is stranded: its caller gave up, and it keeps its thread until it returns "
+                "%s is stranded: its caller gave up, and it keeps its %s until it returns "
                 "(%d of %d in pool %s)%s",
-                *(name_of(offload.func), count, tally.width, tally.name, _labels(offload)),
+                *(name_of(offload.func), "process" if offload.in_child else "thread"),
+                *(count, tally.width, tally.name, _labels(offload)),
                 extra={"call": offload.call},
             )
 
@@ -142,7 +150,9 @@ class Ledger:
             offload.finished = True
             if offload in tally.queued:
                 del tally.queued[offload]
-                tally.gave_up_waiting_at = now = time.monotonic()
+                now = time.monotonic()
+                if _waits_for_others(offload):
+                    tally.gave_up_waiting_at = now
                 self._waits[tally.name] += now - offload.since
             tally.running.discard(offload)
             tally.strands.pop(offload, None)
@@ -150,6 +160,7 @@ class Ledger:
                 self._active.discard(tally)
             self.offloads -= tally.capped
             if offload.call:
+                offload.call.completed |= offload.unwanted and offload.succeeded
                 offload.call.offloads.discard(offload)
             self.changed = True
 
@@ -171,17 +182,21 @@ class Ledger:
         with self.lock:
             self.changed = False
             pools = {name: PoolFigures(name=name, wait_seconds=self._waits[name]) for name in self._widths}
-            wedged, blocked = [], set[int]()
+            wedged, blocked, queues = [], set[int](), []
             for tally in self._active:
                 figures = pools[tally.name]  # several of a library's pools may share a name
                 figures.threads += tally.width
                 figures.busy += len(tally.running)
                 figures.queued += len(tally.queued)
                 figures.stranded += len(tally.strands)
-                wanted_at = time.monotonic() if tally.queued else tally.gave_up_waiting_at + _BURST_SECONDS
+                wanted_at = tally.gave_up_waiting_at + _BURST_SECONDS
+                if any(map(_waits_for_others, tally.queued)):
+                    wanted_at = time.monotonic()
+                    waiting, holding = _numbers(tally.queued), _numbers(tally.running)
+                    queues.append(Queue(waiting_calls=waiting, holding_calls=holding))
+                    if len(tally.running) >= tally.width and not any(map(_has_caller, tally.running)):
+                        blocked.update(waiting)
                 wedged.append(_wedged_since(tally.strands, tally.width, wanted_at))
-                if wedged[-1]:
-                    blocked.update(offload.call.number for offload in tally.queued if offload.call)
             strands = [strand for tally in self._active for strand in tally.strands]
         if self.cap:
             wedged.append(_wedged_since([s for s in strands if s.tally.capped], self.cap, self.refused_at))
@@ -190,9 +205,27 @@ class Ledger:
         return Report(
             pools=pools.values(),
             blocked_calls=blocked,
+            queues=queues,
             wedged_since=min(filter(None, wedged), default=0),
             oldest_strand=min((strand.stranded_at for strand in strands), default=0),
         )
+
+
+def _waits_for_others(offload: Offload) -> bool:
+    """False if it waits only for its own call's work, as in the executor that Django gives each request."""
+    return (
+        not offload.call
+        or not offload.tally.running
+        or any(other.call is not offload.call for other in offload.tally.running)
+    )
+
+
+def _has_caller(offload: Offload) -> bool:
+    return bool(offload.call and not offload.call.answered and not offload.unwanted)
+
+
+def _numbers(offloads: Iterable[Offload]) -> set[int]:
+    return {offload.call.number for offload in offloads if offload.call and offload.call.number}
 
 
 def _wedged_since(strands: Iterable[Offload], slots: int, wanted_at: float) -> float:
@@ -201,11 +234,22 @@ def _wedged_since(strands: Iterable[Offload], slots: int, wanted_at: float) -> f
     return times[slots - 1] if len(times) >= slots and wanted_at >= times[slots - 1] else 0.0
 
 
-def name_of(func: object) -> str:
-    """Never by `repr`, which shows a partial's arguments."""
+def unwrap(func: object) -> object:
+    """The function inside the partials that carry its arguments and its context."""
     while isinstance(func, functools.partial):
         runs_in_context = isinstance(getattr(func.func, "__self__", None), contextvars.Context)
-        func = func.args[0] if runs_in_context and func.args else func.func
+        if runs_in_context and func.args:
+            func = func.args[0]
+        elif getattr(func.func, "__qualname__", "") == "SyncToAsync.thread_handler":  # asgiref's
+            func = func.args[-1]
+        else:
+            func = func.func
+    return func
+
+
+def name_of(func: object) -> str:
+    """Never by `repr`, which shows a partial's arguments."""
+    func = unwrap(func)
     return str(getattr(func, "__qualname__", type(func).__qualname__))
 
 

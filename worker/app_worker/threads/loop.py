@@ -1,10 +1,14 @@
 """The event loop that runs an app: uvloop's, if the app's environment has it."""
 
 import asyncio
+import functools
+import logging
 import socket
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from app_worker.call import Call, Unpooled, current_call
 from app_worker.threads.ledger import Ledger
 from app_worker.threads.pool import DEFAULT, Pools
 from app_worker.threads.threads import Threads
@@ -17,11 +21,17 @@ else:
     except ImportError:
         from asyncio import SelectorEventLoop as Base
 
+log = logging.getLogger("app_worker")
+
+# A task that fails is logged if nothing has taken its exception by then.
+_UNCLAIMED_SECONDS = 0.1
+
 
 class Loop(Base):
     """Sends `asyncio.to_thread` to the default pool, and name resolution to threads of its own.
 
     Plain asyncio puts both in one executor, where a stuck driver stops every new connection.
+    It also tells each call of the tasks and child processes that the call starts.
     """
 
     def __init__(self, pools: Pools) -> None:
@@ -29,6 +39,41 @@ class Loop(Base):
         self.pools = pools
         self._resolver = Threads(Ledger(quiet=True), "resolver", "resolver", 32)
         self._app_set_executor = False
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        task = super().create_task(coro, **options)
+        if call := current_call.get():
+            if call.subtasks is None:
+                call.subtasks = {}
+            call.subtasks[task] = time.monotonic()
+        task.add_done_callback(functools.partial(self._task_done, call))
+        return task
+
+    def start_call(self, coro: Any) -> asyncio.Task[Any]:
+        """Make a call's own task, which reports its own failure."""
+        return super().create_task(coro)
+
+    def _task_done(self, call: Call | None, task: asyncio.Task[Any]) -> None:
+        if call and call.subtasks:
+            call.subtasks.pop(task, None)
+        if _is_unclaimed(task):
+            self.call_later(_UNCLAIMED_SECONDS, self._log_if_unclaimed, call, task)
+
+    def _log_if_unclaimed(self, call: Call | None, task: asyncio.Task[Any]) -> None:
+        """asyncio says nothing until the task is collected, and a lifespan keeps its tasks to the end."""
+        if not _is_unclaimed(task):
+            return
+        if call and not (call.answered or call.ended):  # the call may yet await it
+            self.call_later(1, self._log_if_unclaimed, call, task)
+        else:
+            name = getattr(task.get_coro(), "__qualname__", task.get_name())
+            log.error("task %s failed, and nothing awaits it", name, exc_info=task.exception())
+
+    async def subprocess_exec(self, *args: Any, **options: Any) -> Any:
+        return _note_child(await super().subprocess_exec(*args, **options))
+
+    async def subprocess_shell(self, *args: Any, **options: Any) -> Any:
+        return _note_child(await super().subprocess_shell(*args, **options))
 
     def set_default_executor(self, executor: Any) -> None:
         super().set_default_executor(executor)
@@ -48,3 +93,16 @@ class Loop(Base):
 
     async def getnameinfo(self, sockaddr: Any, flags: int = 0) -> Any:
         return await self._resolver.submit(None, socket.getnameinfo, (sockaddr, flags)).result
+
+
+def _note_child(started: tuple[asyncio.SubprocessTransport, Any]) -> Any:
+    """Cancelling a wait for a child process leaves the child running, so its call must linger."""
+    if call := current_call.get():
+        call.forget_ended_work()
+        call.offloads.add(Unpooled(lambda: started[0].get_returncode() is None))
+    return started
+
+
+def _is_unclaimed(task: asyncio.Task[Any]) -> bool:
+    """Whether it failed and nothing has asked for its exception. asyncio has no public way to tell."""
+    return bool(getattr(task, "_log_traceback", False))

@@ -44,6 +44,7 @@ class Job(Offload):
     work: tuple[contextvars.Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
     result: _Result
     threads: "Threads"
+    given_up = False  # its result was cancelled
     # Set while its thread waits in `pause`.
     resumed: threading.Event | None = None
 
@@ -125,7 +126,7 @@ class Threads:
             if job.resumed:  # it needs a slot to close its generator
                 self.resume(job)
                 return
-        self.ledger.give_up(job)
+        job.strand()
 
     def _dispatch(self) -> None:
         """With the lock held: fill the free slots."""
@@ -163,6 +164,7 @@ class Threads:
         try:
             if not job.given_up:
                 value = context.run(func, *args, **kwargs)
+                job.succeeded = True
         except BaseException as raised:
             error = raised
         self._current.job = None

@@ -20,6 +20,7 @@ Message = Mapping[str, Any]
 
 _BAD_NAME = re.compile(rb"[^\w!#$%&'*+.^`|~/?-]")
 _BAD_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_DISCONNECT_SECONDS = 0.02
 
 
 class ClientDisconnected(OSError):
@@ -103,8 +104,12 @@ class _AsgiCall(ReceivingCall):
     def _client_left(self, message: Message) -> None:
         self._disconnect, self._gone = message, True
         self.credit = 1 << 62  # nothing more is sent, so nothing should wait
-        if self._responding and not self.answered:  # no timeout is left to expire its threads
+        if self.answered:
+            return
+        if self._responding:  # nothing else tells anyio's threads that their stream has no reader
             hooks.strand_anyio_threads(self)
+        else:  # some frameworks cancel the view now
+            self.host.stacks.remember(self)
 
     def _start_response(self, message: Message) -> None:
         if not 100 <= message["status"] < 600:
@@ -151,22 +156,34 @@ class HttpCall(_AsgiCall):
         self.scope.update(
             type="http", asgi={"version": "3.0", "spec_version": "2.3"}, method=frame.request.method
         )
-        self.invited = not frame.more_body
+        self.invited = self._has_body = not frame.more_body
         if payload or not frame.more_body:
             self._inbox.append(({"type": "http.request", "body": payload, "more_body": frame.more_body}, 0))
 
     async def serve(self) -> None:
         await self._run_app()
         if self._gone:
-            self.answer()
+            self.answer(completed=self.completed)
         elif not self.answered and not self.cancelled:
             step = "completing" if self._responding else "starting"
             raise RuntimeError(f"ASGI callable returned without {step} response.")
+
+    def interrupt(self) -> None:
+        """An app that listens for a disconnect is first told of one. Django then cancels its view and
+        closes its connections, whereas a cancellation would leave the view's task running."""
+        if self._has_body and not self._disconnect:
+            self._disconnect = {"type": "http.disconnect"}
+            if self._changed:
+                self.wake()
+                self.host.loop.call_later(_DISCONNECT_SECONDS, super().interrupt)
+                return
+        super().interrupt()
 
     def receive(self, frame: Frame, payload: bytes) -> None:
         if frame.kind == wire.DATA and not self.answered:
             message = {"type": "http.request", "body": payload, "more_body": frame.more_body}
             self._inbox.append((message, len(payload) + FRAME_COST))
+            self._has_body = not frame.more_body
             self.deadline = self.deadline and frame.deadline  # each piece starts the timeout again
         elif frame.kind == wire.DISCONNECT:
             if self._entered:  # if its client left while it waited for a worker, it still gets its body

@@ -1,0 +1,131 @@
+"""Say in a phrase where calls wait, and on what, from a worker's snapshot."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from app_protos.blame import blame, find_culprit
+from app_protos.link_pb2 import Snapshot, Wait
+from app_protos.report_pb2 import StackFrame
+
+_LOCK, _POOL, _SOCKET, _CHILD = "a lock", "a pool", "a socket", "a child process"
+_SLEEP, _CLIENT = "a sleep", "its client"
+
+# Each pattern is tried on "FILE:FUNCTION". The innermost frame that fits one of these decides.
+_CAUSES = {
+    _CLIENT: r"/app_worker/runtime/.*:(asgi_receive|make_room)$",
+    _CHILD: r"/(base_|_)?subprocess(es)?\.py:|/multiprocessing/(process|pool|popen_\w+)\.py:"
+    r"|/app_worker/processes\.py:",
+    _POOL: r"/sqlalchemy/pool/impl\.py:_do_get$|/psycopg_pool/.*:(wait|getconn)$"
+    r"|/(asyncpg|aiomysql|aiopg|asyncmy)/pool\.py:_?acquire(_impl)?$|/redis/.*:get_connection$"
+    r"|/urllib3/connectionpool\.py:_get_conn$|/httpcore/.*:wait_for_connection$"
+    r"|/aiohttp/connector\.py:_wait_for_available_connection$|/pymongo/.*pool\.py:_get_conn$",
+    f"{_SOCKET} to the database": r"/psycopg/|/asyncpg/(?!pool|compat)|/psycopg2/__init__\.py:connect$"
+    r"|/(pymysql|aiomysql|pg8000)/",
+    "the database": r"/django/db/backends/|/sqlalchemy/engine/(default|create)\.py:",
+    _SOCKET: r"/(socket|ssl|smtplib|ftplib|imaplib)\.py:|/http/client\.py:|/httpcore/_backends/|/grpc/"
+    r"|/urllib3/util/connection\.py:|/aiohttp/(streams|connector|client_reqrep)\.py:|/websockets/"
+    r"|/redis/.*:(read_response|_read_from_socket|_connect)$",
+    _LOCK: r"/logging/__init__\.py:acquire$|importlib\._bootstrap>:acquire$|/filelock/",
+}
+# General waits, which libraries build their own from. They count if nothing above fits: the outermost one.
+_GENERAL = {
+    _LOCK: r"/(threading|asyncio/locks|anyio/.*|multiprocessing/synchronize)\.py:(acquire|__a?enter__)$",
+    "an event": r"/(threading|asyncio/locks)\.py:wait$",
+    "a queue": r"/(queue|asyncio/queues|multiprocessing/queues)\.py:(get|put|join)$",
+    "a thread": r"/threading\.py:join$",
+    "a future": r"/concurrent/futures/_base\.py:(result|wait|as_completed)$",
+    _SOCKET: r"/selectors\.py:|/asyncio/streams\.py:|/asyncio/\w+_events\.py:(sock_|create_connection)",
+    _SLEEP: r"/asyncio/tasks\.py:sleep$",
+    # These wait for another part of the same call, which says more.
+    "": r"/asgiref/current_thread_executor\.py:run_until_future$|/anyio/streams/memory\.py:",
+}
+_BUILTINS = {
+    _LOCK: r"__enter__|acquire|flock|lockf",
+    _SOCKET: r"recv\w*|send|sendall|connect|accept|select|poll",
+    _CHILD: r"waitpid|waitid|system",
+    _SLEEP: r"sleep",
+}
+
+
+class _Finding(NamedTuple):
+    """What one `Wait` shows."""
+
+    wait: Wait
+    likelihood: int  # that `place` is the app's own line
+    place: str
+    cause: str
+
+    def rank(self) -> tuple[int, bool, bool, int]:
+        # Of a call's parts, one that sleeps or listens for the client is seldom what holds it up.
+        telling = self.cause not in ("", _SLEEP, _CLIENT)
+        return self.likelihood, telling, self.wait.stack.kind != "cancelled", self.wait.depth
+
+    def phrase(self) -> str:
+        return f"{self.place}, on {self.cause}" if self.cause else self.place
+
+
+def where_calls_wait(snapshot: Snapshot, calls: Iterable[int], directory: str) -> str:
+    """Where most of the calls with these numbers wait, such as "orders.py:41 list_orders, on a lock".
+
+    Empty if the snapshot knows none of them. `directory` is the app's.
+    """
+    wanted = set(calls)
+    findings = [_examine(wait, directory) for wait in snapshot.waits]
+    parts: defaultdict[int, list[int]] = defaultdict(list)
+    for index, wait in enumerate(snapshot.waits):
+        for call in wanted.intersection(wait.calls):
+            parts[call].append(index)
+    votes: Counter[tuple[int, str]] = Counter()
+    queues: defaultdict[str, set[str]] = defaultdict(set)
+    for indexes, count in Counter(map(tuple, parts.values())).items():
+        finding, queue = _explain([findings[index] for index in indexes], findings)
+        votes[finding.likelihood, finding.phrase()] += count
+        queues[finding.phrase()].add(queue)
+    if not votes:
+        return ""
+    _, phrase = max(votes, key=lambda vote: (vote[0], votes[vote]))
+    if "" in queues[phrase]:
+        return phrase
+    return f"{phrase}, which fills the pool {min(queues[phrase])} that they queue for"
+
+
+def _explain(parts: Sequence[_Finding], everything: Sequence[_Finding]) -> tuple[_Finding, str]:
+    """The best finding for one call. If the call only queues, that of the pool's threads, and its name."""
+    best = max(parts, key=_Finding.rank)
+    queue = next((part.wait.stack.pool for part in parts if part.wait.queued), "")
+    if queue and not (_is_at_work(best.wait) and best.cause):
+        holders = [
+            found for found in everything if found.wait.stack.pool == queue and _is_at_work(found.wait)
+        ]
+        if holders:
+            return max(holders, key=lambda found: (found.likelihood, found.wait.stack.count)), queue
+        return best._replace(cause=_POOL), ""
+    if not best.cause:  # as when the app's line awaits a task or thread that runs only a library's code
+        inner = [part for part in parts if part.wait.depth > best.wait.depth and part.cause != _CLIENT]
+        best = best._replace(cause=next((part.cause for part in inner if part.cause), ""))
+    return best, ""
+
+
+def _is_at_work(wait: Wait) -> bool:
+    return wait.stack.kind in ("thread", "process") and not wait.queued
+
+
+def _examine(wait: Wait, directory: str) -> _Finding:
+    frames = wait.stack.frames
+    likelihood, at = find_culprit(frames, directory)
+    # Frames outside the app's own line only led to it.
+    cause = _CHILD if wait.stack.kind == "process" else _cause(frames[at * (likelihood > 1) :], wait.builtin)
+    return _Finding(wait, likelihood, blame(frames, directory), cause)
+
+
+def _cause(frames: Sequence[StackFrame], builtin: str) -> str:
+    general = next((cause for cause, names in _BUILTINS.items() if re.fullmatch(names, builtin)), "")
+    for frame in reversed(frames):
+        where = f"{frame.file}:{frame.function}"
+        for cause, pattern in _CAUSES.items():
+            if re.search(pattern, where):
+                return cause
+        general = next((cause for cause, pattern in _GENERAL.items() if re.search(pattern, where)), general)
+    return general

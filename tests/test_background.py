@@ -1,0 +1,112 @@
+"""Work with no caller: `@app.background`, and tasks that a lifespan starts."""
+
+import asyncio
+import contextlib
+import itertools
+import threading
+import time
+
+import pytest
+
+from app_worker import App, CallEndedError, context
+from app_worker.testing import TestClient
+from harness import alive, eventually
+
+APP = '[apps.one]\napp = "polling:app"\n'
+
+
+def test_tasks_run_inside_the_lifespan_and_are_told_to_stop():
+    events, started = [], threading.Barrier(3)
+
+    @contextlib.asynccontextmanager
+    async def lifespan():
+        yield "state"
+        events.append("lifespan ended")
+
+    app = App(lifespan=lifespan)
+
+    @app.background
+    def plain():
+        context().heartbeat()
+        started.wait()
+        with pytest.raises(CallEndedError):
+            while True:
+                context().heartbeat()
+                time.sleep(0.005)
+        events.append((context().handler, context().state, context().cancelled))
+
+    @app.background(name="idle")
+    async def waits_for_work():
+        try:
+            await asyncio.to_thread(started.wait)
+            await asyncio.Event().wait()
+        finally:
+            events.append((context().handler, context().state, context().cancelled))
+
+    with TestClient(app, threads=1):
+        started.wait(30)
+        assert events == []
+    assert sorted(events[:2]) == [("idle", "state", True), ("plain", "state", True)]
+    assert events[2:] == ["lifespan ended"]
+
+
+@pytest.mark.parametrize("error", [ValueError, SystemExit, asyncio.CancelledError])
+@pytest.mark.parametrize("plain", [True, False])
+def test_one_that_raises_starts_again_later_each_time_and_one_that_returns_does_not(caplog, plain, error):
+    app, runs = App(), []
+
+    def run():
+        runs.append(time.monotonic())
+        if len(runs) < 3:
+            raise error
+
+    async def run_async():
+        run()
+
+    app.background(name="flaky")(run if plain else run_async)
+    with TestClient(app):
+        eventually(lambda: len(runs) == 3)
+    first, second = (after - before for before, after in itertools.pairwise(runs))
+    assert first > 0.09 and second > 0.19
+    assert caplog.text.count("background task flaky failed") == 2
+
+
+def test_one_that_never_looks_is_left_behind_with_a_warning(caplog):
+    app, started, gate = App(), threading.Event(), threading.Event()
+    app.background(name="deaf")(lambda: (started.set(), gate.wait()))
+    with TestClient(app):
+        started.wait(30)
+    gate.set()
+    assert "background task deaf has not stopped" in caplog.text
+
+
+def test_mistakes_are_named():
+    app = App()
+    with pytest.raises(TypeError, match="must take no argument"):
+        app.background(name="a")(lambda queue: None)
+    with pytest.raises(TypeError, match="is a generator"):
+        app.background(name="a")(lambda: (yield))
+    with pytest.raises(ValueError, match="positive number"):
+        app.background(progress_timeout=0)
+    app.background(name="a")(lambda: None)
+    with pytest.raises(ValueError, match="already has a background task"):
+        app.background(name="a")(lambda: None)
+
+
+def test_a_restart_waits_for_the_old_task_before_it_ends_the_lifespan(serve):
+    s = serve(APP)
+    old, new = s.app("one")["pid"], s.restart("one")["pid"]
+    assert s.noted("polling", 2) == [str(old), str(new)]
+    assert (s.noted("leaving"), s.notes("life")) == ([str(old)], [])
+    s.open_gate("left")
+    eventually(lambda: not alive(old))
+    assert s.notes("life") == [f"stopped {old}", f"ended {old}"]
+    assert s.cli("check").returncode == 0
+    assert len(s.notes("polling")) == 2
+
+
+@pytest.mark.parametrize("api", ["task_api", "group_api"])
+def test_the_exception_of_a_task_that_a_lifespan_started_is_logged_at_once(serve, api):
+    s = serve(f'[apps.one]\napp = "polling:{api}"')
+    eventually(lambda: "ValueError: the poller broke" in s.log())
+    assert s.app("one")["restarts"] == 0

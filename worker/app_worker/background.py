@@ -1,0 +1,136 @@
+"""`@app.background`: a poller or consumer that runs for as long as its worker serves."""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any, NamedTuple
+
+from app_worker import crashes
+from app_worker.call import Call, current_call
+from app_worker.errors import CallEndedError
+from app_worker.threads.ledger import Ledger
+from app_worker.threads.threads import Threads
+
+log = logging.getLogger("app_worker")
+
+_FIRST_BACKOFF, _MAX_BACKOFF = 0.1, 30.0
+_MOMENT_SECONDS = 1.0  # for an async task to reach its next heartbeat, and for clean-up
+
+
+class Background(NamedTuple):
+    """What the app declared."""
+
+    name: str
+    func: Callable[[], Any]
+    progress_timeout: float | None
+
+
+class BackgroundCall(Call):
+    """One background task, through all its runs. It is a `Call` so that `context()` works in it."""
+
+    answered = True  # it has no caller
+
+    def __init__(self, app: str, declared: Background, state: Any) -> None:
+        super().__init__(app, declared.name, 0, b"", state, 0)
+        self.progress_timeout = declared.progress_timeout
+        self._func = func = declared.func
+        self._plain = not any(map(inspect.iscoroutinefunction, (func, inspect.unwrap(func))))
+        # A thread of its own, since it would hold a slot in a pool for ever.
+        self._thread = Threads(Ledger(quiet=True), "background", f"{app}-{declared.name}", 1)
+        self._running = False
+        self._heartbeats = bool(self.progress_timeout)
+
+    @property
+    def call_id(self) -> str:
+        return ""
+
+    def progressed(self) -> None:
+        self._heartbeats = True
+
+    def is_overdue(self, now: float) -> bool:
+        limit = self.progress_timeout
+        return bool(limit and self._running and not self.ended and now > self.progressed_at + limit)
+
+    async def keep_running(self) -> None:
+        """Until it returns, or is told to stop."""
+        current_call.set(self)
+        backoff = _FIRST_BACKOFF
+        while not self.ended:
+            began = time.monotonic()
+            try:
+                await self._run_once()
+                return
+            except BaseException as error:
+                if self.ended:
+                    if not isinstance(error, CallEndedError | asyncio.CancelledError):
+                        crashes.report(error, f"background task {self.name}")
+                    return
+                if time.monotonic() - began > _MAX_BACKOFF:
+                    backoff = _FIRST_BACKOFF
+                crashes.report(error, f"background task {self.name}")
+                log.info("background task %s starts again in %g s", self.name, backoff)
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff, _MAX_BACKOFF)
+
+    async def _run_once(self) -> None:
+        self._running, self.progressed_at = True, time.monotonic()
+        try:
+            if self._plain:
+                result = await self._thread.submit(self._func, self._func, ()).result
+            else:
+                result = self._func()
+            if inspect.isawaitable(result):  # also from a lambda, or an object with an async `__call__`
+                self._plain = False
+                await result
+        finally:
+            self._running = False
+
+    def tell_to_stop(self) -> None:
+        """Its heartbeats raise from now on. A coroutine is cancelled too, since it may be idle for good."""
+        if self.task and not self.ended:
+            self.ended = self.cancelled = True
+            if not (self._plain and self._running):
+                delay = _MOMENT_SECONDS if self._running and self._heartbeats else 0
+                self.task.get_loop().call_later(delay, self.task.cancel)
+
+    async def wait_to_stop(self, deadline: float) -> None:
+        assert self.task
+        now = time.monotonic()
+        if not self._plain:
+            deadline = min(deadline, now + 2 * _MOMENT_SECONDS)
+        elif self.progress_timeout:
+            deadline = min(deadline, self.progressed_at + self.progress_timeout)
+        elif not self._heartbeats:  # it may never look
+            deadline = min(deadline, now + _MOMENT_SECONDS)
+        await asyncio.wait([self.task], timeout=max(0.05, deadline - now))
+        if self.task.cancel():
+            log.warning("background task %s has not stopped, so the lifespan ends without it", self.name)
+        self._thread.shut_down()
+
+
+class BackgroundTasks:
+    """An app's, in one worker."""
+
+    def __init__(self, app: str) -> None:
+        self.calls: list[BackgroundCall] = []
+        self.patience = 10.0  # how long the end of the lifespan waits for them, at most
+        self._app = app
+
+    @contextlib.asynccontextmanager
+    async def running(self, declared: Iterable[Background], state: Any) -> AsyncIterator[None]:
+        self.calls = [BackgroundCall(self._app, one, state) for one in declared]
+        for call in self.calls:
+            call.task = asyncio.create_task(call.keep_running(), name=call.name)
+        try:
+            yield
+        finally:
+            self.tell_to_stop()
+            deadline = time.monotonic() + self.patience
+            await asyncio.gather(*(call.wait_to_stop(deadline) for call in self.calls))
+
+    def tell_to_stop(self) -> None:
+        for call in self.calls:
+            call.tell_to_stop()

@@ -1,0 +1,81 @@
+"""Read where a thread or a task stands. Never its variables, and no file is read."""
+
+import asyncio
+import dis
+import functools
+import gc
+import itertools
+import traceback
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from app_protos.errors import printable
+from app_protos.report_pb2 import StackFrame
+
+# Each frame's code and line, outermost first.
+Path = tuple[tuple[CodeType, int], ...]
+
+_DEPTH = 100
+# Awaitables that hide the coroutine or generator that they drive.
+_WRAPPERS = {"async_generator_asend", "async_generator_athrow", "anext_awaitable", "coroutine_wrapper"}
+# The attributes that give the frame of a coroutine or generator, and what it waits for.
+_LINKS = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_yieldfrom"))
+
+
+def thread_path(frame: FrameType | None) -> Path:
+    inward = itertools.islice(traceback.walk_stack(frame), _DEPTH) if frame else ()
+    return tuple((frame.f_code, line) for frame, line in inward)[::-1]
+
+
+def task_path(task: asyncio.Task[Any]) -> Path:
+    """Of a task that is suspended."""
+    return tuple(_await_path(task.get_coro()))[-_DEPTH:]
+
+
+def _await_path(awaitable: Any) -> Iterator[tuple[CodeType, int]]:
+    while awaitable is not None:
+        if type(awaitable).__name__ in _WRAPPERS:
+            awaitable = next(filter(_has_frames, gc.get_referents(awaitable)), None)
+            continue
+        for own, awaited in _LINKS:
+            if frame := getattr(awaitable, own, None):
+                yield frame.f_code, frame.f_lineno
+                if frame.f_code.co_name == "greenlet_spawn":  # SQLAlchemy's async API runs sync code there
+                    yield from thread_path(getattr(frame.f_locals.get("context"), "gr_frame", None))
+                awaitable = getattr(awaitable, awaited)
+                break
+        else:
+            return
+
+
+def _has_frames(value: object) -> bool:
+    return type(value).__name__ in ("coroutine", "async_generator", "generator", *_WRAPPERS)
+
+
+def builtin_in(frame: FrameType) -> str:
+    """The name of the C function that a thread's innermost frame is calling, if it is calling one."""
+    return _callee(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(256)
+def _callee(code: CodeType, offset: int) -> str:
+    done = [step for step in dis.get_instructions(code) if step.offset <= offset]
+    if done and done[-1].opname == "BEFORE_WITH":
+        return "__enter__"
+    if not (done and "CALL" in done[-1].opname and (call := done[-1].positions)):
+        return ""
+    # The function's expression starts where the call's does, and its last name is the last to be loaded.
+    start = (call.lineno, call.col_offset)
+    for step in reversed(done):
+        at = step.positions
+        if step.opname.startswith("LOAD_") and at and (at.lineno, at.col_offset) == start:
+            return step.argval if isinstance(step.argval, str) else step.argrepr
+    return ""
+
+
+def describe(path: Path) -> list[StackFrame]:
+    return [
+        StackFrame(file=printable(code.co_filename), line=line or 0, function=code.co_name)
+        for code, line in path
+    ]
