@@ -16,7 +16,7 @@ from app_worker import lifespan
 from app_worker.app import App
 from app_worker.routes import frameworks
 from app_worker.runtime import leftovers, spans
-from app_worker.runtime.adapters import open_call
+from app_worker.runtime.adapters import open_call, temporal
 from app_worker.runtime.beats import Beats
 from app_worker.runtime.calls import Host
 from app_worker.runtime.loading import describe_failure, module_files
@@ -101,9 +101,7 @@ class Worker(Host):
         )
         manifest.background = bool(self.app.background_tasks)
         manifest.routes.extend(frameworks.list_routes(web))
-        if all(handler.plain for handler in handlers):
-            pools = {handler.pool for handler in handlers}
-            manifest.plain_threads = sum(self.loop.pools.threads_of(pool).width for pool in pools)
+        temporal.describe(self, manifest)
         return manifest.SerializeToString()
 
     def _receive(self, frame: Frame, payload: bytes) -> None:
