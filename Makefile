@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(wildcard protos/app_protos/*.proto)
+SERVICES := $(wildcard examples/*/*.proto tests/apps/*.proto)
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos
 WITH_PROGRAMS := PATH="$(CURDIR)/.programs/servers/bin:$$PATH"
 
@@ -24,6 +25,7 @@ lint: .venv/installed-dev
 
 protos: .venv-protoc/installed
 	$(PROTOC) --python_out=protos --pyi_out=protos $(PROTOS)
+	for file in $(SERVICES); do at=$$(dirname $$file); $(PROTOC) -I$$at --python_out=$$at --grpc_python_out=$$at $$file; done
 
 check-protos: .venv-protoc/installed
 	out=$$(mktemp -d) && trap 'rm -rf $$out' EXIT && \

@@ -37,10 +37,10 @@ def unpack_metadata(packed: bytes) -> Metadata:
     for raw_name, raw_value in unpack(packed):
         name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
         text[name] = f"{text[name]}, {value}" if name in text else value
-    return {name: _binary(value) if name.endswith("-bin") else value for name, value in text.items()}
+    return {name: binary_value(value) if name.endswith("-bin") else value for name, value in text.items()}
 
 
-def _binary(value: str) -> bytes:
+def binary_value(value: str) -> bytes:
     try:
         return b64decode(value + "==")
     except ValueError:  # an HTTP caller may send anything

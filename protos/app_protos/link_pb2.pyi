@@ -133,14 +133,20 @@ class Request(_message.Message):
     def __init__(self, method: _Optional[str] = ..., scheme: _Optional[str] = ..., http_version: _Optional[str] = ..., root_path: _Optional[str] = ..., raw_path: _Optional[bytes] = ..., query: _Optional[bytes] = ..., client_host: _Optional[str] = ..., client_port: _Optional[int] = ..., server_host: _Optional[str] = ..., server_port: _Optional[int] = ..., subprotocols: _Optional[_Iterable[str]] = ..., route: _Optional[str] = ...) -> None: ...
 
 class Rpc(_message.Message):
-    __slots__ = ("peer", "tls", "deadline")
+    __slots__ = ("peer", "tls", "deadline", "certificate", "common_name", "alternative_names")
     PEER_FIELD_NUMBER: _ClassVar[int]
     TLS_FIELD_NUMBER: _ClassVar[int]
     DEADLINE_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    COMMON_NAME_FIELD_NUMBER: _ClassVar[int]
+    ALTERNATIVE_NAMES_FIELD_NUMBER: _ClassVar[int]
     peer: str
     tls: bool
     deadline: float
-    def __init__(self, peer: _Optional[str] = ..., tls: bool = ..., deadline: _Optional[float] = ...) -> None: ...
+    certificate: str
+    common_name: str
+    alternative_names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, peer: _Optional[str] = ..., tls: bool = ..., deadline: _Optional[float] = ..., certificate: _Optional[str] = ..., common_name: _Optional[str] = ..., alternative_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("reason", "message", "code", "retryable", "details")

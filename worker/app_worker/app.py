@@ -7,6 +7,7 @@ from typing import Any, TypeVar, overload
 
 from app_worker.background import Background
 from app_worker.handler import Handler
+from app_worker.servicers import Servicers
 from app_worker.threads.pool import DEFAULT, Pool
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,6 +21,9 @@ class App:
 
     `activities` are Temporal's, with the `data_converter` and `activity_interceptors` that its own worker
     would be given. A lifespan may add to `app.activities`, and may set `app.temporal_client`.
+
+    `grpc` adds servicers to the server that it is given, once the lifespan has started. It may be async.
+    `grpc_interceptors` are those that grpcio's own server would be given.
     """
 
     def __init__(
@@ -31,6 +35,8 @@ class App:
         activities: Iterable[Callable[..., Any]] = (),
         data_converter: Any = None,
         activity_interceptors: Iterable[Any] = (),
+        grpc: Callable[[Any], object] | None = None,
+        grpc_interceptors: Iterable[Any] = (),
     ) -> None:
         if asgi is not None and wsgi is not None:
             raise ValueError("an App takes `asgi` or `wsgi`, not both")
@@ -41,6 +47,8 @@ class App:
         self.data_converter = data_converter
         self.activity_interceptors = list(activity_interceptors)
         self.temporal_client: Any = None
+        self.grpc = grpc
+        self.servicers = Servicers(grpc_interceptors)
         self.handlers: dict[str, Handler] = {}
         self.background_tasks: dict[str, Background] = {}
         self.pools: dict[str, Pool] = {}

@@ -28,6 +28,8 @@ async def running(app: App) -> AsyncIterator[tuple[Any, dict[str, Any]]]:
             await stack.enter_async_context(_asgi_lifespan(app.asgi, asgi_state))
             if state is None:
                 state = asgi_state
+        if app.grpc and inspect.isawaitable(adding := app.grpc(app.servicers)):
+            await adding
         yield state, asgi_state
 
 

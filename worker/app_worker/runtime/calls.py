@@ -147,7 +147,7 @@ class LinkCall(Call):
         if self.host.draining:
             raise _TooLate
 
-    async def run_on_thread(self, func: Callable[[], T], pool: Pool = DEFAULT) -> T:
+    async def run_on_thread(self, func: Callable[[], T], pool: Pool = DEFAULT, shown_as: str = "") -> T:
         """Run the whole call on one of a pool's threads. This calls `begin`, once a thread is free."""
 
         def run() -> T:
@@ -155,7 +155,7 @@ class LinkCall(Call):
             return func()
 
         self.withdraw_if_draining()
-        job = self.own_offload = pool.threads_here().submit(func, run, ())
+        job = self.own_offload = pool.threads_here().submit(shown_as or func, run, ())
         result: T = await job.result
         return result
 

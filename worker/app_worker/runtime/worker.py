@@ -100,6 +100,7 @@ class Worker(Host):
             handlers=[handler.describe(schemas) for handler in handlers], asgi=web is not None
         )
         manifest.background = bool(self.app.background_tasks)
+        self.app.servicers.describe(manifest)
         manifest.routes.extend(frameworks.list_routes(web))
         temporal.describe(self, manifest)
         return manifest.SerializeToString()

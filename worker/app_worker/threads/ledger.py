@@ -250,7 +250,7 @@ def unwrap(func: object) -> object:
 def name_of(func: object) -> str:
     """Never by `repr`, which shows a partial's arguments."""
     func = unwrap(func)
-    return str(getattr(func, "__qualname__", type(func).__qualname__))
+    return func if isinstance(func, str) else str(getattr(func, "__qualname__", type(func).__qualname__))
 
 
 def _labels(offload: Offload) -> str:

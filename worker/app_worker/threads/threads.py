@@ -52,6 +52,20 @@ class Job(Offload):
         return self.threads.withdraw(self)
 
 
+class _PoolThread(threading.Thread):
+    """A daemon, so that no strand blocks an exit. The threads that its jobs start don't inherit that."""
+
+    _serving = False
+
+    def run(self) -> None:
+        self._serving = True
+        super().run()
+
+    @property
+    def daemon(self) -> bool:  # type: ignore[override]
+        return not (self._serving and self.ident == threading.get_ident())
+
+
 class Threads:
     def __init__(self, ledger: Ledger, name: str, thread_name: str, width: int) -> None:
         self.width = width
@@ -142,7 +156,7 @@ class Threads:
                 self._idle -= 1
             else:
                 try:
-                    threading.Thread(target=self._serve, name=next(self._thread_names), daemon=True).start()
+                    _PoolThread(target=self._serve, name=next(self._thread_names), daemon=True).start()
                 except RuntimeError as error:  # the system has no more threads to give
                     self.ledger.finish(job)
                     _deliver(job, None, error)

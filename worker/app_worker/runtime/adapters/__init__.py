@@ -1,7 +1,7 @@
 """One adapter for each kind of call: a `LinkCall` whose `serve` runs that kind of app code."""
 
 from app_protos.link_pb2 import Frame
-from app_worker.runtime.adapters import temporal
+from app_worker.runtime.adapters import servicers, temporal
 from app_worker.runtime.adapters.asgi import HttpCall, WebSocketCall
 from app_worker.runtime.adapters.handlers import HandlerCall
 from app_worker.runtime.adapters.wsgi import WsgiCall
@@ -12,8 +12,8 @@ def open_call(host: Host, frame: Frame, payload: bytes) -> LinkCall:
     """Choose the adapter for an OPEN frame. The front has checked the call against the manifest."""
     if frame.activity:
         return temporal.open_call(host, frame, payload)
-    if frame.handler:
-        return HandlerCall(host, frame, payload)
+    if handler := frame.handler:
+        return (servicers.adapter() if handler[0] == "/" else HandlerCall)(host, frame, payload)
     if host.app.wsgi is not None:
         return WsgiCall(host, frame, payload)
     if frame.request.method:

@@ -47,8 +47,8 @@ class DuplexCall(ReceivingCall):
     """Input and output for app code that runs on the loop, or on a thread of the default pool."""
 
     input_ended = False
-    streaming = False  # its thread has streamed, so it will notice by itself when the call ends
-    thread = 0  # the pool thread that runs the app's code
+    cooperates = False  # its thread streams or watches, so it will notice by itself when the call ends
+    _thread = 0  # the pool thread that runs the app's code
     _inbox: list[tuple[bytes, bool]] | None = None  # each payload, and whether more follows
     _outbox: "_Outbox | None" = None
 
@@ -77,16 +77,14 @@ class DuplexCall(ReceivingCall):
         self.wake()  # a reader that the app left behind
 
     def cancel(self) -> None:
-        if self.streaming and self.task:
-            self.ended = self.cancelled = True
-            self.host.loop.call_later(_NOTICE_SECONDS, self._give_up_thread)
-        else:
-            super().cancel()
+        super().cancel()
         self.wake()
 
-    def _give_up_thread(self) -> None:
-        if self.task:
-            super().cancel()
+    def interrupt(self) -> None:
+        if self.cooperates:
+            self.host.loop.call_later(_NOTICE_SECONDS, super().interrupt)
+        else:
+            super().interrupt()
 
     async def flush(self) -> None:
         """Wait until all that threads have emitted is on the link."""
@@ -95,8 +93,11 @@ class DuplexCall(ReceivingCall):
 
     # For threads.
 
+    def claim_thread(self) -> None:
+        self._thread = threading.get_ident()
+
     def run_on_loop(self, step: Coroutine[Any, Any, T]) -> T:
-        self.streaming = True
+        self.cooperates = True
         return self._wait(asyncio.run_coroutine_threadsafe(step, self.host.loop))
 
     def emit_from_thread(self, item: bytes, **fields: Any) -> None:
@@ -104,7 +105,7 @@ class DuplexCall(ReceivingCall):
         if self.ended:
             raise CallEndedError(f"call {self.call_id} has ended")
         if self._outbox is None:
-            self.streaming = True
+            self.cooperates = True
             self._outbox = _Outbox(self)
         sending = self._outbox.add((item, fields), len(item) + FRAME_COST)
         if self._outbox.bytes > _AHEAD_BYTES:
@@ -121,7 +122,7 @@ class DuplexCall(ReceivingCall):
         """A thread that waits for a slow client lends out its slot, so that such clients can't fill the
         pool. A pool of one thread keeps it: that is how an app says that it is not thread-safe."""
         threads = self.host.loop.pools.threads_of(DEFAULT)
-        may_lend = threads.width > 1 and threading.get_ident() == self.thread
+        may_lend = threads.width > 1 and threading.get_ident() == self._thread
         if may_lend and wait([step], _SLOW_CLIENT_SECONDS).not_done:
             threads.pause(lambda job: step.add_done_callback(lambda _: threads.resume(job)))
         return step.result()

@@ -5,7 +5,6 @@ import functools
 import io
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -43,15 +42,15 @@ class WsgiCall(DuplexCall):
 
     async def serve(self) -> None:
         try:
-            await self.run_on_thread(self._run_app)
+            await self.run_on_thread(self._run_app, shown_as=self.name)
         finally:
-            if self.streaming:
+            if self.cooperates:
                 await self.flush()
 
     def receive(self, frame: Frame, payload: bytes) -> None:
         if frame.kind == wire.DISCONNECT:
             self._gone = True
-            if self.streaming and (self._head_sent or not self.input_ended):
+            if self.cooperates and (self._head_sent or not self.input_ended):
                 # A stream has no timeout left to free its thread, so it ends with its client.
                 self.answer()
                 self.cancel()
@@ -66,7 +65,7 @@ class WsgiCall(DuplexCall):
     def _run_app(self) -> None:
         app = self.host.app.wsgi
         assert app is not None
-        self.thread = threading.get_ident()
+        self.claim_thread()
         try:
             chunks = app(self._make_environ(), self._start_response)
             try:
@@ -178,7 +177,7 @@ class WsgiCall(DuplexCall):
 
     @contextlib.contextmanager
     def while_connected(self) -> Iterator[None]:
-        self.streaming = True  # before the check, so that a disconnect is seen either here or in `receive`
+        self.cooperates = True  # before the check, so that a disconnect is seen either here or in `receive`
         try:
             if self._gone:
                 raise CallEndedError
