@@ -2,18 +2,19 @@
 
 import concurrent.futures
 import functools
+import json
 import subprocess
 import sys
 import uuid
 from datetime import date
 
 import pytest
-from programs import OWN_APPS, free_port, virtualenv
+from programs import OWN_APPS, free_port, sh, virtualenv
 from temporalio.client import WorkflowFailureError
 from temporalio.exceptions import CancelledError, TimeoutType
 from workflows import Workflows, cause, temporal_server
 
-from harness import APPS, eventually, failure
+from harness import APPS, ROOT, eventually, failure
 
 sys.path += [str(OWN_APPS), str(APPS)]
 from sdk_activities import CONVERTER, Item, Order
@@ -175,3 +176,14 @@ def test_a_task_of_atlans_sdk_in_its_own_virtualenv(serve, flows, tmp_path):
     assert (error.type, error.non_retryable) == ("InvalidInputError", True)
     assert error.details[0]["message"] == "there is no text"
     assert not s.app("one")["restarts"]
+
+
+def test_the_example_runs_its_workflows_in_a_background_task(serve, flows):
+    folder = ROOT / "examples/temporal"
+    s = serve((folder / "apps.toml").read_text().replace("127.0.0.1:7233", flows.address), directory=folder)
+    command = ["temporal", "workflow", "execute", "--address", flows.address, "--output", "json"]
+    command += ["--type", "Checkout", "--task-queue", "checkout", "--input", '{"item": "tea", "count": 3}']
+    for _ in range(2):
+        assert json.loads(sh(*command))["result"] == 12
+        s.restart("checkout")
+    assert "Traceback" not in s.log()

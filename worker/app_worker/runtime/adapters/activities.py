@@ -30,6 +30,7 @@ from temporalio.worker import (
 from app_protos import activities, link_pb2
 from app_protos.activity_pb2 import ActivityTask
 from app_protos.errors import CallError, printable, shorten
+from app_worker import crashes
 from app_worker.app import App
 from app_worker.errors import PUBLIC_ERRORS
 from app_worker.runtime.adapters.temporal import PAYLOAD_LIMIT, activity_metadata
@@ -178,7 +179,7 @@ class ActivityCall(LinkCall):
         if self._interrupted:
             raise asyncio.CancelledError
         if self.host.draining:
-            self.withdraw_if_queued()
+            self._tell_of_shutdown()
         headers = {name: Payload.FromString(value) for name, value in task.headers.items()}
         request = ExecuteActivityInput(self._definition.fn, arguments, None, headers)
         return await environment.run(self._intercept, request, environment.info)
@@ -243,9 +244,8 @@ class ActivityCall(LinkCall):
         elif isinstance(error, _CANCELLED) and self._interrupted:
             self.fail(CallError("cancelled", "the activity was cancelled"))
             return
-        benign = getattr(error, "category", None) == exceptions.ApplicationErrorCategory.BENIGN
-        log = activity.logger.debug if benign else activity.logger.warning
-        log("the activity %s failed", self.handler, exc_info=error)
+        if getattr(error, "category", None) != exceptions.ApplicationErrorCategory.BENIGN:
+            crashes.report(error, self.handler, self.call_id)
         await fail_with(self, error, self._converter)
 
     # Heartbeats.
@@ -286,8 +286,11 @@ class ActivityCall(LinkCall):
         super().cancel()
 
     def withdraw_if_queued(self) -> None:
-        """The worker has begun to drain."""
         super().withdraw_if_queued()
+        if self.host.draining:
+            self._tell_of_shutdown()
+
+    def _tell_of_shutdown(self) -> None:
         for environment in filter(None, (self._on_loop, self._on_thread)):
             with _while_a_thread_may_leave():
                 environment.worker_shutdown()
