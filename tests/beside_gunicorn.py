@@ -24,6 +24,6 @@ def gunicorn(python, target, **process):
 
 def view(response):
     """All of a reply but the headers that a server adds, and their order."""
-    servers = ("date", "server", "connection", "transfer-encoding")
+    servers = ("date", "server", "connection", "transfer-encoding", "call-id")
     headers = sorted(pair for pair in response.headers.multi_items() if pair[0] not in servers)
     return response.status_code, headers, response.content

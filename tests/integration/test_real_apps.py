@@ -1,4 +1,4 @@
-"""Code that we did not write, here and under plain uvicorn, request by request."""
+"""Code that we did not write, here and under plain uvicorn or gunicorn, request by request."""
 
 import contextlib
 import os
@@ -13,6 +13,7 @@ from programs import OWN_APPS, sh, virtualenv
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
+import beside_gunicorn
 from beside_uvicorn import uvicorn, view
 
 HOST = {"host": "localhost"}
@@ -34,6 +35,8 @@ def python(tmp_path_factory):
         "datasette",
         "django",
         "fastapi",
+        "gunicorn",
+        "httpbin",
         "python-multipart",
         "uvicorn[standard]",
         "grpcio",
@@ -47,21 +50,28 @@ def both(serve, python):
     """Clients of one app under each server: at `/` for its host, or under a prefix."""
     with contextlib.ExitStack() as stack:
 
-        def both(target, folder, prefixed=False):
+        def both(target, folder, prefixed=False, wsgi=False):
             hosts = "" if prefixed else 'hosts = ["localhost"]'
-            s = serve(f'[apps.one]\napp = "{target}"\npython = "{python}"\n{hosts}', directory=folder)
-            options = ["--root-path", "/one"] if prefixed else []
-            theirs = stack.enter_context(uvicorn(python, target, *options, cwd=folder))
+            apps = f'[apps.one]\napp = "{target}"\npython = "{python}"\n{hosts}'
+            s = serve(apps, directory=folder, env={"PYTHONHASHSEED": "1"})  # Flask lists methods from a set
+            if wsgi:
+                env = s.env | {"SCRIPT_NAME": "/one" if prefixed else ""}
+                theirs = stack.enter_context(beside_gunicorn.gunicorn(python, target, cwd=folder, env=env))
+                theirs.base_url = theirs.base_url.join(env["SCRIPT_NAME"])
+            else:
+                options = ["--root-path", "/one"] if prefixed else []
+                theirs = stack.enter_context(uvicorn(python, target, *options, cwd=folder))
             ours = httpx.Client(base_url=s.http.base_url.join("/one" if prefixed else ""), trust_env=False)
             for client in (stack.enter_context(ours), theirs):
                 client.headers.update(HOST)
+                client.view = beside_gunicorn.view if wsgi else view
             return ours, theirs
 
         yield both
 
 
-def steady(response):
-    status, headers, body = view(response)
+def steady(client, method, path, **options):
+    status, headers, body = client.view(client.request(method, path, **options))
     text = repr(headers).encode() + body
     if b"query_ms" in body or b"Queries took" in body:  # a time that varies, in its length too
         text = re.sub(rb"(?<='content-length', ')\d+", b"*", text)
@@ -69,7 +79,7 @@ def steady(response):
 
 
 def compare(clients, status, method, path, **options):
-    ours, theirs = (steady(client.request(method, path, **options)) for client in clients)
+    ours, theirs = (steady(client, method, path, **options) for client in clients)
     assert ours == theirs, path
     assert ours[0] == status, path
 
@@ -121,12 +131,44 @@ def test_datasette(both, tmp_path):
 
 
 @pytest.mark.parametrize("prefixed", [False, True])
-def test_django_with_its_admin(both, python, tmp_path, prefixed):
+def test_httpbin(both, tmp_path, prefixed):
+    clients = both("httpbin:app", tmp_path, prefixed, wsgi=True)
+    for path in (
+        *("/", "/get?a=1&a=%C3%A9", "/anything/a%20b/%C3%A9", "/headers", "/ip", "/user-agent", "/html"),
+        *("/encoding/utf8", "/image/png", "/xml", "/robots.txt", "/deflate", "/brotli", "/stream/20"),
+        *("/bytes/100000?seed=1", "/stream-bytes/100000?seed=1&chunk_size=999", "/range/2000", "/cookies"),
+        *("/drip?duration=0.1&numbytes=5", "/response-headers?X-A=1&X-A=2", "/etag/a", "/links/3/1"),
+    ):
+        compare(clients, 200, "GET", path)
+        compare(clients, 200, "HEAD", path)
+    for status in (201, 204, 301, 304, 401, 404, 406, 418, 500, 503):
+        compare(clients, status, "GET", f"/status/{status}")
+    for path in ("/redirect/2", "/absolute-redirect/2", "/relative-redirect/2", "/cookies/set?a=1&b=2"):
+        compare(clients, 302, "GET", path)
+    compare(clients, 200, "GET", "/cookies")
+    compare(clients, 200, "OPTIONS", "/get")
+    compare(clients, 405, "POST", "/get")
+    compare(clients, 401, "GET", "/basic-auth/a/b")
+    compare(clients, 200, "GET", "/basic-auth/a/b", auth=("a", "b"))
+    compare(clients, 206, "GET", "/range/2000", headers={"range": "bytes=10-1500"})
+    compare(clients, 304, "GET", "/etag/a", headers={"if-none-match": "a"})
+    for method in ("POST", "PUT", "PATCH", "DELETE"):
+        compare(clients, 200, method, "/anything", json={"é": [1]})
+    compare(clients, 200, "POST", "/post", data={"a": ["1", "é"]})
+    compare(clients, 200, "POST", "/post", content=random.Random(1).randbytes(3 << 20))
+    compare(clients, 200, "POST", "/post", content=[b"sent ", b"in chunks"])
+    form = {"content-type": "multipart/form-data; boundary=same"}
+    compare(clients, 200, "POST", "/post", files={"file": ("a.txt", b"x" * 300_000)}, headers=form)
+
+
+@pytest.mark.parametrize("interface", ["asgi", "wsgi"])
+@pytest.mark.parametrize("prefixed", [False, True])
+def test_django_with_its_admin(both, python, tmp_path, prefixed, interface):
     sh(python, "-m", "django", "startproject", "project", tmp_path)
     sh(python, "manage.py", "migrate", cwd=tmp_path)
     command = ["manage.py", "createsuperuser", "--noinput", "--username", "admin", "--email", "a@example.com"]
     sh(python, *command, cwd=tmp_path, env=os.environ | {"DJANGO_SUPERUSER_PASSWORD": "secret"})
-    clients = both("project.asgi:application", tmp_path, prefixed)
+    clients = both(f"project.{interface}:application", tmp_path, prefixed, wsgi=interface == "wsgi")
     compare(clients, 301, "GET", "/admin")
     compare(clients, 302, "GET", "/admin/")
     compare(clients, 403, "POST", "/admin/login/")
@@ -134,11 +176,11 @@ def test_django_with_its_admin(both, python, tmp_path, prefixed):
     for password, status in (("wrong", 200), ("secret", 302)):
         ours, theirs = (
             steady(
-                client.post(
-                    "/admin/login/",
-                    data={"username": "admin", "password": password},
-                    headers={"x-csrftoken": client.cookies["csrftoken"]},
-                )
+                client,
+                "POST",
+                "/admin/login/",
+                data={"username": "admin", "password": password},
+                headers={"x-csrftoken": client.cookies["csrftoken"]},
             )
             for client in clients
         )
