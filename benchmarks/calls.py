@@ -25,15 +25,10 @@ def latency(target: Target) -> Callable[[], float]:
 
 
 def grpc() -> Iterator[Row]:
-    with stacks.haproxy_grpc() as peer:
-        theirs = grpc_target(peer.grpc, "echo", SMALL)
-        for engine, note, targets in (("auto", "", (4, 1)), ("grpcio", ", grpcio engine", (0, 0))):
-            with stacks.supervisor(server=f'grpc_engine = "{engine}"') as front:
-                ours = grpc_target(front.grpc, "echo", SMALL)
-                work = f"gRPC, 100 bytes, 64 in flight{note}"
-                yield compare(work, "calls/s", rate([ours]), rate([theirs]), GRPC, targets[0])
-                work = f"gRPC, one caller's median{note}"
-                yield compare(work, "µs", latency(ours), latency(theirs), GRPC, targets[1])
+    with stacks.supervisor() as front, stacks.haproxy_grpc() as peer:
+        ours, theirs = (grpc_target(at.grpc, "echo", SMALL) for at in (front, peer))
+        yield compare("gRPC, 100 bytes, 64 in flight", "calls/s", rate([ours]), rate([theirs]), GRPC, 6)
+        yield compare("gRPC, one caller's median", "µs", latency(ours), latency(theirs), GRPC, 1.5)
 
 
 def http() -> Iterator[Row]:

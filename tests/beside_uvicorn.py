@@ -6,6 +6,8 @@ import subprocess
 
 import httpx
 
+_VARYING = ("date", "server", "call-id")
+
 
 @contextlib.contextmanager
 def uvicorn(python, target, *options, **process):
@@ -22,6 +24,6 @@ def uvicorn(python, target, *options, **process):
 
 
 def view(response):
-    """All of a reply but the time, and uvicorn's name, which we don't send."""
-    headers = [pair for pair in response.headers.multi_items() if pair[0] not in ("date", "server")]
+    """All of a reply but the time, uvicorn's name, and our call's id."""
+    headers = [pair for pair in response.headers.multi_items() if pair[0] not in _VARYING]
     return response.status_code, headers, response.content

@@ -21,9 +21,8 @@ def bearer(token):
     return {"Authorization": f"Bearer {token}"}
 
 
-@pytest.mark.parametrize("engine", ["auto", "grpcio"])
-def test_a_token_guards_the_doors_and_reaches_no_app(serve, engine):
-    server = f'token_file = "tokens"\ngrpc_engine = "{engine}"'
+def test_a_token_guards_the_doors_and_reaches_no_app(serve):
+    server = 'token_file = "tokens"'
     s = serve(ONE, server=server, env={"SUPERVISOR_TOKEN": "t0ken-env"}, start=False)
     (s.folder / "tokens").write_bytes(b"\xef\xbb\xbft0ken-file\r\n")
     s.start()

@@ -1,4 +1,4 @@
-"""Calls through each door, on both gRPC engines."""
+"""Calls through each door."""
 
 import asyncio
 import base64
@@ -36,9 +36,9 @@ app = "no_such_module:app"
 """
 
 
-@pytest.fixture(scope="module", params=["auto", "grpcio"])
-def s(request, serve_for_module):
-    return serve_for_module(APPS, server=f'grpc_engine = "{request.param}"')
+@pytest.fixture(scope="module")
+def s(serve_for_module):
+    return serve_for_module(APPS)
 
 
 @pytest.fixture

@@ -274,10 +274,9 @@ def test_an_idle_app_stops_and_a_call_starts_it(pair):
     assert s.app("one")["restarts"] == 0
 
 
-@pytest.mark.parametrize("engine", ["auto", "grpcio"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_shutdown_drains_running_and_queued_calls(serve, number, engine):
-    s = serve(ONE, server=f'grpc_engine = "{engine}"')
+def test_shutdown_drains_running_and_queued_calls(serve, number):
+    s = serve(ONE)
     worker, family = s.app("one")["pid"], psutil.Process(s.process.pid).children()
     tmp = Path(s.call("one", "about")["env"]["TMPDIR"])
     calls = [background(s.call, "one", "plain_wait", "gate") for _ in range(3)]
@@ -293,9 +292,8 @@ def test_shutdown_drains_running_and_queued_calls(serve, number, engine):
     assert not tmp.parent.exists()
 
 
-@pytest.mark.parametrize("engine", ["auto", "grpcio"])
-def test_shutdown_waits_for_replies_that_are_still_being_written(serve, engine):
-    s = serve(ONE, server=f'grpc_engine = "{engine}"')
+def test_shutdown_waits_for_replies_that_are_still_being_written(serve):
+    s = serve(ONE)
     request = CallRequest(app="one", handler="sized", payload=b"30000000").SerializeToString()
     with grpc.insecure_channel(s.listeners["grpc"], [("grpc.max_receive_message_length", -1)]) as channel:
         unread = channel.unary_stream("/app_supervisor.v1.Gateway/Stream")(request)
@@ -346,14 +344,13 @@ def test_a_second_supervisor_refuses_to_start(serve):
     s = serve(ONE)
     result = s.cli("serve")
     assert (result.returncode, "another supervisor" in result.stderr) == (1, True)
-    for engine in ("auto", "grpcio"):
-        for taken in s.listeners:
-            ports = "".join(
-                f'{name} = "{at if name == taken else "127.0.0.1:0"}"\n' for name, at in s.listeners.items()
-            )
-            result = serve(ONE, start=False, ports=ports, server=f'grpc_engine = "{engine}"').cli("serve")
-            assert result.returncode == 1
-            assert f"server.{taken}: can't listen on {s.listeners[taken]}" in result.stderr
+    for taken in s.listeners:
+        ports = "".join(
+            f'{name} = "{at if name == taken else "127.0.0.1:0"}"\n' for name, at in s.listeners.items()
+        )
+        result = serve(ONE, start=False, ports=ports).cli("serve")
+        assert result.returncode == 1
+        assert f"server.{taken}: can't listen on {s.listeners[taken]}" in result.stderr
     assert s.json("status")["listeners"] == s.listeners
 
 

@@ -134,6 +134,13 @@ class Session:
         """Bytes of a body that wait for the peer's window, or for `output`."""
         return self._h2.queued_body_size(stream)
 
+    def has_window(self, stream: int) -> bool:
+        """Whether the peer would take more of this stream now."""
+        try:
+            return self._h2.stream_remote_window_size(stream) > 0
+        except _GONE:
+            return False
+
     def interleave(self, stream: int) -> None:
         """Have a long body share the connection. By default, the oldest stream goes first until it ends."""
         with contextlib.suppress(*_GONE):

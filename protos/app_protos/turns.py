@@ -15,6 +15,7 @@ Step = Callable[[], bool]
 """Does a little work, and says whether there is more."""
 
 _TURN_SECONDS = 0.0005
+_TASK_STEP_SECONDS = 0.0001
 
 _waiting: OrderedDict[object, deque[Step]] = OrderedDict()
 _turn_ends = 0.0  # 0 while no turn is open
@@ -42,20 +43,22 @@ def later(step: Step, group: object) -> None:
         _waiting[group] = deque((step,))
 
 
-async def finish(step: Step, group: object) -> None:
-    """As `take`, and wait for the last step. Raises what a step raises. Cancelling it stops the steps."""
-    done = asyncio.get_running_loop().create_future()
+async def wait(group: object) -> None:
+    """For a task, before each of its steps. Returns at once if this turn has time left."""
+    if not _turn_ends:
+        _open_turn()
+    elif _waiting or monotonic() > _turn_ends:
+        called = asyncio.get_running_loop().create_future()
 
-    def watched() -> bool:
-        try:
-            if not done.done() and not step():
-                done.set_result(None)
-        except Exception as error:
-            done.set_exception(error)
-        return not done.done()
+        def call() -> bool:
+            global _turn_ends
+            if not called.done():
+                called.set_result(None)
+                _turn_ends -= _TASK_STEP_SECONDS  # its step runs after this, where it can't be timed
+            return False
 
-    take(watched, group)
-    await done
+        later(call, group)
+        await called
 
 
 def _open_turn() -> None:

@@ -7,23 +7,17 @@ import os
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection
 
-from app_protos import admin_pb2, gateway_pb2, tracing
+from app_protos import admin_pb2, tracing
 from app_protos.errors import CallError
 from app_supervisor import folders
 from app_supervisor.config import ConfigError
 from app_supervisor.config.loading import load
 from app_supervisor.config.settings import Config
-from app_supervisor.doors import grpc_server
+from app_supervisor.doors import grpc_server, listeners
 from app_supervisor.doors.access import Access
 from app_supervisor.doors.admin import Admin
-from app_supervisor.doors.asgi import Relay
-from app_supervisor.doors.gateway import Gateway, Health
-from app_supervisor.doors.http import HttpDoor
-from app_supervisor.doors.http_server import Listener
-from app_supervisor.doors.probes import Probes
 from app_supervisor.keeping import rounds
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Outcome, Surroundings
@@ -65,36 +59,22 @@ class Front:
         """Returns once it listens, with each app's first start."""
         server, apps = self.config.server, self.apps
 
-        def is_ready() -> bool:
-            return not self.stopping
-
         # Every port is taken before any app runs.
-        door = HttpDoor(apps, self.access, Relay(server.forwarded_allow_ips))
-        self._http = Listener("http", server.http, door, self.access.tls, server.shutdown_delay)
-        probes = Listener("metrics", server.metrics, Probes(apps, self.access, is_ready))
-        self._grpc = grpc_server.new_server(self._receive_limit, server)
-        gateway, health = (
-            gateway_pb2.DESCRIPTOR.services_by_name["Gateway"],
-            health_pb2.DESCRIPTOR.services_by_name["Health"],
-        )
-        grpc_server.add_service(self._grpc, gateway, Gateway(apps.router, self.access))
-        grpc_server.add_service(self._grpc, health, Health(apps, is_ready))
-        reflection.enable_server_reflection(
-            [gateway.full_name, health.full_name, reflection.SERVICE_NAME], self._grpc
-        )
-        self.listeners["grpc"] = grpc_server.listen(self._grpc, "grpc", server.grpc, server)
-        self.listeners.update(http=self._http.address, metrics=probes.address)
+        sockets = {key: listeners.bind(key, getattr(server, key)) for key in listeners.KEYS}
+        self._doors = listeners.Listeners(sockets, server, apps, self.access, lambda: not self.stopping)
+        self.listeners.update(self._doors.addresses)
         self._admins = [self._admin(over_tcp=False)]
         if server.admin:
             self._admins.append(self._admin(over_tcp=True))
-            self.listeners["admin"] = grpc_server.listen(self._admins[1], "admin", server.admin, server)
+            self.listeners["admin"] = grpc_server.listen(
+                self._admins[1], "admin", server.admin, self.access.tls
+            )
         self._admins[0].add_insecure_port(folders.admin_address(self._state_dir))
         os.chmod(folders.admin_address(self._state_dir).removeprefix("unix:"), 0o600)
 
         starts = self._apply(self.config)
-        self._http_serving = spawn(self._http.run_until_told())
-        spawn(probes.run_until_told())
-        for listener in (self._grpc, *self._admins):
+        spawn(self._doors.serve())
+        for listener in self._admins:
             await listener.start()
         spawn(rounds.check_apps(apps, self.systemd.alive))
         spawn(rounds.check_memory(apps, memory_limit))
@@ -150,7 +130,8 @@ class Front:
     async def reload(self, dry_run: bool = False) -> admin_pb2.ReloadResponse:
         """Raises ConfigError, having changed nothing."""
         config = await self.read_config()
-        tokens = self.access.read_tokens()
+        tokens, tls = self.access.read_tokens(), self.access.tls
+        identity = await asyncio.to_thread(tls.read) if tls else None
         self.check_not_stopping()
         plan = self.apps.plan(config.apps)
         for table in ("server", "temporal"):
@@ -158,13 +139,13 @@ class Front:
             plan.needs_full_restart.extend(
                 f"{table}.{key}" for key, value in new if value != getattr(old, key)
             )
-        if _receive_limit(config) > self._receive_limit:
-            plan.needs_full_restart.append("the largest max_message, over gRPC")
         if dry_run:
             return plan
         if self._temporal:
             self._temporal.connection.read_key_again()
         self.access.door_tokens, self.access.admin_tokens = tokens
+        if tls and identity:
+            tls.use(identity)
         counts = (f"{len(getattr(plan, kind))} {kind}" for kind in ("added", "changed", "removed"))
         log.info("reloading: %s", ", ".join(counts))
         if plan.needs_full_restart:
@@ -177,7 +158,8 @@ class Front:
 
     async def stop(self) -> None:
         """Fail readiness, serve for shutdown_delay more, and then drain."""
-        self.stopping = self._http.should_exit = True
+        self.stopping = True
+        self._doors.stop_keeping_alive()
         self.systemd.stopping()
         closing: set[asyncio.Task[Any]] = set()
         if self._temporal:
@@ -186,7 +168,8 @@ class Front:
         await asyncio.sleep(self.config.server.shutdown_delay)
         longest = max((keeper.route.settings.drain_timeout for keeper in self.apps.everyone()), default=0)
         give_up = monotonic() + longest
-        closing |= {self._http_serving, spawn(self._grpc.stop(longest + 3))}
+        await self._doors.drain()
+        closing.add(spawn(self._doors.wait_closed()))
         await self.apps.stop()
         # Slow readers have until then too.
         await asyncio.wait(closing, timeout=max(0.3, give_up - monotonic()))

@@ -20,16 +20,22 @@ _REASONS = {
 }
 
 
-def set_status(context: Any, error: CallError, limit: int = 0) -> None:
-    code, message = grpc.StatusCode[error.code], _fit(error.message, limit or _MESSAGE_BYTES)
+def status_of(error: CallError, limit: int = 0) -> Any:
+    """A google.rpc.Status. `limit` is for the bytes of the error's message."""
+    message = _fit(error.message, limit or _MESSAGE_BYTES)
     fields = {"message": message, "retryable": str(error.retryable).lower(), "call_id": error.call_id}
-    text = _fit(message, _TEXT_BYTES)
-    status = status_pb2.Status(code=code.value[0], message=text)
+    status = status_pb2.Status(code=grpc.StatusCode[error.code].value[0], message=_fit(message, _TEXT_BYTES))
     status.details.add().Pack(
         error_details_pb2.ErrorInfo(reason=error.reason, domain="app-supervisor", metadata=fields)
     )
-    context.set_code(code)
-    context.set_details(text)
+    return status
+
+
+def set_status(context: Any, error: CallError, limit: int = 0) -> None:
+    """For a grpcio servicer."""
+    status = status_of(error, limit)
+    context.set_code(grpc.StatusCode[error.code])
+    context.set_details(status.message)
     context.set_trailing_metadata(((_DETAILS, status.SerializeToString()),))
 
 

@@ -134,6 +134,8 @@ class _Reader:
 
 
 def _unknown(key: str, known: tuple[str, ...]) -> str:
+    if key == "grpc_engine":
+        return "is gone, since one engine now does all that the two did; remove this line"
     for model, place in ((AppSettings, "[apps.NAME] or [defaults]"), (ServerSettings, "[server]")):
         if key in model.model_fields and key != "app":
             return f"belongs under {place}"

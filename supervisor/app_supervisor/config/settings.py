@@ -37,8 +37,6 @@ class ServerSettings(Table):
     """How long that command may run."""
     shutdown_delay: v.Delay = 0
     """How long to fail /readyz, and go on serving, after SIGTERM."""
-    grpc_engine: Literal["auto", "grpcio"] = "auto"
-    """"auto" is pygrpc-native, unless TLS or max_connection_age needs grpcio."""
     max_connection_age: v.Duration | None = None
     """Ask gRPC clients to reconnect this often, so that they find new replicas."""
     token_file: v.File | None = None

@@ -3,7 +3,6 @@
 import hmac
 import ipaddress
 import os
-import ssl
 from collections.abc import Mapping
 from functools import lru_cache
 
@@ -12,6 +11,7 @@ from app_supervisor.config import ConfigError
 from app_supervisor.config.loading import read_text
 from app_supervisor.config.settings import ServerSettings
 from app_supervisor.config.values import is_loopback, split_address
+from app_supervisor.doors.certificates import Certificates
 
 Tokens = list[bytes]
 
@@ -22,7 +22,7 @@ class Access:
         self._server = server
         self._names = {"localhost", *server.allowed_hosts}
         self.door_tokens, self.admin_tokens = self.read_tokens()
-        self.tls = _tls_context(server)
+        self.tls = Certificates(server) if server.tls_cert else None
         self._door_is_local = is_loopback(server.http)
         self._metrics_are_local = is_loopback(server.metrics)
 
@@ -109,22 +109,6 @@ def _tokens(key: str, path: str | None, variable: str) -> Tokens:
     if not all(token.isascii() and token.isprintable() for token in tokens):
         raise ConfigError(f"server.{key}: a token may hold only printable ASCII")
     return [token.encode() for token in tokens]
-
-
-def _tls_context(server: ServerSettings) -> ssl.SSLContext | None:
-    if not server.tls_cert:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(server.tls_cert, server.tls_key, password="")
-        if server.tls_client_ca:
-            context.load_verify_locations(server.tls_client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
-    except OSError as error:
-        raise ConfigError(
-            f"server: the TLS files must be PEM, and the key the certificate's own: {error}"
-        ) from None
-    return context
 
 
 def with_port(address: str, port: int) -> str:

@@ -13,7 +13,7 @@ from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.config import ConfigError
 from app_supervisor.doors import openapi
 from app_supervisor.doors.access import check_token
-from app_supervisor.doors.gateway import Gateway
+from app_supervisor.doors.gateway import call_as_admin
 from app_supervisor.keeping.keeper import Keeper, Outcome
 from app_supervisor.keeping.states import State
 from app_supervisor.keeping.verdicts import Verdict
@@ -35,7 +35,6 @@ class Admin:
         self._apps = front.apps
         self._around = front.apps.around
         self._over_tcp = over_tcp
-        self._gateway = Gateway(front.apps.router, None)
 
     @contextlib.asynccontextmanager
     async def _serving(self, context: Any, action: str = "", keeper: str = "") -> AsyncIterator[None]:
@@ -132,7 +131,7 @@ class Admin:
 
     async def CallApp(self, request: CallRequest, context: Any) -> AsyncIterator[CallResponse]:
         async with self._serving(context, "call", request.app):
-            async for response in self._gateway.Stream(request, context):
+            async for response in call_as_admin(self._apps.router, request, context):
                 yield response
 
 

@@ -1,105 +1,157 @@
-"""The gRPC door: Gateway, with the standard health service."""
+"""The Gateway service, by which gRPC clients call an app's handlers."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
+import contextlib
+from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
-import grpc
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from google.protobuf.message import DecodeError
 
 from app_protos import headers
 from app_protos.errors import CallError
 from app_protos.gateway_pb2 import CallRequest, CallResponse
+from app_supervisor.doors import calls
 from app_supervisor.doors.access import Access, check_token
-from app_supervisor.keeping.apps import Apps
-from app_supervisor.routing import call as calls
-from app_supervisor.routing.router import Router
-from app_supervisor.statuses import set_status
+from app_supervisor.doors.net.rpc import Rpc
+from app_supervisor.routing.buffer import Buffer, Holder
+from app_supervisor.routing.call import Call, Kind, parse_timeout
+from app_supervisor.routing.router import Router, unknown_app
 
 SERVICE = "app_supervisor.v1.Gateway"
-_NO_DEADLINE = 1e9  # pygrpc-native gives a huge number for none
+
+_APP_FIELD = b"\x0a"  # how CallRequest.app begins, on the wire
+_ENVELOPE = 32 << 10  # room in a CallRequest for the fields beside its payload
+
+
+def timeout_of(deadline: float | None, header: str | bytes | None = None) -> float:
+    """A call's timeout, or 0 for none, from the seconds left of its gRPC deadline and its `call-timeout`."""
+    # A little early, so that the answer that names the limit can still get through.
+    timeout = 0 if deadline is None else max(1e-9, deadline - min(0.02, deadline / 20))
+    return min(parse_timeout(header), timeout or float("inf")) if header else timeout
 
 
 class Gateway:
-    def __init__(self, router: Router, access: Access | None) -> None:
-        """With no `access`, the caller has been checked already."""
+    def __init__(self, router: Router, access: Access) -> None:
         self._router = router
         self._access = access
+        # For requests that are still arriving and don't begin with their app, which protobuf allows.
+        self._unnamed = Buffer("the gRPC door", 0)
+        self.methods = {
+            f"/{SERVICE}/Call".encode(): partial(self._serve, Kind.UNARY),
+            f"/{SERVICE}/Stream".encode(): partial(self._serve, Kind.STREAM),
+        }
 
-    async def Call(self, request: CallRequest, context: Any) -> CallResponse:
+    def _serve(self, kind: Kind, rpc: Rpc) -> None:
+        if self._access.door_tokens:
+            check_token(self._access.door_tokens, rpc.given.get(b"authorization", b""))
+            rpc.headers = [pair for pair in rpc.headers if pair[0] != b"authorization"]
+        timeout = timeout_of(rpc.timeout(), rpc.given.get(b"call-timeout"))
+        call = Call(kind, "", b"", headers.pack(rpc.headers), "", timeout)
+        call.door = "grpc"
+        if (message := rpc.only_message()) is None:
+            rpc.run(self._read_request(rpc, call))
+        else:
+            self._submit(rpc, call, message)
+
+    async def _read_request(self, rpc: Rpc, call: Call) -> None:
+        """For a request that is large, compressed or slow. It is admitted by its size, before it is read."""
+        intake: calls.Intake | None = None
+        unnamed = Holder()
+
+        def admit(size: int, first: bytes) -> None:
+            nonlocal intake
+            if intake is None and (app := _app_named_in(first)) is not None:
+                if app not in self._router.routes:
+                    raise unknown_app(app)
+                intake = calls.Intake(rpc, self._router.routes[app])
+            if intake:
+                intake.expect_payload(size, _ENVELOPE)
+            else:
+                self._admit_unnamed(rpc, unnamed, size)
+
         try:
-            call = self._submit(request, context, calls.Kind.UNARY)
-            try:
-                await call.begun()
-            finally:
-                call.close()
+            message = await rpc.read_message(admit)
         except CallError as error:
-            set_status(context, error.with_traceback(None))
-            return CallResponse()
-        assert call.target
-        return CallResponse(payload=call.reply, encoding=call.target.encoding)
+            if intake is None:
+                raise
+            rpc.discard_body()
+            calls.submit(rpc, intake.route, call, error.with_traceback(None))
+            calls.deliver(rpc, call, _send_reply, _send_items)
+            return
+        finally:
+            self._unnamed.release(unnamed, unnamed.held)
+            if intake:
+                intake.free()
+        if message is None:
+            raise CallError("invalid_request", "the call has no request message", code="UNIMPLEMENTED")
+        rpc.discard_body()
+        self._submit(rpc, call, message)
 
-    async def Stream(self, request: CallRequest, context: Any) -> AsyncIterator[CallResponse]:
+    def _admit_unnamed(self, rpc: Rpc, holder: Holder, size: int) -> None:
+        """It may be for any app, so the most generous limits apply until it has been read."""
+        settings = [route.settings for route in self._router.routes.values()]
+        if size - _ENVELOPE > (largest := max((app.max_message for app in settings), default=0)):
+            raise CallError("too_large", f"the payload is larger than any app's max_message, {largest} bytes")
+        self._unnamed.limit = max((app.max_buffered for app in settings), default=_ENVELOPE)
+        if error := self._unnamed.check_room(size - holder.held):
+            raise error
+        self._unnamed.hold(holder, size - holder.held)
+        rpc.widen(min(size, 1 << 20))
+
+    def _submit(self, rpc: Rpc, call: Call, message: bytes) -> None:
         try:
-            call = self._submit(request, context, calls.Kind.STREAM)
-            # grpcio may leave a generator unclosed when its client goes.
-            context.add_done_callback(lambda _: call.close())
-            await call.begun()
-            assert call.target
-            encoding = call.target.encoding
-            while items := await call.items():
-                for item in items:
-                    yield CallResponse(payload=item, encoding=encoding)  # type: ignore[arg-type]
-            if not call.target.streams:
-                yield CallResponse(payload=call.reply, encoding=encoding)
-        except CallError as error:
-            set_status(context, error.with_traceback(None))
-
-    def _submit(self, request: CallRequest, context: Any, kind: calls.Kind) -> calls.Call:
-        metadata = context.invocation_metadata() or ()
-        if self._access is None or self._access.door_tokens:
-            if self._access:
-                check_token(self._access.door_tokens, dict(metadata).get("authorization", "").encode())
-            metadata = [pair for pair in metadata if pair[0] != "authorization"]
-        packed, timeout = headers.pack_metadata(metadata), context.time_remaining()
-        if timeout is None or timeout > _NO_DEADLINE:
-            timeout = 0
-        else:  # a little early, so that the answer that names the limit can still get through
-            timeout = max(1e-9, timeout - min(0.02, timeout / 20))
-        if b"call-timeout" in packed and (given := dict(metadata).get("call-timeout")):
-            timeout = min(calls.parse_timeout(given), timeout or _NO_DEADLINE)
-        call = calls.Call(kind, request.handler, request.payload, packed, request.key, timeout)
-        self._router.submit(request.app, call)
-        return call
+            request = CallRequest.FromString(message)
+        except DecodeError:
+            raise CallError("invalid_request", "the request is not a CallRequest", code="INTERNAL") from None
+        if (route := self._router.routes.get(request.app)) is None:
+            raise unknown_app(request.app)
+        call.handler, call.payload, call.key = request.handler, request.payload, request.key
+        calls.submit(rpc, route, call)
+        calls.deliver(rpc, call, _send_reply, _send_items)
 
 
-class Health:
-    """The empty name is the front. Each app answers to its own."""
+def _app_named_in(first: bytes) -> str | None:
+    if first[:1] == _APP_FIELD and len(first) > 1:
+        with contextlib.suppress(DecodeError):
+            return CallRequest.FromString(first[: 2 + first[1]]).app
+    return None
 
-    def __init__(self, apps: Apps, is_ready: Callable[[], bool]) -> None:
-        self._apps = apps
-        self._is_ready = is_ready
 
-    async def Check(self, request: HealthCheckRequest, context: Any) -> HealthCheckResponse:
-        response = self._status(request.service)
-        if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such app")
-        return response
+def _send_reply(rpc: Rpc, call: Call) -> None:
+    assert call.target
+    rpc.begin([(b"call-id", rpc.call_id)])
+    if call.target.streams:  # and had no items
+        rpc.close()
+    else:
+        response, call.reply = CallResponse(payload=call.reply, encoding=call.target.encoding), b""
+        rpc.reply(response.SerializeToString())
 
-    async def Watch(self, request: HealthCheckRequest, _: Any) -> AsyncIterator[HealthCheckResponse]:
-        last = None
-        while True:
-            if (response := self._status(request.service)) != last:
-                yield (last := response)
-            if not self._is_ready() and response == self._status(request.service):
-                return  # an open stream would hold up the shutdown
-            await asyncio.sleep(0.1)
 
-    def _status(self, name: str) -> HealthCheckResponse:
-        keeper = self._apps.keepers.get(name)
-        if keeper is None and name not in ("", SERVICE):
-            return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
-        up = self._is_ready() and (keeper is None or keeper.is_up)
-        return HealthCheckResponse(
-            status=HealthCheckResponse.SERVING if up else HealthCheckResponse.NOT_SERVING
-        )
+async def _send_items(rpc: Rpc, call: Call) -> None:
+    assert call.target
+    encoding = call.target.encoding
+
+    def write(items: list[bytes]) -> None:
+        rpc.send([CallResponse(payload=item, encoding=encoding).SerializeToString() for item in items])
+
+    rpc.begin([(b"call-id", rpc.call_id)])
+    await calls.write_items(rpc, call, write)
+    rpc.close()
+
+
+async def call_as_admin(router: Router, request: CallRequest, context: Any) -> AsyncIterator[CallResponse]:
+    """Gateway.Stream for the Admin service, which grpcio serves. Raises the call's error."""
+    metadata = [pair for pair in context.invocation_metadata() or () if pair[0] != "authorization"]
+    timeout = timeout_of(context.time_remaining(), dict(metadata).get("call-timeout"))
+    packed = headers.pack_metadata(metadata)
+    call = Call(Kind.STREAM, request.handler, request.payload, packed, request.key, timeout)
+    call.door = "admin"
+    router.submit(request.app, call)
+    context.add_done_callback(lambda _: call.close())  # grpcio may leave a generator unclosed
+    await call.begun()
+    assert call.target
+    while items := await call.items():
+        for item in items:
+            yield CallResponse(payload=item, encoding=call.target.encoding)  # type: ignore[arg-type]
+    if not call.target.streams:
+        yield CallResponse(payload=call.reply, encoding=call.target.encoding)

@@ -1,17 +1,24 @@
-"""The HTTP door: `POST /APP/HANDLER` calls a handler, and all else under `/APP/` is the ASGI app's."""
+"""The HTTP door: `POST /APP/HANDLER` calls a handler, and all else under `/APP/` is the hosted web app's."""
 
-import asyncio
 import json
 from base64 import b64encode
+from io import BytesIO
+from urllib.parse import unquote
+
+import httptools
 
 from app_protos import gateway_pb2, headers
 from app_protos.errors import CallError
-from app_supervisor.doors import openapi
+from app_protos.link_pb2 import Request
+from app_supervisor.doors import calls, hosted, openapi
 from app_supervisor.doors.access import Access, host_name
-from app_supervisor.doors.asgi import Relay
-from app_supervisor.doors.http_server import JSON, Connection, Receive, Scope, Send, refuse, respond
+from app_supervisor.doors.conversations import Conversation
+from app_supervisor.doors.forwarded import Proxies
+from app_supervisor.doors.net.exchange import Exchange
+from app_supervisor.doors.net.http1 import Http1Exchange
+from app_supervisor.doors.replies import JSON, TEXT, refuse, respond
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.routing.admission import HEADERS_LIMIT
+from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.routing.call import Call, Kind, parse_timeout
 from app_supervisor.routing.route import Route
 from app_supervisor.routing.router import unknown_app
@@ -23,23 +30,31 @@ _CONTENT_TYPES = {
 }
 
 
+def split_target(exchange: Exchange) -> tuple[bytes, bytes, str]:
+    """The path as it was sent, the query, and the path decoded. Raises CallError for a malformed request."""
+    if exchange.malformed:
+        raise CallError("invalid_request", exchange.malformed)
+    try:
+        url = httptools.parse_url(exchange.target)
+        raw_path = url.path or b"/"
+        path = raw_path.decode("ascii")
+    except (httptools.HttpParserInvalidURLError, UnicodeDecodeError):
+        raise CallError("invalid_request", "the request's target is not a valid URL") from None
+    return raw_path, url.query or b"", unquote(path) if "%" in path else path
+
+
 class HttpDoor:
-    def __init__(self, apps: Apps, access: Access, relay: Relay) -> None:
+    def __init__(self, apps: Apps, access: Access, proxies: Proxies) -> None:
         self._apps = apps
         self._router = apps.router
         self._access = access
-        self._relay = relay
+        self._proxies = proxies
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self._serve(scope, receive, send)
-        except CallError as error:
-            await refuse(scope, send, error.with_traceback(None))
-        finally:
-            scope["state"]["connection"].on_lost = None
-
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        given, path = dict(scope["headers"]), scope["path"]
+    def __call__(self, exchange: Exchange, waited_since: float = 0) -> None:
+        """It is called again, with `waited_since`, for a request that had to wait for its app to start."""
+        exchange.on_error = refuse
+        raw_path, query, path = split_target(exchange)
+        given = dict(exchange.headers)
         route = self._router.hosts.get(host_name(given.get(b"host", b""))) if self._router.hosts else None
         if by_host := route is not None:
             app, slash, rest = "", "/", path[1:]
@@ -47,131 +62,142 @@ class HttpDoor:
             app, slash, rest = path[1:].partition("/")
             route = self._router.routes.get(app)
         if checked := route is None or route.settings.auth == "door":
-            self._admit(scope, given, by_host)
-        elif self._access.is_door_token(given.get(b"authorization", b"")):
-            _hide_authorization(scope)
+            self._access.check_http(given, by_host)
         if route is None:
             if path != "/openapi.json":
                 raise unknown_app(app)
-            await respond(send, 200, JSON, await openapi.document(list(self._apps.keepers.values())))
+            exchange.run(_describe(exchange, list(self._apps.keepers.values())))
             return
-        waited_since = await _learn_handlers(route, scope, given) if route.catalog is None else 0
-        targets, is_post = route.catalog.handlers if route.catalog else {}, scope.get("method") == "POST"
-        if route.catalog and route.catalog.has_web_app and not (is_post and rest in targets):
-            await self._relay(route, scope, receive, send, given, app, bool(slash))
+        if (catalog := route.catalog) is None:
+            exchange.run(self._wait_for_start(exchange, route, given))
+            return
+        if self._access.door_tokens and self._access.is_door_token(given.get(b"authorization", b"")):
+            exchange.headers = [pair for pair in exchange.headers if pair[0] != b"authorization"]
+        is_post = exchange.method == b"POST" and not exchange.asks_for_websocket
+        if catalog.has_web_app and not (is_post and rest in catalog.handlers):
+            if slash or exchange.asks_for_websocket:
+                self._relay(
+                    exchange,
+                    route,
+                    given,
+                    Request(root_path=app and f"/{app}", raw_path=raw_path, query=query),
+                )
+            else:
+                respond(
+                    exchange,
+                    307,
+                    TEXT,
+                    b"",
+                    (b"location", b"/%b/%b" % (app.encode(), query and b"?" + query)),
+                )
             return
         if not checked:
-            self._admit(scope, given, by_host)
+            self._access.check_http(given, by_host)
         if is_post:
-            await _call_handler(route, rest, scope, receive, send, given, waited_since)
+            _call_handler(exchange, route, rest, given, waited_since)
         elif rest == "openapi.json":
-            await respond(send, 200, JSON, await openapi.document([self._apps.keeper(route.name)]))
-        elif rest in targets:
-            await refuse(scope, send, CallError("invalid_request", "a handler is called with POST"), 405)
+            exchange.run(_describe(exchange, [self._apps.keeper(route.name)]))
+        elif rest in catalog.handlers:
+            refuse(exchange, CallError("invalid_request", "a handler is called with POST"), 405)
         else:
             raise CallError("unknown_handler", f"nothing is at this path; try POST /{route.name}/HANDLER")
 
-    def _admit(self, scope: Scope, given: dict[bytes, bytes], by_host: bool) -> None:
-        self._access.check_http(given, by_host)
-        if self._access.door_tokens:
-            _hide_authorization(scope)
+    async def _wait_for_start(self, exchange: Exchange, route: Route, given: dict[bytes, bytes]) -> None:
+        """Nobody knows whether a path is a handler's until the app has started."""
+        probe = Call(Kind.PROBE, "", b"", b"", timeout=_timeout(given))
+        probe.door, probe.client = "http", exchange.connection.client[0]
+        with calls.Intake(exchange, route) as intake:
+            intake.hold(exchange.unread if exchange.complete else exchange.window)
+            route.submit(probe)
+            try:
+                await probe.begun()
+            finally:
+                probe.close()
+        self(exchange, probe.arrived)
 
-
-def _hide_authorization(scope: Scope) -> None:
-    scope["headers"] = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
-
-
-async def _learn_handlers(route: Route, scope: Scope, given: dict[bytes, bytes]) -> float:
-    """Nobody knows whether a path is a handler's until the app has started. Returns when the wait began."""
-    probe = Call(
-        Kind.PROBE,
-        "",
-        b"",
-        b"",
-        timeout=parse_timeout(given[b"call-timeout"]) if b"call-timeout" in given else 0,
-    )
-    route.submit(probe)
-    try:
-        await probe.begun()
-    finally:
-        probe.close()
-    return probe.arrived
-
-
-async def _call_handler(
-    route: Route,
-    handler: str,
-    scope: Scope,
-    receive: Receive,
-    send: Send,
-    given: dict[bytes, bytes],
-    since: float,
-) -> None:
-    call = Call(Kind.STREAM, handler, b"", headers.pack(scope["headers"]))
-    if b"call-timeout" in given:
-        call.timeout = parse_timeout(given[b"call-timeout"])
-    if b"call-key" in given:
-        call.key = given[b"call-key"].decode(errors="backslashreplace")
-    length = int(given.get(b"content-length", 0))
-    if length > HEADERS_LIMIT and (error := route.admission.check_size(length)):  # before any of it is read
-        route.refuse(call, error)
-    elif (message := await receive())["type"] == "http.disconnect":
-        return
-    else:
-        call.payload = message["body"]
-        if not message["more_body"] or await _read_rest(route, call, receive):
-            call.arrived = since or call.arrived
-            route.submit(call)
-    connection: Connection = scope["state"]["connection"]
-    connection.watch(call.close)
-    try:
-        await call.begun()
-        assert call.target
-        if call.target.streams:
-            await _stream(call, send, call.target.encoding == gateway_pb2.JSON)
+    def _relay(self, exchange: Exchange, route: Route, given: dict[bytes, bytes], request: Request) -> None:
+        connection, is_websocket = exchange.connection, exchange.asks_for_websocket
+        call = Call(Kind.WEBSOCKET if is_websocket else Kind.HTTP, "", b"", headers.pack(exchange.headers))
+        call.door, call.request = "http", request
+        request.http_version = exchange.version
+        request.client_host, request.client_port = connection.client
+        request.server_host, request.server_port = connection.server
+        if is_websocket:
+            request.scheme = "wss" if connection.is_secure else "ws"
         else:
-            kind = _CONTENT_TYPES[call.target.encoding]
-            await respond(send, 200, kind, call.reply, (b"call-id", call.call_id.encode()))
-    finally:
-        call.close()
+            request.scheme = "https" if connection.is_secure else "http"
+            request.method = exchange.method.decode()
+        if b"x-forwarded-for" in given or b"x-forwarded-proto" in given:
+            self._proxies.apply(request, exchange.headers)
+        if is_websocket and isinstance(exchange, Http1Exchange):
+            Conversation(exchange, route, call).open()
+        else:
+            hosted.relay(exchange, route, call, given)
 
 
-async def _read_rest(route: Route, call: Call, receive: Receive) -> bool:
-    """The body is on the app's account as it comes in. False if the call has been refused."""
-    pieces, size = [call.payload], len(call.payload)
-    error, more = None, True
-    route.buffer.hold(call, size)
-    try:
-        while more and not error:
-            async with asyncio.timeout(route.settings.timeout):
-                message = await receive()
-            if message["type"] == "http.disconnect":
-                error = CallError("cancelled", "the client left as it sent its request")
-            elif not (error := route.admission.check_size(size + len(message["body"]), held=size)):
-                pieces.append(message["body"])
-                more = message["more_body"]
-                size += len(pieces[-1])
-                route.buffer.hold(call, len(pieces[-1]))
-    except TimeoutError:
-        error = CallError("deadline_exceeded", "the app's default timeout passed with the body unfinished")
-    finally:
-        route.buffer.release(call, size)
-    if error:
-        route.refuse(call, error)
+async def _describe(exchange: Exchange, keepers: list[Keeper]) -> None:
+    exchange.discard_body()
+    respond(exchange, 200, JSON, await openapi.document(keepers))
+
+
+def _timeout(given: dict[bytes, bytes]) -> float:
+    return parse_timeout(given[b"call-timeout"]) if b"call-timeout" in given else 0
+
+
+def _call_handler(
+    exchange: Exchange, route: Route, handler: str, given: dict[bytes, bytes], waited_since: float
+) -> None:
+    key = given[b"call-key"].decode(errors="backslashreplace") if b"call-key" in given else ""
+    call = Call(Kind.STREAM, handler, b"", headers.pack(exchange.headers), key, _timeout(given))
+    call.door = "http"
+    if waited_since:
+        call.arrived = waited_since
+    if exchange.complete:
+        call.payload = exchange.take()
+        calls.submit(exchange, route, call)
+        calls.deliver(exchange, call, _send_reply, _send_lines)
     else:
-        call.payload = b"".join(pieces)
-    return not error
+        exchange.run(_read_payload(exchange, route, call, int(given.get(b"content-length", 0))))
 
 
-async def _stream(call: Call, send: Send, is_json: bool) -> None:
-    head = [(b"content-type", b"application/x-ndjson"), (b"call-id", call.call_id.encode())]
-    await send({"type": "http.response.start", "status": 200, "headers": head})
-    last = b""
+async def _read_payload(exchange: Exchange, route: Route, call: Call, length: int) -> None:
+    """A length that is known is admitted before any of it is read. Otherwise each piece is, as it comes."""
+    refusal = None
     try:
-        while items := await call.items():
-            values = items if is_json else [b'"%b"' % b64encode(item) for item in items]  # type: ignore[arg-type]
-            body = b"".join([b'{"result":%b}\n' % value for value in values])  # type: ignore[str-format]
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+        with calls.Intake(exchange, route) as intake, BytesIO() as payload:
+            intake.expect_payload(length)
+            while piece := await exchange.read():
+                if (size := payload.tell() + len(piece)) > length:
+                    intake.expect_payload(size)
+                payload.write(piece)
+            call.payload = payload.getvalue()
     except CallError as error:
-        last = json.dumps({"error": error.as_json()}).encode() + b"\n"
-    await send({"type": "http.response.body", "body": last})
+        refusal = error.with_traceback(None)
+        exchange.discard_body()
+    calls.submit(exchange, route, call, refusal)
+    calls.deliver(exchange, call, _send_reply, _send_lines)
+
+
+def _send_reply(exchange: Exchange, call: Call) -> None:
+    assert call.target
+    if call.target.streams:  # and had no items
+        exchange.run(_send_lines(exchange, call))
+    else:
+        respond(exchange, 200, _CONTENT_TYPES[call.target.encoding], call.reply)
+
+
+async def _send_lines(exchange: Exchange, call: Call) -> None:
+    assert call.target
+    is_json = call.target.encoding == gateway_pb2.JSON
+
+    def write(items: list[bytes]) -> None:
+        values = items if is_json else [b'"%b"' % b64encode(item) for item in items]
+        exchange.write(b"".join([b'{"result":%b}\n' % value for value in values]))
+
+    exchange.start(200, [(b"content-type", b"application/x-ndjson"), (b"call-id", exchange.call_id)])
+    try:
+        await calls.write_items(exchange, call, write)
+    except CallError as error:
+        exchange.end(json.dumps({"error": error.as_json()}).encode() + b"\n")
+    else:
+        exchange.end()

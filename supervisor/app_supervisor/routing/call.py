@@ -20,6 +20,11 @@ from app_supervisor.routing.target import Target
 _numbers = itertools.count(1 << 62 | secrets.randbits(30) << 32)
 
 
+def new_call_id() -> str:
+    """For a request that is answered without becoming a call."""
+    return format_call_id(next(_numbers))
+
+
 def parse_timeout(header: str | bytes) -> float:
     with contextlib.suppress(ValueError):
         if 0 < (seconds := float(header)) < 1e9:
@@ -188,6 +193,10 @@ class Call(Holder):
         if not self._items and self.error:
             raise self.error
         return self.take_items()
+
+    @property
+    def has_items(self) -> bool:
+        return bool(self._items)
 
     def take_items(self) -> list[bytes | str]:
         """What has arrived, without waiting. Call `return_credit` once it has been written."""

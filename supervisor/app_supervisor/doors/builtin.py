@@ -1,0 +1,27 @@
+"""What the gRPC door's own small services share: health and reflection. No app's caps cover their calls."""
+
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from app_protos.errors import CallError
+from app_supervisor.doors.net.rpc import Rpc
+
+M = TypeVar("M", bound=Message)
+
+_LARGEST_REQUEST = 16 << 10
+
+
+async def read_request(rpc: Rpc, kind: type[M], may_idle: bool = False) -> M | None:
+    """The next request, or None if the client has finished."""
+
+    def admit(size: int, _: bytes) -> None:
+        if size > _LARGEST_REQUEST:
+            raise CallError("too_large", f"a request to this service may take {_LARGEST_REQUEST} bytes")
+        rpc.charge(max(rpc.cost, 2 * size))
+
+    message = await rpc.read_message(admit, may_idle)
+    try:
+        return None if message is None else kind.FromString(message)
+    except DecodeError:
+        raise CallError("invalid_request", f"the request is not a {kind.__name__}", code="INTERNAL") from None

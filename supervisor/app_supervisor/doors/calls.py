@@ -1,0 +1,138 @@
+"""What both doors do for a call: admit its bytes before they are read, and deliver its answer."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any, Self, TypeVar
+
+from app_protos import turns
+from app_protos.errors import CallError
+from app_supervisor.doors.net.exchange import Exchange
+from app_supervisor.routing.buffer import Holder
+from app_supervisor.routing.call import Call, new_call_id
+from app_supervisor.routing.route import Route
+
+E = TypeVar("E", bound=Exchange)
+
+SMALL = 64 << 10  # a body that any connection may hold without asking
+_ITEMS_A_STEP = 128
+_LARGEST_WINDOW = 4 << 20
+_FAST_PIECE = 16 << 10
+
+
+class Intake(Holder):
+    """The room in an app's buffer for what one client is sending. Use it with `with`, or call `free`.
+
+    Each method that asks for room raises CallError if the app has none, or if the size is past max_message.
+    """
+
+    def __init__(self, exchange: Exchange, route: Route) -> None:
+        self.route = route
+        self._exchange = exchange
+        self._window = 0  # the part of `held` for what may arrive while nobody reads
+        exchange.patience, exchange.connection.group = route.settings.timeout, route
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.free()
+
+    def free(self) -> None:
+        self._window = 0
+        self.hold(0)
+
+    def hold(self, size: int) -> None:
+        """Have room for `size` bytes, in place of what was asked for last."""
+        buffer, more = self.route.buffer, self._window + size - self.held
+        if more > 0:
+            if error := buffer.check_room(more):
+                raise error
+            buffer.hold(self, more)
+        elif more:
+            buffer.release(self, -more)
+
+    def check_size(self, size: int) -> None:
+        if size > self.route.settings.max_message and (error := self.route.admission.check_size(size)):
+            raise error
+
+    def expect_payload(self, size: int, envelope: int = 0) -> None:
+        """For a call's one payload, read without a pause. `envelope` bytes of it may be other fields."""
+        self.check_size(size - envelope)
+        self.hold(size)
+        self._exchange.widen(min(size + 64, _LARGEST_WINDOW))
+
+    def open_stream(self) -> None:
+        """For a body, or messages, that will be read only as fast as the app takes them."""
+        self._window = self._exchange.window
+        self.hold(0)
+
+    def speed_up(self, call: Call, size: int) -> None:
+        """`size` bytes of that stream came at once. If that is a lot, and there is room, widen its window."""
+        more = call.window - self._window
+        if size >= _FAST_PIECE and self._window and more > 0 and not self.route.buffer.check_room(more):
+            self.route.buffer.hold(self, more)
+            self._window = call.window
+            self._exchange.widen(call.window)
+
+
+def submit(exchange: Exchange, route: Route, call: Call, refusal: CallError | None = None) -> None:
+    """From here on, closing the exchange closes the call. With a `refusal`, that is the call's answer."""
+    connection = exchange.connection
+    call.client, connection.group = connection.client[0], route
+    exchange.patience, exchange.call_id = route.settings.timeout, call.call_id.encode()
+    exchange.on_close = call.close
+    if refusal:
+        route.refuse(call, refusal)
+    else:
+        route.submit(call)
+    if not call.done:
+        exchange.admitted()
+
+
+def deliver(
+    exchange: E,
+    call: Call,
+    whole: Callable[[E, Call], None],
+    stream: Callable[[E, Call], Coroutine[Any, Any, None]],
+) -> None:
+    """Pass on a submitted call's answer: with `whole` if it comes in one piece, and otherwise with `stream`.
+
+    Only a stream gets a task. An error that comes before any of the answer goes to the exchange's `fail`.
+    """
+
+    def on_change() -> None:
+        if call.began_at:
+            call.on_change = None
+            exchange.run(stream(exchange, call))
+        elif call.done:
+            call.on_change = None
+            if exchange.closed:
+                return
+            if call.pause:
+                exchange.run(call.begun())  # which waits, and then raises the error
+            elif call.error:
+                exchange.fail(call.error)
+            else:
+                try:
+                    whole(exchange, call)
+                except Exception as error:  # or it would reach the link, and end the worker
+                    exchange.fail(error)
+
+    call.on_change = on_change
+    if call.done:
+        on_change()
+
+
+async def write_items(exchange: Exchange, call: Call, write: Callable[[list[Any]], None]) -> None:
+    """Write a stream's items in turns, as fast as its client reads. Raises the call's error at the end."""
+    while items := await call.items():
+        while items:
+            await turns.wait(exchange.connection.group)
+            write(items[:_ITEMS_A_STEP])
+            del items[:_ITEMS_A_STEP]
+        await exchange.drained()
+
+
+def name_refusal(exchange: Exchange, error: CallError) -> None:
+    """Give an error, and its exchange, the call's id. A request that never became a call gets a new one."""
+    error.call_id = error.call_id or exchange.call_id.decode() or new_call_id()
+    exchange.call_id = error.call_id.encode()

@@ -1,0 +1,85 @@
+"""The TLS certificate, its key and the client authority, kept as they are on disk."""
+
+import asyncio
+import logging
+import ssl
+from pathlib import Path
+from typing import NamedTuple
+
+from app_supervisor.config import ConfigError
+from app_supervisor.config.settings import ServerSettings
+
+log = logging.getLogger("app_supervisor")
+
+_POLL_SECONDS = 1
+
+
+class Pem(NamedTuple):
+    chain: bytes
+    key: bytes
+    authority: bytes | None
+
+
+class Identity(NamedTuple):
+    """One reading of the files, in which the key fits the certificate."""
+
+    pem: Pem
+    grpc: ssl.SSLContext
+    http: ssl.SSLContext
+
+
+class Certificates:
+    """A new connection is shown `current`. One that is open keeps what it was shown."""
+
+    def __init__(self, server: ServerSettings) -> None:
+        assert server.tls_cert and server.tls_key
+        self._chain, self._key, self._authority = server.tls_cert, server.tls_key, server.tls_client_ca
+        self.current = self.read()
+
+    def read(self) -> Identity:
+        """Raises ConfigError."""
+        while True:
+            pem = self._read_pem()
+            try:
+                identity = Identity(pem, self._context(["h2"]), self._context(["h2", "http/1.1"]))
+            except OSError as error:
+                message = f"server: the TLS files must be PEM, and the key the certificate's own: {error}"
+                raise ConfigError(message) from None
+            if self._read_pem() == pem:  # OpenSSL reads the files itself, and they may have changed between
+                return identity
+
+    def _read_pem(self) -> Pem:
+        try:
+            authority = Path(self._authority).read_bytes() if self._authority else None
+            return Pem(Path(self._chain).read_bytes(), Path(self._key).read_bytes(), authority)
+        except OSError as error:
+            raise ConfigError(f"server: can't read the TLS file {error.filename}: {error.strerror}") from None
+
+    def _context(self, protocols: list[str]) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.options |= ssl.OP_NO_RENEGOTIATION  # which HTTP/2 forbids
+        context.set_alpn_protocols(protocols)
+        context.load_cert_chain(self._chain, self._key, password="")
+        if self._authority:
+            context.load_verify_locations(self._authority)
+            context.verify_mode = ssl.CERT_REQUIRED
+        return context
+
+    def use(self, identity: Identity) -> None:
+        if identity.pem != self.current.pem:
+            self.current = identity
+            log.info("the TLS files have changed, and new connections now use them")
+
+    async def watch(self) -> None:
+        """Compares contents, so that it sees any way of replacing a file, through any chain of links."""
+        problem, times = "", 0
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            try:
+                if await asyncio.to_thread(self._read_pem) != self.current.pem:
+                    self.use(await asyncio.to_thread(self.read))
+                problem = ""
+            except ConfigError as error:
+                problem, times = str(error), times + 1 if str(error) == problem else 1
+                if times == 2:  # the first time, it may be that only one of a pair has been replaced yet
+                    log.error("keeping the old TLS certificate: %s", problem)

@@ -1,0 +1,43 @@
+"""The gRPC door: finds the method that a call names, and turns errors into statuses."""
+
+from collections.abc import Callable
+
+from app_protos.errors import CallError
+from app_supervisor.doors.access import Access
+from app_supervisor.doors.calls import name_refusal
+from app_supervisor.doors.gateway import Gateway
+from app_supervisor.doors.health import Health
+from app_supervisor.doors.net.rpc import Rpc
+from app_supervisor.doors.reflection import Reflection
+from app_supervisor.keeping.apps import Apps
+from app_supervisor.statuses import status_of
+
+Method = Callable[[Rpc], None]
+"""Serves one call, of any kind. It must not wait: `rpc.run` starts a task. Either may raise CallError."""
+
+
+class GrpcDoor:
+    def __init__(self, apps: Apps, access: Access, is_ready: Callable[[], bool]) -> None:
+        self._methods: dict[bytes, Method] = {
+            **Gateway(apps.router, access).methods,
+            **Health(apps, is_ready).methods,
+            **Reflection().methods,
+        }
+
+    def __call__(self, rpc: Rpc) -> None:
+        rpc.on_error = refuse
+        if not rpc.given.get(b"content-type", b"").startswith(b"application/grpc"):
+            rpc.refuse_as_http(415)
+        elif rpc.given[b":method"] != b"POST":
+            rpc.refuse_as_http(405)
+        elif method := self._methods.get(rpc.target):
+            method(rpc)
+        else:
+            raise CallError("unknown_handler", "Method not found!", code="UNIMPLEMENTED")
+
+
+def refuse(rpc: Rpc, error: CallError) -> None:
+    """Every error of a gRPC call comes here."""
+    name_refusal(rpc, error)
+    status = status_of(error)
+    rpc.close(status.code, status.message, [(b"call-id", rpc.call_id)], status.SerializeToString())

@@ -1,0 +1,112 @@
+"""gRPC's standard health service. The empty name is the front, and each app answers to its own."""
+
+import asyncio
+from collections.abc import Callable
+
+from google.protobuf import message_factory, text_format
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from app_protos.errors import CallError
+from app_supervisor.doors import gateway
+from app_supervisor.doors.builtin import read_request
+from app_supervisor.doors.net.rpc import Rpc
+from app_supervisor.keeping.apps import Apps
+
+SERVICE = "grpc.health.v1.Health"
+
+_POLL_SECONDS = 0.1
+_WATCH_COST = 16 << 10  # which lets a connection have a thousand
+
+# HealthListResponse, as it is on the wire. The releases of grpcio-health-checking that have it need
+# protobuf 7, which many apps can't yet share a virtualenv with.
+_LIST_FILE = """
+    name: "health_list.proto" syntax: "proto3"
+    message_type {
+        name: "Entry"
+        field { name: "name" number: 1 type: TYPE_STRING }
+        field { name: "status" number: 2 type: TYPE_BYTES }
+    }
+    message_type {
+        name: "List"
+        field { name: "statuses" number: 1 label: LABEL_REPEATED type: TYPE_MESSAGE type_name: ".Entry" }
+    }
+"""
+_ListResponse = message_factory.GetMessages([text_format.Parse(_LIST_FILE, FileDescriptorProto())])["List"]
+
+
+class Health:
+    def __init__(self, apps: Apps, is_ready: Callable[[], bool]) -> None:
+        self._apps = apps
+        self._is_ready = is_ready
+        # For each name that is watched: the status that was last sent, and to whom.
+        self._watched: dict[str, tuple[HealthCheckResponse, set[Rpc]]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self.methods: dict[bytes, Callable[[Rpc], None]] = {
+            f"/{SERVICE}/Check".encode(): lambda rpc: rpc.run(self._check(rpc)),
+            f"/{SERVICE}/List".encode(): self._list,
+            f"/{SERVICE}/Watch".encode(): lambda rpc: rpc.run(self._watch(rpc)),
+        }
+
+    def _names(self) -> list[str]:
+        return ["", gateway.SERVICE, *self._apps.keepers]
+
+    def _status(self, name: str) -> HealthCheckResponse:
+        keeper = self._apps.keepers.get(name)
+        if keeper is None and name not in ("", gateway.SERVICE):
+            return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
+        up = self._is_ready() and (keeper is None or keeper.is_up)
+        return HealthCheckResponse(
+            status=HealthCheckResponse.SERVING if up else HealthCheckResponse.NOT_SERVING
+        )
+
+    async def _check(self, rpc: Rpc) -> None:
+        response = self._status(await _read_name(rpc))
+        if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
+            raise CallError("unknown_app", "there is no such app")
+        rpc.reply(response.SerializeToString())
+
+    def _list(self, rpc: Rpc) -> None:
+        rpc.discard_body()
+        statuses = [
+            {"name": name, "status": self._status(name).SerializeToString()} for name in self._names()
+        ]
+        rpc.reply(_ListResponse(statuses=statuses).SerializeToString())
+
+    async def _watch(self, rpc: Rpc) -> None:
+        name = await _read_name(rpc)
+        status, watchers = self._watched.setdefault(name, (self._status(name), set()))
+        watchers.add(rpc)
+        rpc.on_close = lambda: watchers.discard(rpc)
+        rpc.charge(rpc.cost + _WATCH_COST)
+        rpc.send([status.SerializeToString()])
+        rpc.end_at_drain(lambda: self._end_watch(rpc, name))
+        self._poll_later()
+
+    def _end_watch(self, rpc: Rpc, name: str) -> None:
+        self._tell_of_change(name)
+        rpc.close()
+
+    def _poll_later(self) -> None:
+        if self._watched and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._poll)
+
+    def _poll(self) -> None:
+        self._timer = None
+        self._watched = {name: watched for name, watched in self._watched.items() if watched[1]}
+        for name in self._watched:
+            self._tell_of_change(name)
+        self._poll_later()
+
+    def _tell_of_change(self, name: str) -> None:
+        last, watchers = self._watched[name]
+        if (status := self._status(name)) != last:
+            last.CopyFrom(status)
+            for rpc in watchers:
+                rpc.send([status.SerializeToString()])
+
+
+async def _read_name(rpc: Rpc) -> str:
+    request = await read_request(rpc, HealthCheckRequest)
+    rpc.discard_body()
+    return request.service if request else ""

@@ -1,0 +1,151 @@
+"""Carry a hosted web app's requests and responses between the HTTP door and the link."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from app_protos import headers
+from app_protos.errors import CallError
+from app_protos.headers import Headers
+from app_supervisor.doors import calls
+from app_supervisor.doors.calls import SMALL, Intake
+from app_supervisor.doors.net.exchange import Exchange
+from app_supervisor.routing.call import Call
+from app_supervisor.routing.route import Route
+
+log = logging.getLogger("app_supervisor")
+
+
+def relay(exchange: Exchange, route: Route, call: Call, given: dict[bytes, bytes]) -> None:
+    length = int(given.get(b"content-length", -1))
+    if max(length, exchange.unread) > route.settings.max_body:
+        _submit(exchange, route, call, _too_large(route))
+    elif exchange.complete:
+        call.payload = exchange.take()
+        _submit(exchange, route, call)
+    elif 0 <= length <= SMALL and b"expect" not in given:
+        exchange.run(_read_small_body(exchange, route, call, length))
+    else:
+        exchange.run(_upload(exchange, route, call))
+
+
+def _submit(exchange: Exchange, route: Route, call: Call, refusal: CallError | None = None) -> None:
+    calls.submit(exchange, route, call, refusal)
+    exchange.on_close = partial(leave, call)
+    calls.deliver(exchange, call, send_whole, send_stream)
+
+
+async def _read_small_body(exchange: Exchange, route: Route, call: Call, length: int) -> None:
+    """It goes with its request, in one frame."""
+    try:
+        with Intake(exchange, route) as intake:
+            intake.hold(length)
+            while piece := await exchange.read():
+                call.payload += piece
+    except CallError as error:
+        _submit(exchange, route, call, error)
+    else:
+        _submit(exchange, route, call)
+
+
+async def _upload(exchange: Exchange, route: Route, call: Call) -> None:
+    """Nothing is read until the app asks, so a call that never started can go whole to another worker."""
+    with Intake(exchange, route) as intake:
+        try:
+            intake.open_stream()
+        except CallError as error:
+            _submit(exchange, route, call, error)
+            return
+        call.more_body, total = True, 0
+        _submit(exchange, route, call)
+        while call.more_body and await call.invited():
+            piece = await exchange.read(may_idle=True)  # the call's deadline covers this wait
+            total += len(piece)
+            if total > route.settings.max_body:
+                route.cancel(call, _too_large(route))
+            call.upload(piece, more_body=not exchange.complete)
+            intake.speed_up(call, len(piece))
+        if call.more_body:  # it was answered early, and its client may read nothing until it has sent all
+            exchange.discard_body()
+
+
+def _too_large(route: Route) -> CallError:
+    return CallError("too_large", f"the body is larger than max_body, {route.settings.max_body} bytes")
+
+
+def leave(call: Call, code: int = 0, reason: str = "") -> None:
+    """The exchange has closed. If the app is still at work, it is told, and what else it sends is dropped."""
+
+    def drop_output() -> None:
+        if call.done:
+            call.on_change = None
+            call.close()
+        else:
+            call.take_items()
+            call.return_credit()
+
+    if not call.done:
+        call.disconnect(code, reason)
+        call.on_change = drop_output
+    drop_output()
+
+
+def response_headers(exchange: Exchange, packed: bytes) -> tuple[Headers, list[bytes]]:
+    """The app's, with our Call-Id unless it has its own; and the values of its Content-Length."""
+    head, lengths, has_id = [], [], False
+    for name, value in headers.unpack(packed):
+        head.append((name := name.lower(), value))
+        if name == b"content-length":
+            lengths.append(value)
+        elif name == b"call-id":
+            has_id = True
+    if not has_id:
+        head.append((b"call-id", exchange.call_id))
+    return head, lengths
+
+
+def _start(exchange: Exchange, call: Call) -> int | None:
+    """Returns how long the body must be, if the app has said. No body is as long as a bad Content-Length."""
+    assert call.head
+    status, (head, lengths) = call.head.status, response_headers(exchange, call.head.headers)
+    exchange.start(status, head)
+    if not lengths or exchange.method == b"HEAD" or status in (204, 304):
+        return None
+    length = lengths[0].strip()
+    return int(length) if length.isdigit() and len(length) < 20 and len(set(lengths)) == 1 else -1
+
+
+def send_whole(exchange: Exchange, call: Call) -> None:
+    if call.head is None:  # the app was told that its client had gone
+        exchange.cut()
+    elif (length := _start(exchange, call)) is None or length == len(call.reply):
+        exchange.end(call.reply)
+    else:
+        if length > len(call.reply):
+            exchange.write(call.reply)
+        _cut_for_length(exchange, call)
+
+
+async def send_stream(exchange: Exchange, call: Call) -> None:
+    left = _start(exchange, call)
+
+    def write(pieces: list[bytes], finish: Callable[[bytes], None] | None = None) -> None:
+        nonlocal left
+        data = b"".join(pieces)
+        if left is not None:
+            left -= len(data)
+            if left < 0 or (finish and left):
+                _cut_for_length(exchange, call)
+        (finish or exchange.write)(data)
+
+    if not call.has_items:  # or the head goes with them
+        write([])
+    await calls.write_items(exchange, call, write)
+    write([call.reply], exchange.end)
+
+
+def _cut_for_length(exchange: Exchange, call: Call) -> None:
+    if not exchange.closed:
+        message = "call %s sent a bad response: its body is not as long as its Content-Length says"
+        log.error(message, call.call_id, extra={"app": call.route.name})
+        exchange.cut()

@@ -1,0 +1,120 @@
+"""The front's three listeners, put together: the gRPC door, the HTTP door and the metrics listener."""
+
+import asyncio
+import resource
+import socket
+from collections.abc import Callable, Mapping
+
+from app_supervisor.config.settings import ServerSettings
+from app_supervisor.config.values import split_address
+from app_supervisor.doors.access import Access, with_port
+from app_supervisor.doors.forwarded import Proxies
+from app_supervisor.doors.grpc import GrpcDoor
+from app_supervisor.doors.http import HttpDoor
+from app_supervisor.doors.net.http2 import Http2
+from app_supervisor.doors.net.listener import Capacity, Listener
+from app_supervisor.doors.net.rpc import Rpc
+from app_supervisor.doors.net.sniffing import EitherHttp
+from app_supervisor.doors.probes import Probes
+from app_supervisor.folders import InUseError
+from app_supervisor.keeping.apps import Apps
+
+KEYS = ("grpc", "http", "metrics")  # in [server]
+
+_BACKLOG = 16384
+# Descriptors that callers may not take. A worker needs its own, and as many again to be replaced.
+_FRONT_DESCRIPTORS = 96
+_WORKER_DESCRIPTORS = 16
+
+
+def bind(key: str, address: str) -> socket.socket:
+    host, port = split_address(address)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+        )
+    except OSError as error:
+        why = (error.strerror or str(error)).partition(" (while")[0]
+        raise InUseError(f"server.{key}: can't listen on {address}: {why}") from None
+
+
+class Listeners:
+    """To shut down: `stop_keeping_alive`, `drain`, then stop the apps, `wait_closed`, and cancel `serve`."""
+
+    def __init__(
+        self,
+        sockets: Mapping[str, socket.socket],
+        server: ServerSettings,
+        apps: Apps,
+        access: Access,
+        is_ready: Callable[[], bool],
+    ) -> None:
+        """`sockets` has a listening socket for each of KEYS. Nothing is accepted until `serve`."""
+        self.addresses = {key: with_port(getattr(server, key), sockets[key].getsockname()[1]) for key in KEYS}
+        self._apps = apps
+        self._tls = tls = access.tls
+        grpc = GrpcDoor(apps, access, is_ready)
+        http = HttpDoor(apps, access, Proxies(server.forwarded_allow_ips))
+        probes = Probes(apps, access, is_ready)
+        callers = Capacity(self._most_callers)
+        self._doors = [
+            Listener(
+                sockets["grpc"],
+                lambda connection: Http2(connection, Rpc, grpc, server.max_connection_age),
+                callers,
+                lambda: tls.current.grpc if tls else None,
+            ),
+            Listener(
+                sockets["http"],
+                lambda connection: EitherHttp(connection, http),
+                callers,
+                lambda: tls.current.http if tls else None,
+            ),
+        ]
+        # With connections of its own, so that a crowd at the doors fails no probe.
+        self._metrics = Listener(
+            sockets["metrics"], lambda connection: EitherHttp(connection, probes), Capacity(_most_probes)
+        )
+        self._draining = self._doors
+
+    def _most_callers(self) -> int:
+        workers = len(self._apps.keepers)
+        reserve = _FRONT_DESCRIPTORS + _WORKER_DESCRIPTORS * workers
+        return max(_descriptors() - reserve, _descriptors() // 2) - _most_probes()
+
+    async def serve(self) -> None:
+        """Until it is cancelled, which cuts any connections that are left."""
+        async with asyncio.TaskGroup() as group:
+            for listener in (*self._doors, self._metrics):
+                group.create_task(listener.serve())
+            if self._tls:
+                group.create_task(self._tls.watch())
+
+    def stop_keeping_alive(self) -> None:
+        """The doors' HTTP/1.1 clients connect anew for each request, so a load balancer can move them."""
+        for door in self._doors:
+            door.stop_keeping_alive()
+
+    async def drain(self, grace: float = 0, metrics_too: bool = False) -> None:
+        """Stop accepting, and return once no new call can arrive: within `grace` seconds, or at least 1.
+
+        Idle HTTP/1.1 clients have `grace` seconds for one more request, and WebSockets then close with 1012.
+        The metrics listener goes on answering, unless another front is there to take over from it.
+        """
+        self._draining = [*self._doors, self._metrics] if metrics_too else self._doors
+        await asyncio.gather(*(listener.drain(grace) for listener in self._draining))
+
+    async def wait_closed(self) -> None:
+        """After `drain`: until the last reply has been delivered. A slow reader can make that long."""
+        for listener in self._draining:
+            await listener.wait_closed()
+
+
+def _descriptors() -> int:
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return soft if soft > 0 else 1 << 20
+
+
+def _most_probes() -> int:
+    return min(1024, _descriptors() // 16)

@@ -1,0 +1,1 @@
+"""Sockets and protocols, with no notion of an app. Libraries do the parsing; what is here is policy."""

@@ -1,0 +1,228 @@
+"""One request and its response, whichever version of HTTP carries them."""
+
+import asyncio
+import functools
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from email.utils import formatdate
+from typing import Any
+
+from app_protos.errors import CallError
+from app_protos.headers import Headers
+from app_supervisor.doors.net import limits
+from app_supervisor.doors.net.connection import Connection, StallWatch
+
+log = logging.getLogger("app_supervisor")
+
+Serve = Callable[[Any], None]
+"""A door. It is given each exchange with as much of the body as has come, and must not wait."""
+
+_MOST_PIECES = 64
+
+
+@functools.lru_cache(1)
+def _date_at(second: int) -> bytes:
+    return formatdate(second, usegmt=True).encode()
+
+
+def date() -> bytes:
+    return _date_at(int(time.time()))
+
+
+class Exchange:
+    """It is `closed` once its response has been written, or its client has gone. Writing then does nothing.
+
+    The defaults live in the class, so that a small request sets only what it uses.
+    """
+
+    # The request. Header names are in lower case.
+    connection: Connection
+    method = b""
+    target = b""
+    version = "1.1"
+    headers: Headers
+    malformed = ""  # why it can't be understood
+    complete = False  # all of its body has arrived
+    unread = 0
+    window = 0  # how much unread body it can hold, beyond what its connection always may
+    asks_for_websocket = False
+
+    # Set by the door.
+    call_id = b""
+    patience = limits.PATIENCE_SECONDS
+    pending = True  # it may yet become a call, so a drain waits for it
+    on_error: Callable[[Any, CallError], None]
+    on_close: Callable[[], None] | None = None
+
+    started = False  # the response has
+    ended = False
+    closed = False
+
+    _pieces: list[bytes] | None = None
+    _discards = False
+    _invited = False
+    _reader: asyncio.Future[None] | None = None
+    _writer: asyncio.Future[None] | None = None
+    _watch: StallWatch | None = None
+    _tasks: tuple[asyncio.Task[None], ...] = ()
+
+    # The request's body.
+
+    def take(self) -> bytes:
+        """What has arrived and is unread. The client may then send as much again."""
+        if not self._pieces:
+            return b""
+        data, self._pieces, self.unread = b"".join(self._pieces), None, 0
+        self._acknowledge(len(data))
+        return data
+
+    async def read(self, may_idle: bool = False) -> bytes:
+        """Wait for more of the body, and take it. Gives nothing at its end.
+
+        Raises CallError if the body is malformed, or, unless it `may_idle`, if `patience` runs out.
+        """
+        while not (self._pieces or self.complete or self.malformed):
+            if not self._invited and not self.started:
+                self._invited = True
+                if any(
+                    name == b"expect" and value.lower() == b"100-continue" for name, value in self.headers
+                ):
+                    self._send_continue()
+            self._reader = self.connection.loop.create_future()
+            try:
+                async with asyncio.timeout(None if may_idle else self.patience):
+                    await self._reader
+            except TimeoutError:
+                message = f"the timeout of {self.patience:.3g} s passed with the request's body unfinished"
+                raise CallError("deadline_exceeded", message) from None
+        if self.malformed:
+            raise CallError("invalid_request", self.malformed)
+        return self.take()
+
+    def discard_body(self) -> None:
+        self._discards = True
+        self.take()
+
+    def widen(self, window: int) -> None:
+        """Let the client send this far ahead of `take`."""
+
+    # The response.
+
+    def start(self, status: int, headers: Headers) -> None:
+        """The head goes with the next `write` or `end`. Names are in lower case."""
+        raise NotImplementedError
+
+    def write(self, data: bytes) -> None:
+        """Never waits. Await `drained` before the next."""
+        raise NotImplementedError
+
+    def end(self, data: bytes = b"") -> None:
+        raise NotImplementedError
+
+    def cut(self) -> None:
+        """End it so that the client knows that the response is not whole."""
+        raise NotImplementedError
+
+    async def drained(self) -> None:
+        """Wait until what was written has left. A client that stops reading for `patience` is cut."""
+        while self._is_backed_up() and not self.closed:
+            self._writer = self.connection.loop.create_future()
+            await self._writer
+
+    # Its work.
+
+    def admitted(self) -> None:
+        """It is a call now, which its app's caps cover."""
+        self.pending = False
+
+    def run(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run a task that is cancelled when the exchange closes. What it raises goes to `fail`."""
+        task = self.connection.loop.create_task(work)
+        task.add_done_callback(self._task_ended)
+        self._tasks += (task,)
+        if self.closed:
+            task.cancel()
+
+    def fail(self, error: BaseException) -> None:
+        if not isinstance(error, CallError):
+            log.error("a request failed in the front", exc_info=error)
+            error = CallError("front_error", "the front failed; see its log", code="INTERNAL")
+        if not self.ended and not self.closed:
+            self.on_error(self, error.with_traceback(None))
+
+    def _task_ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks = tuple(other for other in self._tasks if other is not task)
+        if not task.cancelled() and (error := task.exception()):
+            self.fail(error)
+
+    # For its speaker.
+
+    def serve_with(self, serve: Serve) -> None:
+        try:
+            serve(self)
+        except Exception as error:
+            self.fail(error)
+
+    def add_body(self, data: bytes, complete: bool) -> None:
+        self.complete = complete
+        if self._discards:
+            self._acknowledge(len(data))
+        elif data:
+            self.unread += len(data)
+            if self._pieces is None:
+                self._pieces = [data]
+            elif len(self._pieces) < _MOST_PIECES:
+                self._pieces.append(data)
+            else:  # many tiny pieces would take far more memory than their bytes
+                self._pieces = [b"".join([*self._pieces, data])]
+        if self._reader:
+            _wake(self._reader)
+
+    def check_output(self) -> None:
+        """Its output may have backed up, or have left."""
+        if not self._is_backed_up():
+            if self._watch:
+                self._watch.cancel()
+                self._watch = None
+            _wake(self._writer)
+        elif not self._watch and not self.closed:
+            self._watch = StallWatch(self._progress, self.patience, self._stalled)
+
+    def finish(self) -> None:
+        if self.closed:
+            return
+        self.closed = self._discards = True
+        self.pending = False
+        if self._pieces:
+            self.take()
+        if self._watch:
+            self._watch.cancel()
+            self._watch = None
+        if self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            self._tasks = ()
+        if on_close := self.on_close:
+            self.on_close = None
+            on_close()
+
+    def _stalled(self) -> None:
+        self.cut()
+
+    def _acknowledge(self, size: int) -> None:
+        raise NotImplementedError
+
+    def _send_continue(self) -> None:
+        raise NotImplementedError
+
+    def _is_backed_up(self) -> bool:
+        raise NotImplementedError
+
+    def _progress(self) -> object:
+        raise NotImplementedError
+
+
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter is not None and not waiter.done():
+        waiter.set_result(None)

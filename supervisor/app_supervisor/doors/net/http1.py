@@ -1,0 +1,321 @@
+"""HTTP/1.1, parsed by llhttp through httptools. A connection serves its requests one at a time, in order."""
+
+import socket
+from collections import deque
+from http import HTTPStatus
+from time import monotonic
+
+import httptools
+
+from app_protos import turns
+from app_protos.headers import Headers
+from app_supervisor.doors.net import limits
+from app_supervisor.doors.net.connection import WRITE_SIZE, Connection, Speaker
+from app_supervisor.doors.net.exchange import Exchange, Serve, date
+
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_STATUS_LINES = {code: b"HTTP/1.1 %d %b\r\n" % (code, _PHRASES.get(code, b"")) for code in range(100, 600)}
+_FRAMING = (b"content-length", b"transfer-encoding")
+_NOTED = {*_FRAMING, b"connection", b"date"}
+_MOST_UNREAD = 256 << 10
+
+
+class Http1Exchange(Exchange):
+    keep_alive = False
+    after_upgrade = b""  # what came behind a WebSocket's handshake
+    _head = b""
+    _has_body = True
+    _is_chunked = False
+    _ends_with_close = False
+
+    def __init__(self, speaker: "Http1") -> None:
+        self._speaker = speaker
+        self.connection = speaker.connection
+        self.headers = []
+
+    def start(self, status: int, headers: Headers) -> None:
+        self.started = True
+        lines, is_sized, says_close, has_date = [_STATUS_LINES[status]], False, False, False
+        for name, value in headers:
+            if name in _NOTED:
+                if name == b"transfer-encoding":
+                    continue
+                is_sized |= name == b"content-length"
+                has_date |= name == b"date"
+                says_close |= name == b"connection" and b"close" in value.lower()
+            lines += (name, b": ", value, b"\r\n")
+        if not has_date:
+            lines += (b"date: ", date(), b"\r\n")
+        if says_close or status < 200 or not self.connection.keeps_alive or self._awaits_continue():
+            self.keep_alive = False
+        if not self.keep_alive and not says_close and status != 101:
+            lines.append(b"connection: close\r\n")
+        if self.method == b"HEAD" or status < 200 or status in (204, 304):
+            self._has_body = False
+        elif self.version == "1.0":
+            self._ends_with_close = not is_sized
+        elif not is_sized:
+            self._is_chunked = True
+            lines.append(b"transfer-encoding: chunked\r\n")
+        lines.append(b"\r\n")
+        self._head = b"".join(lines)
+
+    def _awaits_continue(self) -> bool:
+        """If so, its body may never come, and the next request would be taken for it."""
+        return not (self.complete or self._invited) and any(name == b"expect" for name, _ in self.headers)
+
+    def write(self, data: bytes) -> None:
+        if not self.closed:
+            self._send(data, b"")
+            self.check_output()
+
+    def end(self, data: bytes = b"") -> None:
+        if self.closed:
+            return
+        self.ended = True
+        self._send(data, b"0\r\n\r\n" if self._is_chunked else b"")
+        if self.connection.blocked:
+            self.check_output()
+        else:
+            self._speaker.on_answered()
+
+    def _send(self, data: bytes, after: bytes) -> None:
+        before, self._head = self._head, b""
+        if not self._has_body:
+            data = b""
+        elif self._is_chunked and data:
+            before, after = b"%b%x\r\n" % (before, len(data)), b"\r\n" + after
+        if len(data) < WRITE_SIZE // 2:
+            self._speaker.write(before + data + after)
+        else:
+            for part in (before, data, after):
+                self._speaker.write(part)
+
+    def cut(self) -> None:
+        if not self.closed:
+            if self._ends_with_close:
+                self.connection.abort(reset=True)
+            self.connection.close()
+            self.finish()
+
+    def _stalled(self) -> None:
+        self.connection.abort(reset=True)
+
+    def _acknowledge(self, size: int) -> None:
+        self._speaker.read_on()
+
+    def _send_continue(self) -> None:
+        if self.version != "1.0":
+            self._speaker.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _is_backed_up(self) -> bool:
+        return self.connection.blocked
+
+    def _progress(self) -> object:
+        return self.connection.progress()
+
+
+class Http1(Speaker):
+    def __init__(self, connection: Connection, serve: Serve) -> None:
+        super().__init__(connection)
+        self._serve = serve
+        self._parser = self._new_parser()
+        self._incoming: Http1Exchange | None = None  # the one that is being parsed
+        self._in_body = False
+        self._queue: deque[Http1Exchange] = deque()  # those whose heads have come, and that wait their turn
+        self._current: Http1Exchange | None = None
+        self._overhead = 0  # bytes since the last that were a body's: a head, chunk sizes or trailers
+        self._takes_more = True  # false once the last request that will be served has been parsed
+        self._has_eof = False
+        self._sent_ahead = False
+
+    def _new_parser(self) -> httptools.HttpRequestParser:
+        parser = httptools.HttpRequestParser(self)
+        parser.set_dangerous_leniencies(lenient_data_after_close=True)  # it is ignored, not served
+        return parser
+
+    # Parsing.
+
+    def feed(self, data: bytes) -> None:
+        self._overhead += len(data)
+        while data and self._takes_more:
+            try:
+                self._parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._on_upgrade(data[upgrade.args[0] :])
+            except httptools.HttpParserCallbackError:
+                raise
+            except httptools.HttpParserError as error:
+                self._reject(f"this is not valid HTTP: {error}")
+        if self._overhead > limits.HEAD_BYTES and self._takes_more:
+            self._reject(f"the request's headers are past the limit of {limits.HEAD_BYTES} bytes")
+        if self._queue and not self._current:
+            self._serve_next()
+        if self._queue or not self._takes_more or (self._incoming and self._incoming.unread > _MOST_UNREAD):
+            self._hold()
+
+    def _hold(self) -> None:
+        if self.connection.speaker is self:
+            self.connection.hold()
+
+    def read_on(self) -> None:
+        if self._takes_more and not self._queue:
+            self.connection.release()
+
+    def on_url(self, piece: bytes) -> None:
+        if self._incoming is None:
+            self._incoming = Http1Exchange(self)
+        if not self._in_body:
+            self._incoming.target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._in_body:  # trailers are dropped
+            self._incoming.headers.append((name.lower(), value.rstrip(b" \t")))  # type: ignore[union-attr]
+
+    def on_headers_complete(self) -> None:
+        exchange, parser = self._incoming, self._parser
+        assert exchange
+        self._overhead = 0
+        if not self._in_body:
+            self._in_body = True
+            exchange.method = parser.get_method()
+            exchange.version = version = parser.get_http_version()
+            exchange.keep_alive = version == "1.1" and parser.should_keep_alive()
+            if version not in ("1.1", "1.0"):
+                exchange.malformed = f"HTTP/{version} is not spoken in this way"
+            self._queue.append(exchange)
+
+    def on_body(self, piece: bytes) -> None:
+        self._overhead = 0
+        self._incoming.add_body(piece, False)  # type: ignore[union-attr]
+
+    def on_message_complete(self) -> None:
+        if not self._parser.should_upgrade():
+            exchange, self._incoming, self._in_body, self._overhead = self._incoming, None, False, 0
+            assert exchange
+            exchange.add_body(b"", True)
+            if exchange.closed and not exchange.keep_alive:
+                self.connection.close()
+
+    def _on_upgrade(self, rest: bytes) -> bytes:
+        """The parser stops at the head of a request that offers an upgrade. Returns what to parse next."""
+        exchange = self._incoming
+        assert exchange
+        if any(name == b"upgrade" and value.lower() == b"websocket" for name, value in exchange.headers):
+            exchange.asks_for_websocket = exchange.complete = True
+            exchange.keep_alive = self._takes_more = False
+            exchange.after_upgrade, self._incoming = rest, None
+            return b""
+        # Any other offer, such as h2c, is declined. A new parser reads the body, behind a head that has only
+        # the request's framing.
+        self._parser = self._new_parser()
+        framing = b"".join(b"%b: %b\r\n" % pair for pair in exchange.headers if pair[0] in _FRAMING)
+        return b"POST / HTTP/1.1\r\n%b\r\n%b" % (framing, rest)
+
+    def _reject(self, why: str) -> None:
+        """Nothing after this can be understood. The requests before it are still answered."""
+        exchange = self._incoming or Http1Exchange(self)
+        exchange.malformed, exchange.keep_alive, self._takes_more = why, False, False
+        if not self._in_body:
+            self._queue.append(exchange)
+        elif exchange.closed:
+            self.connection.close()
+        exchange.add_body(b"", False)  # wakes its reader
+        self._incoming = None
+
+    # Serving.
+
+    def _serve_next(self) -> bool:
+        if self._queue and not self._current and not self.connection.closing:
+            self._current = exchange = self._queue.popleft()
+            self.connection.idle_since = 0
+            exchange.serve_with(self._serve)
+        return False
+
+    def _serve_pipelined(self) -> bool:
+        self._serve_next()
+        self.read_on()
+        return False
+
+    def write(self, data: bytes) -> None:
+        if data and self._sent_ahead:
+            data, self._sent_ahead = data[1:], False
+        if data:
+            self.connection.write(data)
+
+    def on_writable(self) -> None:
+        if exchange := self._current:
+            if exchange.ended:
+                self.on_answered()
+            else:
+                exchange.check_output()
+
+    def on_answered(self) -> None:
+        exchange, self._current, connection = self._current, None, self.connection
+        assert exchange
+        connection.has_served, connection.idle_since = True, monotonic()
+        exchange.finish()
+        if exchange.keep_alive and self._queue:
+            turns.later(self._serve_pipelined, connection.group)
+        elif self._has_eof or exchange.malformed:
+            connection.close()
+        elif not exchange.keep_alive:
+            if exchange.complete:
+                connection.close(
+                    peer_is_done=not self._queue and not self._incoming and connection.keeps_alive
+                )
+            else:  # a client may read nothing until it has sent its whole body, so that is read and dropped
+                connection.end_output()
+
+    # Endings.
+
+    def on_eof(self) -> None:
+        """The client has gone, or has only finished sending and still waits for its answers."""
+        self._has_eof = True
+        if self._incoming and self._incoming in self._queue:
+            self._queue.pop()
+        exchange = self._current
+        if exchange is None:
+            if not self._queue:
+                self.connection.close()
+        elif not exchange.complete or exchange.asks_for_websocket or exchange.started:
+            if not exchange.ended:
+                self.connection.close()
+        elif not self.connection.is_secure:
+            # Only a write tells the two apart: a client that has gone resets the connection. Every
+            # response begins with the same letter, so that can go now.
+            self.write(b"H")
+            self._sent_ahead = True
+            self.connection.loop.call_later(0.001, self._check_for_reset, 0.002)
+
+    def _check_for_reset(self, pause: float) -> None:
+        connection = self.connection
+        if self._sent_ahead and not connection.closing:
+            if connection.transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                connection.abort()
+            else:
+                connection.loop.call_later(pause, self._check_for_reset, min(2 * pause, 1))
+
+    def on_lost(self) -> None:
+        self._queue.clear()
+        exchange, self._current, self._incoming, self._takes_more = self._current, None, None, False
+        del self._parser  # it refers back to this
+        if exchange:
+            exchange.finish()
+
+    def warn(self, grace: float) -> None:
+        if not grace and self.connection.has_served and not self._incoming:
+            self.seal()
+
+    def may_bring_calls(self) -> bool:
+        exchange = self._current
+        if exchange is None or exchange.pending:
+            return True
+        return exchange.started and exchange.keep_alive  # its client was not told that this is the last
+
+    def seal(self) -> None:
+        if self._current:
+            self._current.keep_alive = False
+        else:
+            self.connection.close()

@@ -1,0 +1,307 @@
+"""HTTP/2 for callers: many streams on one connection, none of which can hold back another."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from time import monotonic
+
+from app_protos import turns
+from app_protos.headers import Headers
+from app_protos.http2 import INITIAL_WINDOW, ErrorCode, Fields, Session
+from app_supervisor.doors.net import limits
+from app_supervisor.doors.net.connection import WRITE_SIZE, Connection, Speaker
+from app_supervisor.doors.net.exchange import Exchange, Serve, date
+
+_STREAM_COST = 1024
+_FRAME_SIZE = 16 << 10
+# A client may write a stream's head just behind its answer to our ping.
+_STRAGGLER_SECONDS = 0.02
+_HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade"}
+
+
+class Stream(Exchange):
+    """`cost` is what it takes of its connection's allowance, until an app's caps cover it."""
+
+    version = "2"
+    window = INITIAL_WINDOW
+    cost = 0
+    on_drain: Callable[[], None] | None = None
+    _head: Fields | None = None
+    _interleaved = False
+    _queued = 0  # all that it has given to the session
+
+    def __init__(self, session: "Http2", number: int, fields: Fields) -> None:
+        self._session = session
+        self.connection = session.connection
+        self.number = number
+        self.fields = fields
+
+    def charge(self, cost: int) -> None:
+        self._session.allowance -= cost - self.cost
+        self.cost = cost
+
+    def admitted(self) -> None:
+        self.pending = False
+        if self.cost:
+            self.charge(0)
+
+    def end_at_drain(self, end: Callable[[], None]) -> None:
+        """For a stream that is no app's call, and could last for ever. `end` is called after the GOAWAY."""
+        self.pending, self.on_drain = False, end
+        if self._session.warned:
+            end()
+
+    def widen(self, window: int) -> None:
+        if window > self.window and not self.complete:
+            self.window = window
+            self._session.widen(self.number, window)
+            self._session.flush_soon()
+
+    def cut(self) -> None:
+        if not self.closed:
+            self._session.reset(self.number, ErrorCode.CANCEL if self._watch else ErrorCode.INTERNAL_ERROR)
+            self._session.flush_soon()
+            self.finish()
+
+    def _send(self, data: bytes, end: bool, trailers: Fields | None = None) -> None:
+        if self.closed or self.ended:
+            return
+        session, head, self._head, self.ended = self._session, self._head, None, end
+        if not self._interleaved and (not end or len(data) > _FRAME_SIZE):
+            self._interleaved = True
+            session.interleave(self.number)
+        session.send(self.number, head, data, end, trailers)
+        self._queued += len(data)
+        session.written.append(self)
+        session.flush_soon()
+
+    def _acknowledge(self, size: int) -> None:
+        self._session.acknowledge(self.number, size)
+        if not self.complete:
+            self._session.flush_soon()
+
+    def _send_continue(self) -> None:
+        self._session.send_continue(self.number)
+        self._session.flush_soon()
+
+    def _is_backed_up(self) -> bool:
+        return self.ended or self._session.unsent(self.number) > 0
+
+    def _progress(self) -> object:
+        session = self._session
+        sent = self._queued - session.unsent(self.number)
+        # If it is the connection that is slow, this stream may only be waiting behind others.
+        waits_its_turn = self.connection.blocked and session.has_window(self.number)
+        return sent, waits_its_turn and self.connection.progress()
+
+
+class HttpStream(Stream):
+    """A stream of the HTTP door, with its head as HTTP/1.1 would have it."""
+
+    _has_body = True
+
+    def __init__(self, session: "Http2", number: int, fields: Fields) -> None:
+        super().__init__(session, number, fields)
+        given = dict(fields)
+        self.method, self.target = given[b":method"], given.get(b":path", b"")
+        self.headers = [(b"host", given.get(b":authority") or given.get(b"host", b""))]
+        self.headers += [
+            pair for pair in fields if pair[0][0] != 58 and pair[0] not in (b"host", b"cookie")
+        ]  # ":"
+        if b"cookie" in given:  # HTTP/2 splits them, and apps read only one
+            self.headers.append((b"cookie", b"; ".join(value for name, value in fields if name == b"cookie")))
+
+    def start(self, status: int, headers: Headers) -> None:
+        self.started = True
+        self._has_body = self.method != b"HEAD" and status not in (204, 304)
+        self._head = head = [(b":status", b"%d" % status)]
+        head += [(name, value.strip(b" \t")) for name, value in headers if name not in _HOP_BY_HOP]
+        if all(name != b"date" for name, _ in headers):
+            head.append((b"date", date()))
+        if status < 200:
+            self.cut()
+
+    def write(self, data: bytes) -> None:
+        self._send(data if self._has_body else b"", False)
+
+    def end(self, data: bytes = b"") -> None:
+        self._send(data if self._has_body else b"", True)
+
+
+class Http2(Session, Speaker):
+    # Headers can be a thousand times larger than their compressed form, so slices are kept smaller.
+    largest_slice = 32 << 10
+
+    def __init__(
+        self, connection: Connection, kind: type[Stream], serve: Serve, max_age: float | None = None
+    ) -> None:
+        # A head past this limit ends the connection. One past ours, and under this, fails alone.
+        Session.__init__(self, max_streams=limits.STREAMS, max_head=2 * limits.HEAD_BYTES)
+        Speaker.__init__(self, connection)
+        self.allowance = limits.STREAM_ALLOWANCE_BYTES
+        self.written: list[Stream] = []  # since the last flush
+        self._kind = kind
+        self._serve = serve
+        self._streams: dict[int, Stream] = {}
+        self._new: list[Stream] = []
+        self._backed_up: set[Stream] = set()
+        self._will_flush = False
+        self._is_over = False
+        self.warned = False
+        self._owes_ping = False
+        self._sealed = False
+        self._timer: asyncio.TimerHandle | None = None
+        if max_age:  # spread out, so that clients which came together don't all leave together
+            self._timer = connection.loop.call_later(max_age * random.uniform(0.9, 1.1), self._go_away)
+
+    # Receiving.
+
+    def feed(self, data: bytes) -> None:
+        self.receive(data)
+        if self._new:  # only now, so that a small request has its body, and one already cancelled never runs
+            new, self._new = self._new, []
+            for stream in new:
+                if not stream.closed:
+                    self._open(stream)
+        self.flush_soon()
+
+    def _open(self, stream: Stream) -> None:
+        if self.allowance < 0:
+            self.reset(stream.number, ErrorCode.REFUSED_STREAM)
+            stream.finish()
+            if self.connection.blocked:  # or even the refusals would pile up
+                self.connection.hold()
+            return
+        stream.serve_with(self._serve)
+        if (stream.pending or stream.on_drain) and not stream.closed:
+            stream.charge(stream.cost + _STREAM_COST + sum(len(n) + len(v) + 64 for n, v in stream.fields))
+
+    def on_request(self, stream: int, fields: Fields, ended: bool) -> None:
+        self._streams[stream] = opened = self._kind(self, stream, fields)
+        opened.complete = ended
+        self._new.append(opened)
+        self.connection.idle_since = 0
+
+    def on_data(self, stream: int, data: bytes, ended: bool) -> None:
+        if opened := self._streams.get(stream):
+            opened.add_body(data, ended)
+        else:
+            self.acknowledge(stream, len(data))
+
+    def on_stream_closed(self, stream: int) -> None:
+        if closed := self._streams.pop(stream, None):
+            self.allowance += closed.cost
+            closed.cost = 0
+            if self._backed_up:
+                self._backed_up.discard(closed)
+            closed.finish()
+            if not self._streams:
+                connection = self.connection
+                connection.has_served, connection.idle_since = True, monotonic()
+                connection.idle_limit = limits.HTTP2_IDLE_SECONDS
+
+    def on_closed(self) -> None:
+        self._is_over = True
+        self.flush_soon()
+
+    # Sending.
+
+    def flush_soon(self) -> None:
+        if not self._will_flush:
+            self._will_flush = True
+            self.connection.loop.call_soon(self._flush)
+
+    def on_writable(self) -> None:
+        self.connection.release()
+        self.flush_soon()
+
+    def _flush(self) -> None:
+        """The first write waits for no turn, since the steps that made it have had theirs."""
+        if self._write_some():
+            turns.later(self._write_some, self.connection.group)
+
+    def _write_some(self) -> bool:
+        connection = self.connection
+        if connection.closing:
+            return False
+        has_all_left = False
+        if not connection.blocked:
+            data = self.output(WRITE_SIZE)
+            if data:
+                connection.write(data)
+            has_all_left = len(data) < WRITE_SIZE
+        self._will_flush = not has_all_left and not connection.blocked
+        self._check_streams(has_all_left)
+        if has_all_left and self._is_over:
+            connection.close()
+        elif has_all_left and self._owes_ping:  # not sooner, since a ping would overtake the GOAWAY
+            self._owes_ping = False
+            self.ping()
+            self.flush_soon()
+        return not has_all_left and not connection.blocked
+
+    def _check_streams(self, has_all_left: bool) -> None:
+        written, self.written = self.written, []
+        for stream in written:
+            if not stream.closed:
+                if stream.ended:  # it is a call no longer, so max_calls doesn't count it
+                    stream.charge(max(stream.cost, _STREAM_COST))
+                stream.check_output()
+                if not (stream.ended and stream.complete):  # for which `on_stream_closed` will come
+                    self._backed_up.add(stream)
+        for stream in (
+            [one for one in self._backed_up if not self.unsent(one.number)] if self._backed_up else ()
+        ):
+            if not stream.ended:
+                self._backed_up.remove(stream)
+                stream.check_output()
+            elif has_all_left and not stream.complete:  # it was answered early, so the rest need not be sent
+                self._backed_up.remove(stream)
+                self.reset(stream.number, ErrorCode.NO_ERROR)
+                self.flush_soon()
+
+    # Endings.
+
+    def on_idle(self) -> None:
+        if self._sealed or not self.connection.has_served:
+            self.seal()
+            self.connection.loop.call_soon(self.connection.close)  # behind the GOAWAY
+        else:
+            self._go_away()
+
+    def on_lost(self) -> None:
+        self._set_timer(None)
+        for stream in list(self._streams):
+            self.on_stream_closed(stream)
+        self.written.clear()
+
+    def warn(self, grace: float) -> None:
+        self._go_away(max(grace, limits.CLOSING_SECONDS))
+
+    def _go_away(self, patience: float = limits.CLOSING_SECONDS) -> None:
+        if not self.warned:
+            self.warned = self._owes_ping = True
+            self.announce_shutdown()
+            self.flush_soon()
+            self._set_timer(patience)
+            for stream in list(self._streams.values()):
+                if stream.on_drain:
+                    stream.on_drain()
+
+    def on_pong(self) -> None:
+        if self.warned and not self._sealed:
+            self._set_timer(_STRAGGLER_SECONDS)
+
+    def may_bring_calls(self) -> bool:
+        return not self._sealed or any(one.pending and not one.ended for one in self._streams.values())
+
+    def seal(self) -> None:
+        if not self._sealed:
+            self.warned = self._sealed = True
+            self.refuse_new_streams()
+            self.flush_soon()
+
+    def _set_timer(self, seconds: float | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None if seconds is None else self.connection.loop.call_later(seconds, self.seal)

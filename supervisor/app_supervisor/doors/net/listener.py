@@ -1,0 +1,177 @@
+"""Accept connections on a socket, within the descriptors that can be spared, and drain them."""
+
+import asyncio
+import contextlib
+import errno
+import heapq
+import logging
+import socket
+import ssl
+from collections.abc import Callable
+from time import monotonic
+
+from app_protos import turns
+from app_supervisor.doors.net import limits
+from app_supervisor.doors.net.connection import Connection, Speaker
+
+log = logging.getLogger("app_supervisor")
+
+_SHORTEST_DRAIN_SECONDS = 1.0  # for a request that is on its way, and for the answer to a GOAWAY
+_POLL_SECONDS = 0.01
+_WARNING_SECONDS = 60
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class Capacity:
+    """The connections that some listeners may have between them. When it is full, idle ones make way."""
+
+    def __init__(self, limit: Callable[[], int]) -> None:
+        self.connections: dict[Connection, asyncio.Task[None]] = {}
+        self._limit = limit
+        self._idlest: list[Connection] = []
+        self._search_again_at = 0.0
+        self._warn_again_at = 0.0
+
+    def make_room(self) -> bool:
+        """For one more. False if every connection is in use."""
+        if len(self.connections) < (limit := self._limit()):
+            return True
+        now = monotonic()
+        if now > self._warn_again_at:
+            self._warn_again_at = now + _WARNING_SECONDS
+            log.warning("at the limit of %d connections, so idle ones are closed; raise `ulimit -n`", limit)
+        if not self._idlest and now > self._search_again_at:
+            # Many at once, since the search is slow. Those that never sent a request go first.
+            idle = (connection for connection in self.connections if connection.idle_since)
+            self._idlest = heapq.nsmallest(
+                limit // 16 + 1, idle, lambda one: (one.has_served, one.idle_since)
+            )
+            self._idlest.reverse()
+            self._search_again_at = 0 if self._idlest else now + 0.1
+        while self._idlest:
+            connection = self._idlest.pop()
+            if connection.idle_since and (task := self.connections.pop(connection, None)):
+                task.cancel()
+                return True
+        return now > self._search_again_at and self.make_room()
+
+
+class Listener:
+    """`sock` is bound already, and another process may accept on it too. It is closed, never shut down."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        speak: Callable[[Connection], Speaker],
+        capacity: Capacity,
+        tls: Callable[[], ssl.SSLContext | None] = lambda: None,
+    ) -> None:
+        self._socket = sock
+        self._speak = speak
+        self._capacity = capacity
+        self._tls = tls
+        self._tasks: dict[Connection, asyncio.Task[None]] = {}
+        self._accepting: asyncio.Task[None] | None = None
+        self._keeps_alive = True
+        sock.setblocking(False)
+
+    async def serve(self) -> None:
+        """Accept until `drain`, and then wait to be cancelled, which cuts any connections that are left."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                if self._socket.fileno() >= 0:
+                    self._accepting = group.create_task(self._accept(group))
+                await asyncio.Future()
+        finally:
+            self._socket.close()
+
+    async def _accept(self, group: asyncio.TaskGroup) -> None:
+        loop, number, ready = asyncio.get_running_loop(), self._socket.fileno(), asyncio.Event()
+        while True:
+            try:
+                sock, address = self._socket.accept()
+            except BlockingIOError:
+                ready.clear()
+                loop.add_reader(number, ready.set)
+                try:
+                    await ready.wait()
+                finally:
+                    loop.remove_reader(number)
+                continue
+            except OSError as error:  # any other error is that one connection's
+                await asyncio.sleep(0.1 if error.errno in _EXHAUSTED else 0.001)
+                continue
+            if self._capacity.make_room():
+                self._add(group, sock, address[:2] if address else ("", 0))
+            else:
+                sock.close()
+            await turns.wait(self)
+            await asyncio.sleep(0)  # the connection's own task starts it
+
+    def _add(self, group: asyncio.TaskGroup, sock: socket.socket, client: tuple[str, int]) -> None:
+        tls = self._tls()
+        connection = Connection(self._speak, client, is_secure=tls is not None)
+        connection.keeps_alive = self._keeps_alive
+        task = group.create_task(self._hold(connection, sock, tls))
+        self._tasks[connection] = self._capacity.connections[connection] = task
+
+        def forget(_: object) -> None:
+            del self._tasks[connection]
+            self._capacity.connections.pop(connection, None)
+            if not connection.is_made:
+                sock.close()
+
+        task.add_done_callback(forget)
+
+    async def _hold(self, connection: Connection, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+        with contextlib.suppress(OSError):  # such as a failed TLS handshake
+            # Finds a peer that vanished while it waited for a reply, or in a quiet stream.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            patience = limits.CLOSING_SECONDS if tls else None
+            await connection.loop.connect_accepted_socket(
+                lambda: connection,
+                sock,
+                ssl=tls,
+                ssl_handshake_timeout=patience,
+                ssl_shutdown_timeout=patience,
+            )
+            try:
+                await connection.lost.wait()
+            finally:
+                connection.abort()
+
+    def stop_keeping_alive(self) -> None:
+        """Each HTTP/1.1 reply from now on is its connection's last. New connections are still accepted."""
+        self._keeps_alive = False
+        for connection in self._tasks:
+            connection.keeps_alive = False
+
+    async def drain(self, grace: float = 0) -> None:
+        """Stop accepting, and return once no new call can arrive. Calls under way go on.
+
+        An idle HTTP/1.1 client can be told to leave only in a reply, and may be sending a request as its
+        connection closes. So it has `grace` seconds in which to make one more. WebSockets have as long.
+        """
+        if self._accepting:
+            self._accepting.cancel()
+            await asyncio.wait([self._accepting])
+        self._socket.close()
+        self.stop_keeping_alive()
+        give_up = monotonic() + max(grace, _SHORTEST_DRAIN_SECONDS)
+        waiting = list(self._tasks)
+        for connection in waiting:
+            connection.warn(grace)
+        while waiting and monotonic() < give_up:
+            await asyncio.sleep(_POLL_SECONDS + len(waiting) * 1e-5)
+            waiting = [one for one in waiting if not one.closing and one.speaker.may_bring_calls()]
+        for connection, task in list(self._tasks.items()):
+            if connection.is_made:
+                connection.speaker.seal()
+            else:
+                task.cancel()
+
+    async def wait_closed(self) -> None:
+        """After `drain`: until the last reply has been delivered."""
+        if self._tasks:
+            await asyncio.wait(self._tasks.values())

@@ -1,0 +1,25 @@
+"""Tell HTTP/2 from HTTP/1.1. A client of the former opens with the same bytes, with ALPN or without."""
+
+from app_supervisor.doors.net.connection import Connection, Speaker
+from app_supervisor.doors.net.exchange import Serve
+from app_supervisor.doors.net.http1 import Http1
+from app_supervisor.doors.net.http2 import Http2, HttpStream
+
+_PREFACE = b"PRI * HTTP/2.0"
+
+
+class EitherHttp(Speaker):
+    def __init__(self, connection: Connection, serve: Serve) -> None:
+        super().__init__(connection)
+        self._serve = serve
+        self._seen = b""
+
+    def feed(self, data: bytes) -> None:
+        self._seen += data
+        if self._seen.startswith(_PREFACE):
+            speaker: Speaker = Http2(self.connection, HttpStream, self._serve)
+        elif _PREFACE.startswith(self._seen):
+            return
+        else:
+            speaker = Http1(self.connection, self._serve)
+        self.connection.switch_to(speaker, self._seen)

@@ -1,0 +1,242 @@
+"""WebSockets, parsed by the sans-I/O layer of `websockets`. Where there is a choice, it is uvicorn's."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+
+from websockets import datastructures, http11
+from websockets.extensions.permessage_deflate import ServerPerMessageDeflateFactory
+from websockets.frames import CloseCode, Frame, Opcode
+from websockets.protocol import Protocol, Side, State
+from websockets.server import ServerProtocol
+
+from app_protos import turns
+from app_protos.headers import Headers
+from app_supervisor.doors.net import limits
+from app_supervisor.doors.net.connection import Speaker
+from app_supervisor.doors.net.http1 import Http1Exchange
+
+_QUIET = logging.Logger("websockets", logging.ERROR)
+_DEFLATE = ServerPerMessageDeflateFactory(
+    server_max_window_bits=12, client_max_window_bits=12, compress_settings={"memLevel": 5}
+)
+# A longer message goes in fragments, one to a step. Compressing is far slower than copying.
+_FRAGMENT, _COMPRESSED_FRAGMENT = 128 << 10, 8 << 10
+_MESSAGES_A_STEP = 16
+
+
+class Handshake:
+    """A request for a WebSocket, checked. Unless `status` is 101, it and `body` are the refusal."""
+
+    def __init__(self, exchange: Http1Exchange) -> None:
+        given = datastructures.Headers()
+        for name, value in exchange.headers:
+            if name in (b"connection", b"upgrade") or name.startswith(b"sec-websocket-"):
+                given[name.decode()] = value.decode("ascii", "backslashreplace")
+        checker = ServerProtocol(extensions=[_DEFLATE], logger=_QUIET)
+        if exchange.method == b"GET" and exchange.version == "1.1":
+            response = checker.accept(http11.Request("/", given))
+        else:
+            response = checker.reject(400, "A WebSocket is opened with GET, over HTTP/1.1.\n")
+        self.status, self.body = int(response.status_code), bytes(response.body or b"")
+        self.headers = [
+            (name.lower().encode(), value.encode()) for name, value in response.headers.raw_items()
+        ]
+        self.extensions = checker.extensions
+        offers = given.get_all("sec-websocket-protocol")
+        self.subprotocols = [name.strip() for offer in offers for name in offer.split(",")]
+
+
+class WebSocket(Speaker):
+    """It takes over its exchange's connection. The exchange still owns the tasks, and closes with it.
+
+    `on_size` is told how much of an unfinished message is held, and returns False to refuse the rest.
+    """
+
+    largest_slice = 16 << 10
+
+    def __init__(
+        self,
+        exchange: Http1Exchange,
+        handshake: Handshake,
+        headers: Headers,
+        on_message: Callable[[bytes, bool], None],
+        on_size: Callable[[int], bool],
+    ) -> None:
+        super().__init__(exchange.connection)
+        self.ending: tuple[int, str] = (CloseCode.NO_STATUS_RCVD, "")  # the code and reason for the app
+        self._exchange = exchange
+        self._on_message, self._on_size = on_message, on_size
+        self._protocol = Protocol(Side.SERVER, max_size=limits.WEBSOCKET_MESSAGE_BYTES, logger=_QUIET)
+        self._protocol.extensions = handshake.extensions
+        self._fragment = _COMPRESSED_FRAGMENT if handshake.extensions else _FRAGMENT
+        self._message = bytearray()  # the fragments so far
+        self._is_text = False
+        self._unparsed = 0  # about how much of a frame has come
+        self._paused = False
+        self._heard = True  # from the client, since the last ping
+        self._timer: asyncio.TimerHandle = self.connection.loop.call_later(
+            limits.WEBSOCKET_PING_SECONDS, self._ping
+        )
+        self._drain_timer: asyncio.TimerHandle | None = None
+        exchange.start(101, handshake.headers + headers)
+        exchange.write(b"")
+        self.connection.switch_to(self, exchange.after_upgrade)
+        self.connection.release()
+
+    @property
+    def _is_open(self) -> bool:
+        return self._protocol.state is State.OPEN and not self.connection.closing
+
+    # From the client.
+
+    @property
+    def unfinished(self) -> int:
+        """About how many bytes it holds of a message that is still arriving."""
+        return self._unparsed + len(self._message)
+
+    def pause(self) -> None:
+        """Messages that have been parsed already still come."""
+        self._paused = True
+        self.connection.hold()
+
+    def resume(self) -> None:
+        self._paused, self._heard = False, True
+        if not self.connection.blocked:
+            self.connection.release()
+
+    def feed(self, data: bytes) -> None:
+        protocol, was_open = self._protocol, self._is_open
+        self._heard = True
+        protocol.receive_data(data)
+        frames = protocol.events_received()
+        self._unparsed = 0 if frames else self._unparsed + len(data)
+        for frame in frames if was_open else ():
+            assert isinstance(frame, Frame)
+            if frame.opcode <= Opcode.BINARY and not self._take(frame):
+                break
+        if not protocol.eof_sent:
+            self._has_room(self.unfinished)
+        if protocol.eof_sent and was_open and (close := protocol.close_sent):
+            self.ending = (close.code, close.reason)
+        if self._flush() and self.connection.blocked:  # or the answers to its pings would pile up
+            self.connection.hold()
+
+    def _has_room(self, size: int) -> bool:
+        if self._exchange.closed or self._on_size(size):
+            return True
+        self._fail(CloseCode.TRY_AGAIN_LATER, "the app is at its max_buffered")
+        return False
+
+    def _fail(self, code: CloseCode, reason: str = "") -> None:
+        if not self._protocol.eof_sent:
+            self._protocol.fail(code, reason)
+
+    def _take(self, frame: Frame) -> bool:
+        if frame.opcode is not Opcode.CONT:
+            self._is_text = frame.opcode is Opcode.TEXT
+        if self._message or not frame.fin:
+            self._message += frame.data
+        if frame.fin:
+            message, self._message = bytes(self._message or frame.data), bytearray()
+            if self._is_text and not message.isascii():
+                try:
+                    message.decode()
+                except UnicodeDecodeError:
+                    self._fail(CloseCode.INVALID_DATA)
+                    return False
+            if len(message) > self.largest_slice and not self._has_room(len(message)):
+                return False
+            self._on_message(message, self._is_text)
+        return True
+
+    # To the client.
+
+    async def send(self, messages: list[bytes | str]) -> None:
+        """Returns once they have left. Empties the list, so that each is freed when it has."""
+        protocol, queue = self._protocol, deque(messages)
+        messages.clear()
+        count = size = 0
+        while queue:
+            message = queue.popleft()
+            is_text = isinstance(message, str)
+            data = message.encode() if isinstance(message, str) else message
+            del message
+            for at in range(0, len(data) or 1, self._fragment):
+                if not self._is_open:
+                    return
+                send = (
+                    protocol.send_continuation
+                    if at
+                    else protocol.send_text
+                    if is_text
+                    else protocol.send_binary
+                )
+                send(piece := data[at : at + self._fragment], at + self._fragment >= len(data))
+                count, size = count + 1, size + len(piece)
+                if count >= _MESSAGES_A_STEP or size >= self._fragment:
+                    count = size = 0
+                    self._flush()
+                    await self._exchange.drained()
+                    await turns.wait(self.connection.group)
+        self._flush()
+        await self._exchange.drained()
+
+    def close(self, code: int, reason: str = "") -> None:
+        """Raises websockets' ProtocolError for a code or a reason that a close frame can't carry."""
+        if self._is_open:
+            self._protocol.send_close(code, reason)
+            self.ending = (code, reason)
+            self._flush()
+            self.resume()
+            self._timer.cancel()
+            self._timer = self.connection.loop.call_later(limits.CLOSING_SECONDS, self.connection.close)
+
+    def _flush(self) -> bool:
+        if output := self._protocol.data_to_send():
+            self.connection.write(b"".join(output))
+            self._exchange.check_output()
+            if self._protocol.eof_sent:
+                self.connection.close()
+                self._exchange.finish()
+        return bool(output)
+
+    def on_writable(self) -> None:
+        self._exchange.check_output()
+        if not self._paused:
+            self.connection.release()
+
+    def _ping(self) -> None:
+        if not self._is_open:
+            return
+        self._timer = self.connection.loop.call_later(limits.WEBSOCKET_PING_SECONDS, self._ping)
+        # While we are not reading, or the ping is behind other output, silence says nothing of the client.
+        if self._heard or self._paused or self.connection.blocked:
+            self._heard = False
+            self._protocol.send_ping(b"")
+        else:
+            self._protocol.fail(CloseCode.INTERNAL_ERROR, "keepalive ping timeout")
+        self._flush()
+
+    # Endings.
+
+    def on_lost(self) -> None:
+        for timer in (self._timer, self._drain_timer):
+            if timer:
+                timer.cancel()
+        self._message.clear()
+        self._exchange.finish()
+
+    def warn(self, grace: float) -> None:
+        self._drain_timer = self.connection.loop.call_later(grace, self._restart)
+
+    def _restart(self) -> None:
+        self.close(CloseCode.SERVICE_RESTART)
+        self._exchange.finish()
+
+    def may_bring_calls(self) -> bool:
+        return False
+
+    def seal(self) -> None:
+        """It is one call, so it has no new request to refuse."""
