@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Any
 
 from google.protobuf import message_factory, text_format
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
@@ -32,7 +33,9 @@ _LIST_FILE = """
         field { name: "statuses" number: 1 label: LABEL_REPEATED type: TYPE_MESSAGE type_name: ".Entry" }
     }
 """
-_ListResponse = message_factory.GetMessages([text_format.Parse(_LIST_FILE, FileDescriptorProto())])["List"]
+_ListResponse: Any = message_factory.GetMessages([text_format.Parse(_LIST_FILE, FileDescriptorProto())])[
+    "List"
+]
 
 
 class Health:
