@@ -103,7 +103,7 @@ def supervisor(
         yield stack
 
 
-def _haproxy(stack: Stack, port: int, sockets: Sequence[Path], protocol: str) -> None:
+def haproxy(stack: Stack, port: int, sockets: Sequence[Path], protocol: str) -> None:
     """An app is chosen by the header `app`, which is cheaper than by a path that must be rewritten."""
     lines = ["global", "maxconn 9000", "nbthread 1", "defaults", "mode http", "http-reuse always"]
     lines += [f"timeout {kind} 5m" for kind in ("connect", "client", "server")]
@@ -122,7 +122,7 @@ def haproxy_grpc(apps: int = 1, threads: int = 0) -> Iterator[Stack]:
         sockets = [stack.folder / f"app{number}" for number in range(apps)]
         for path in sockets:
             stack.start(*GRPC_PEER, f"unix:{path}", *[threads] * bool(threads))
-        _haproxy(stack, stack.grpc, sockets, "proto h2")
+        haproxy(stack, stack.grpc, sockets, "proto h2")
         yield stack
 
 
@@ -133,7 +133,7 @@ def haproxy_http(apps: int = 1) -> Iterator[Stack]:
         for path in sockets:
             options = ["--no-access-log", "--no-proxy-headers", "--no-server-header", "--loop", "uvloop"]
             stack.start(BIN / "uvicorn", "benchmarks.apps.routes:app", "--uds", path, *options)
-        _haproxy(stack, stack.http, sockets, "")
+        haproxy(stack, stack.http, sockets, "")
         yield stack
 
 

@@ -132,6 +132,7 @@ def test_datasette(both, tmp_path):
 
 @pytest.mark.parametrize("prefixed", [False, True])
 def test_httpbin(both, tmp_path, prefixed):
+    """With no chunked upload, which httpbin refuses unless the server's name is gunicorn."""
     clients = both("httpbin:app", tmp_path, prefixed, wsgi=True)
     for path in (
         *("/", "/get?a=1&a=%C3%A9", "/anything/a%20b/%C3%A9", "/headers", "/ip", "/user-agent", "/html"),
@@ -156,7 +157,6 @@ def test_httpbin(both, tmp_path, prefixed):
         compare(clients, 200, method, "/anything", json={"é": [1]})
     compare(clients, 200, "POST", "/post", data={"a": ["1", "é"]})
     compare(clients, 200, "POST", "/post", content=random.Random(1).randbytes(3 << 20))
-    compare(clients, 200, "POST", "/post", content=[b"sent ", b"in chunks"])
     form = {"content-type": "multipart/form-data; boundary=same"}
     compare(clients, 200, "POST", "/post", files={"file": ("a.txt", b"x" * 300_000)}, headers=form)
 
