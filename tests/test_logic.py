@@ -1,4 +1,4 @@
-"""The pure parts: states, verdicts, the link's framing and the slate."""
+"""The pure parts: verdicts, the link's framing and the slate."""
 
 import asyncio
 import os
@@ -11,51 +11,14 @@ from app_protos.link import Link
 from app_protos.link_pb2 import DATA
 from app_protos.slate import Slate
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.keeping import states
-from app_supervisor.keeping.states import Event, State
-from app_supervisor.keeping.verdicts import Clock, Facts, judge
+from app_supervisor.keeping.clock import Clock
+from app_supervisor.keeping.verdicts import Facts, judge
 from app_supervisor.processes.memory import cgroup_limit
 from app_supervisor.routing.call import Call, Kind
 from app_supervisor.routing.figures import Figures
 from app_supervisor.routing.route import Route
-from harness import ROOT
 
 SETTINGS = AppSettings.model_validate({"app": "a:b", "max_memory": 100}, context=".")
-
-
-def test_every_state_takes_the_events_that_can_befall_it():
-    for state in State:
-        possible = {Event.START, Event.STOP, Event.RESTART, Event.DEMAND}
-        possible |= {Event.STARTED, Event.START_FAILED} if state in states.STARTS else set()
-        possible |= {Event.LOST} if state in states.SERVES else set()
-        possible |= {Event.TIMER} if state in states.BACKS_OFF else set()
-        assert possible <= set(states.TABLE[state])
-    with pytest.raises(ValueError, match=r"stopped .* started"):
-        states.after(State.STOPPED, Event.STARTED)
-
-
-def test_a_failed_start_never_costs_a_serving_worker_and_every_fault_leads_to_another_try():
-    for state in states.STARTS:
-        after = states.after(state, Event.START_FAILED)
-        assert (after in states.SERVES) == (state in states.SERVES)
-        assert after is State.READY or after in states.BACKS_OFF
-    for state in states.SERVES:
-        assert states.after(state, Event.LOST) in states.STARTS
-
-
-def test_the_architecture_page_has_the_table_of_states():
-    page = (ROOT / "docs/architecture.md").read_text()
-    for state, row in states.TABLE.items():
-        moves = [
-            f"{event} → {to}"
-            for event, to in sorted(row.items())
-            if to is not state and event is not Event.STOP
-        ]
-        assert f"| `{state}` | {', '.join(moves)} |" in page
-
-
-def test_back_off_doubles_to_its_limit():
-    assert [states.backoff(n, 5) for n in (0, 1, 2, 3, 7, 10_000)] == [0, 0.1, 0.2, 0.4, 5, 5]
 
 
 @pytest.mark.parametrize(
@@ -67,6 +30,8 @@ def test_back_off_doubles_to_its_limit():
         (Facts(silent=59, using_cpu=True, has_wanted_call=True), ("unresponsive", False)),
         (Facts(silent=60, using_cpu=True, has_wanted_call=True), ("unresponsive", True)),
         (Facts(wedged=10), ("stranded", False)),
+        (Facts(wedged=10, oldest_strand=300, left_to_trial=True), None),
+        (Facts(overdue_background="poll is late"), ("stalled", False)),
         (Facts(key_blocked=10), ("stranded", False)),
         (Facts(oldest_strand=300), ("stranded", False)),
         (Facts(wedged=30, silent=10), ("unresponsive", True)),
@@ -86,6 +51,12 @@ def test_the_clock_leaves_out_the_time_that_the_front_was_frozen():
     for now in (101, 102, 200, 201):
         clock.advance(now, expected=1)
     assert [clock.since(then) for then in (0, 100, 150, 200.5, 300)] == [0, 4, 1, 0.5, 0]
+
+
+def test_a_busy_front_is_not_a_frozen_one():
+    clock = Clock(100)
+    clock.advance(105, expected=0.1, worked=3)
+    assert clock.since(100) == 5
 
 
 @pytest.mark.parametrize("seed", range(5))

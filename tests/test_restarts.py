@@ -208,7 +208,7 @@ def test_a_third_drain_waits_for_room_and_delays_no_other_app(serve):
     assert len({call.result() for call in calls}) == 2
 
 
-def test_a_recovery_ends_the_oldest_drain(pair):
+def test_a_recovery_ends_no_drain(pair):
     s = pair("strand_timeout = 0.3")
     calls = []
     for gate in "ab":
@@ -217,9 +217,9 @@ def test_a_recovery_ends_the_oldest_drain(pair):
         serving = s.restart("one")["pid"]
     s.call("one", "give_up", "never")
     s.replaced("one", serving)
-    assert calls[0].exception().reason == "worker_lost"
-    s.open_gate("b")
-    assert calls[1].result()
+    for gate, call in zip("ab", calls, strict=True):
+        s.open_gate(gate)
+        assert call.result() == int(s.notes(gate)[0])
 
 
 def test_force_skips_the_drain(pair):

@@ -4,12 +4,14 @@ import asyncio
 import gc
 import logging
 import os
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+import anyio
 from grpc_reflection.v1alpha import reflection
 
-from app_protos import admin_pb2, tracing
+from app_protos import admin_pb2
 from app_protos.errors import CallError
 from app_supervisor import folders
 from app_supervisor.config import ConfigError
@@ -20,16 +22,17 @@ from app_supervisor.doors.access import Access
 from app_supervisor.doors.admin import Admin
 from app_supervisor.keeping import rounds
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.keeping.keeper import Outcome, Surroundings
+from app_supervisor.keeping.states import Reply
+from app_supervisor.keeping.surroundings import Surroundings
 from app_supervisor.processes.worker import Launcher
 from app_supervisor.reporting.incidents import Incidents
 from app_supervisor.reporting.logs import Logs
+from app_supervisor.reporting.observers import Observers
 from app_supervisor.reporting.systemd import Systemd
-from app_supervisor.tasks import spawn
+from app_supervisor.services import Services
 
 if TYPE_CHECKING:
     from app_supervisor.doors.temporal.polling import TemporalDoor
-    from app_supervisor.reporting.spans import Spans
 
 log = logging.getLogger("app_supervisor")
 
@@ -43,9 +46,11 @@ class Front:
         self.apps_file = apps_file
         self.config = config  # as it was at the start
         self.access = Access(config.server)
-        self.apps = Apps(
-            Surroundings(launcher, logs, Incidents(state_dir, config.server.max_incidents), _spans())
-        )
+        self.logs = logs
+        self.incidents = Incidents(state_dir, config.server.max_incidents)
+        self.services = Services()
+        self._observers = Observers(config.server, logs)
+        self.apps = Apps(Surroundings(launcher, logs, self.incidents, self._observers.all), self.services)
         self.listeners: dict[str, str] = {}
         self.stopping = False
         self.reloadable = True
@@ -54,9 +59,10 @@ class Front:
         self._receive_limit = _receive_limit(config)
         self._reading = asyncio.Lock()
         self._temporal: TemporalDoor | None = None
+        self._temporal_ended = asyncio.Event()
 
-    async def start(self, memory_limit: int | None) -> dict[str, Outcome]:
-        """Returns once it listens, with each app's first start."""
+    async def start(self, memory_limit: int | None) -> dict[str, Reply]:
+        """Call it within `services.running()`. It returns once it listens, with each app's first start."""
         server, apps = self.config.server, self.apps
 
         # Every port is taken before any app runs.
@@ -73,11 +79,11 @@ class Front:
         os.chmod(folders.admin_address(self._state_dir).removeprefix("unix:"), 0o600)
 
         starts = self._apply(self.config)
-        spawn(self._doors.serve())
+        self.services.start("listeners", self._doors.serve)
         for listener in self._admins:
             await listener.start()
-        spawn(rounds.check_apps(apps, self.systemd.alive))
-        spawn(rounds.check_memory(apps, memory_limit))
+        self.services.start("check of apps", partial(rounds.check_apps, apps, self.systemd.alive))
+        self.services.start("check of memory", partial(rounds.check_memory, apps, memory_limit))
         gc.freeze()  # all that is imported lives for ever, and need not be walked again
         gc.set_threshold(20_000, 20, 20)
         return starts
@@ -89,7 +95,7 @@ class Front:
         reflection.enable_server_reflection([service.full_name, reflection.SERVICE_NAME], server)
         return server
 
-    def _apply(self, config: Config) -> dict[str, Outcome]:
+    def _apply(self, config: Config) -> dict[str, Reply]:
         starts = self.apps.apply(config.apps)
         self._open_temporal(config)
         return starts
@@ -98,8 +104,13 @@ class Front:
         if self._temporal is None and any(app.task_queue for app in config.apps.values()):
             from app_supervisor.doors.temporal.polling import TemporalDoor
 
-            self._temporal = TemporalDoor(self.apps, self.config.temporal)
-            self._polling = spawn(self._temporal.run())
+            door = self._temporal = TemporalDoor(self.apps, self.config.temporal)
+
+            async def poll() -> None:
+                await door.run()
+                self._temporal_ended.set()
+
+            self.services.start("Temporal door", poll)
 
     def check_not_stopping(self) -> None:
         if self.stopping:
@@ -113,7 +124,7 @@ class Front:
         async with self._reading:  # so that an older reading is never applied after a newer one
             return await asyncio.to_thread(load, self.apps_file)
 
-    async def restart(self, name: str, force: bool = False) -> Outcome:
+    async def restart(self, name: str, force: bool = False) -> Reply:
         """With the app's settings as they are on disk, unless a mistake there would stand in the way."""
         config = None
         try:
@@ -123,9 +134,9 @@ class Front:
             log.warning("restarting with the settings that it had:\n%s", error, extra={"app": name})
         self.check_not_stopping()
         keeper = self.apps.keeper(name)
-        outcome = keeper.restart("operator", (config and config.apps.get(name)) or keeper.settings, force)
-        self.apps.index_hosts()
-        return outcome
+        return keeper.restart(
+            "operator", (config and config.apps.get(name)) or keeper.view.newest_settings, force
+        )
 
     async def reload(self, dry_run: bool = False) -> admin_pb2.ReloadResponse:
         """Raises ConfigError, having changed nothing."""
@@ -150,10 +161,9 @@ class Front:
         log.info("reloading: %s", ", ".join(counts))
         if plan.needs_full_restart:
             log.warning("these changes need a full restart: %s", ", ".join(plan.needs_full_restart))
-        for name, outcome in self._apply(config).items():
-            if error := await outcome:
+        for name, reply in self._apply(config).items():
+            if error := await reply:
                 plan.failed[name] = error
-        self.apps.index_hosts()  # an app that failed has gone back to its old settings
         return plan
 
     async def stop(self) -> None:
@@ -161,37 +171,22 @@ class Front:
         self.stopping = True
         self._doors.stop_keeping_alive()
         self.systemd.stopping()
-        closing: set[asyncio.Task[Any]] = set()
         if self._temporal:
             self._temporal.close()
-            closing.add(self._polling)
-        await asyncio.sleep(self.config.server.shutdown_delay)
-        longest = max((keeper.route.settings.drain_timeout for keeper in self.apps.everyone()), default=0)
+        await anyio.sleep(self.config.server.shutdown_delay)
+        longest = max((keeper.view.settings.drain_timeout for keeper in self.apps.everyone()), default=0)
         give_up = monotonic() + longest
         await self._doors.drain()
-        closing.add(spawn(self._doors.wait_closed()))
         await self.apps.stop()
-        # Slow readers have until then too.
-        await asyncio.wait(closing, timeout=max(0.3, give_up - monotonic()))
+        with anyio.move_on_after(max(0.3, give_up - monotonic())):  # slow readers have until then too
+            await self._doors.wait_closed()
+            if self._temporal:
+                await self._temporal_ended.wait()
         await asyncio.gather(
-            self.apps.around.incidents.flush(), *(admin.stop(0.05) for admin in self._admins)
+            self.incidents.flush(), self._observers.flush(), *(admin.stop(0.05) for admin in self._admins)
         )
-        if spans := self.apps.around.spans:
-            await asyncio.wait([spawn(asyncio.to_thread(spans.flush))], timeout=2)
 
 
 def _receive_limit(config: Config) -> int:
     """With room to spare, so that a payload a little too large gets our error rather than gRPC's."""
     return max(64 * _MIB, *(app.max_message for app in config.apps.values())) + _MIB
-
-
-def _spans() -> "Spans | None":
-    if not tracing.wanted():
-        return None
-    try:
-        from app_supervisor.reporting.spans import Spans
-
-        return Spans()
-    except ImportError:
-        log.warning("OTEL_EXPORTER_OTLP_ENDPOINT is set, but traces need the `otel` extra")
-        return None

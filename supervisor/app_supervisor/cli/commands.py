@@ -102,8 +102,8 @@ def reload(arguments: Namespace) -> int:
 
 
 def stacks(arguments: Namespace) -> None:
-    view = hosts.one(arguments).ask("GetStacks", app=arguments.app)
-    _show(arguments, plain(view), views.stacks(view))
+    found = list(hosts.one(arguments).stream("ListStacks", app=arguments.app))
+    _show(arguments, plain(found[0]) | {"workers": plain(found)}, "\n\n".join(map(views.stacks, found)))
 
 
 def incidents(arguments: Namespace) -> None:

@@ -10,6 +10,7 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator, Coroutine, Iterator
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -23,10 +24,12 @@ from app_supervisor.config.loading import load
 from app_supervisor.config.settings import AppSettings, Config, json_schema
 from app_supervisor.doors.access import Access
 from app_supervisor.front import Front
+from app_supervisor.keeping.health import why_not_checkable
+from app_supervisor.keeping.states import Reply
+from app_supervisor.masking import mask
 from app_supervisor.processes import StartError
-from app_supervisor.reporting.logs import Logs, mask
+from app_supervisor.reporting.logs import Logs
 from app_supervisor.reporting.text import escape
-from app_supervisor.tasks import first_of, spawn
 
 if TYPE_CHECKING:
     from app_supervisor.processes.launcher import ForkingLauncher
@@ -108,6 +111,8 @@ def check(arguments: Namespace) -> int:
             result.update(
                 ok=True, handlers=[handler.name for handler in manifest.handlers], asgi=manifest.asgi
             )
+            if problem := why_not_checkable(app, manifest):
+                raise StartError(problem)
             unknown = [
                 key
                 for key in app.timeouts
@@ -138,7 +143,7 @@ def check(arguments: Namespace) -> int:
 
 
 async def _run(front: Front, memory_limit: int | None, watch: bool) -> None:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop, stop, failed = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
 
     def on_stop() -> None:
         if stop.is_set():
@@ -156,28 +161,35 @@ async def _run(front: Front, memory_limit: int | None, watch: bool) -> None:
         if not front.stopping:
             front.systemd.ready()
 
-    loop.add_signal_handler(signal.SIGTERM, stop.set)
-    loop.add_signal_handler(signal.SIGINT, on_stop)
-    loop.add_signal_handler(signal.SIGHUP, lambda: spawn(reload()))
-    starts = await front.start(memory_limit)
-    _announce(front)
-    if watch:
-        from app_supervisor.keeping.watching import watch as watch_files
+    async def tell_when_started(starts: list[Reply]) -> None:
+        if any(await asyncio.gather(*starts)) and not front.reloadable:
+            failed.set()
+            stop.set()
+        elif not stop.is_set():
+            front.systemd.ready()
 
-        spawn(watch_files(front.apps, front.apps_file, lambda: spawn(reload())))
-    stopped = spawn(stop.wait())
-    await first_of(stopped, asyncio.gather(*starts.values()))
-    if not front.reloadable and any(outcome.done() and outcome.result() for outcome in starts.values()):
-        raise CommandError("the app did not start")
-    front.systemd.ready()
-    await stopped
-    log.info("shutting down; Ctrl-C stops without draining")
-    await front.stop()
+    async with front.services.running():
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        loop.add_signal_handler(signal.SIGINT, on_stop)
+        loop.add_signal_handler(signal.SIGHUP, front.services.start, "reload", reload)
+        starts = await front.start(memory_limit)
+        _announce(front)
+        front.services.start("wait for the apps", partial(tell_when_started, list(starts.values())))
+        if watch:
+            from app_supervisor.keeping.watching import watch as watch_files
+
+            front.services.start("watch on files", partial(watch_files, front.apps, front.apps_file, reload))
+        await stop.wait()
+        if failed.is_set():
+            raise CommandError("the app did not start")
+        log.info("shutting down; Ctrl-C stops without draining")
+        await front.stop()
+        loop.add_signal_handler(signal.SIGHUP, lambda: None)
 
 
 def _announce(front: Front) -> None:
     places = dict(front.listeners)
-    if front.apps.around.logs.as_json:
+    if front.logs.as_json:
         text = json.dumps({"level": "INFO", "message": "listening", "listeners": places})
     else:
         scheme = "https" if front.access.tls else "http"

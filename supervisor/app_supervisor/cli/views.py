@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from app_protos.admin_pb2 import AppStatus, ListAppsResponse, ReloadResponse
+from app_protos.admin_pb2 import AppStatus, ListAppsResponse, ReloadResponse, WorkerStatus
 from app_protos.gateway_pb2 import Encoding
 from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.reporting.plain import plain
@@ -28,6 +28,8 @@ _COLUMNS = (
     "THREADS",
     "STRANDS",
     "MEMORY",
+    "CPU",
+    "LOADED",
     "LAST RESTART",
 )
 _CALM = ("ready", "restarting", "starting", "idle", "stopped")
@@ -68,6 +70,8 @@ def _row(app: AppStatus) -> tuple[str, ...]:
         f"{sum(pool.busy for pool in app.pools)}/{sum(pool.threads for pool in app.pools)}",
         str(app.stranded),
         size(app.memory_bytes) if app.memory_bytes else "-",
+        duration(app.cpu_seconds) if app.cpu_seconds else "-",
+        _ago(app.code_loaded) if app.code_loaded else "-",
         f"{last.reason}, {_ago(last.time)} ({app.restarts} in all)" if last.reason else "-",
     )
 
@@ -79,13 +83,25 @@ def _notes(app: AppStatus) -> list[str]:
         f"{call.handler} {call.call_id}, {duration(call.age_seconds)} old: {call.progress[:200]}"
         for call in app.progress
     ]
-    if app.draining_pids:
-        notes.append(f"draining {', '.join(map(str, app.draining_pids))}")
+    if len(app.workers) > 1 or app.draining_pids:
+        notes += map(_worker, app.workers)
+    if app.code_differs:
+        notes.append(
+            f"the code on disk differs from what it loaded {_ago(app.code_loaded)}; `restart` deploys it"
+        )
     if app.last_restart.summary:
         notes.append(f"replaced {_ago(app.last_restart.time)}: {app.last_restart.summary}")
     if app.start_error:
         notes.append(f"its last start failed:\n{textwrap.indent(app.start_error, '    ')}")
     return notes
+
+
+def _worker(worker: WorkerStatus) -> str:
+    silent = f", silent for {duration(worker.silent_seconds)}" if worker.silent_seconds else ""
+    return (
+        f"{worker.state} {worker.pid}: up {duration(worker.uptime_seconds)}, {worker.calls_in_flight} calls, "
+        f"{worker.stranded} strands, {size(worker.memory_bytes)}, {worker.cpu_seconds:.1f} s of CPU{silent}"
+    )
 
 
 def _ago(when: str) -> str:

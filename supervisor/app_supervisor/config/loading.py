@@ -163,6 +163,8 @@ def _conflicts(
             for claim in claims:
                 if (owner := owners.setdefault((key, claim), name)) != name:
                     yield f"apps.{name}.{key}: {claim} already belongs to {owner}"
+        if app.exclusive and app.workers[1] > 1:
+            yield f"apps.{name}: an `exclusive` app runs one worker at a time, so `workers` must be 1"
         if app.task_queue and not find_spec("temporalio"):
             yield f"apps.{name}.task_queue: needs the `temporal` extra: pip install '.[temporal]'"
     for key, table in with_tls.items():

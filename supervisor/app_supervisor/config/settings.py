@@ -1,6 +1,6 @@
 """Every key of apps.toml. The text under each one becomes its description in the JSON Schema."""
 
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -112,7 +112,7 @@ class AppSettings(Table):
     timeouts: dict[str, v.Duration] = {}
     """By ASGI path prefix, or by handler name."""
     hang_timeout: v.Duration = 10
-    """How long the loop may be silent, or a pool full of strands."""
+    """How long calls may stop finishing, the loop be silent, or a pool be full of strands."""
     strand_timeout: v.Duration = 300
     """How long one strand may live."""
     start_timeout: v.Duration = 60
@@ -139,6 +139,16 @@ class AppSettings(Table):
     """Widths for pools that the code names."""
     max_offloads: v.Count | None = None
     """Running plus queued offloads, strands included."""
+    workers: v.Workers = Field(cast(Any, 1), validate_default=True)
+    """How many workers serve: a number, or a range such as "1-4" that follows the load."""
+    health: v.Health | None = None
+    """A path to GET, or a handler to call, in each worker."""
+    health_interval: v.Duration = 10
+    """How often to check `health`."""
+    recycle_memory: v.Size | None = None
+    """Replace a worker gracefully once it and its children use more."""
+    recycle_after: v.Duration | None = None
+    """Replace a worker gracefully once it is this old."""
     exclusive: bool = False
     """Never run two of this app's workers at once."""
     required: bool = True

@@ -16,6 +16,7 @@ _BYTES = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in (("b", 1000), ("i", 1024), ("ib", 1024))
 }
+_MOST_WORKERS = 256
 _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
 
 
@@ -131,6 +132,19 @@ def _env_value(value: object) -> str:
     return value
 
 
+def _workers(value: object) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,9})(?:\s*[-\u2013]\s*([0-9]{1,9}))?", str(value).strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= _MOST_WORKERS:
+        raise ValueError(f'{value!r} is not a number from 1 to {_MOST_WORKERS}, or a range such as "1-4"')
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _health(value: str) -> str:
+    if not re.fullmatch(r"/[!-~]*|\w[\w.-]*", value.strip()):
+        raise ValueError(f'{value!r} is neither a path such as "/healthz" nor a handler\'s name')
+    return value.strip()
+
+
 def _host(value: str) -> str:
     if not re.fullmatch(r"[\w.-]+", value, re.ASCII):
         raise ValueError(
@@ -153,6 +167,10 @@ User = Annotated[str, AfterValidator(_user)]
 Cpus = Annotated[tuple[Annotated[int, Field(strict=True)], ...], AfterValidator(_cpus)]
 Target = Annotated[str, AfterValidator(_target)]
 Host = Annotated[str, AfterValidator(_host)]
+Workers = Annotated[
+    tuple[int, int], BeforeValidator(_workers), WithJsonSchema({"type": ["integer", "string"]})
+]
+Health = Annotated[str, AfterValidator(_health)]
 EnvName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 EnvValue = Annotated[
     str, BeforeValidator(_env_value), WithJsonSchema({"type": ["string", "integer", "boolean"]})

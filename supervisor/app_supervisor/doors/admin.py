@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
+
+import anyio
 
 from app_protos import admin_pb2 as api
 from app_protos.errors import CallError
@@ -12,28 +14,39 @@ from app_protos.gateway_pb2 import CallRequest, CallResponse
 from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.config import ConfigError
 from app_supervisor.doors import openapi
-from app_supervisor.doors.access import check_token
+from app_supervisor.doors.access import Access, check_token
 from app_supervisor.doors.gateway import call_as_admin
-from app_supervisor.keeping.keeper import Keeper, Outcome
-from app_supervisor.keeping.states import State
-from app_supervisor.keeping.verdicts import Verdict
-from app_supervisor.reporting.logs import Line
+from app_supervisor.keeping.apps import Apps
+from app_supervisor.keeping.keeper import Keeper
+from app_supervisor.keeping.states import Reply, State
+from app_supervisor.reporting.incidents import Incidents
+from app_supervisor.reporting.logs import Line, Logs
 from app_supervisor.reporting.status import status
 from app_supervisor.routing.router import unknown_app
 from app_supervisor.statuses import set_status
 from app_supervisor.tasks import give_way
 
-if TYPE_CHECKING:
-    from app_supervisor.front import Front
-
 log = logging.getLogger("app_supervisor")
 
 
+class Front(Protocol):
+    """What operators act on."""
+
+    apps: Apps
+    access: Access
+    logs: Logs
+    incidents: Incidents
+    listeners: dict[str, str]
+
+    def check_not_stopping(self) -> None: ...
+    async def restart(self, name: str, force: bool) -> Reply: ...
+    async def reload(self, dry_run: bool) -> api.ReloadResponse: ...
+
+
 class Admin:
-    def __init__(self, front: "Front", over_tcp: bool) -> None:
+    def __init__(self, front: Front, over_tcp: bool) -> None:
         self._front = front
         self._apps = front.apps
-        self._around = front.apps.around
         self._over_tcp = over_tcp
 
     @contextlib.asynccontextmanager
@@ -58,10 +71,13 @@ class Admin:
 
     async def ListApps(self, _: api.ListAppsRequest, context: Any) -> api.ListAppsResponse:
         async with self._serving(context):
-            await self._around.launcher.measure()
+            await self._apps.surroundings.launcher.measure()
             response = api.ListAppsResponse(listeners=self._front.listeners)
-            for keeper in list(self._apps.keepers.values()):
+            keepers = list(self._apps.keepers.values())
+            differing = await anyio.to_thread.run_sync(_with_other_code_on_disk, keepers)
+            for keeper in keepers:
                 response.apps.append(status(keeper))
+                response.apps[-1].code_differs = keeper in differing
                 await give_way()
             return response
 
@@ -74,10 +90,10 @@ class Admin:
             self._front.check_not_stopping()
             return await self._started(request.app, self._apps.keeper(request.app).start())
 
-    async def _started(self, app: str, outcome: Outcome) -> api.AppStatus:
+    async def _started(self, app: str, reply: Reply) -> api.AppStatus:
         keeper = self._apps.keeper(app)
-        if error := await outcome:
-            kept = ", and its old worker goes on serving" if keeper.serving else ""
+        if error := await reply:
+            kept = ", and its old worker goes on serving" if keeper.view.serving else ""
             raise CallError(
                 "start_failed", f"{app} did not start{kept}:\n{error}", code="FAILED_PRECONDITION"
             )
@@ -86,7 +102,8 @@ class Admin:
     async def StopApp(self, request: api.AppRequest, context: Any) -> api.AppStatus:
         async with self._serving(context, "stop" + " --force" * request.force, request.app):
             keeper = self._apps.keeper(request.app)
-            await asyncio.shield(keeper.stop(force=request.force))
+            if error := await keeper.stop(force=request.force):
+                raise CallError("app_unavailable", f"{request.app} did not stop: {error}", code="ABORTED")
             return status(keeper)
 
     async def Reload(self, request: api.ReloadRequest, context: Any) -> api.ReloadResponse:
@@ -96,8 +113,8 @@ class Admin:
     async def DescribeApp(self, request: api.AppRequest, context: Any) -> Manifest:
         async with self._serving(context):
             keeper = self._apps.keeper(request.app)
-            if keeper.state in (State.IDLE, State.STARTING):
-                await keeper.start()
+            if keeper.view.state in (State.IDLE, State.STARTING):
+                await keeper.wake()
             if (manifest := await openapi.describe(keeper)) is None:
                 raise _no_worker(keeper)
             return manifest
@@ -105,18 +122,23 @@ class Admin:
     async def GetStacks(self, request: api.AppRequest, context: Any) -> Incident:
         async with self._serving(context, "stacks", request.app):
             keeper = self._apps.keeper(request.app)
-            if keeper.serving is None:
+            if not keeper.view.serving:
                 raise _no_worker(keeper)
-            view = await keeper.serving.inspect(Verdict("", "nothing is stranded", kill=False))
-            if not view.stacks and any("loop did not answer" in what for what in view.missing):
-                view.summary = (
-                    "the loop is not answering; if that lasts for hang_timeout, its incident will say where"
-                )
-            return view
+            return await keeper.view.serving[0].inspector.look()
+
+    async def ListStacks(self, request: api.AppRequest, context: Any) -> AsyncIterator[Incident]:
+        async with self._serving(context, "stacks", request.app):
+            keeper = self._apps.keeper(request.app)
+            workers = [one.worker for one in keeper.view.workers if not one.worker.stopping]
+            if not workers:
+                raise _no_worker(keeper)
+            workers.sort(key=lambda worker: worker not in keeper.view.serving)
+            for view in await asyncio.gather(*(worker.inspector.look() for worker in workers)):
+                yield view
 
     async def ListIncidents(self, request: api.AppRequest, context: Any) -> AsyncIterator[Incident]:
         async with self._serving(context):
-            incidents = self._around.incidents
+            incidents = self._front.incidents
             if request.app and request.app not in self._apps.keepers and request.app not in incidents.recent:
                 raise unknown_app(request.app)
             async for incident in incidents.read(request.app):
@@ -124,8 +146,8 @@ class Admin:
 
     async def ReadLogs(self, request: api.ReadLogsRequest, context: Any) -> None:
         async with self._serving(context, keeper=request.app):
-            with self._around.logs.follow(request.app, request.call_id) as follower:
-                await context.write(_log_lines(self._around.logs.history(request.app, request.call_id)))
+            with self._front.logs.follow(request.app, request.call_id) as follower:
+                await context.write(_log_lines(self._front.logs.history(request.app, request.call_id)))
                 while request.follow:
                     await context.write(_log_lines(await follower.read()))
 
@@ -141,8 +163,17 @@ async def _abort(context: Any, error: CallError) -> None:
     await context.abort(context.code(), context.details(), context.trailing_metadata())
 
 
+def _with_other_code_on_disk(keepers: list[Keeper]) -> set[Keeper]:
+    found = set()
+    with contextlib.suppress(OSError):  # out of descriptors, say; the rest of the status is still of use
+        for keeper in keepers:
+            if (code := keeper.view.code) and code.differs_from_disk():
+                found.add(keeper)
+    return found
+
+
 def _no_worker(keeper: Keeper) -> CallError:
-    return CallError("app_unavailable", f"{keeper.name} has no worker: it is {keeper.state}")
+    return CallError("app_unavailable", f"{keeper.name} has no worker: it is {keeper.view.state}")
 
 
 def _log_lines(lines: list[Line]) -> api.LogLines:

@@ -58,7 +58,7 @@ class Health:
         keeper = self._apps.keepers.get(name)
         if keeper is None and name not in ("", gateway.SERVICE):
             return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
-        up = self._is_ready() and (keeper is None or keeper.is_up)
+        up = self._is_ready() and (keeper is None or keeper.view.is_up)
         return HealthCheckResponse(
             status=HealthCheckResponse.SERVING if up else HealthCheckResponse.NOT_SERVING
         )

@@ -79,7 +79,7 @@ class Listeners:
         self._draining = self._doors
 
     def _most_callers(self) -> int:
-        workers = len(self._apps.keepers)
+        workers = self._apps.most_workers
         reserve = _FRONT_DESCRIPTORS + _WORKER_DESCRIPTORS * workers
         return max(_descriptors() - reserve, _descriptors() // 2) - _most_probes()
 

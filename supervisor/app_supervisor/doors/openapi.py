@@ -39,9 +39,9 @@ _MEDIA = {gateway_pb2.BYTES: "application/octet-stream", gateway_pb2.PROTOBUF: "
 
 async def describe(keeper: Keeper) -> Manifest | None:
     """With schemas, unless the worker is too busy to give them. None if no worker serves."""
-    if keeper.serving is None:
+    if not keeper.view.serving:
         return None
-    worker = keeper.serving.worker
+    worker = keeper.view.serving[-1].process
     if worker.described is None and (answer := await worker.ask(DESCRIBE, 2)) is not None:
         worker.described = Manifest.FromString(answer)
     return worker.described or worker.manifest

@@ -17,7 +17,11 @@ class Probes:
         self._apps = apps
         self._access = access
         self._started = False
-        self._probes = {"/healthz": lambda: True, "/readyz": is_ready, "/startupz": self._has_started}
+        self._probes = {
+            "/healthz": lambda: not apps.services.broken(),
+            "/readyz": is_ready,
+            "/startupz": self._has_started,
+        }
 
     def __call__(self, exchange: Exchange) -> None:
         exchange.on_error = refuse
@@ -35,7 +39,7 @@ class Probes:
             exchange.run(self._report(exchange, path))
 
     async def _report(self, exchange: Exchange, path: str) -> None:
-        await self._apps.around.launcher.measure()
+        await self._apps.surroundings.launcher.measure()
         if path == "/":
             respond(exchange, 200, b"text/html; charset=utf-8", await page.render(self._apps), _POLICY)
         else:
@@ -45,6 +49,6 @@ class Probes:
     def _has_started(self) -> bool:
         keepers = self._apps.keepers.values()
         self._started = self._started or all(
-            keeper.has_been_ready or not keeper.settings.required for keeper in keepers
+            keeper.view.has_been_ready or not keeper.view.settings.required for keeper in keepers
         )
         return self._started

@@ -1,26 +1,34 @@
 """All the keepers: which apps exist, as apps.toml changes."""
 
 import asyncio
-import logging
 from collections.abc import Callable
+from functools import partial
+
+import anyio
 
 from app_protos.admin_pb2 import ReloadResponse
+from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.keeping.keeper import Keeper, Outcome, Surroundings
-from app_supervisor.keeping.states import State
+from app_supervisor.keeping.health import why_not_checkable
+from app_supervisor.keeping.keeper import Keeper
+from app_supervisor.keeping.states import Release, Reply
+from app_supervisor.keeping.surroundings import Surroundings
+from app_supervisor.keeping.view import View
 from app_supervisor.routing.router import Router, unknown_app
-
-log = logging.getLogger("app_supervisor")
+from app_supervisor.services import Services
 
 
 class Apps:
-    def __init__(self, around: Surroundings) -> None:
-        self.around = around
+    def __init__(self, surroundings: Surroundings, services: Services) -> None:
+        self.surroundings = surroundings
         self.router = Router()
         self.keepers: dict[str, Keeper] = {}
         # Removed, but still draining. One that comes back keeps its keys, and stays exclusive.
         self.leaving: dict[str, Keeper] = {}
-        self.observers: list[Callable[[], None]] = []  # told of every change of state
+        self.most_workers = 0  # that serve at once, in all
+        self.observers: list[Callable[[], None]] = []  # told of every new view
+        self.services = services
+        self._scopes: dict[str, anyio.CancelScope] = {}
 
     def keeper(self, name: str) -> Keeper:
         if name not in self.keepers:
@@ -35,55 +43,61 @@ class Apps:
         for name, settings in wanted.items():
             if name not in self.keepers:
                 plan.added.append(name)
+            elif settings == self.keepers[name].view.newest_settings:
+                plan.unchanged.append(name)
             else:
-                (plan.unchanged if settings == self.keepers[name].settings else plan.changed).append(name)
+                plan.changed.append(name)
         return plan
 
-    def apply(self, wanted: dict[str, AppSettings]) -> dict[str, Outcome]:
-        """Returns at once, with the starts that it set off."""
-        plan, outcomes = self.plan(wanted), {}
+    def apply(self, wanted: dict[str, AppSettings]) -> dict[str, Reply]:
+        """Returns at once, with the replies to the starts that it set off."""
+        plan, replies = self.plan(wanted), {}
         for name in plan.removed:
-            self._remove(name)
+            self.leaving[name] = self.keepers.pop(name)
+            self.leaving[name].stop("has been removed")
         for name in plan.added:
-            outcomes[name] = self._add(name, wanted[name])
+            replies[name] = self._add(name, wanted[name])
         for name in plan.changed:
-            keeper = self.keepers[name]
-            if keeper.state is State.IDLE or keeper.closed:
-                keeper.settings = keeper.route.settings = wanted[name]
-            else:
-                outcomes[name] = keeper.restart("config", wanted[name])
+            replies[name] = self.keepers[name].restart("config", wanted[name], only_if_started=True)
         self.keepers = {name: self.keepers[name] for name in wanted}
-        self.index_hosts()
-        return outcomes
+        self._index()
+        return replies
 
-    def index_hosts(self) -> None:
-        self.router.hosts = {
-            host: keeper.route for keeper in self.keepers.values() for host in keeper.settings.hosts
-        }
+    def admit(self, name: str, settings: AppSettings, manifest: Manifest) -> str:
+        """Why a worker that has just started may not serve, if there is a reason."""
+        return why_not_checkable(settings, manifest)
 
     async def stop(self) -> None:
         if stops := [keeper.stop("is shutting down", bounded=True) for keeper in self.everyone()]:
-            longest = max(keeper.route.settings.drain_timeout for keeper in self.everyone())
+            longest = max(keeper.view.settings.drain_timeout for keeper in self.everyone())
             await asyncio.wait(stops, timeout=longest + 2)  # a process in the kernel's hands may never die
 
-    def _add(self, name: str, settings: AppSettings) -> Outcome:
-        keeper = self.leaving.pop(name, None) or Keeper(name, settings, self.around, self._changed)
-        self.keepers[name], self.router.routes[name] = keeper, keeper.route
-        if keeper.closed:
+    def _add(self, name: str, settings: AppSettings) -> Reply:
+        if keeper := self.leaving.pop(name, None):
+            self.keepers[name] = keeper
             return keeper.restart("config", settings)
+        admit, on_change = partial(self.admit, name), partial(self._on_change, name)
+        keeper = self.keepers[name] = Keeper(name, Release(settings), self.surroundings, admit, on_change)
+
+        async def keep() -> None:
+            with anyio.CancelScope() as self._scopes[name]:
+                await keeper.run()
+
+        self.services.start(f"keeper of {name}", keep)
         return keeper.start(lazily=bool(settings.idle_timeout) and not settings.required)
 
-    def _remove(self, name: str) -> None:
-        keeper = self.leaving[name] = self.keepers.pop(name)
-        del self.router.routes[name]
-
-        def forget(_: object) -> None:
-            if self.leaving.get(name) is keeper and keeper.state is State.STOPPED and not keeper.draining:
-                del self.leaving[name]
-                self.around.logs.forget(name)
-
-        keeper.stop("has been removed").add_done_callback(forget)
-
-    def _changed(self) -> None:
+    def _on_change(self, name: str, before: View, view: View) -> None:
+        if name in self.leaving and self.leaving[name].has_nothing_to_do:
+            del self.leaving[name]
+            self._scopes.pop(name).cancel()
+            self.surroundings.logs.forget(name)
+        if (view.settings.hosts, view.settings.workers) != (before.settings.hosts, before.settings.workers):
+            self._index()
         for observer in self.observers:
             observer()
+
+    def _index(self) -> None:
+        keepers = self.keepers.values()
+        self.router.routes = {keeper.name: keeper.route for keeper in keepers}
+        self.most_workers = sum(keeper.view.settings.workers[1] for keeper in keepers)
+        self.router.hosts = {host: keeper.route for keeper in keepers for host in keeper.view.settings.hosts}

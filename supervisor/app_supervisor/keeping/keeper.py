@@ -1,325 +1,221 @@
-"""One app's keeper. It alone changes the app's state, and after each event it makes that state true."""
+"""One app's keeper: a task that reads commands and events in order, and does what its plan decides."""
 
 import asyncio
-import contextlib
 import logging
+import math
 import time
-import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from time import monotonic
-from typing import TYPE_CHECKING
 
+import anyio
+from anyio.abc import TaskGroup
+
+from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.keeping import states
-from app_supervisor.keeping.generation import Generation
-from app_supervisor.keeping.states import Event, State
-from app_supervisor.keeping.verdicts import Clock, Verdict, judge
-from app_supervisor.processes import StartError
-from app_supervisor.processes.worker import Launcher
-from app_supervisor.reporting.incidents import Incidents
-from app_supervisor.reporting.logs import Logs, mask
+from app_supervisor.keeping import events as ev
+from app_supervisor.keeping import plan
+from app_supervisor.keeping.checks import Checks
+from app_supervisor.keeping.clock import Clock
+from app_supervisor.keeping.kept_worker import Post, Summary, run_worker
+from app_supervisor.keeping.states import AppState, Mode, Phase, Release, Reply, State
+from app_supervisor.keeping.surroundings import Surroundings
+from app_supervisor.keeping.view import FAILED_DEPLOY, Happening, View, WorkerView
 from app_supervisor.routing.route import Route
-from app_supervisor.tasks import spawn
 
-if TYPE_CHECKING:
-    from app_supervisor.reporting.spans import Spans
+log = logging.getLogger("app_supervisor")
 
-_MAX_DRAINING = 2
-# After this many workers in a row that lived under a second, the next start waits a little.
-_SHORT_LIVES = 5
+_HISTORY = 20
+_HOLD_SECONDS = 2  # for how long calls wait for a sick worker's replacement, rather than go to it
 _REFUSALS = {
-    State.STOPPED: "is stopped",
     State.FAILED: "failed to start, and will be tried again; its log says why",
     State.RETRYING: "failed to start, and is being tried again; its log says why",
 }
 
-Outcome = asyncio.Future[str]  # why a start failed, or nothing
-
-
-@dataclass
-class Surroundings:
-    """What all keepers share."""
-
-    launcher: Launcher
-    logs: Logs
-    incidents: Incidents
-    spans: "Spans | None"
-
-
-@dataclass
-class Restart:
-    time: float
-    reason: str
-    replaced: Generation | None
-
 
 class Keeper:
     def __init__(
-        self, name: str, settings: AppSettings, around: Surroundings, changed: Callable[[], None]
+        self,
+        name: str,
+        release: Release,
+        surroundings: Surroundings,
+        why_not_admit: Callable[[AppSettings, Manifest], str],
+        on_change: Callable[[View, View], None],
     ) -> None:
+        """It is stopped until it is told to start. `on_change` gets the last view and the new one."""
         self.name = name
-        self.settings = settings  # for the next worker
-        self.state = State.STOPPED
-        self.route = Route(
-            name, settings, lambda: self._fire(Event.DEMAND), [around.spans] if around.spans else []
-        )
-        self.serving: Generation | None = None
-        self.draining: list[Generation] = []  # oldest first, and until each is gone
-        self.has_been_ready = False
-        self.start_error = ""
-        self.last_restart: Restart | None = None
-        self._around = around
-        self._changed = changed
-        self._log = logging.LoggerAdapter(logging.getLogger("app_supervisor"), {"app": name})
-        self._attempt: asyncio.Task[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._failures = self._short_lives = 0
-        # A restart that is asked for during an attempt gets the next one, which sees what is on disk by then.
-        self._answering: list[Outcome] = []
-        self._asking: list[Outcome] = []
-        self._asked_for = ""
-        self._as_of: float | None = None
-        self._cause: Restart | None = None  # of the next switch
-        self._force = False
-        self.closed = ""
+        self.route = Route(name, release.settings, self._on_demand, surroundings.observers)
+        self.view = View(State.STOPPED, release.settings, release.settings)
+        self.past_cpu = 0.0  # CPU seconds of the workers that are gone
+        self._app = AppState(release)
+        self._surroundings = surroundings
+        self._why_not_admit = why_not_admit
+        self._on_change = on_change
+        self._inbox: asyncio.Queue[ev.Event] = asyncio.Queue()
+        self._posts: dict[int, Post] = {}
+        self._summaries: dict[int, Summary] = {}  # by worker, until its restart has been counted
+        self._history: deque[Happening] = deque(maxlen=_HISTORY)
+        self._checks = Checks(self.route, self._inbox.put_nowait, self._start_task)
+        self._tasks: TaskGroup
 
-    @property
-    def is_up(self) -> bool:
-        return self.state in (State.READY, State.RESTARTING, State.IDLE) and not self.closed
+    # Commands. The work is the keeper's, so to give up waiting for a reply changes nothing.
 
-    @property
-    def generations(self) -> list[Generation]:
-        return [*self.draining, self.serving] if self.serving else list(self.draining)
+    def start(self, lazily: bool = False) -> Reply:
+        return self._command(lambda reply: ev.Start(reply, lazily))
 
-    # What operators ask. The work is the keeper's, so giving up the wait changes nothing.
+    def wake(self) -> Reply:
+        return self._command(ev.Wake)
 
-    def start(self, lazily: bool = False) -> Outcome:
-        outcome: Outcome = asyncio.get_running_loop().create_future()
-        self.closed = ""
-        self._fire(Event.REST if lazily and self.state is State.STOPPED else Event.START)
-        if self.serving or self.state is State.IDLE:
-            outcome.set_result("")
-        else:
-            self._answering.append(outcome)
-        return outcome
+    def restart(
+        self, reason: str, settings: AppSettings, force: bool = False, only_if_started: bool = False
+    ) -> Reply:
+        return self._command(lambda reply: ev.Restart(reply, reason, settings, force, only_if_started))
 
-    def restart(self, reason: str, settings: AppSettings, force: bool = False) -> Outcome:
-        outcome: Outcome = asyncio.get_running_loop().create_future()
-        self._asking.append(outcome)
-        self.settings, self._asked_for, self._force = settings, reason, force or self._force
-        self.closed = ""
-        if force:
-            for generation in self.draining:
-                generation.kill()
-        if force or self.state is State.RETRYING:
-            self._abort_attempt()
-        self._fire(Event.RESTART)
-        return outcome
-
-    def stop(self, why: str = "is stopped", force: bool = False, bounded: bool = False) -> asyncio.Task[None]:
+    def stop(self, why: str = "is stopped", force: bool = False, bounded: bool = False) -> Reply:
         """Calls already admitted are served first. If `bounded`, it all takes at most drain_timeout."""
-        self.closed = self.route.admission.closed = why
-        self._changed()
-        return spawn(self._stop(force, bounded))
+        return self._command(lambda reply: ev.Stop(reply, why, force, bounded))
 
-    async def _stop(self, force: bool, bounded: bool) -> None:
-        cutoff = monotonic() + self.route.settings.drain_timeout
-        while not force and self.closed and monotonic() < cutoff and self._has_unstarted_calls():
-            await asyncio.sleep(0.01)
-        if not self.closed:  # it has been started again
-            return
-        self._fire(Event.STOP)
-        for generation in self.draining:
-            if force:
-                generation.kill()
-            elif bounded:
-                generation.cutoff = min(generation.cutoff, cutoff)
-        if self.draining:
-            await asyncio.wait([generation.gone for generation in self.draining])
+    def _command(self, make: Callable[[Reply], ev.Command]) -> Reply:
+        reply: Reply = asyncio.get_running_loop().create_future()
+        self._inbox.put_nowait(make(reply))
+        return reply
 
-    def _has_unstarted_calls(self) -> bool:
-        return any(not (call.lane and call.lane.has_started(call)) for call in self.route.calls.values())
+    def _on_demand(self) -> None:
+        if self._app.mode is Mode.IDLE:
+            self._inbox.put_nowait(ev.Wake())
 
-    # What the front sees.
+    @property
+    def has_nothing_to_do(self) -> bool:
+        return self._app.mode is Mode.STOPPED and not self._posts and self._inbox.empty()
+
+    # The task.
+
+    async def run(self) -> None:
+        """Until it is cancelled, which kills the app's workers."""
+        async with anyio.create_task_group() as self._tasks:
+            timer_at = math.inf
+            while True:
+                event: ev.Event = ev.Timer()
+                with anyio.move_on_after(timer_at - monotonic()):
+                    event = await self._inbox.get()
+                now = monotonic()
+                try:
+                    self._handle(event, now)
+                except Exception:  # a fault of ours must not cost the app its workers
+                    log.exception("the keeper failed on %s", type(event).__name__, extra={"app": self.name})
+                timer_at = plan.next_timer(self._app, now)
 
     def check(self, clock: Clock) -> None:
-        self.route.tick(clock.now)
-        for generation in self.generations:
-            watched = generation.worker.judged and not generation.ending
-            if watched and (verdict := judge(generation.facts(clock), generation.settings)):
-                self.condemn(generation, verdict)
-        idle_timeout = self.settings.idle_timeout
-        if idle_timeout and self.state is State.READY and self.serving:
-            if self.route.calls or any(call.is_wanted for call in self.serving.lane.calls.values()):
-                self.route.last_active = clock.now
-            elif clock.now - max(self.route.last_active, self.serving.started_at) > idle_timeout:
-                self._log.info("idle for %g s; stopping until the next call", idle_timeout)
-                self._fire(Event.REST)
+        troubles = self._checks.run(self._app, [one.worker for one in self.view.workers], clock)
+        if troubles != self.view.troubles:
+            self._publish(replace(self.view, troubles=troubles))
 
-    def condemn(self, generation: Generation, verdict: Verdict) -> None:
-        first = generation.verdict is None
-        generation.verdict = verdict if first or verdict.kill else generation.verdict
-        if verdict.kill:
-            generation.kill(verdict)
-            self._lose(generation)
-        elif first:
-            self._log.warning("worker %d: %s; it will drain", generation.worker.pid, verdict.summary)
-            if verdict.reason != "unresponsive":  # a silent one gives its stacks only as it is killed
-                generation.report(verdict)
-            if generation is self.serving:
-                self._blame(generation)
-                self.route.dispatcher.hold_until = monotonic() + min(2, generation.settings.hang_timeout)
-                self._fire(Event.SICK)
+    def _handle(self, event: ev.Event, now: float) -> None:
+        before = self._app
+        self._app, actions = plan.decide(before, event, now)
+        if isinstance(event, ev.Gone):
+            self._forget(self._posts.pop(event.worker))
+        for action in actions:
+            self._act(action)
+        for number, post in self._posts.items():
+            self._direct(post, number)
+        if self._app.deploy_error is not before.deploy_error and self._app.deploy_error:
+            self._history.append(Happening(time.time(), FAILED_DEPLOY, Summary()))
+        self._route_calls()
+        self._publish(self._new_view())
+        if isinstance(event, ev.Stop):
+            self._checks.tell_if_all_started()
 
-    def _lose(self, generation: Generation) -> None:
-        if generation is self.serving:
-            self._blame(generation)
-            self._short_lives = self._short_lives + 1 if monotonic() - generation.started_at < 1 else 0
-            self._retire()
-            self._fire(Event.LOST)
+    def _act(self, action: ev.Action) -> None:
+        match action:
+            case ev.Launch():
+                post = self._posts[action.worker] = Post(
+                    self._app.workers[action.worker],
+                    self.route,
+                    self._surroundings,
+                    self._inbox.put_nowait,
+                    self._why_not_admit,
+                    anyio.CancelScope(),
+                )
+                self._tasks.start_soon(run_worker, post, action, name=f"worker of {self.name}")
+            case ev.Answer() if not action.reply.done():  # if it is, whoever asked has gone
+                action.reply.set_result(action.error)
+            case ev.CountRestart():
+                summary = self._summaries.get(action.replaced or 0) or Summary()
+                self._history.append(Happening(time.time(), action.reason, summary))
+                self.route.figures.restarts[action.reason] += 1
+            case ev.ReportFailure():
+                detail = " (the same error)" if action.repeated else f"\n{action.error}"
+                log.error("failed to start; %s%s", action.next_step, detail, extra={"app": self.name})
 
-    def _blame(self, generation: Generation) -> None:
-        if generation.verdict and not (self._cause and self._cause.replaced):
-            self._cause = Restart(time.time(), generation.verdict.reason, generation)
-
-    # Making the state true.
-
-    def _fire(self, event: Event) -> None:
-        before, state = self.state, states.after(self.state, event)
-        if event is Event.DEMAND and state is before:
+    def _direct(self, post: Post, number: int) -> None:
+        """Have a worker's task follow its new state."""
+        before, post.state = post.state, self._app.workers[number]
+        phase, worker = post.state.phase, post.worker
+        if phase is Phase.ENDING:
+            post.starting.cancel()
+        if not worker or post.state == before:
             return
-        self.state = state
-        if before in (State.STOPPED, State.IDLE):
-            self._as_of = monotonic()
-        if state not in states.SERVES:
-            self._retire()
-        if state not in states.STARTS:
-            self._abort_attempt()
-        elif not self._attempt:
-            self._attempt = spawn(self._try_to_start())
-        if state in states.BACKS_OFF:
-            delay = states.backoff(self._failures, self.settings.max_backoff)
-            self._timer = self._timer or asyncio.get_running_loop().call_later(delay, self._fire, Event.TIMER)
-        elif self._timer:
-            self._timer.cancel()
-            self._timer = None
-        if state is State.STOPPED:
-            self._answering += self._asking
-            self._asking, self._cause, self._force = [], None, False
-            self._answer("the app was stopped before its worker had started")
-        refusal = _REFUSALS.get(state, "")
-        settings, lanes = (
-            (self.serving.settings, [self.serving.lane]) if self.serving else (self.settings, [])
+        self._summaries[number] = worker.summary
+        if phase in (Phase.DRAINING, Phase.ENDING):
+            worker.lane.retire()
+            worker.give_up_places()
+        elif phase is not before.phase:
+            what = "is ready" if phase is Phase.SERVING else "is on trial"
+            log.info("worker %d %s", worker.pid, what, extra={"app": self.name})
+        worker.wake()
+
+    def _forget(self, post: Post) -> None:
+        if post.worker:
+            self.past_cpu += post.worker.process.cpu_total
+            waits = self.route.figures.past_waits
+            for pool in post.worker.process.report.pools:
+                waits[pool.name] = waits.get(pool.name, 0) + pool.wait_seconds
+        for number in self._summaries.keys() - self._posts.keys() - dict(self._app.unreplaced).keys():
+            del self._summaries[number]
+
+    def _route_calls(self) -> None:
+        app, settings = self._app, self._app.release.settings
+        serving = app.in_phase(Phase.SERVING)
+        well = [state for state in serving if not state.sick_since]
+        workers = [self._posts[state.number].worker for state in well or serving]
+        sick_since = max((state.sick_since for state in serving), default=0) if not well else 0
+        hold = min(_HOLD_SECONDS, settings.hang_timeout) if sick_since and not app.failures else 0
+        self.route.dispatcher.hold_until = hold and sick_since + hold
+        closed = app.closed if app.mode in (Mode.STOPPING, Mode.STOPPED) else ""
+        refusal = _REFUSALS.get(app.state, "")
+        lanes = [worker.lane for worker in workers if worker]
+        self.route.serve(settings, lanes, closed or refusal, final=bool(refusal) or app.mode is Mode.STOPPED)
+        if self.route.dispatcher.waiting:
+            self._on_demand()  # a call may have come back from a worker as the app went idle
+
+    def _new_view(self) -> View:
+        app = self._app
+        workers = tuple(
+            WorkerView(post.worker, post.state.phase, bool(post.state.sick_since))
+            for post in self._posts.values()
+            if post.worker and post.worker.has_been_admitted and post.state.phase is not Phase.STARTING
         )
-        self.route.serve(settings, lanes, self.closed or refusal, bool(refusal))
-        self._changed()
-
-    def _abort_attempt(self) -> None:
-        if self._attempt:
-            self._attempt.cancel()
-            self._attempt = None
-
-    def _retire(self) -> None:
-        if old := self.serving:
-            self.serving = None
-            self.draining.append(old)
-            old.bar()
-            old.gone.add_done_callback(lambda _: self._forget(old))
-            spawn(old.drain())
-            for oldest in self._still_draining()[:-_MAX_DRAINING]:
-                self._log.warning("ending worker %d early, to make room to drain", oldest.worker.pid)
-                oldest.kill(oldest.verdict and oldest.verdict._replace(kill=True))
-
-    def _forget(self, generation: Generation) -> None:
-        self.draining.remove(generation)
-        waits = self.route.figures.past_waits
-        for pool in generation.worker.report.pools:
-            waits[pool.name] = waits.get(pool.name, 0) + pool.wait_seconds
-
-    def _still_draining(self) -> list[Generation]:
-        return [generation for generation in self.draining if not generation.ending]
-
-    async def _try_to_start(self) -> None:
-        await self._make_room()
-        if self._asking:
-            self._answering += self._asking
-            self._asking, self._as_of = [], monotonic()
-            self._cause = self._cause or Restart(time.time(), self._asked_for, None)
-        settings = self.settings
-        as_of, self._as_of = monotonic() if self._failures else self._as_of, None
-        error = ""
-        try:
-            worker = await self._around.launcher.start(self.name, settings, as_of)
-        except StartError as failure:
-            error = mask(str(failure))
-        except Exception:  # a fault of ours must not leave the app starting for ever
-            error = f"the front failed:\n{traceback.format_exc()}"
-        self._attempt = None
-        self.route.dispatcher.hold_until = 0
-        if error:
-            self._failed(error)
-        else:
-            around = self._around
-            self._switch(Generation(self.route, worker, settings, around.logs, around.incidents, self._lose))
-        self._answer(error)
-        if self._asking:
-            self._fire(Event.RESTART)
-        else:
-            self._force = False
-
-    async def _make_room(self) -> None:
-        if not self._asking and self._short_lives > _SHORT_LIVES:
-            await asyncio.sleep(
-                states.backoff(self._short_lives - _SHORT_LIVES, min(1, self.settings.max_backoff))
-            )
-        while (
-            not self._force
-            and self.state is State.RESTARTING
-            and len(self._still_draining()) >= _MAX_DRAINING
-        ):
-            await asyncio.sleep(0.02)  # a recovery ends this wait, by changing the state
-        if self.settings.exclusive or any(generation.settings.exclusive for generation in self.generations):
-            if self.serving:
-                self._retire()
-                self._fire(Event.LOST)
-            for generation in self.draining:
-                generation.cutoff = min(generation.cutoff, monotonic() + generation.settings.drain_timeout)
-                if self._force:
-                    generation.kill()
-            while self.draining:
-                await asyncio.wait([generation.gone for generation in self.draining])
-
-    def _switch(self, new: Generation) -> None:
-        old = self.serving
-        self._retire()
-        if old and self._force:
-            old.kill()
-        self.serving, self.has_been_ready, self.start_error, self._failures = new, True, "", 0
-        cause, self._cause = self._cause, None
-        if cause:
-            self.last_restart = cause
-            self.route.figures.restarts[cause.reason] += 1
-        self._fire(Event.STARTED)
-        self._log.info(
-            "worker %d is ready%s", new.worker.pid, f", after a restart ({cause.reason})" if cause else ""
+        starts = [state.since for state in app.in_phase(Phase.STARTING) if not state.for_trial]
+        return View(
+            state=app.state,
+            settings=app.release.settings,
+            newest_settings=app.newest_settings,
+            code=app.release.code,
+            workers=workers,
+            closed=app.mode in (Mode.STOPPING, Mode.STOPPED),
+            has_been_ready=app.has_been_ready,
+            starting_since=min(starts, default=0),
+            start_error=app.start_error,
+            deploy_error=app.deploy_error,
+            history=tuple(self._history),
+            troubles=self.view.troubles if workers else (),
         )
 
-    def _failed(self, error: str) -> None:
-        repeated, self.start_error = error == self.start_error, error
-        if self.state is State.RESTARTING:
-            self._cause = None
-            if self.serving and not self._asking:
-                self.settings = self.serving.settings
-            next_step = "the old worker goes on serving"
-        else:
-            self._failures += 1
-            next_step = f"trying again in {states.backoff(self._failures, self.settings.max_backoff):g} s"
-        self._log.error("failed to start; %s%s", next_step, " (the same error)" if repeated else f"\n{error}")
-        self._fire(Event.START_FAILED)
+    def _publish(self, view: View) -> None:
+        before, self.view = self.view, view
+        self._on_change(before, view)
 
-    def _answer(self, error: str) -> None:
-        answering, self._answering = self._answering, []
-        for outcome in answering:
-            with contextlib.suppress(asyncio.InvalidStateError):  # whoever asked has gone
-                outcome.set_result(error)
+    def _start_task(self, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        self._tasks.start_soon(work)

@@ -4,12 +4,15 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, thread_time
+
+import anyio
 
 from app_supervisor.keeping.apps import Apps
+from app_supervisor.keeping.clock import Clock
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.verdicts import Clock, Verdict
-from app_supervisor.reporting.status import stranded
+from app_supervisor.keeping.states import State
+from app_supervisor.keeping.verdicts import Verdict
 from app_supervisor.routing.figures import SAMPLE_SECONDS
 from app_supervisor.units import size
 
@@ -20,49 +23,72 @@ _QUIET_TICKS = 4  # an app with no calls is looked at less often
 _MEMORY_SECONDS = 0.5
 
 
-async def check_apps(apps: Apps, on_sample: Callable[[], None]) -> None:
-    clock = Clock(monotonic())
+async def check_apps(apps: Apps, on_round: Callable[[], None]) -> None:
+    clock, worked = Clock(monotonic()), thread_time()
     next_sample = clock.now + SAMPLE_SECONDS
     most_stranded: dict[Keeper, int] = {}  # a hang can come and go between two samples
     for tick in itertools.count():
-        await asyncio.sleep(_TICK_SECONDS)
-        clock.advance(monotonic(), _TICK_SECONDS)
+        await anyio.sleep(_TICK_SECONDS)
+        worked_before, worked = worked, thread_time()
+        clock.advance(monotonic(), _TICK_SECONDS, worked - worked_before)
         for keeper in apps.everyone():
-            if keeper.route.calls or (tick % _QUIET_TICKS == 0 and (keeper.serving or keeper.draining)):
+            if (
+                keeper.route.calls
+                or keeper.view.troubles
+                or (tick % _QUIET_TICKS == 0 and keeper.view.workers)
+            ):
                 try:
                     keeper.check(clock)
-                    if count := stranded(keeper):
-                        most_stranded[keeper] = max(count, most_stranded.get(keeper, 0))
                 except Exception:  # one app's trouble must not end the watch on the others
                     log.exception("the check of an app failed", extra={"app": keeper.name})
+                if count := keeper.view.stranded:
+                    most_stranded[keeper] = max(count, most_stranded.get(keeper, 0))
         if clock.now >= next_sample:
             next_sample = max(next_sample, clock.now - 1) + SAMPLE_SECONDS
             for keeper in apps.keepers.values():
-                figures = keeper.route.figures
-                figures.history.append(figures.totals(most_stranded.get(keeper, 0)))
+                keeper.route.figures.sample(most_stranded.get(keeper, 0))
             most_stranded.clear()
-            apps.around.launcher.keep_only([keeper.settings for keeper in apps.everyone()])
+            _let_go_of_unused_templates(apps)
         if tick % _QUIET_TICKS == 0:
-            on_sample()
+            on_round()
+
+
+def _let_go_of_unused_templates(apps: Apps) -> None:
+    views = [keeper.view for keeper in apps.everyone()]
+    needed = [(view.settings, view.code) for view in views if view.state is not State.STOPPED]
+    needed += [(view.newest_settings, None) for view in views if view.starting_since]
+    apps.surroundings.launcher.keep_only(needed)
 
 
 async def check_memory(apps: Apps, limit: int | None) -> None:
     """Each keeper judges its own app's figure. The limit on all of them together is applied here."""
-    launcher = apps.around.launcher
+    launcher = apps.surroundings.launcher
+    front_at_rest = 0
+
+    async def measure(exactly: bool) -> int:
+        """To kill a worker would not shrink the front, so what the front has grown by is left out."""
+        nonlocal front_at_rest
+        total = await launcher.measure(exactly)
+        front_at_rest = front_at_rest or launcher.front_memory
+        return total - max(0, launcher.front_memory - front_at_rest)
+
+    if limit:
+        await measure(exactly=False)
     while True:
-        await asyncio.sleep(_MEMORY_SECONDS)
-        if not limit and not any(keeper.route.settings.max_memory for keeper in apps.everyone()):
+        await anyio.sleep(_MEMORY_SECONDS)
+        settings = (keeper.view.settings for keeper in apps.everyone())
+        if not limit and not any(app.max_memory or app.recycle_memory for app in settings):
             continue
-        total = await launcher.measure()
+        total = await measure(exactly=False)
         # A share of a page changes as others come and go, so only a fresh count may condemn.
-        if not limit or total <= limit or (total := await launcher.measure(exactly=True)) <= limit:
+        if not limit or total <= limit or (total := await measure(exactly=True)) <= limit:
             continue
-        living = [(keeper, one) for keeper in apps.everyone() for one in keeper.generations if not one.ending]
-        if living:
-            keeper, largest = max(living, key=lambda pair: pair[1].worker.memory)
+        workers = [one.worker for keeper in apps.everyone() for one in keeper.view.workers]
+        if living := [worker for worker in workers if not worker.stopping]:
+            largest = max(living, key=lambda worker: worker.process.memory)
             summary = (
                 f"all processes together use {size(total)}, past the server's max_memory of {size(limit)}, "
-                f"and this worker is the largest, at {size(largest.worker.memory)}"
+                f"and this worker is the largest, at {size(largest.process.memory)}"
             )
-            keeper.condemn(largest, Verdict("memory", summary, kill=True))
-            await asyncio.wait([largest.gone], timeout=5)
+            largest.condemn(Verdict("memory", summary, kill=True))
+            await asyncio.wait([largest.process.gone], timeout=5)

@@ -1,19 +1,71 @@
-"""Every state that an app can be in, and every way out of it. No I/O.
+"""All that a keeper knows of its app, as plain values: what is wanted, and the phase of each worker."""
 
-Each state is three facts: whether a worker serves, whether another is starting, and whether a timer
-runs. The keeper makes those true after each event, so nothing else needs to be said here.
+import asyncio
+import math
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
 
-- A worker that serves is never given up for one that has not started.
-- Calls wait for a worker only while there is reason to expect one: after a failed start they fail fast.
-- An event that a row leaves out is a bug in the keeper, and raises.
-"""
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.processes.code import Code
 
-from enum import StrEnum, auto
+Reply = asyncio.Future[str]  # to a command: why it failed, or nothing
+
+
+@dataclass(frozen=True, eq=False)
+class Release:
+    """What a worker runs. With no `code`, it loads what is on disk."""
+
+    settings: AppSettings
+    code: Code | None = None
+
+
+@dataclass(frozen=True)
+class Deploy:
+    """A request to run what is on disk. Requests that come while one is starting are merged into the next."""
+
+    settings: AppSettings
+    reason: str
+    force: bool
+    asked_at: float
+    replies: tuple[Reply, ...]
+
+
+class Phase(StrEnum):
+    STARTING = auto()
+    SERVING = auto()
+    TRIAL = auto()  # takes only the calls that test whether a fresh worker does better
+    DRAINING = auto()
+    ENDING = auto()  # dead or being killed, and not yet cleared up
+
+
+@dataclass(frozen=True)
+class WorkerState:
+    number: int
+    release: Release
+    phase: Phase
+    since: float  # when it entered that phase
+    deploy: Deploy | None = None  # the one that it is starting for
+    for_trial: bool = False
+    unfit: str = ""  # why it is to be replaced
+    sick_since: float = 0  # 0 if it is well, though it may be due for recycling
+    urgent: bool = False  # its fault keeps other calls from being served
+    forced: bool = False  # it is to be killed rather than drained
+    cutoff: float = math.inf  # when its drain must end, whatever is running
+    hurried: bool = False  # its drain no longer waits for calls that are stalled
+
+
+class Mode(Enum):
+    RUNNING = auto()
+    IDLE = auto()  # by idle_timeout; a call wakes it
+    STOPPING = auto()  # new calls are refused, and those admitted have yet to start
+    STOPPED = auto()
 
 
 class State(StrEnum):
+    """The one word that `status` shows."""
+
     STOPPED = auto()  # by an operator; calls are refused
-    IDLE = auto()  # by idle_timeout; a call starts it
+    IDLE = auto()  # a call starts it
     STARTING = auto()  # calls wait
     READY = auto()
     RESTARTING = auto()  # a healthy worker serves while its successor starts
@@ -23,49 +75,70 @@ class State(StrEnum):
     RETRYING = auto()  # no worker; trying again
 
 
-class Event(StrEnum):
-    START = auto()  # an operator's start
-    STOP = auto()
-    RESTART = auto()  # an operator's, or a change of settings
-    REST = auto()  # nobody has called for idle_timeout
-    DEMAND = auto()  # a call is waiting
-    SICK = auto()  # a verdict on the serving worker, which still runs
-    LOST = auto()  # the serving worker is dead, or as good as
-    STARTED = auto()
-    START_FAILED = auto()
-    TIMER = auto()  # the back-off has passed
+@dataclass
+class AppState:
+    """`plan.decide` changes only its own copy, so nobody else sees one change."""
 
+    # What is wanted.
+    release: Release  # for every worker but a deploy's first
+    mode: Mode = Mode.STOPPED
+    count: int = 1  # within the range that `workers` gives
+    wants_trial: bool = False
+    next_deploy: Deploy | None = None
 
-S, E = State, Event
+    # What there is. Workers are by number, oldest first.
+    workers: dict[int, WorkerState] = field(default_factory=dict)
+    launched: int = 0
+    unreplaced: tuple[tuple[int, str], ...] = ()  # each lost or unfit worker's number, and the reason
+    has_been_ready: bool = False
 
-STARTS = {S.STARTING, S.RESTARTING, S.REPLACING, S.RETRYING}
-SERVES = {S.READY, S.RESTARTING, S.REPLACING, S.DEGRADED}
-BACKS_OFF = {S.DEGRADED, S.FAILED}
+    # Failed starts.
+    failures: int = 0  # in a row
+    short_lives: int = 0  # workers in a row that died within a second
+    retry_at: float = 0
+    start_error: str = ""
+    deploy_error: str = ""  # of a deploy that left the earlier release in force
 
-_MOVES: dict[State, dict[Event, State]] = {
-    S.STOPPED: {E.START: S.STARTING, E.RESTART: S.STARTING, E.REST: S.IDLE},
-    S.IDLE: {E.START: S.STARTING, E.RESTART: S.STARTING, E.DEMAND: S.STARTING},
-    S.STARTING: {E.STARTED: S.READY, E.START_FAILED: S.FAILED},
-    S.READY: {E.RESTART: S.RESTARTING, E.SICK: S.REPLACING, E.LOST: S.STARTING, E.REST: S.IDLE},
-    S.RESTARTING: {E.STARTED: S.READY, E.START_FAILED: S.READY, E.SICK: S.REPLACING, E.LOST: S.STARTING},
-    S.REPLACING: {E.STARTED: S.READY, E.START_FAILED: S.DEGRADED, E.LOST: S.STARTING},
-    S.DEGRADED: {E.RESTART: S.REPLACING, E.TIMER: S.REPLACING, E.LOST: S.RETRYING},
-    S.FAILED: {E.START: S.STARTING, E.RESTART: S.STARTING, E.TIMER: S.RETRYING},
-    S.RETRYING: {E.START: S.STARTING, E.RESTART: S.STARTING, E.STARTED: S.READY, E.START_FAILED: S.FAILED},
-}
-# Anyone may ask for these at any time. Where a row leaves one out, what it asks is in hand already.
-_REQUESTS = {E.START, E.RESTART, E.DEMAND}
+    # Commands in hand.
+    awaiting_start: tuple[Reply, ...] = ()
+    awaiting_stop: tuple[Reply, ...] = ()
+    closed: str = "is stopped"  # why calls are refused while it is stopping or stopped
+    stop_at: float = 0
+    stop_cutoff: float = math.inf
 
-TABLE = {
-    state: dict.fromkeys(_REQUESTS, state) | {E.STOP: S.STOPPED} | moves for state, moves in _MOVES.items()
-}
+    def in_phase(self, *phases: Phase) -> list[WorkerState]:
+        return [worker for worker in self.workers.values() if worker.phase in phases]
 
+    @property
+    def deploying(self) -> WorkerState | None:
+        return next((worker for worker in self.in_phase(Phase.STARTING) if worker.deploy), None)
 
-def after(state: State, event: Event) -> State:
-    try:
-        return TABLE[state][event]
-    except KeyError:
-        raise ValueError(f"an app that is {state} can't take the event {event}") from None
+    @property
+    def newest_settings(self) -> AppSettings:
+        """Those of the last deploy that was asked for, unless it has failed."""
+        return (self.next_deploy or (self.deploying or self).release).settings
+
+    @property
+    def fit(self) -> list[WorkerState]:
+        """The serving workers that nothing is to replace."""
+        serving = self.in_phase(Phase.SERVING)
+        return [worker for worker in serving if worker.release is self.release and not worker.unfit]
+
+    @property
+    def state(self) -> State:
+        if self.mode in (Mode.STOPPED, Mode.IDLE):
+            return State.STOPPED if self.mode is Mode.STOPPED else State.IDLE
+        serving = self.in_phase(Phase.SERVING)
+        deploying = self.deploying or self.next_deploy
+        starting = any(not worker.for_trial for worker in self.in_phase(Phase.STARTING))
+        if not serving:
+            if deploying or not self.failures:
+                return State.STARTING
+            return State.RETRYING if starting else State.FAILED
+        if all(worker.sick_since for worker in serving):
+            return State.DEGRADED if self.failures and not starting else State.REPLACING
+        outdated = any(worker.release is not self.release for worker in serving)
+        return State.RESTARTING if deploying or outdated else State.READY
 
 
 def backoff(failures: int, longest: float) -> float:

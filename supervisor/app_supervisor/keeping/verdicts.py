@@ -1,6 +1,5 @@
-"""When is a worker sick? Pure functions of what the front has seen."""
+"""When is a worker sick, with no need for a trial? Pure functions of what the front has seen."""
 
-from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,22 +19,26 @@ class Facts:
     silent: float = 0
     using_cpu: bool = False
     has_wanted_call: bool = False  # one that it has started
-    wedged: float = 0
+    wedged: float = 0  # strands fill a pool or a cap that other work wants
     oldest_strand: float = 0  # or call that ignores its cancellation
     key_blocked: float = 0
     memory: int = 0
     over_memory: float = 0
+    overdue_background: str = ""
+    left_to_trial: bool = False  # its strands come from a stall, and a trial will show whose fault that is
 
 
 class Verdict(NamedTuple):
     reason: str
     summary: str
-    kill: bool  # at once; if not, it is replaced and then drains
+    kill: bool = False  # at once; if not, it is replaced and then drains
+    urgent: bool = False  # other calls can't be served until it is replaced
+    calls: tuple[int, ...] = ()  # the stalled calls, whose place the incident names
 
 
 def judge(facts: Facts, app: AppSettings) -> Verdict | None:
     verdicts = [
-        verdict for verdict in (_silence(facts, app), _memory(facts, app), _strands(facts, app)) if verdict
+        verdict for rule in (_silence, _memory, _strands, _background) if (verdict := rule(facts, app))
     ]
     return max(verdicts, key=lambda verdict: verdict.kill, default=None)
 
@@ -43,8 +46,10 @@ def judge(facts: Facts, app: AppSettings) -> Verdict | None:
 def _silence(facts: Facts, app: AppSettings) -> Verdict | None:
     if facts.silent < app.hang_timeout:
         return None
-    spared = facts.using_cpu and facts.has_wanted_call and facts.silent < _PATIENCE * app.hang_timeout
-    return Verdict("unresponsive", f"the loop has been silent for {duration(facts.silent)}", not spared)
+    # An exclusive app's replacement can't start while this one lives.
+    may_finish = facts.using_cpu and facts.has_wanted_call and not app.exclusive
+    spared = may_finish and facts.silent < _PATIENCE * app.hang_timeout
+    return Verdict("unresponsive", f"the loop has been silent for {duration(facts.silent)}", not spared, True)
 
 
 def _memory(facts: Facts, app: AppSettings) -> Verdict | None:
@@ -58,31 +63,19 @@ def _memory(facts: Facts, app: AppSettings) -> Verdict | None:
 
 
 def _strands(facts: Facts, app: AppSettings) -> Verdict | None:
-    if facts.wedged >= app.hang_timeout:
-        return Verdict("stranded", f"strands have kept other work out for {duration(facts.wedged)}", False)
     if facts.key_blocked >= app.hang_timeout:
+        summary = f"a strand has kept a call from its key for {duration(facts.key_blocked)}"
+        return Verdict("stranded", summary, urgent=True)
+    if facts.left_to_trial:
+        return None
+    if facts.wedged >= app.hang_timeout:
         return Verdict(
-            "stranded", f"a strand has kept a call from its key for {duration(facts.key_blocked)}", False
+            "stranded", f"strands have kept other work out for {duration(facts.wedged)}", urgent=True
         )
     if facts.oldest_strand >= app.strand_timeout:
-        return Verdict("stranded", f"a strand has lived for {duration(facts.oldest_strand)}", False)
+        return Verdict("stranded", f"a strand has lived for {duration(facts.oldest_strand)}")
     return None
 
 
-class Clock:
-    """Counts only the time for which the front was awake. If it was frozen, so may its workers have been."""
-
-    def __init__(self, now: float) -> None:
-        self.now = now
-        self._pauses: deque[tuple[float, float]] = deque(maxlen=100)
-
-    def advance(self, now: float, expected: float) -> None:
-        if now - self.now > 3 * expected:
-            self._pauses.append((self.now + expected, now))
-        self.now = now
-
-    def since(self, then: float) -> float:
-        """0 for a time of 0, which stands for never."""
-        if not 0 < then < self.now:
-            return 0
-        return self.now - then - sum(end - max(start, then) for start, end in self._pauses if end > then)
+def _background(facts: Facts, _: AppSettings) -> Verdict | None:
+    return Verdict("stalled", facts.overdue_background) if facts.overdue_background else None

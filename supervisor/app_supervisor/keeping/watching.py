@@ -1,63 +1,77 @@
 """`serve --watch`: restart the apps whose code changed, and reload when their settings do."""
 
-import asyncio
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 
+import anyio
 import watchfiles
 
-from app_protos.link_pb2 import FILES
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.states import State
-from app_supervisor.tasks import spawn
+from app_supervisor.keeping.view import View
 
 log = logging.getLogger("app_supervisor")
 
 
-async def watch(apps: Apps, apps_file: str, reload: Callable[[], object]) -> None:
-    def settings_files() -> set[str]:
-        env_files = [keeper.settings.env_file for keeper in apps.keepers.values()]
-        return {os.path.realpath(path) for path in (apps_file, *env_files) if path}
-
-    def folders() -> set[str]:
-        own = {os.path.realpath(keeper.settings.directory) for keeper in apps.keepers.values()}
-        return set(filter(os.path.isdir, own | set(map(os.path.dirname, settings_files()))))
-
-    is_code = watchfiles.PythonFilter()
-    while True:
-        watched = folders()
-        # Runs once the watcher below is in place, since making it does not yield to the loop.
-        asyncio.get_running_loop().call_soon(
-            log.info, "watching for changes in %s", ", ".join(sorted(watched))
-        )
-        async for changes in watchfiles.awatch(
-            *watched,
-            watch_filter=lambda change, path: is_code(change, path) or path in settings_files(),
-            rust_timeout=1000,
-            yield_on_timeout=True,
-            ignore_permission_denied=True,
-        ):
-            paths = {path for _, path in changes}
-            if paths & settings_files():
-                reload()
-            if code := paths - settings_files():
-                for keeper in apps.keepers.values():
-                    spawn(_restart_if_affected(keeper, code))
-            if folders() != watched:
-                break
+async def watch(apps: Apps, apps_file: str, reload: Callable[[], Coroutine[None, None, None]]) -> None:
+    """An event is only a hint: to swap a link, as a ConfigMap does, changes files that it never names."""
+    stamps = _stamps(_settings_files(apps, apps_file))
+    async with anyio.create_task_group() as reloads:
+        while True:
+            watched, announced = _folders(apps, apps_file), False
+            async for changes in watchfiles.awatch(
+                *watched,
+                watch_filter=_may_matter,
+                rust_timeout=200,
+                yield_on_timeout=True,
+                ignore_permission_denied=True,
+            ):
+                if not announced:
+                    log.info("watching for changes in %s", ", ".join(sorted(watched)))
+                    announced = True
+                # This also sees a link above the watched folders, such as a release's `current`.
+                before, stamps = stamps, _stamps(_settings_files(apps, apps_file))
+                if any(before.get(path, stamp) != stamp for path, stamp in stamps.items()):
+                    reloads.start_soon(reload)
+                has_moved = _folders(apps, apps_file) != watched
+                if changes or has_moved:
+                    await _restart_affected(apps, {path for _, path in changes})
+                if has_moved:
+                    break
 
 
-async def _restart_if_affected(keeper: Keeper, changed: set[str]) -> None:
-    """Apps may share a folder, so the worker is asked what it loaded. If it can't say, the folder decides."""
-    answer = await keeper.serving.worker.ask(FILES, 1) if keeper.serving else None
-    folder = os.path.join(os.path.realpath(keeper.settings.directory), "")
-    names = set(map(os.path.basename, changed))
-    files = os.fsdecode(answer or b"").split("\0")
-    affected = changed & {os.path.realpath(path) for path in files if os.path.basename(path) in names}
-    if answer is None or keeper.start_error:
-        affected |= {path for path in changed if path.startswith(folder)}
-    if affected and not keeper.closed and keeper.state is not State.IDLE:
-        log.info("%s changed; restarting", min(affected), extra={"app": keeper.name})
-        keeper.restart("config", keeper.settings)
+def _may_matter(change: watchfiles.Change, path: str) -> bool:
+    return path.endswith(".py") or os.path.islink(path) or os.path.isdir(path)
+
+
+def _settings_files(apps: Apps, apps_file: str) -> set[str]:
+    env_files = (keeper.view.newest_settings.env_file for keeper in apps.keepers.values())
+    return {apps_file, *filter(None, env_files)}
+
+
+def _stamps(paths: set[str]) -> dict[str, object]:
+    """A file that is missing, as it is for a moment while an editor saves it, has none."""
+    statuses = {path: os.stat(path) for path in paths if os.path.exists(path)}
+    return {path: (status.st_ino, status.st_mtime_ns, status.st_size) for path, status in statuses.items()}
+
+
+def _folders(apps: Apps, apps_file: str) -> set[str]:
+    own = {keeper.view.settings.directory for keeper in apps.keepers.values()}
+    return {os.path.realpath(folder) for folder in own if os.path.isdir(folder)} or {
+        os.path.dirname(apps_file)
+    }
+
+
+async def _restart_affected(apps: Apps, changed: set[str]) -> None:
+    for keeper in list(apps.keepers.values()):
+        if not keeper.view.closed and await anyio.to_thread.run_sync(_is_affected, keeper.view, changed):
+            log.info("its code has changed; restarting", extra={"app": keeper.name})
+            keeper.restart("config", keeper.view.newest_settings, only_if_started=True)
+
+
+def _is_affected(view: View, changed: set[str]) -> bool:
+    """Apps may share a folder, so what each has loaded decides. If it failed to load, its folder does."""
+    folder = os.path.join(os.path.realpath(view.settings.directory), "")
+    if view.code is None or view.deploy_error or view.starting_since:
+        return any(path.startswith(folder) for path in changed)
+    return view.code.differs_from_disk()

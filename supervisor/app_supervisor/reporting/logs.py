@@ -5,7 +5,6 @@ import contextlib
 import json
 import logging
 import os
-import re
 import select
 import threading
 import time
@@ -14,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from app_protos.errors import format_call_id, printable
+from app_supervisor.masking import mask
 from app_supervisor.reporting import requests
 from app_supervisor.reporting.requests import Request
 from app_supervisor.reporting.text import escape, format_line
@@ -26,7 +26,6 @@ _SHOWN_LINES = 1000  # of one app
 # The access log's lines are kept apart, so that they never push an app's own lines out of memory.
 _FAILED_REQUESTS = 500  # for each app
 _OTHER_REQUESTS = 20_000  # for all apps together
-_URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)[^\s/]{1,1024}@")
 
 
 class Line(NamedTuple):
@@ -38,10 +37,6 @@ class Line(NamedTuple):
     message: str
     incident: dict[str, Any] | None = None
     formatted: int = 0  # if not 0, `message` is this many whole lines, ready to write
-
-
-def mask(text: str) -> str:
-    return _URL_PASSWORD.sub(r"\1***@", text) if "://" in text else text
 
 
 class Lines:
@@ -159,6 +154,11 @@ class Logs(logging.Handler):
             lines = [line for ring in rings for line in list(ring)[-count:]]
             found = [pair for group in groups for pair in list(group)[-count:]]
         return sorted(lines + [_request_line(*pair) for pair in found], key=lambda line: line.time)
+
+    def last_lines(self, app: str, pid: int) -> list[str]:
+        """One worker's, for its incident."""
+        lines = [line for line in self._rings[app].lines if line.pid == pid]
+        return [format_line(line)[:4000] for line in lines[-50:]]
 
     def forget(self, app: str) -> None:
         self._rings.pop(app, None)

@@ -48,12 +48,21 @@ def _restarts(keeper: Keeper, _: AppStatus) -> Samples:
     return [("_total", {"reason": reason}, count) for reason, count in keeper.route.figures.restarts.items()]
 
 
+def _workers(_: Keeper, app: AppStatus) -> Samples:
+    states = [worker.state for worker in app.workers]
+    return [("", {"state": state}, states.count(state)) for state in ("serving", "sick", "trial", "draining")]
+
+
+def _cpu(_: Keeper, app: AppStatus) -> Samples:
+    return [("_total", {}, app.cpu_seconds)]
+
+
 FAMILIES: list[tuple[str, str, str, Read]] = [
     (
         "app_up",
         "gauge",
         "Whether a healthy worker serves, or a call would start one.",
-        lambda k, _: [("", {}, k.is_up)],
+        lambda k, _: [("", {}, k.view.is_up)],
     ),
     ("calls", "counter", "Calls answered, by outcome.", _calls),
     ("call_duration_seconds", "histogram", "From arrival to the answer, or to its first part.", _durations),
@@ -61,7 +70,14 @@ FAMILIES: list[tuple[str, str, str, Read]] = [
     ("calls_waiting", "gauge", "Calls that wait for a worker or a key.", _field("calls_waiting")),
     ("buffered_bytes", "gauge", "Bytes that the front holds.", _field("buffered_bytes")),
     ("restarts", "counter", "Workers replaced, by reason.", _restarts),
-    ("workers_draining", "gauge", "Replaced workers not yet gone.", lambda k, _: [("", {}, len(k.draining))]),
+    (
+        "workers_draining",
+        "gauge",
+        "Replaced workers not yet gone.",
+        lambda k, _: [("", {}, len(k.view.draining))],
+    ),
+    ("workers", "gauge", "Workers, by state.", _workers),
+    ("cpu_seconds", "counter", "CPU time of workers and their children.", _cpu),
     ("worker_memory_bytes", "gauge", "What counts against max_memory.", _field("memory_bytes")),
     ("loop_silent_seconds", "gauge", "How late the worker's beat is.", _field("silent_seconds")),
     ("offload_threads", "gauge", "A pool's width.", _pool_field("threads")),

@@ -32,11 +32,11 @@ async def render(apps: Apps) -> bytes:
 
 
 def _mood(keeper: Keeper) -> str:
-    if keeper.state in (State.STOPPED, State.IDLE, State.STARTING):
+    if keeper.view.state in (State.STOPPED, State.IDLE, State.STARTING):
         return "quiet"
     return (
         "well"
-        if keeper.is_up and keeper.serving and not keeper.serving.lane.is_late(time.monotonic())
+        if keeper.view.is_up and not any(one.lane.is_late(time.monotonic()) for one in keeper.view.serving)
         else "sick"
     )
 
@@ -50,7 +50,7 @@ def _row(keeper: Keeper, apps: Apps) -> str:
     )
     incidents = "".join(
         f"<li><time>{when:%b %d %H:%M:%S}</time> {escape(reason)}</li>"
-        for when, reason in apps.around.incidents.recent.get(app.name, ())
+        for when, reason in apps.surroundings.incidents.recent.get(app.name, ())
     )
     rate: Callable[[float], str] = "{:,.1f}/s".format
     cells = [

@@ -3,36 +3,36 @@
 import itertools
 from time import monotonic
 
-from app_protos.admin_pb2 import AppStatus, Restart
+from app_protos.admin_pb2 import AppStatus, Restart, WorkerStatus
 from app_protos.report_pb2 import PoolFigures
 from app_supervisor.keeping.keeper import Keeper
+from app_supervisor.keeping.states import Phase
+from app_supervisor.keeping.view import WorkerView
 from app_supervisor.units import timestamp
 
 
-def stranded(keeper: Keeper) -> int:
-    return sum(pool.stranded for generation in keeper.generations for pool in generation.worker.report.pools)
-
-
 def pools(keeper: Keeper) -> list[PoolFigures]:
-    """The serving worker's, with the strands of those that drain. A pool that is gone shows zeros."""
+    """The serving workers' together, with the strands of the others. A pool that is gone shows zeros."""
     figures = keeper.route.figures
     found = {name: PoolFigures(name=name, wait_seconds=waited) for name, waited in figures.past_waits.items()}
-    for generation in keeper.generations:
-        for pool in generation.worker.report.pools:
+    for one in keeper.view.workers:
+        for pool in one.worker.process.report.pools:
             total = found.setdefault(pool.name, PoolFigures(name=pool.name))
             total.stranded += pool.stranded
             total.wait_seconds += pool.wait_seconds
-            if generation is keeper.serving:
-                total.threads, total.busy, total.queued = pool.threads, pool.busy, pool.queued
+            if one.phase is Phase.SERVING:
+                total.threads += pool.threads
+                total.busy += pool.busy
+                total.queued += pool.queued
     return list(found.values())
 
 
 def status(keeper: Keeper) -> AppStatus:
-    route, serving, now = keeper.route, keeper.serving, monotonic()
+    route, view, now = keeper.route, keeper.view, monotonic()
     recent, seconds = route.figures.last_minute()
     found = AppStatus(
         name=keeper.name,
-        state=keeper.state,
+        state=view.state,
         restarts=route.figures.restarts.total(),
         calls_in_flight=len(route.calls),
         calls_waiting=sum(not call.lane for call in route.calls.values()),
@@ -42,22 +42,42 @@ def status(keeper: Keeper) -> AppStatus:
         latency_p50_seconds=recent.latency(0.5),
         latency_p99_seconds=recent.latency(0.99),
         pools=pools(keeper),
-        stranded=stranded(keeper),
+        stranded=view.stranded,
         buffered_bytes=route.buffer.used,
-        draining_pids=[generation.worker.pid for generation in keeper.draining],
-        start_error=keeper.start_error,
+        draining_pids=[worker.pid for worker in view.draining],
+        start_error=view.start_error or view.deploy_error,
+        workers=[_worker_status(one, now) for one in view.workers],
+        code_loaded=timestamp(view.code.loaded_at) if view.code else "",
+        problem=view.troubles[0].full if view.troubles else "",
     )
-    if serving:
-        found.pid = serving.worker.pid
-        found.uptime_seconds = now - serving.started_at
-        found.memory_bytes = serving.worker.memory
-        found.silent_seconds = now - serving.worker.slate.beat_due() if serving.lane.is_late(now) else 0
-    for generation in keeper.generations:
-        reporting = (call for call in generation.lane.calls.values() if call.progress and not call.done)
-        found.progress.extend(map(generation.describe_call, itertools.islice(reporting, 10)))
-    if restart := keeper.last_restart:
-        summary = restart.replaced.summary if restart.replaced else ""
+    found.cpu_seconds = keeper.past_cpu + sum(worker.cpu_seconds for worker in found.workers)
+    if serving := [
+        shown for shown, one in zip(found.workers, view.workers, strict=True) if one.phase is Phase.SERVING
+    ]:
+        found.pid = serving[0].pid
+        found.uptime_seconds = serving[0].uptime_seconds
+        found.memory_bytes = sum(worker.memory_bytes for worker in serving)
+        found.silent_seconds = max(worker.silent_seconds for worker in serving)
+    for one in view.workers:
+        reporting = (call for call in one.worker.lane.calls.values() if call.progress and not call.done)
+        found.progress.extend(map(one.worker.inspector.describe_call, itertools.islice(reporting, 10)))
+    if restart := view.last_restart:
         found.last_restart.CopyFrom(
-            Restart(time=timestamp(restart.time), reason=restart.reason, summary=summary)
+            Restart(time=timestamp(restart.time), reason=restart.reason, summary=restart.summary.text)
         )
     return found
+
+
+def _worker_status(one: WorkerView, now: float) -> WorkerStatus:
+    worker, process = one.worker, one.worker.process
+    is_silent = not worker.stopping and worker.lane.is_late(now)
+    return WorkerStatus(
+        pid=worker.pid,
+        state=one.state,
+        uptime_seconds=now - worker.started_at,
+        calls_in_flight=sum(not call.done for call in worker.lane.calls.values()),
+        stranded=sum(pool.stranded for pool in process.report.pools),
+        memory_bytes=process.memory,
+        cpu_seconds=process.cpu_total,
+        silent_seconds=max(0.001, now - process.slate.beat_due()) if is_silent else 0,
+    )

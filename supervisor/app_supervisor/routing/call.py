@@ -166,6 +166,11 @@ class Call(Holder):
         return bool(self.target and self.target.idempotent and not self.ran_before and not self.began_at)
 
     @property
+    def awaits_client(self) -> bool:
+        """The app has asked for more of its body, which has yet to come."""
+        return self.more_body and self.credit > 0
+
+    @property
     def is_wanted(self) -> bool:
         """Whether to end it now would cut something short."""
         return not self.done or self.phase is Phase.BACKGROUND

@@ -18,7 +18,7 @@ class Catalog:
         self.settings = settings
         self.has_web_app = manifest.asgi
         self.paths: Paths = Paths(manifest, previous.paths.guesses if previous else Guesses())
-        self._paces: defaultdict[str, Pace] = previous._paces if previous else defaultdict(Pace)
+        self.paces: defaultdict[str, Pace] = previous.paces if previous else defaultdict(Pace)
         self._routes: dict[str, Target] = {}
         self.handlers = {handler.name: self._target(handler.name, handler) for handler in manifest.handlers}
         self.activities = {one.name: self._target(one.name, one) for one in manifest.activities}
@@ -37,4 +37,4 @@ class Catalog:
         return target
 
     def _target(self, name: str, handler: Handler) -> Target:
-        return Target(name, handler, self.settings.timeouts.get(name, handler.timeout), self._paces[name])
+        return Target(name, handler, self.settings.timeouts.get(name, handler.timeout), self.paces[name])

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from app_protos.errors import CallError
 from app_protos.link_pb2 import Request
-from app_supervisor.routing.call import Call, Phase
+from app_supervisor.routing.call import Call, Kind, Phase
 
 # A timer for each call is costly, and most calls never need theirs. So one is set only this near its time.
 _NEAR_SECONDS = 0.3
@@ -21,7 +21,8 @@ def set_deadline(call: Call) -> None:
     else:
         declared = _path_timeout(call.request, settings.timeouts) if settings.timeouts else 0
     limit = min(call.timeout, declared) if call.timeout and declared else call.timeout or declared
-    call.declared = declared
+    # A workflow's timeout says how long its activity may take. Another caller's says only how long it waits.
+    call.declared = limit if call.kind is Kind.ACTIVITY else declared
     call.until_first = not limit or call.request is not None
     call.limit = limit = limit or settings.timeout
     call.deadline = call.arrived + limit

@@ -16,6 +16,7 @@ class Detour:
     budget: float = 0  # how many more calls those lanes may be given
     hold_until: float = 0  # till then, a call that they can't take waits rather than join the stalled ones
     probes: list[Lane] = field(default_factory=list)  # stalled lanes that are each to get one call
+    probed: dict[Lane, Call] = field(default_factory=dict)  # the last such call to each
     stalled_calls: int = 0  # their places in max_calls are lent to the calls that go round them
     held: dict[int, Call] = field(default_factory=dict)
 
@@ -69,13 +70,15 @@ class Dispatcher:
 
     def _follow(self, detour: Detour, now: float) -> None:
         while detour.held:
+            call = next(iter(detour.held.values()))
             if lane := _least_loaded(detour.probes, now):
                 detour.probes.remove(lane)
+                detour.probed[lane] = call
             elif detour.budget > 0 and (lane := _least_loaded(detour.to, now)):
                 detour.budget -= 1
             elif now < detour.hold_until:
                 return
-            call = detour.held.pop(next(iter(detour.held)))
+            del detour.held[call.number]
             if lane:
                 self._send(call, lane, now)
             elif not self._turn_back(call):

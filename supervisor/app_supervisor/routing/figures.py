@@ -138,10 +138,6 @@ class Figures(_Minute):
         self._points = array("f")  # an hour's, packed, from the first that was not all zeros
         self.history: deque[int] = deque(maxlen=1)  # until the rounds call `sample`
 
-    def totals(self, stranded: int) -> int:  # until the rounds call `sample`
-        self.sample(stranded)
-        return 0
-
     def tally(self, handler: str) -> Tally:
         if handler not in self.tallies:
             self.tallies[handler] = Tally()

@@ -95,9 +95,15 @@ class Lane:
             self.slate.bar()
             self.link.send(0, wire.DRAIN)
 
-    def withdraw(self, call: Call) -> None:
-        """Ask for one call back. The worker agrees if it is still waiting for a thread."""
-        self.link.send(call.number, wire.DRAIN)
+    def rescue(self, call: Call) -> None:
+        """Ask for a stalled call back if it still waits for a thread. If not, free what it can spare."""
+        if call.done:
+            return
+        if not self.has_started(call):
+            self._note_failure(call, gave_up=True)
+            self.link.send(call.number, wire.DRAIN)
+        elif not call.may_run_again:
+            call.drop_payload()
 
     def recall_if_late(self, now: float, has_alternative: bool) -> None:
         """Take back the calls that a blocked loop has not started. Call this again and again.
@@ -165,6 +171,8 @@ class Lane:
             if frame.lingers:
                 self._strand(call)
             elif call.done:  # if not, STOP cancelled it, and `settle` decides
+                if frame.completed:  # too late for its caller, but the work does get done
+                    self.progress[call.name].answer(monotonic())
                 self._release(call)
         elif not call.done:
             self._carry_on(call, frame, payload)
@@ -204,7 +212,9 @@ class Lane:
                 call.head = Head(frame.status, frame.headers, "")
             else:
                 call.close_code = frame.status
-        if not call.began_at:
+        if call.left and call.request and not frame.status and not frame.completed:
+            self._note_failure(call, gave_up=True)  # the app dropped it when its client left, as Django does
+        elif not call.began_at:
             self._note_answer(call)
         call.reply = payload
         call.route.finish(call, None)
@@ -228,14 +238,13 @@ class Lane:
 
     def _note_failure(self, call: Call, gave_up: bool) -> None:
         """A quick failure, or a caller who gives up at once, says nothing of a stall."""
-        if not call.target or call.began_at or call.is_health_check or (call.more_body and call.credit > 0):
+        if not call.target or call.began_at or call.is_health_check or call.awaits_client:
             return
         waited = monotonic() - call.sent_at
-        if waited > max(
-            call.target.pace.too_long, call.route.settings.hang_timeout / (100 if gave_up else 20)
-        ):
+        least = call.route.settings.hang_timeout / (100 if gave_up else 20)
+        if waited > max(call.target.pace.too_long, least):
             timed_out = waited >= 0.9 * (call.declared or call.route.settings.timeout)
-            self.progress[call.target.name].miss(call.sent_at, call.declared, timed_out)
+            self.progress[call.target.name].miss(call.number, call.sent_at, call.declared, timed_out)
 
     # A call's last phases.
 

@@ -4,6 +4,7 @@ from collections import deque
 
 _SAMPLES = 8
 _FAR_LONGER = 1.5
+_MISSES_KEPT = 16
 
 
 class Pace:
@@ -41,15 +42,18 @@ class Progress:
     missing_since = 0.0  # when the first of them was sent
     timed_out = False  # one of them used all of its timeout
     declared = 0.0  # the longest timeout that the app declares for any of them
+    missed: tuple[int, ...] = ()  # the numbers of the last few
 
     def answer(self, now: float) -> None:
         self.answers += 1
         self.answered_at = now
         if self.misses:
             self.misses, self.missing_since, self.timed_out, self.declared = 0, 0, False, 0
+            self.missed = ()
 
-    def miss(self, sent_at: float, declared: float, timed_out: bool) -> None:
+    def miss(self, call: int, sent_at: float, declared: float, timed_out: bool) -> None:
         self.misses += 1
+        self.missed = (*self.missed[-_MISSES_KEPT:], call)
         if sent_at > self.answered_at:
             self.missing_since = min(self.missing_since or sent_at, sent_at)
             self.timed_out = self.timed_out or timed_out

@@ -18,8 +18,8 @@ from app_supervisor.routing.call import Call
 
 
 def should_poll(keeper: Keeper) -> bool:
-    refusing = keeper.route.admission.closed or keeper.state in (State.STOPPED, State.FAILED, State.RETRYING)
-    return not refusing and (keeper.has_been_ready or keeper.state is State.IDLE)
+    view = keeper.view
+    return not keeper.route.admission.closed and (view.has_been_ready or view.state is State.IDLE)
 
 
 class Room(CustomSlotSupplier):
@@ -58,11 +58,14 @@ class Room(CustomSlotSupplier):
         others = len(route.calls) - sum(not call.done for call in self._running)
         if others + len(self._permits) >= route.settings.max_calls:
             return False
-        if keeper.serving is None:
-            return keeper.state is State.IDLE and not self._permits
-        pools = keeper.serving.worker.report.pools
-        if keeper.serving.lane.is_late(monotonic()) or any(pool.queued for pool in pools):
+        if not (serving := keeper.view.serving):
+            return keeper.view.state is State.IDLE and not self._permits
+        now = monotonic()
+        if all(
+            worker.lane.is_late(now) or any(pool.queued for pool in worker.process.report.pools)
+            for worker in serving
+        ):
             return False
         # Plain `def` functions run only as many at once as they have threads.
-        threads = keeper.serving.worker.manifest.plain_threads
+        threads = sum(worker.process.manifest.plain_threads for worker in serving)
         return not threads or len(self._permits) < threads

@@ -1,0 +1,263 @@
+"""One worker's life, from top to bottom: start, serve, drain, stop, and clear up."""
+
+import asyncio
+import logging
+import math
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+
+import anyio
+from anyio.abc import TaskGroup
+
+from app_protos import link_pb2 as wire
+from app_protos.report_pb2 import Incident, Manifest
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.keeping import events as ev
+from app_supervisor.keeping.health import Health
+from app_supervisor.keeping.inspection import Inspector
+from app_supervisor.keeping.states import Phase, WorkerState
+from app_supervisor.keeping.surroundings import Surroundings
+from app_supervisor.keeping.verdicts import Verdict
+from app_supervisor.masking import mask
+from app_supervisor.processes import StartError, describe_exit
+from app_supervisor.processes.worker import Worker
+from app_supervisor.routing.call import Call
+from app_supervisor.routing.lane import Lane
+from app_supervisor.routing.route import Route
+
+log = logging.getLogger("app_supervisor")
+
+_SICK_STOP_SECONDS = 2
+_LEAST_STOP_SECONDS = 0.3
+
+
+@dataclass
+class Post:
+    """A worker's link with its keeper. The keeper writes `state`, and the worker's task follows it."""
+
+    state: WorkerState
+    route: Route
+    surroundings: Surroundings
+    tell: Callable[[ev.Event], None]
+    why_not_admit: Callable[[AppSettings, Manifest], str]
+    starting: anyio.CancelScope
+    worker: "KeptWorker | None" = None
+
+
+@dataclass
+class Summary:
+    """Why a worker was replaced. An incident's sentence may come after the next worker has begun to serve."""
+
+    text: str = ""
+
+
+async def run_worker(post: Post, launch: ev.Launch) -> None:
+    """When this returns, the worker and all that it started are dead. Cancelling it kills the worker."""
+    number, release, name = launch.worker, launch.release, post.route.name
+    try:
+        began = monotonic()
+        with post.starting:
+            process = await post.surroundings.launcher.start(
+                name, release.settings, launch.as_of, release.code
+            )
+            post.worker = KeptWorker(post, process, monotonic() - began)
+        if post.worker:
+            await post.worker.run(launch.must_be_healthy)
+    except StartError as error:
+        post.tell(ev.StartFailed(number, mask(str(error))))
+    except Exception:  # a fault of ours must not leave the app starting for ever
+        log.exception("the front failed to keep a worker", extra={"app": name})
+        post.tell(ev.StartFailed(number, f"the front failed:\n{traceback.format_exc()}"))
+        post.tell(ev.Lost(number, "crashed"))
+    finally:
+        post.tell(ev.Gone(number))
+
+
+class KeptWorker:
+    """A worker that has started."""
+
+    def __init__(self, post: Post, process: Worker, start_seconds: float) -> None:
+        route, settings = post.route, post.state.release.settings
+        self.number = post.state.number
+        self.settings = settings
+        self.process = process
+        self.pid = process.pid
+        self.lane = Lane(
+            process.pid, process.link, process.slate, route.catalog_for(process.manifest, settings)
+        )
+        self.health = Health(route.name, settings, self.lane) if settings.health else None
+        self.inspector = Inspector(route.name, process, self.lane, post.surroundings.logs)
+        self.start_seconds = start_seconds
+        self.started_at = monotonic()
+        self.verdict: Verdict | None = None
+        self.summary = Summary()
+        self.stalled: set[str] = set()  # the handlers and routes whose calls have stopped finishing here
+        self.has_been_admitted = False
+        self.stopping = False  # it has been told to stop, or is being killed
+        self._post = post
+        self._changed = asyncio.Event()
+        self._reported: asyncio.Event | None = None
+        self._tasks: TaskGroup
+
+    @property
+    def state(self) -> WorkerState:
+        return self._post.state
+
+    def wake(self) -> None:
+        """Its state or its calls have changed."""
+        self._changed.set()
+
+    def give_up_places(self) -> None:
+        """Its stuck calls no longer count towards max_calls, which would keep calls from its replacement."""
+        for call in self.lane.calls.values():
+            if call.counted and (call.done or (call.name in self.stalled and self.lane.has_started(call))):
+                call.route.free_place(call)
+
+    def condemn(self, verdict: Verdict) -> None:
+        first = self.verdict is None
+        if first or verdict.kill:
+            self.verdict = verdict
+        if verdict.kill:
+            self._post.tell(ev.Lost(self.number, verdict.reason))
+        elif first:
+            log.warning("worker %d: %s; it will drain", self.pid, verdict.summary, extra=self._for_log)
+            if verdict.reason != "unresponsive":  # a silent one gives its stacks only as it is killed
+                self._report(verdict)
+            self._post.tell(ev.Unfit(self.number, verdict.reason, urgent=verdict.urgent))
+        self.wake()
+
+    async def run(self, must_be_healthy: bool) -> None:
+        failure = ""
+        try:
+            async with anyio.create_task_group() as self._tasks:
+                with anyio.CancelScope() as alive:
+                    self.process.exited.add_done_callback(lambda _: alive.cancel())
+                    if not (failure := await self._prove(must_be_healthy)):
+                        await self._serve()
+                        await self._drain()
+                        await self._stop()
+                    self.stopping = True
+        finally:
+            await self._clear_up()
+        if not self.has_been_admitted:
+            raise StartError(
+                failure or f"the worker {describe_exit(self.process.exited.result())} as it started"
+            )
+
+    async def _prove(self, must_be_healthy: bool) -> str:
+        """Returns why it may not serve."""
+        if problem := self._post.why_not_admit(self.settings, self.process.manifest):
+            return problem
+        if self.health and must_be_healthy:
+            with anyio.CancelScope() as self._post.starting:
+                if self.state.phase is Phase.STARTING and (error := await self.health.wait_to_pass()):
+                    return f"the new worker started, but its health check, {self.settings.health}, {error}"
+        self.has_been_admitted = True
+        self._post.tell(ev.Started(self.number, self.process.code))
+        return ""
+
+    async def _serve(self) -> None:
+        while self.state.phase is Phase.STARTING:
+            await self._wait()
+        async with anyio.create_task_group() as checks:
+            if self.health:
+                checks.start_soon(self.health.keep_checking)
+            while self.state.phase in (Phase.SERVING, Phase.TRIAL):
+                await self._wait()
+            checks.cancel_scope.cancel()
+
+    async def _drain(self) -> None:
+        """Calls with a deadline have until then, and all other work has drain_timeout."""
+        self.lane.on_fewer = self.wake
+        patient_until = monotonic() + self.settings.drain_timeout
+        while self.state.phase is Phase.DRAINING and (now := monotonic()) < self.state.cutoff:
+            if not self.has_work(patient=now < patient_until):
+                break
+            await self._wait(min(self.state.cutoff, patient_until if now < patient_until else math.inf))
+
+    def has_work(self, patient: bool) -> bool:
+        # A call that waits behind strands is better off run again, if it may be.
+        blocked = set(self.process.report.blocked_calls) if self.verdict else ()
+
+        def is_worth_waiting_for(call: Call) -> bool:
+            if not call.is_wanted or call.is_health_check:
+                return False
+            if call.done or (call.began_at and (call.left or not call.deadline)):
+                return patient
+            if call.name in self.stalled and not call.began_at:
+                return not (call.left or call.may_run_again or self.state.hurried)
+            return not (call.number in blocked and call.may_run_again)
+
+        return any(map(is_worth_waiting_for, self.lane.calls.values()))
+
+    async def _stop(self) -> None:
+        """Let the app's lifespan end. This returns only if the worker must be killed."""
+        if verdict := self.verdict:
+            if self.lane.is_late(monotonic()):
+                self.verdict = verdict = verdict._replace(kill=True)
+            await self._report(verdict).wait()
+            if verdict.kill:
+                return
+        self.stopping = True
+        began = monotonic()
+        is_sick = self.verdict or self.stalled
+        until = began + min(self.settings.drain_timeout, _SICK_STOP_SECONDS if is_sick else math.inf)
+
+        def kill_at() -> float:
+            return max(began + _LEAST_STOP_SECONDS, min(until, self.state.cutoff))
+
+        if self.state.phase is Phase.DRAINING:
+            self.process.link.send(0, wire.STOP, deadline=kill_at())
+        while self.state.phase is Phase.DRAINING and monotonic() < kill_at():
+            await self._wait(kill_at())
+
+    async def _clear_up(self) -> None:
+        """Not shielded: only the front's own exit cancels this, and the kill comes before the first wait."""
+        process, crash = self.process, None
+        was_serving = self.has_been_admitted and not self.stopping
+        unasked = process.exited.done() and was_serving and not (self.verdict and self.verdict.kill)
+        self.stopping = True
+        self.lane.retire()
+        process.kill()
+        if not process.exited.done():
+            await asyncio.wait([process.exited])
+        if unasked:
+            how = describe_exit(process.exited.result())
+            crash = Verdict("crashed", f"the worker {how}", kill=True)
+        else:
+            how = f"was replaced ({self.verdict.reason})" if self.verdict else "was stopped"
+        verdict = crash or self.verdict
+        incident = self.inspector.begin(verdict.reason) if verdict and not self._reported else None
+        if self.has_been_admitted:
+            self._post.tell(ev.Lost(self.number, "crashed"))
+        self.lane.save_calls()
+        await asyncio.wait([process.gone])
+        self.lane.settle(how)
+        if verdict and incident:
+            await self._file(incident, verdict)
+        process.close()
+
+    def _report(self, verdict: Verdict) -> asyncio.Event:
+        """A worker has one incident, whatever else befalls it. The event is set once that is filed."""
+        if self._reported is None:
+            self._reported = asyncio.Event()
+            self._tasks.start_soon(self._file, self.inspector.begin(verdict.reason), verdict)
+        return self._reported
+
+    async def _file(self, incident: Incident, verdict: Verdict) -> None:
+        await self.inspector.complete(incident, verdict)
+        self.summary.text = incident.summary
+        self._post.surroundings.incidents.add(incident)
+        if self._reported:
+            self._reported.set()
+
+    async def _wait(self, until: float = math.inf) -> None:
+        with anyio.move_on_after(until - monotonic()):
+            await self._changed.wait()
+        self._changed.clear()
+
+    @property
+    def _for_log(self) -> dict[str, str]:
+        return {"app": self._post.route.name}

@@ -1,0 +1,66 @@
+"""How many workers an app with a range of them needs."""
+
+from collections import deque
+from typing import NamedTuple
+
+from app_supervisor.keeping.kept_worker import KeptWorker
+from app_supervisor.keeping.stalls import queue_is_moving
+
+_SAMPLE_SECONDS = 0.25
+_SAMPLES_TO_GROW = 4  # of which all but one must show calls waiting
+_CALM_SECONDS = 10
+# Shares of a worker's CPU or threads. The gap between the two keeps the count from flapping.
+_SATURATED = 0.8
+_COMFORTABLE = 0.6
+
+
+class Load(NamedTuple):
+    """Of all of an app's workers together."""
+
+    demand: float  # how many workers' CPU or threads are in use
+    calls_wait: bool  # for those, rather than for something that the app depends on
+
+
+class Scaler:
+    """It does no I/O, and is given the time."""
+
+    def __init__(self) -> None:
+        self._waits: deque[bool] = deque(maxlen=_SAMPLES_TO_GROW)
+        self._crowded_at = 0.0  # when one worker fewer would last have been too few
+
+    def advise(self, count: int, load: Load, now: float) -> int:
+        self._waits.append(load.calls_wait)
+        if load.calls_wait or load.demand > _COMFORTABLE * (count - 1) or not self._crowded_at:
+            self._crowded_at = now
+        if load.calls_wait and sum(self._waits) >= _SAMPLES_TO_GROW - 1:
+            self._waits.clear()
+            return count + 1
+        if now - self._crowded_at > _CALM_SECONDS:
+            self._crowded_at = now - _CALM_SECONDS * 0.8  # the next may follow soon, if all stays calm
+            return count - 1
+        return count
+
+
+class LoadMeter:
+    def __init__(self) -> None:
+        self._read_at = 0.0
+        self._cpu: dict[KeptWorker, float] = {}
+
+    def read(self, workers: list[KeptWorker], calls: int, now: float) -> Load | None:
+        """None if it is too soon for another sample."""
+        if (elapsed := now - self._read_at) < _SAMPLE_SECONDS:
+            return None
+        before, self._read_at = self._cpu, now
+        # Time spent waiting for a core counts, or a busy host would hide a saturated worker.
+        self._cpu = {one: one.process.cpu_seconds() + one.process.cpu_wait_seconds() for one in workers}
+        cpu = sum(min(1, (used - before.get(one, used)) / elapsed) for one, used in self._cpu.items())
+        threads = sum(map(_share_of_threads, workers))
+        wait_for_cpu = cpu >= _SATURATED * len(workers) and calls > len(workers)
+        queues = sum(queue_is_moving(worker, now, 2 * _SAMPLE_SECONDS) for worker in workers)
+        return Load(max(cpu, threads), wait_for_cpu or queues > len(workers) / 2)
+
+
+def _share_of_threads(worker: KeptWorker) -> float:
+    """Of its fullest pool, among those that calls could queue for."""
+    pools = [pool for pool in worker.process.report.pools if pool.threads] if worker.lane.load else []
+    return max((min(1, (pool.busy - pool.stranded) / pool.threads) for pool in pools), default=0)

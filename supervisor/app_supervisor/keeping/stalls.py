@@ -1,0 +1,79 @@
+"""Find the handlers and routes whose calls have stopped finishing in a worker."""
+
+from collections import defaultdict
+from collections.abc import Container
+from dataclasses import dataclass
+
+from app_supervisor.keeping.clock import Clock
+from app_supervisor.keeping.kept_worker import KeptWorker
+from app_supervisor.routing.call import Call
+from app_supervisor.routing.progress import Pace, Progress
+
+
+@dataclass
+class Stall:
+    """One handler or route, in one worker. None of its calls has been answered since `since`."""
+
+    since: float
+    count: int  # calls that have gone unanswered for longer than is usual
+    calls: list[Call]  # those of which something is still in the worker
+    progress: Progress
+    pace: Pace
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        return (*(call.number for call in self.calls), *self.progress.missed)
+
+
+def unanswered(worker: KeptWorker) -> dict[str, list[Call]]:
+    """By handler or route. A call that waits for its own client is not the worker's fault."""
+    found = defaultdict(list)
+    for call in worker.lane.calls.values():
+        if (call.error or not call.done) and not (
+            call.began_at or call.is_health_check or call.awaits_client
+        ):
+            found[call.name].append(call)
+    return found
+
+
+def find_stalls(worker: KeptWorker, clock: Clock) -> dict[str, Stall]:
+    """Those whose oldest unanswered call has waited hang_timeout, and far longer than is usual."""
+    lane, hang_timeout = worker.lane, worker.settings.hang_timeout
+    names = {name for name, progress in lane.progress.items() if progress.missing_since}
+    if not names and all(clock.now - call.sent_at < hang_timeout for call in lane.calls.values()):
+        return {}
+    stalls, calls = {}, unanswered(worker)
+    for name in names | calls.keys():
+        progress, pace = lane.progress[name], lane.catalog.paces[name]
+        waiting = [call for call in calls[name] if not call.done]
+        recent = [call for call in waiting if call.sent_at > progress.answered_at]
+        since = min(filter(None, [progress.missing_since, *(call.sent_at for call in recent)]), default=0)
+        declared = max([progress.declared, *(call.declared for call in recent)])
+        if clock.since(since) >= max(hang_timeout, pace.too_long, declared):
+            overdue_if_before = clock.now - max(pace.too_long, hang_timeout / 20)
+            count = progress.misses + sum(call.sent_at < overdue_if_before for call in waiting)
+            stalls[name] = Stall(since, count, calls[name], progress, pace)
+    return stalls
+
+
+def queue_is_moving(
+    worker: KeptWorker, now: float, within: float, waiting: Container[int] | None = None
+) -> bool:
+    """Whether calls queue for a pool whose threads do healthy work, so that their turn will come.
+
+    Work is healthy if its route has answered `within` the last seconds, or may well take this long.
+    With `waiting`, only a queue that holds one of those calls counts, and only other routes' work in it.
+    """
+    lane = worker.lane
+
+    def is_healthy(call: Call | None) -> bool:
+        if not call or not call.target or call.name in worker.stalled or call.done:
+            return False
+        may_take = max(call.declared, call.target.pace.too_long)
+        return now - lane.progress[call.name].answered_at < within or now - call.sent_at < may_take
+
+    return any(
+        (waiting is None or any(number in waiting for number in queue.waiting_calls))
+        and any(is_healthy(lane.calls.get(number)) for number in queue.holding_calls)
+        for queue in worker.process.report.queues
+    )

@@ -1,0 +1,29 @@
+"""What all keepers share. Reporting provides most of it, so keeping names only what it needs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Protocol
+
+from app_protos.report_pb2 import Incident
+from app_supervisor.processes.worker import Launcher
+from app_supervisor.routing.route import Observer
+
+
+class IncidentStore(Protocol):
+    @property
+    def recent(self) -> Mapping[str, Sequence[tuple[datetime, str]]]: ...
+    def add(self, incident: Incident) -> None: ...
+
+
+class AppLogs(Protocol):
+    def last_lines(self, app: str, pid: int) -> list[str]: ...
+    def forget(self, app: str) -> None: ...
+
+
+@dataclass
+class Surroundings:
+    launcher: Launcher
+    logs: AppLogs
+    incidents: IncidentStore
+    observers: Sequence[Observer]

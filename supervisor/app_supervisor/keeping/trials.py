@@ -1,0 +1,115 @@
+"""One app's open cases, of stalls and of failing health, and the one trial worker that they share."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
+
+from app_supervisor.keeping.clock import Clock
+from app_supervisor.keeping.health_case import HealthCase
+from app_supervisor.keeping.kept_worker import KeptWorker
+from app_supervisor.keeping.stall_case import StallCase
+from app_supervisor.keeping.stalls import Stall, find_stalls
+from app_supervisor.keeping.troubles import Trouble
+from app_supervisor.routing.route import Route
+
+log = logging.getLogger("app_supervisor")
+
+_LONGEST_BACKOFF_SECONDS = 60
+
+
+class Trials:
+    def __init__(
+        self, route: Route, start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None]
+    ) -> None:
+        self._route = route
+        self._start_task = start_task
+        self._stalls: dict[str, StallCase] = {}
+        self._health = HealthCase()
+        self._asked = False  # for a trial
+        self._failures = 0  # trials in a row that did no better
+        self._next_trial_at = 0.0
+
+    @property
+    def _cases(self) -> list[StallCase | HealthCase]:
+        return [*self._stalls.values(), self._health]
+
+    def review(
+        self, clock: Clock, serving: list[KeptWorker], trial: KeptWorker | None, granted: bool
+    ) -> bool:
+        """Condemn the workers that are proven sick, and return whether a trial is wanted.
+
+        `granted` is whether the keeper still means to run the trial that was last asked for.
+        """
+        self._open_and_close_cases(clock, serving)
+        if self._asked and not granted:  # it failed to start, died, or now serves
+            for case in self._cases:
+                case.end_round(failed=case.wants_trial)
+        is_due = clock.now >= self._next_trial_at and not trial and not self._asked
+        verdicts = self._health.advance(clock.now, serving, trial, is_due or not self._health.no_better)
+        for stall in self._stalls.values():
+            peers = [worker for worker in serving if worker not in stall.stalls]
+            was_outage = stall.no_better
+            verdicts |= stall.advance(clock, peers, trial, is_due or not stall.no_better)
+            if stall.no_better and not was_outage:
+                self._locate(stall)
+        for worker, verdict in verdicts.items():
+            worker.condemn(verdict)
+
+        wanted = any(case.wants_trial for case in self._cases)
+        if not any(case.no_better for case in self._cases):
+            self._failures = 0
+        elif self._asked and not wanted:
+            delay = self._route.settings.hang_timeout / 2 * 2 ** min(self._failures, 20)
+            self._failures += 1
+            self._next_trial_at = clock.now + min(_LONGEST_BACKOFF_SECONDS, delay)
+        self._asked = wanted
+        return wanted
+
+    def is_testing(self, worker: KeptWorker, now: float) -> bool:
+        return any(worker in case.stalls and case.is_live(now) for case in self._stalls.values())
+
+    def troubles(self, now: float) -> list[Trouble]:
+        found = [*(case.trouble(now) for case in self._stalls.values()), self._health.trouble()]
+        return [trouble for trouble in found if trouble]
+
+    def _open_and_close_cases(self, clock: Clock, serving: list[KeptWorker]) -> None:
+        found: defaultdict[str, dict[KeptWorker, Stall]] = defaultdict(dict)
+        for worker in serving:
+            # A silent loop has rules of its own, and an exclusive app can have no trial.
+            is_silent = clock.since(worker.process.slate.beat_due()) > worker.settings.hang_timeout / 2
+            stalls = {} if worker.settings.exclusive or is_silent else find_stalls(worker, clock)
+            worker.stalled = {name for name, stall in stalls.items() if _is_suspect(name, stall, serving)}
+            for name in worker.stalled:
+                found[name][worker] = stalls[name]
+        for name in self._stalls.keys() - found.keys():
+            del self._stalls[name]
+            self._route.dispatcher.end_detour(name)
+        for name, by_worker in found.items():
+            if name in self._stalls:
+                self._stalls[name].stalls = by_worker
+            else:
+                self._open(StallCase(name, by_worker, clock.now))
+
+    def _open(self, case: StallCase) -> None:
+        self._stalls[case.name] = case
+        self._route.dispatcher.detours[case.name] = case.detour
+        for worker, stall in case.stalls.items():
+            # If it has never answered, it may just be slow, and its queue is best left where it is.
+            for call in stall.calls if stall.pace.is_known else ():
+                worker.lane.rescue(call)
+        self._locate(case)
+
+    def _locate(self, case: StallCase) -> None:
+        async def locate() -> None:
+            worker, stall = next(iter(case.stalls.items()))
+            case.place = await worker.inspector.locate(stall.numbers) or case.place
+            if trouble := case.trouble(stall.pace.called_at):
+                log.warning("worker %d: %s", worker.pid, trouble.full, extra={"app": self._route.name})
+
+        self._start_task(locate)
+
+
+def _is_suspect(name: str, stall: Stall, serving: list[KeptWorker]) -> bool:
+    """One slow call is no stall, unless it used all of its timeout, or other workers answer meanwhile."""
+    others_answer = any(worker.lane.progress[name].answered_at > stall.since for worker in serving)
+    return stall.count > 1 or stall.progress.timed_out or others_answer
