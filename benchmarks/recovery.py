@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -54,28 +53,6 @@ def crash() -> Iterator[Row]:
             yield compare(work, "ms", ours, _after_a_crash(_over_http(peer)), "gunicorn --preload", 2, 9)
         with stacks.supervisord(heavy=True) as peer:
             yield compare(work, "ms", ours, _after_a_crash(_over_its_socket(peer)), "supervisord")
-
-
-def _after_a_hang(stack: stacks.Stack) -> Callable[[], float]:
-    def measure() -> float:
-        pid = _pid(_over_http(stack))
-        time.sleep(1.5)
-        with socket.create_connection(("127.0.0.1", stack.http)) as hung:
-            began = time.perf_counter()
-            hung.sendall(b"POST /app0/hang HTTP/1.1\r\nhost: localhost\r\ncontent-length: 0\r\n\r\n")
-            time.sleep(0.1)
-            _pid(_over_http(stack), pid)
-            return time.perf_counter() - began
-
-    return measure
-
-
-def hang() -> Iterator[Row]:
-    with stacks.supervisor() as front:
-        for options, note, target in (((), "at defaults", 3), (("--timeout", "10"), "both at 10 s", 1)):
-            with stacks.gunicorn(*options) as peer:
-                work = f"Hang to next good reply, {note}"
-                yield compare(work, "s", _after_a_hang(front), _after_a_hang(peer), "gunicorn", target, 3)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,7 @@
-"""For gunicorn: `pid` and `hang`, with no framework in the way."""
+"""For gunicorn: its process id, with no framework in the way."""
 
 import importlib
 import os
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +10,6 @@ for library in os.environ.get("LIBRARIES", "").split():
 
 
 def app(environ: dict[str, Any], start_response: Callable[..., Any]) -> list[bytes]:
-    if environ["PATH_INFO"].endswith("/hang"):
-        time.sleep(3600)
     body = b"%d" % os.getpid()
     start_response("200 OK", [("content-length", str(len(body)))])
     return [body]

@@ -1,0 +1,1 @@
+"""Hangs that real apps have, and cases that only look like one. The benchmark and the tests share them."""
