@@ -15,8 +15,16 @@ groups:
         annotations:
           summary: "{{ $labels.app }} has no healthy worker. Run: supervisor status {{ $labels.app }}"
 
+      # What `status` and the status page say. One recovery that worked needs nobody at once.
+      - alert: AppHasAProblem
+        expr: max without (kind) (supervisor_app_problem{kind!="replaced"}) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.app }} has a problem. Run: supervisor status {{ $labels.app }}"
+
       - alert: AppKeepsBeingReplaced
-        expr: sum without (reason) (increase(supervisor_restarts_total{reason!~"operator|config"}[15m])) >= 3
+        expr: sum without (reason) (increase(supervisor_restarts_total{reason!~"operator|config|recycled"}[15m])) >= 3
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.app }} keeps falling sick. Run: supervisor incidents {{ $labels.app }}"
@@ -38,3 +46,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Over 5% of calls to {{ $labels.app }} fail. Run: supervisor logs {{ $labels.app }}"
+
+      # A broken route can hide among an app's healthy ones.
+      - alert: RouteFailing
+        expr: >
+          sum without (code) (rate(supervisor_calls_total{
+            code!~"ok|cancelled|app_error|invalid_request|unknown_handler|too_large"}[5m]))
+          / sum without (code) (rate(supervisor_calls_total[5m])) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Most calls to {{ $labels.handler }} fail. Run: supervisor logs {{ $labels.app }}"

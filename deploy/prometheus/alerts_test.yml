@@ -27,10 +27,24 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'supervisor_app_problem{app="sick", kind="stalled"}', values: 1 1 stale}
+      - {series: 'supervisor_app_problem{app="sick", kind="dependency"}', values: _ _ 1x3}
+      - {series: 'supervisor_app_problem{app="recovered", kind="replaced"}', values: 1x5}
+      - {series: 'supervisor_app_problem{app="well", kind="none"}', values: 0x5}
+    alert_rule_test:
+      - alertname: AppHasAProblem
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, app: sick}
+            exp_annotations: {summary: "sick has a problem. Run: supervisor status sick"}
+
+  - interval: 1m
+    input_series:
       - {series: 'supervisor_restarts_total{app="sick", reason="crashed"}', values: 0x5 2x10}
       - {series: 'supervisor_restarts_total{app="sick", reason="stranded"}', values: 0x5 1x10}
       - {series: 'supervisor_restarts_total{app="once", reason="crashed"}', values: 0x5 1x10}
       - {series: 'supervisor_restarts_total{app="deployed", reason="operator"}', values: 0+1x15}
+      - {series: 'supervisor_restarts_total{app="leaky", reason="recycled"}', values: 0+1x15}
     alert_rule_test:
       - alertname: AppKeepsBeingReplaced
         eval_time: 15m
@@ -65,3 +79,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, app: slow}
             exp_annotations: {summary: "Over 5% of calls to slow fail. Run: supervisor logs slow"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'supervisor_calls_total{app="shop", handler="GET /", code="ok"}', values: 0+1000x10}
+      - {series: 'supervisor_calls_total{app="shop", handler="POST /pay", code="server_error"}', values: 0+5x10}
+      - {series: 'supervisor_calls_total{app="shop", handler="(unknown)", code="unknown_handler"}', values: 0+5x10}
+    alert_rule_test:
+      - alertname: RouteFailing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, app: shop, handler: POST /pay}
+            exp_annotations: {summary: "Most calls to POST /pay fail. Run: supervisor logs shop"}

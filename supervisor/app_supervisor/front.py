@@ -27,6 +27,7 @@ from app_supervisor.keeping.surroundings import Surroundings
 from app_supervisor.processes.worker import Launcher
 from app_supervisor.reporting.incidents import Incidents
 from app_supervisor.reporting.logs import Logs
+from app_supervisor.reporting.notifying import Notifier
 from app_supervisor.reporting.observers import Observers
 from app_supervisor.reporting.systemd import Systemd
 from app_supervisor.services import Services
@@ -47,7 +48,8 @@ class Front:
         self.config = config  # as it was at the start
         self.access = Access(config.server)
         self.logs = logs
-        self.incidents = Incidents(state_dir, config.server.max_incidents)
+        self._notifier = Notifier(config.server, os.path.dirname(apps_file))
+        self.incidents = Incidents(state_dir, config.server.max_incidents, self._notifier.add)
         self.services = Services()
         self._observers = Observers(config.server, logs)
         self.apps = Apps(Surroundings(launcher, logs, self.incidents, self._observers.all), self.services)
@@ -67,7 +69,9 @@ class Front:
 
         # Every port is taken before any app runs.
         sockets = {key: listeners.bind(key, getattr(server, key)) for key in listeners.KEYS}
-        self._doors = listeners.Listeners(sockets, server, apps, self.access, lambda: not self.stopping)
+        self._doors = listeners.Listeners(
+            sockets, server, apps, self.incidents, self.access, lambda: not self.stopping
+        )
         self.listeners.update(self._doors.addresses)
         self._admins = [self._admin(over_tcp=False)]
         if server.admin:
@@ -84,6 +88,7 @@ class Front:
             await listener.start()
         self.services.start("check of apps", partial(rounds.check_apps, apps, self.systemd.alive))
         self.services.start("check of memory", partial(rounds.check_memory, apps, memory_limit))
+        self.services.start("on_incident", self._notifier.run)
         gc.freeze()  # all that is imported lives for ever, and need not be walked again
         gc.set_threshold(20_000, 20, 20)
         return starts
@@ -183,7 +188,10 @@ class Front:
             if self._temporal:
                 await self._temporal_ended.wait()
         await asyncio.gather(
-            self.incidents.flush(), self._observers.flush(), *(admin.stop(0.05) for admin in self._admins)
+            self.incidents.flush(),
+            self._notifier.flush(),
+            self._observers.flush(),
+            *(admin.stop(0.05) for admin in self._admins),
         )
 
 

@@ -26,7 +26,7 @@ def status(arguments: Namespace) -> int:
 
     def ask(host: hosts.Host) -> ListAppsResponse | CommandError:
         try:
-            found: ListAppsResponse = host.ask("ListApps")
+            found: ListAppsResponse = host.ask("ListApps", app=arguments.app)
         except CommandError as error:
             return error
         apps = [app for app in found.apps if arguments.app in ("", app.name)]
@@ -177,7 +177,7 @@ def _progress(doing: str, host: hosts.Host | None = None, app: str = "") -> Iter
         while not done.wait(pause):
             detail = ""
             with contextlib.suppress(CommandError):
-                found = [one for one in host.ask("ListApps").apps if one.name == app] if host else []
+                found = [one for one in host.ask("ListApps", app=app).apps if one.name == app] if host else []
                 detail = "".join(f": {views.waiting_for(one)}" for one in found)
             line = f"{doing}, {time.monotonic() - began:.0f} s{detail}"
             print(f"\r\x1b[K{line}" if live else f"{line}\n", end="", file=sys.stderr, flush=True)

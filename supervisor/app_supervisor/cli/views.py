@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from app_protos.admin_pb2 import AppStatus, ListAppsResponse, ReloadResponse, WorkerStatus
+from app_protos.admin_pb2 import AppStatus, ListAppsResponse, ReloadResponse, RouteStatus, WorkerStatus
 from app_protos.gateway_pb2 import Encoding
 from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.reporting.plain import plain
-from app_supervisor.reporting.text import escape, format_evidence, format_pool
+from app_supervisor.reporting.text import escape, format_evidence, format_pool, last_minute, rate
 from app_supervisor.units import duration, size
 
 _COLUMNS = (
@@ -32,7 +32,7 @@ _COLUMNS = (
     "LOADED",
     "LAST RESTART",
 )
-_CALM = ("ready", "restarting", "starting", "idle", "stopped")
+_ROUTE_COLUMNS = ("ROUTE", "RATE", "ERRORS", "P50", "P99", "CALLS IN ALL", "ERRORS IN ALL")
 
 
 def fleet_status(answers: Mapping[str, ListAppsResponse | Exception]) -> str:
@@ -43,30 +43,38 @@ def fleet_status(answers: Mapping[str, ListAppsResponse | Exception]) -> str:
 
 
 def _status(found: ListAppsResponse) -> str:
-    rows = [_COLUMNS, *map(_row, found.apps)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = _table([_COLUMNS, *map(_row, found.apps)])
     if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         for index, app in enumerate(found.apps, 1):
-            if app.state not in _CALM or app.silent_seconds or app.stranded:
+            if app.problem:
                 lines[index] = f"\x1b[31m{lines[index]}\x1b[0m"
+    problems = [escape(f"{app.name}: {app.problem}") for app in found.apps if app.problem]
     notes = [escape(f"{app.name}: {note}") for app in found.apps for note in _notes(app)]
+    routes = [_route_row(route) for app in found.apps for route in app.routes]
     listeners = ", ".join(f"{name} {address}" for name, address in sorted(found.listeners.items()))
-    return "\n\n".join(filter(None, ["\n".join(lines), "\n".join(notes), listeners]))
+    parts = [lines, problems, notes, _table([_ROUTE_COLUMNS, *routes]) if routes else [], [listeners]]
+    return "\n\n".join(filter(None, map("\n".join, parts)))
+
+
+def _table(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _route_row(route: RouteStatus) -> tuple[str, ...]:
+    totals = (str(route.calls_total), str(route.errors_total))
+    return (escape(route.name), rate(route.calls_per_second), *last_minute(route), *totals)
 
 
 def _row(app: AppStatus) -> tuple[str, ...]:
-    running, called = app.HasField("pid"), bool(app.calls_per_second)
-    last = app.last_restart
+    running, last = app.HasField("pid"), app.last_restart
     return (
         app.name,
         app.state,
         str(app.pid) if running else "-",
         duration(app.uptime_seconds) if running else "-",
         str(app.calls_in_flight),
-        f"{app.error_rate:.1%}" if called else "-",
-        duration(app.latency_p50_seconds) if called else "-",
-        duration(app.latency_p99_seconds) if called else "-",
+        *last_minute(app),
         f"{sum(pool.busy for pool in app.pools)}/{sum(pool.threads for pool in app.pools)}",
         str(app.stranded),
         size(app.memory_bytes) if app.memory_bytes else "-",

@@ -69,14 +69,14 @@ class Admin:
                 log.warning("admin: refused a request with no valid token, from %s", who)
             await _abort(context, error)
 
-    async def ListApps(self, _: api.ListAppsRequest, context: Any) -> api.ListAppsResponse:
+    async def ListApps(self, request: api.ListAppsRequest, context: Any) -> api.ListAppsResponse:
         async with self._serving(context):
             await self._apps.surroundings.launcher.measure()
             response = api.ListAppsResponse(listeners=self._front.listeners)
-            keepers = list(self._apps.keepers.values())
+            keepers = [one for one in self._apps.keepers.values() if request.app in ("", one.name)]
             differing = await anyio.to_thread.run_sync(_with_other_code_on_disk, keepers)
             for keeper in keepers:
-                response.apps.append(status(keeper))
+                response.apps.append(status(keeper, with_routes=bool(request.app)))
                 response.apps[-1].code_differs = keeper in differing
                 await give_way()
             return response
@@ -139,7 +139,7 @@ class Admin:
     async def ListIncidents(self, request: api.AppRequest, context: Any) -> AsyncIterator[Incident]:
         async with self._serving(context):
             incidents = self._front.incidents
-            if request.app and request.app not in self._apps.keepers and request.app not in incidents.recent:
+            if request.app and request.app not in self._apps.keepers and request.app not in incidents.apps:
                 raise unknown_app(request.app)
             async for incident in incidents.read(request.app):
                 yield incident

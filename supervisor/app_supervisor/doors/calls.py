@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 from app_protos import turns
 from app_protos.errors import CallError
 from app_supervisor.doors.net.exchange import Exchange
+from app_supervisor.reporting.access_log import AccessLog
 from app_supervisor.routing.buffer import Holder
 from app_supervisor.routing.call import Call, new_call_id
 from app_supervisor.routing.route import Route
@@ -132,7 +133,16 @@ async def write_items(exchange: Exchange, call: Call, write: Callable[[list[Any]
         await exchange.drained()
 
 
-def name_refusal(exchange: Exchange, error: CallError) -> None:
-    """Give an error, and its exchange, the call's id. A request that never became a call gets a new one."""
-    error.call_id = error.call_id or exchange.call_id.decode() or new_call_id()
+def name_refusal(exchange: Exchange, error: CallError, method: str, status: int | str) -> None:
+    """Give an error, and its exchange, the call's id.
+
+    A request that never became a call gets a new one, and its line in the access log.
+    """
+    error.call_id = error.call_id or exchange.call_id.decode()
+    if not error.call_id:
+        error.call_id = new_call_id()
+        if access_log := AccessLog.current:
+            access_log.refused(
+                exchange.app, method, status, error, exchange.target, exchange.connection.client[0]
+            )
     exchange.call_id = error.call_id.encode()

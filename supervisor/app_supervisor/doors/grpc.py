@@ -38,6 +38,6 @@ class GrpcDoor:
 
 def refuse(rpc: Rpc, error: CallError) -> None:
     """Every error of a gRPC call comes here."""
-    name_refusal(rpc, error)
+    name_refusal(rpc, error, "gRPC", error.code)
     status = status_of(error)
     rpc.close(status.code, status.message, [(b"call-id", rpc.call_id)], status.SerializeToString())

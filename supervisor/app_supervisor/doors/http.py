@@ -61,6 +61,7 @@ class HttpDoor:
         else:
             app, slash, rest = path[1:].partition("/")
             route = self._router.routes.get(app)
+        exchange.app = route.name if route else ""
         if checked := route is None or route.settings.auth == "door":
             self._access.check_http(given, by_host)
         if route is None:
@@ -106,6 +107,7 @@ class HttpDoor:
         """Nobody knows whether a path is a handler's until the app has started."""
         probe = Call(Kind.PROBE, "", b"", b"", timeout=_timeout(given))
         probe.door, probe.client = "http", exchange.connection.client[0]
+        probe.method = exchange.method.decode("latin-1")
         with calls.Intake(exchange, route) as intake:
             intake.hold(exchange.unread if exchange.complete else exchange.window)
             route.submit(probe)

@@ -18,6 +18,7 @@ from app_supervisor.doors.net.sniffing import EitherHttp
 from app_supervisor.doors.probes import Probes
 from app_supervisor.folders import InUseError
 from app_supervisor.keeping.apps import Apps
+from app_supervisor.reporting.incidents import Incidents
 
 KEYS = ("grpc", "http", "metrics")  # in [server]
 
@@ -47,6 +48,7 @@ class Listeners:
         sockets: Mapping[str, socket.socket],
         server: ServerSettings,
         apps: Apps,
+        incidents: Incidents,
         access: Access,
         is_ready: Callable[[], bool],
     ) -> None:
@@ -56,7 +58,7 @@ class Listeners:
         self._tls = tls = access.tls
         grpc = GrpcDoor(apps, access, is_ready)
         http = HttpDoor(apps, access, Proxies(server.forwarded_allow_ips))
-        probes = Probes(apps, access, is_ready)
+        probes = Probes(apps, incidents, access, is_ready)
         callers = Capacity(self._most_callers)
         self._doors = [
             Listener(

@@ -1,19 +1,23 @@
 """The metrics listener: /metrics, the probes and the status page. Nothing here changes anything."""
 
 from collections.abc import Callable
+from urllib.parse import parse_qs
 
 from app_supervisor.doors.access import Access
 from app_supervisor.doors.http import split_target
 from app_supervisor.doors.net.exchange import Exchange
 from app_supervisor.doors.replies import TEXT, refuse, respond
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.reporting import metrics, page
-
-_POLICY = (b"content-security-policy", b"default-src 'none'; style-src 'unsafe-inline'")
+from app_supervisor.reporting import metrics
+from app_supervisor.reporting.incidents import Incidents
+from app_supervisor.reporting.web import page
 
 
 class Probes:
-    def __init__(self, apps: Apps, access: Access, is_ready: Callable[[], bool]) -> None:
+    def __init__(
+        self, apps: Apps, incidents: Incidents, access: Access, is_ready: Callable[[], bool]
+    ) -> None:
+        self._incidents = incidents
         self._apps = apps
         self._access = access
         self._started = False
@@ -26,7 +30,7 @@ class Probes:
     def __call__(self, exchange: Exchange) -> None:
         exchange.on_error = refuse
         exchange.discard_body()
-        _, _, path = split_target(exchange)
+        _, query, path = split_target(exchange)
         if exchange.method not in (b"GET", b"HEAD", b"OPTIONS"):
             respond(exchange, 405, TEXT, b"this listener is read-only\n", (b"allow", b"GET, HEAD"))
         elif probe := self._probes.get(path):
@@ -36,14 +40,17 @@ class Probes:
             respond(exchange, 404, TEXT, b"try /, /metrics, /healthz, /readyz or /startupz\n")
         else:
             self._access.check_metrics(dict(exchange.headers))
-            exchange.run(self._report(exchange, path))
+            exchange.run(self._report(exchange, path, query))
 
-    async def _report(self, exchange: Exchange, path: str) -> None:
+    async def _report(self, exchange: Exchange, path: str, query: bytes) -> None:
         await self._apps.surroundings.launcher.measure()
+        keepers = list(self._apps.keepers.values())
         if path == "/":
-            respond(exchange, 200, b"text/html; charset=utf-8", await page.render(self._apps), _POLICY)
+            opened = set(parse_qs(query.decode("latin-1")).get("open", ()))
+            body = await page.render(keepers, self._incidents, opened)
+            respond(exchange, 200, b"text/html; charset=utf-8", body, *page.HEADERS)
         else:
-            body = await metrics.exposition(list(self._apps.keepers.values()))
+            body = await metrics.exposition(keepers)
             respond(exchange, 200, b"text/plain; version=0.0.4; charset=utf-8", body)
 
     def _has_started(self) -> bool:

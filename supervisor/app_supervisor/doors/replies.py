@@ -25,6 +25,6 @@ def refuse(exchange: Exchange, error: CallError, status: int = 0) -> None:
     if exchange.started:
         exchange.cut()
         return
-    name_refusal(exchange, error)
     status = status or error.http_status
+    name_refusal(exchange, error, exchange.method.decode("latin-1"), status)
     respond(exchange, status, JSON, json.dumps(error.as_json()).encode(), *_ADVICE.get(status, ()))

@@ -1,8 +1,7 @@
 """What all keepers share. Reporting provides most of it, so keeping names only what it needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Protocol
 
 from app_protos.report_pb2 import Incident
@@ -11,8 +10,6 @@ from app_supervisor.routing.route import Observer
 
 
 class IncidentStore(Protocol):
-    @property
-    def recent(self) -> Mapping[str, Sequence[tuple[datetime, str]]]: ...
     def add(self, incident: Incident) -> None: ...
 
 

@@ -3,10 +3,11 @@
 import asyncio
 from time import monotonic
 
+from app_protos.errors import CallError
 from app_supervisor.reporting.logs import Logs
 from app_supervisor.reporting.requests import Outcome, Request, quoted
 from app_supervisor.routing.call import Call, Kind
-from app_supervisor.routing.paths import WEBSOCKET
+from app_supervisor.routing.paths import METHODS, OTHER_METHOD, UNKNOWN, WEBSOCKET
 
 _BATCH_SECONDS = 0.01
 _LONGEST_PATH = 1024
@@ -15,18 +16,25 @@ _BURST = 100
 _LINES_A_SECOND = 10
 _NOTE_SECONDS = 1
 _REMEMBERED = 10_000  # outcomes, and clients
-_METHODS = {"http": "POST", "grpc": "gRPC", "temporal": "Temporal"}
+_DOOR_METHODS = {"http": "POST", "grpc": "gRPC", "temporal": "Temporal", "admin": "admin"}
+_METHODS = METHODS.union(_DOOR_METHODS.values())
+
+# A call's app, method, route, status and reason.
+_Key = tuple[str, str, str, int | str, str]
 
 
 class AccessLog:
     """A route's observer. Lines go to the log in batches, since one at a time would slow every call."""
 
+    current: "AccessLog | None" = None  # the front's, for requests that a door refuses by itself
+
     def __init__(self, logs: Logs, everything: bool) -> None:
+        AccessLog.current = self
         self._logs = logs
         self._everything = everything
         self._loop = asyncio.get_running_loop()
         self._batch: list[Request] = []
-        self._outcomes: dict[tuple[str, str, str, int | str, str], Outcome] = {}
+        self._outcomes: dict[_Key, Outcome] = {}
         self._clients: dict[str, str] = {}
         self._spent_until: dict[Outcome, float] = {}
         self._dropped: dict[Outcome, int] = {}
@@ -43,7 +51,7 @@ class AccessLog:
             failed = True
         status: int | str
         if (request := call.request) is None:
-            method = _METHODS.get(call.door, "call")
+            method = call.method or _DOOR_METHODS.get(call.door, "gRPC")
             if call.door == "http":
                 status = call.error.http_status if call.error else 200
             else:
@@ -51,6 +59,8 @@ class AccessLog:
         else:
             method = request.method or WEBSOCKET
             status = call.head.status if call.head else _status_without_response(call)
+        if method not in _METHODS and not call.label.startswith(f"{method} "):
+            method = OTHER_METHOD
         key = (app, method, call.label, status, code)
         outcome = self._outcomes.get(key) or self._new_outcome(key, failed)
         seconds = monotonic() - call.arrived
@@ -66,6 +76,17 @@ class AccessLog:
             (outcome, call.number, seconds, path, self._clients.get(client) or self._new_client(client))
         )
 
+    def refused(
+        self, app: str, method: str, status: int | str, error: CallError, target: bytes, client: str
+    ) -> None:
+        key = (app, method if method in _METHODS else OTHER_METHOD, UNKNOWN, status, error.reason)
+        outcome, number = self._outcomes.get(key) or self._new_outcome(key, True), int(error.call_id, 16)
+        if self._everything:
+            path = quoted(target.partition(b"?")[0][:_LONGEST_PATH]) or "-"
+            self._add((outcome, number, 0, path, self._new_client(client)))
+        elif self._within_limit(outcome):
+            self._add((outcome, number, 0, "", ""))
+
     def flush(self) -> None:
         self._write_batch()
         self._note_dropped()
@@ -80,7 +101,7 @@ class AccessLog:
             self._batch = []
             self._logs.add_requests(batch)
 
-    def _new_outcome(self, key: tuple[str, str, str, int | str, str], failed: bool) -> Outcome:
+    def _new_outcome(self, key: _Key, failed: bool) -> Outcome:
         if len(self._outcomes) > _REMEMBERED:
             self._outcomes.clear()
             self._spent_until.clear()
@@ -107,7 +128,9 @@ class AccessLog:
     def _note_dropped(self) -> None:
         dropped, self._dropped = self._dropped, {}
         for outcome, count in dropped.items():
-            self._logs.add("WARNING", outcome.app, 0, "", f"{count} more lines were dropped: {outcome.text}")
+            self._logs.add(
+                outcome.level, outcome.app, 0, "", f"{count} more lines were dropped: {outcome.text}"
+            )
 
 
 def _status_without_response(call: Call) -> int:

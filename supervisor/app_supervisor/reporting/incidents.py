@@ -6,11 +6,11 @@ import logging
 import os
 import re
 import tempfile
-from collections import defaultdict, deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from google.protobuf.json_format import ParseDict, ParseError
 
@@ -21,33 +21,35 @@ from app_supervisor.reporting.text import format_evidence
 log = logging.getLogger("app_supervisor")
 
 FORMAT = 1
+_EARLIER = 10
 _ID_TIME = "%Y%m%dT%H%M%S.%fZ"
 _NAME = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-(\w+)\.json")
 
 
 class Incidents:
-    def __init__(self, state_dir: str, keep: int) -> None:
+    def __init__(self, state_dir: str, keep: int, on_report: Callable[[dict[str, Any]], None]) -> None:
         self._folder = Path(state_dir, "incidents")
         self._keep = keep
+        self._on_report = on_report
         # One thread, so that a slow disk delays no recovery, and a listing sees every earlier report.
         self._disk = ThreadPoolExecutor(1, "incidents")
-        # When and why, by app. That much may be shown to anyone.
-        self.recent: defaultdict[str, deque[tuple[datetime, str]]] = defaultdict(lambda: deque(maxlen=3))
-        for path in reversed(self._paths("")):
+        # By app, the time and reason of the last few from before this front started, oldest first.
+        self.earlier: dict[str, list[tuple[float, str]]] = {}
+        for path in self._paths(""):
             when, reason = path.stem.split("-")
-            self.recent[path.parent.name].appendleft(
-                (datetime.strptime(when, _ID_TIME).replace(tzinfo=UTC), reason)
-            )
+            if len(known := self.earlier.setdefault(path.parent.name, [])) < _EARLIER:
+                known.insert(0, (datetime.strptime(when, _ID_TIME).replace(tzinfo=UTC).timestamp(), reason))
+        self.apps = set(self.earlier)  # that have any, though they may since have been removed
 
     def add(self, incident: Incident) -> None:
-        now = datetime.now(UTC)
         incident.format = FORMAT
-        incident.id = f"{now.strftime(_ID_TIME)}-{incident.reason}"
-        self.recent[incident.app].appendleft((now, incident.reason))
+        incident.id = f"{datetime.now(UTC).strftime(_ID_TIME)}-{incident.reason}"
+        self.apps.add(incident.app)
         report = plain(incident)
         text = f"incident ({incident.reason}): {incident.summary}\n{format_evidence(incident)}".rstrip()
         log.error("%s", text, extra={"app": incident.app, "incident": report})
         self._disk.submit(self._write, self._folder / incident.app / f"{incident.id}.json", report)
+        self._on_report(report)
 
     async def read(self, app: str) -> AsyncIterator[Incident]:
         """Newest first. An empty `app` means all."""

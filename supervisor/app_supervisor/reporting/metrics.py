@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from app_protos.admin_pb2 import AppStatus
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.reporting.status import status
+from app_supervisor.reporting.status import judged_status
 from app_supervisor.routing.figures import BUCKETS
 from app_supervisor.tasks import give_way
 
@@ -30,18 +30,25 @@ def _pool_field(name: str, suffix: str = "") -> Read:
 
 
 def _calls(keeper: Keeper, _: AppStatus) -> Samples:
-    for handler, tally in keeper.route.figures.tallies.items():
-        for code, count in tally.codes.items():
+    for handler, tally in list(keeper.route.figures.tallies.items()):
+        for code, count in list(tally.codes.items()):
             yield "_total", {"handler": handler, "code": code}, count
 
 
 def _durations(keeper: Keeper, _: AppStatus) -> Samples:
-    for handler, tally in keeper.route.figures.tallies.items():
-        if count := sum(tally.buckets):
-            for bound, below in zip(_BOUNDS, itertools.accumulate(tally.buckets), strict=True):
+    for handler, tally in list(keeper.route.figures.tallies.items()):
+        buckets, seconds = list(tally.buckets), tally.seconds  # calls end while the scrape gives way
+        if count := sum(buckets):
+            for bound, below in zip(_BOUNDS, itertools.accumulate(buckets), strict=True):
                 yield "_bucket", {"handler": handler, "le": bound}, below
             yield "_count", {"handler": handler}, count
-            yield "_sum", {"handler": handler}, tally.seconds
+            yield "_sum", {"handler": handler}, seconds
+
+
+def _slowest(keeper: Keeper, _: AppStatus) -> Samples:
+    for handler, tally in list(keeper.route.figures.tallies.items()):
+        if any(tally.buckets):
+            yield "", {"handler": handler}, tally.latest().slowest
 
 
 def _restarts(keeper: Keeper, _: AppStatus) -> Samples:
@@ -66,6 +73,7 @@ FAMILIES: list[tuple[str, str, str, Read]] = [
     ),
     ("calls", "counter", "Calls answered, by outcome.", _calls),
     ("call_duration_seconds", "histogram", "From arrival to the answer, or to its first part.", _durations),
+    ("call_slowest_seconds", "gauge", "The slowest call of the last minute.", _slowest),
     ("calls_in_flight", "gauge", "Calls running or waiting.", _field("calls_in_flight")),
     ("calls_waiting", "gauge", "Calls that wait for a worker or a key.", _field("calls_waiting")),
     ("buffered_bytes", "gauge", "Bytes that the front holds.", _field("buffered_bytes")),
@@ -102,19 +110,29 @@ class _Part(Collector):
 
 
 async def exposition(keepers: list[Keeper]) -> bytes:
-    apps = []
+    apps, kinds = [], {}
     for keeper in keepers:
-        apps.append((keeper, status(keeper)))
+        app, problem = judged_status(keeper)
+        apps.append((keeper, app))
+        kinds[app.name] = problem.kind if problem else "none"
         await give_way()
+
+    def problems(_: Keeper, app: AppStatus) -> Samples:
+        return [("", {"kind": kinds[app.name]}, bool(app.problem))]
+
     parts = [generate_latest(ProcessCollector(registry=None))]
-    for name, kind, about, read in FAMILIES:
+    for name, kind, about, read in [
+        ("app_problem", "gauge", "Whether the app has a problem.", problems),
+        *FAMILIES,
+    ]:
         metric = Metric(f"supervisor_{name}", about, kind)
         parts.append(heading := generate_latest(_Part(metric)))
         for keeper, app in apps:
             for suffix, labels, value in read(keeper, app):
                 metric.add_sample(metric.name + suffix, {"app": app.name, **labels}, value)
-            if len(metric.samples) > _SAMPLES_A_TURN or keeper is keepers[-1]:
-                parts.append(generate_latest(_Part(metric)).removeprefix(heading))
-                metric.samples = []
-                await give_way()
+                if len(metric.samples) > _SAMPLES_A_TURN:
+                    parts.append(generate_latest(_Part(metric)).removeprefix(heading))
+                    metric.samples = []
+                    await give_way()
+        parts.append(generate_latest(_Part(metric)).removeprefix(heading))
     return b"".join(parts)

@@ -5,10 +5,12 @@ import string
 from urllib.parse import quote_from_bytes
 
 from app_supervisor.reporting.text import escape
+from app_supervisor.routing.figures import BLAMELESS
 from app_supervisor.units import timestamp
 
 # What can stand unquoted both in a line of text and in a JSON string.
 _PLAIN = (string.ascii_letters + string.digits + "!$%&'()*+,-./:;=@[]^_{|}~").encode()
+_CALLERS_OWN = (*BLAMELESS, "cancelled", "unauthenticated", "unknown_app")
 
 
 class Outcome:
@@ -19,13 +21,14 @@ class Outcome:
     ) -> None:
         self.app = app
         self.failed = failed
-        self.level = level = "WARNING" if failed else "INFO"
+        self.level = level = "ERROR" if failed and reason not in _CALLERS_OWN else "INFO"
         self.path = quoted(f"/{app}/{route.lstrip('/')}".encode())  # for a handler's calls
         what = route if route.startswith(f"{method} ") else f"{method} {route}"
         self.text = escape(f"{what} status={status} reason={reason}").replace("\n", "\\n")
-        self.prefix = f"{level:7} {app}"
+        self.prefix = f"{level:7} {app or 'front'}"
         fields = {"level": level, "app": app, "method": method, "route": route, "status": status}
-        self.json = json.dumps(fields | {"reason": reason, "message": self.text})[1:-1]
+        fields |= {"reason": reason, "message": self.text}
+        self.json = json.dumps({name: value for name, value in fields.items() if value})[1:-1]
 
 
 # One call: its outcome, its number, its duration in seconds, and its path and client if they are logged.

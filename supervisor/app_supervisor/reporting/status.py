@@ -3,11 +3,13 @@
 import itertools
 from time import monotonic
 
-from app_protos.admin_pb2 import AppStatus, Restart, WorkerStatus
+from app_protos.admin_pb2 import AppStatus, Restart, RouteStatus, WorkerStatus
 from app_protos.report_pb2 import PoolFigures
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.states import Phase
 from app_supervisor.keeping.view import WorkerView
+from app_supervisor.reporting.problems import Problem, judge
+from app_supervisor.routing.figures import Figures
 from app_supervisor.units import timestamp
 
 
@@ -27,7 +29,39 @@ def pools(keeper: Keeper) -> list[PoolFigures]:
     return list(found.values())
 
 
-def status(keeper: Keeper) -> AppStatus:
+def status(keeper: Keeper, with_routes: bool = False) -> AppStatus:
+    return judged_status(keeper, with_routes)[0]
+
+
+def judged_status(keeper: Keeper, with_routes: bool = False) -> tuple[AppStatus, Problem | None]:
+    found = _measure(keeper)
+    if with_routes:
+        found.routes.extend(_routes(keeper.route.figures))
+    if problem := judge(found, keeper.view, keeper.route):
+        found.problem = problem.sentence(keeper.name)
+    return found, problem
+
+
+def _routes(figures: Figures) -> list[RouteStatus]:
+    """Those with the most errors in the last minute come first, and then the slowest."""
+    routes = []
+    for name, tally in figures.tallies.items():
+        if (totals := tally.totals()).calls:
+            recent = tally.latest()
+            route = RouteStatus(
+                name=name,
+                calls_total=totals.calls,
+                errors_total=totals.errors,
+                calls_per_second=recent.calls / figures.minute_seconds,
+                error_rate=recent.error_rate,
+                latency_p50_seconds=recent.latency(0.5),
+                latency_p99_seconds=recent.latency(0.99),
+            )
+            routes.append(((-recent.errors, -route.latency_p99_seconds, -totals.errors, name), route))
+    return [route for _, route in sorted(routes)]
+
+
+def _measure(keeper: Keeper) -> AppStatus:
     route, view, now = keeper.route, keeper.view, monotonic()
     recent, seconds = route.figures.last_minute()
     found = AppStatus(
@@ -38,7 +72,7 @@ def status(keeper: Keeper) -> AppStatus:
         calls_waiting=sum(not call.lane for call in route.calls.values()),
         calls_total=route.figures.calls,
         calls_per_second=recent.calls / seconds,
-        error_rate=recent.errors / (recent.calls or 1),
+        error_rate=recent.error_rate,
         latency_p50_seconds=recent.latency(0.5),
         latency_p99_seconds=recent.latency(0.99),
         pools=pools(keeper),
@@ -48,7 +82,6 @@ def status(keeper: Keeper) -> AppStatus:
         start_error=view.start_error or view.deploy_error,
         workers=[_worker_status(one, now) for one in view.workers],
         code_loaded=timestamp(view.code.loaded_at) if view.code else "",
-        problem=view.troubles[0].full if view.troubles else "",
     )
     found.cpu_seconds = keeper.past_cpu + sum(worker.cpu_seconds for worker in found.workers)
     if serving := [

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from app_protos.admin_pb2 import AppStatus, RouteStatus
 from app_protos.report_pb2 import Incident, PoolFigures
 from app_supervisor.units import duration, timestamp
 
@@ -13,6 +14,18 @@ _RUNTIME = re.compile(r"/app_(worker|protos)/|/(threading|asyncio/\w+|concurrent
 def escape(text: str) -> str:
     """So that an app's text can't move the cursor, or start a line of its own."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def rate(per_second: float) -> str:
+    digits = 0 if per_second >= 10 else 1 if per_second >= 0.1 else 2
+    return f"{per_second:,.{digits}f}/s" if per_second else "-"
+
+
+def last_minute(of: AppStatus | RouteStatus) -> tuple[str, str, str]:
+    """The share of errors, and the median and 99th percentile of latency."""
+    if not of.calls_per_second:
+        return "-", "-", "-"
+    return f"{of.error_rate:.1%}", duration(of.latency_p50_seconds), duration(of.latency_p99_seconds)
 
 
 def format_line(line: Any) -> str:

@@ -90,6 +90,7 @@ class Call(Holder):
 
     # What the door says.
     door = ""  # "http", "grpc", "temporal" or "admin"
+    method = ""  # for the access log, if it is not the door's usual one
     client = ""  # the peer's address
     request: wire.Request | None = None
     more_body = False  # its client has more to send

@@ -16,7 +16,7 @@ SAMPLE_SECONDS = 5
 _MINUTE = 60 // SAMPLE_SECONDS
 _HOUR = 60 * _MINUTE
 # Errors that are the caller's own doing, or the app's considered answer.
-_BLAMELESS = ("app_error", "invalid_request", "unknown_handler", "too_large")
+BLAMELESS = ("app_error", "invalid_request", "unknown_handler", "too_large")
 
 
 class Sample(NamedTuple):
@@ -59,8 +59,12 @@ class _Minute:
 
     def __init__(self) -> None:
         self._closed: deque[Sample] | None = None  # None while all are empty, as an idle app's are
+        self._at_restart = _NOTHING  # the totals then
 
     def _open(self) -> Sample:
+        raise NotImplementedError
+
+    def totals(self) -> Sample:
         raise NotImplementedError
 
     def _close(self, sample: Sample) -> None:
@@ -77,6 +81,13 @@ class _Minute:
             if (calls := calls - sample.calls) <= 0:
                 break
         return _sum(taken)
+
+    def failures(self, calls: int) -> tuple[int, int]:
+        """The faults, and the calls, among about this many of the latest since the last restart."""
+        if not (latest := self.latest(calls)).faults:
+            return 0, latest.calls
+        now, then = self.totals(), self._at_restart
+        return min(latest.faults, now.faults - then.faults), min(latest.calls, now.calls - then.calls)
 
 
 class Tally(_Minute):
@@ -100,7 +111,7 @@ class Tally(_Minute):
     def totals(self) -> Sample:
         calls = sum(self.codes.values())
         errors = calls - self.codes["ok"] - self.codes.get("cancelled", 0)
-        blameless = sum(self.codes.get(code, 0) for code in _BLAMELESS)
+        blameless = sum(self.codes.get(code, 0) for code in BLAMELESS)
         return Sample(calls, errors, errors - blameless, tuple(self.buckets))
 
     def sample(self) -> Sample:
@@ -136,7 +147,6 @@ class Figures(_Minute):
         self.past_waits = {"default": 0.0}
         self._samples = 0
         self._points = array("f")  # an hour's, packed, from the first that was not all zeros
-        self.history: deque[int] = deque(maxlen=1)  # until the rounds call `sample`
 
     def tally(self, handler: str) -> Tally:
         if handler not in self.tallies:
@@ -151,6 +161,14 @@ class Figures(_Minute):
             rates = (sample.calls / SAMPLE_SECONDS, sample.errors / SAMPLE_SECONDS)
             self._points.extend(Point(*rates, sample.latency(0.99), stranded))
             del self._points[: -_HOUR * len(Point._fields)]
+
+    def count_restart(self, reason: str) -> None:
+        self.restarts[reason] += 1
+        for counts in (self, *self.tallies.values()):
+            counts._at_restart = counts.totals()
+
+    def totals(self) -> Sample:
+        return _sum([tally.totals() for tally in self.tallies.values()])
 
     @property
     def calls(self) -> int:

@@ -15,8 +15,8 @@ from app_protos.report_pb2 import HttpRoute, Manifest
 
 UNKNOWN = "(unknown)"
 WEBSOCKET = "WEBSOCKET"
-_METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", WEBSOCKET})
-_OTHER_METHOD = "OTHER"
+METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", WEBSOCKET})
+OTHER_METHOD = "OTHER"
 
 _PARAMETER = re.compile(r"\{(\w+)(?::([^{}]+))?\}")
 _KINDS = {"": "[^/]+", "int": "[0-9]+", "uuid": "[-0-9a-fA-F]{32,36}", "path": ".*"}
@@ -73,14 +73,14 @@ class Paths:
     def __init__(self, manifest: Manifest, guesses: "Guesses | None" = None) -> None:
         self.guesses = guesses or Guesses()
         self._routes = manifest.routes
-        self._methods = _METHODS.union(*(route.methods for route in manifest.routes))
+        self._methods = METHODS.union(*(route.methods for route in manifest.routes))
         self._longest = max((route.path.count("/") + 1 for route in manifest.routes), default=0)
         self._shapes: dict[tuple[str, int], list[_Shape]] = {}  # by method and number of segments
 
     def label(self, method: str, raw_path: bytes, root_path: str) -> str:
         """`method` is empty for a WebSocket. `raw_path` begins with `root_path`."""
         if method not in self._methods:
-            method = _OTHER_METHOD if method else WEBSOCKET
+            method = OTHER_METHOD if method else WEBSOCKET
         path = _within(raw_path, root_path)
         if not self._routes:
             return self.guesses.label(method, path, hopeful=True)
@@ -102,7 +102,7 @@ class Paths:
     def learn(self, method: str, raw_path: bytes, root_path: str) -> str:
         """The label of a request that fitted no declared route, now that the app has shown it to be real."""
         if method not in self._methods:
-            method = _OTHER_METHOD if method else WEBSOCKET
+            method = OTHER_METHOD if method else WEBSOCKET
         return self.guesses.learn(method, _within(raw_path, root_path))
 
     @cached_property

@@ -49,6 +49,7 @@ class Exchange:
     asks_for_websocket = False
 
     # Set by the door.
+    app = ""  # once it is known to be a real one
     call_id = b""
     patience = limits.PATIENCE_SECONDS
     pending = True  # it may yet become a call, so a drain waits for it
