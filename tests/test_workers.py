@@ -93,7 +93,7 @@ def test_a_range_grows_when_calls_wait_for_threads_or_cpu_and_then_shrinks(serve
         stack.enter_context(s.load("one", "plain", 0.05, callers=4))
         stack.enter_context(s.load("cpu", "spin_in_thread", 0.05, callers=4))
         eventually(lambda: len(serving(s)) == len(s.app("cpu")["workers"]) == 2)
-    assert len(s.app("out")["workers"]) == 1  # its calls wait on a dependency
+    assert "out: going from" not in s.log()  # its calls wait on a dependency
     with s.load("one", "unaffected", 0, callers=1, pause=0.1):
         eventually(lambda: [worker["pid"] for worker in s.app("one")["workers"]] == [first])
     assert s.app("one")["restarts"] == 0

@@ -60,7 +60,7 @@ async def unaffected(seconds: float = 0) -> int:
 
 
 @app.handler
-def plain_unaffected() -> int:
+def plain_unaffected(_: float = 0) -> int:
     return os.getpid()
 
 

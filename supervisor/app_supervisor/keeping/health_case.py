@@ -2,7 +2,7 @@
 
 from app_supervisor.keeping.health import Health
 from app_supervisor.keeping.kept_worker import KeptWorker
-from app_supervisor.keeping.stalls import queue_is_moving
+from app_supervisor.keeping.stalls import queues_behind_healthy_work
 from app_supervisor.keeping.troubles import Trouble, TroubleKind
 from app_supervisor.keeping.verdicts import Verdict
 
@@ -23,7 +23,9 @@ class HealthCase:
         self._failing = {one: health for one, health in healths.items() if health.error and one is not trial}
         passing = [health for health in healths.values() if health.passed_at and not health.error]
         self._proof_at = {
-            worker: at for worker, at in self._proof_at.items() if worker in self._failing and passing
+            worker: at
+            for worker, at in self._proof_at.items()
+            if worker in self._failing and (passing or worker.settings.exclusive)
         }
         if not self._failing:
             self.wants_trial = self.no_better = False
@@ -61,5 +63,5 @@ class HealthCase:
                 other.check_soon()
             return False
         health.check_soon()
-        is_overloaded = queue_is_moving(worker, now, worker.settings.hang_timeout)
+        is_overloaded = queues_behind_healthy_work(worker, now)
         return health.failed_at > self._proof_at[worker] and not is_overloaded

@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from app_supervisor.keeping.kept_worker import KeptWorker
-from app_supervisor.keeping.stalls import queue_is_moving
+from app_supervisor.keeping.stalls import is_healthy
 
 _SAMPLE_SECONDS = 0.25
 _SAMPLES_TO_GROW = 4  # of which all but one must show calls waiting
@@ -56,8 +56,21 @@ class LoadMeter:
         cpu = sum(min(1, (used - before.get(one, used)) / elapsed) for one, used in self._cpu.items())
         threads = sum(map(_share_of_threads, workers))
         wait_for_cpu = cpu >= _SATURATED * len(workers) and calls > len(workers)
-        queues = sum(queue_is_moving(worker, now, 2 * _SAMPLE_SECONDS) for worker in workers)
+        queues = sum(_has_moving_queue(worker, now) for worker in workers)
         return Load(max(cpu, threads), wait_for_cpu or queues > len(workers) / 2)
+
+
+def _has_moving_queue(worker: KeptWorker, now: float) -> bool:
+    """Threads that are all stuck on a dependency have a queue too, but no more workers would shorten it."""
+    lane, within = worker.lane, 2 * _SAMPLE_SECONDS
+    is_answering = any(now - progress.answered_at < within for progress in lane.progress.values())
+    return any(
+        is_healthy(worker, number, now, within)
+        if number in lane.calls
+        else is_answering  # it ended since the beat
+        for queue in worker.process.report.queues
+        for number in queue.holding_calls
+    )
 
 
 def _share_of_threads(worker: KeptWorker) -> float:

@@ -9,7 +9,7 @@ import math
 
 from app_supervisor.keeping.clock import Clock
 from app_supervisor.keeping.kept_worker import KeptWorker
-from app_supervisor.keeping.stalls import Stall, queue_is_moving, unanswered
+from app_supervisor.keeping.stalls import Stall, queues_behind_healthy_work, unanswered
 from app_supervisor.keeping.troubles import Trouble, TroubleKind
 from app_supervisor.keeping.verdicts import Verdict
 from app_supervisor.routing.dispatch import Detour
@@ -35,6 +35,7 @@ class StallCase:
         self._hang_timeout = next(iter(stalls)).settings.hang_timeout
         self._round_began = now
         self._trial_ready_at = self._first_call_at = self._cured_at = 0.0
+        self._awaits_last_probe = False
         self._answers_before: dict[KeptWorker, int] = {}
         if any(stall.calls for stall in stalls.values()):
             self.wants_trial = True  # if none is left in the worker, the trial can wait for the next call
@@ -47,6 +48,8 @@ class StallCase:
         detour.stalled_calls = sum(call.counted for stall in self.stalls.values() for call in stall.calls)
         if peers:
             self.wants_trial = False
+        elif self._awaits_last_probe:
+            return self._judge_last_probe(clock)
         elif not self.wants_trial:
             self._await_call(now, may_try)
         helpers = peers or ([trial] if trial and self.wants_trial else [])
@@ -66,6 +69,9 @@ class StallCase:
             detour.probed.clear()
             return {}
         sick = [worker for worker in self.stalls if self._is_sick(worker, helpers, clock)]
+        uncalled_for = now - max(self._cured_at, self._called_at)
+        if not peers and not sick and uncalled_for > (_THIN_EVIDENCE + 1) * self._hang_timeout:
+            self._let_go_of_cured_trial()
         return {worker: self._verdict(worker, clock) for worker in sick}
 
     def end_round(self, failed: bool) -> None:
@@ -76,7 +82,7 @@ class StallCase:
 
     def is_live(self, now: float) -> bool:
         """Whether calls still come, so that trials can settle it."""
-        quiet_for = now - next(iter(self.stalls.values())).pace.called_at
+        quiet_for = now - self._called_at
         is_testing = self._first_call_at and not self._cured_at
         return bool(is_testing) or quiet_for < self._hang_timeout * (6 if self.no_better else 0.5)
 
@@ -90,6 +96,10 @@ class StallCase:
             kind, rest = TroubleKind.STALL, "new calls will show whether a fresh worker does better"
         lead = f"calls to {self.name} have stopped finishing"
         return Trouble(kind, f"{lead}; {rest}", f"{lead}{where and ', and wait' + where}; {rest}")
+
+    @property
+    def _called_at(self) -> float:
+        return next(iter(self.stalls.values())).pace.called_at
 
     # Before any other worker has answered.
 
@@ -144,7 +154,7 @@ class StallCase:
         keeping_up = all(
             self._keeps_up(helper, now, max(patience / 2, stall.pace.too_long)) for helper in helpers
         )
-        if queue_is_moving(worker, now, self._hang_timeout, set(stall.numbers)):
+        if queues_behind_healthy_work(worker, now, set(stall.numbers)):
             return False  # that is overload, and the trial takes the overflow
 
         cured_for = clock.since(self._cured_at)
@@ -165,6 +175,24 @@ class StallCase:
         if needs_probe and worker.lane not in detour.probes:
             detour.probes.append(worker.lane)
         return False
+
+    def _let_go_of_cured_trial(self) -> None:
+        """Calls are too rare to keep a process for. The next one probes, and alone decides."""
+        self.wants_trial, self._awaits_last_probe = False, True
+        self.detour.to, self.detour.hold_until = [], 0
+        self.detour.probes = [worker.lane for worker in self.stalls]
+        self.detour.probed.clear()
+
+    def _judge_last_probe(self, clock: Clock) -> dict[KeptWorker, Verdict]:
+        sick = {}
+        for worker, stall in self.stalls.items():
+            probe = self.detour.probed.get(worker.lane)
+            if probe and clock.since(probe.sent_at) > max(self._hang_timeout, probe.declared):
+                if stall.progress.declined_at < probe.sent_at:
+                    sick[worker] = self._verdict(worker, clock)
+                self._awaits_last_probe = False
+                self.end_round(failed=False)
+        return sick
 
     def _keeps_up(self, helper: KeptWorker, now: float, seconds: float) -> bool:
         """Under overload, and with long polls, calls wait in any worker."""

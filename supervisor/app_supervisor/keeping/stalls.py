@@ -45,6 +45,8 @@ def find_stalls(worker: KeptWorker, clock: Clock) -> dict[str, Stall]:
     stalls, calls = {}, unanswered(worker)
     for name in names | calls.keys():
         progress, pace = lane.progress[name], lane.catalog.paces[name]
+        if not calls[name] and progress.declined_at > progress.last_miss_sent_at:
+            progress.forget_misses()  # nothing is stuck, and its latest word was an answer of a kind
         waiting = [call for call in calls[name] if not call.done]
         recent = [call for call in waiting if call.sent_at > progress.answered_at]
         since = min(filter(None, [progress.missing_since, *(call.sent_at for call in recent)]), default=0)
@@ -56,24 +58,20 @@ def find_stalls(worker: KeptWorker, clock: Clock) -> dict[str, Stall]:
     return stalls
 
 
-def queue_is_moving(
-    worker: KeptWorker, now: float, within: float, waiting: Container[int] | None = None
-) -> bool:
-    """Whether calls queue for a pool whose threads do healthy work, so that their turn will come.
-
-    Work is healthy if its route has answered `within` the last seconds, or may well take this long.
-    With `waiting`, only a queue that holds one of those calls counts, and only other routes' work in it.
-    """
-    lane = worker.lane
-
-    def is_healthy(call: Call | None) -> bool:
-        if not call or not call.target or call.name in worker.stalled or call.done:
-            return False
-        may_take = max(call.declared, call.target.pace.too_long)
-        return now - lane.progress[call.name].answered_at < within or now - call.sent_at < may_take
-
+def queues_behind_healthy_work(worker: KeptWorker, now: float, calls: Container[int] | None = None) -> bool:
+    """Whether `calls`, or any, wait for a pool whose threads do healthy work, so that their turn will come."""
+    within = worker.settings.hang_timeout
     return any(
-        (waiting is None or any(number in waiting for number in queue.waiting_calls))
-        and any(is_healthy(lane.calls.get(number)) for number in queue.holding_calls)
+        (calls is None or any(number in calls for number in queue.waiting_calls))
+        and any(is_healthy(worker, number, now, within) for number in queue.holding_calls)
         for queue in worker.process.report.queues
     )
+
+
+def is_healthy(worker: KeptWorker, number: int, now: float, within: float) -> bool:
+    """Whether that call's route has answered `within` the last seconds, or may well take this long."""
+    call = worker.lane.calls.get(number)
+    if not call or not call.target or call.name in worker.stalled or call.done:
+        return False
+    may_take = max(call.declared, call.target.pace.too_long)
+    return now - worker.lane.progress[call.name].answered_at < within or now - call.sent_at < may_take

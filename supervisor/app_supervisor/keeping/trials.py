@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
+from functools import partial
 
 from app_supervisor.keeping.clock import Clock
 from app_supervisor.keeping.health_case import HealthCase
@@ -51,7 +52,7 @@ class Trials:
             was_outage = stall.no_better
             verdicts |= stall.advance(clock, peers, trial, is_due or not stall.no_better)
             if stall.no_better and not was_outage:
-                self._locate(stall)
+                self._start_task(partial(self._locate, stall))
         for worker, verdict in verdicts.items():
             worker.condemn(verdict)
 
@@ -93,20 +94,20 @@ class Trials:
     def _open(self, case: StallCase) -> None:
         self._stalls[case.name] = case
         self._route.dispatcher.detours[case.name] = case.detour
+        self._start_task(partial(self._locate_and_rescue, case))
+
+    async def _locate_and_rescue(self, case: StallCase) -> None:
+        await self._locate(case)  # first, while the queued calls still show what they queue for
         for worker, stall in case.stalls.items():
             # If it has never answered, it may just be slow, and its queue is best left where it is.
             for call in stall.calls if stall.pace.is_known else ():
                 worker.lane.rescue(call)
-        self._locate(case)
 
-    def _locate(self, case: StallCase) -> None:
-        async def locate() -> None:
-            worker, stall = next(iter(case.stalls.items()))
-            case.place = await worker.inspector.locate(stall.numbers) or case.place
-            if trouble := case.trouble(stall.pace.called_at):
-                log.warning("worker %d: %s", worker.pid, trouble.full, extra={"app": self._route.name})
-
-        self._start_task(locate)
+    async def _locate(self, case: StallCase) -> None:
+        worker, stall = next(iter(case.stalls.items()))
+        case.place = await worker.inspector.locate(stall.numbers) or case.place
+        if trouble := case.trouble(stall.pace.called_at):
+            log.warning("worker %d: %s", worker.pid, trouble.full, extra={"app": self._route.name})
 
 
 def _is_suspect(name: str, stall: Stall, serving: list[KeptWorker]) -> bool:

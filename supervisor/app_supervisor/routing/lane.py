@@ -97,7 +97,7 @@ class Lane:
 
     def rescue(self, call: Call) -> None:
         """Ask for a stalled call back if it still waits for a thread. If not, free what it can spare."""
-        if call.done:
+        if call.done or call.lane is not self:
             return
         if not self.has_started(call):
             self._note_failure(call, gave_up=True)

@@ -40,6 +40,7 @@ class Progress:
     # Since `answered_at`: the calls that were given up, timed out or failed after a long wait.
     misses = 0
     missing_since = 0.0  # when the first of them was sent
+    last_miss_sent_at = 0.0
     timed_out = False  # one of them used all of its timeout
     declared = 0.0  # the longest timeout that the app declares for any of them
     missed: tuple[int, ...] = ()  # the numbers of the last few
@@ -48,11 +49,14 @@ class Progress:
         self.answers += 1
         self.answered_at = now
         if self.misses:
-            self.misses, self.missing_since, self.timed_out, self.declared = 0, 0, False, 0
-            self.missed = ()
+            self.forget_misses()
+
+    def forget_misses(self) -> None:
+        self.misses, self.missing_since, self.timed_out, self.declared, self.missed = 0, 0, False, 0, ()
 
     def miss(self, call: int, sent_at: float, declared: float, timed_out: bool) -> None:
         self.misses += 1
+        self.last_miss_sent_at = max(self.last_miss_sent_at, sent_at)
         self.missed = (*self.missed[-_MISSES_KEPT:], call)
         if sent_at > self.answered_at:
             self.missing_since = min(self.missing_since or sent_at, sent_at)
