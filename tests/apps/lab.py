@@ -57,7 +57,7 @@ def act(request, context):
         case "raise":
             raise ValueError("it broke")
         case "wrong-type":
-            return "not a message"
+            return 1
         case "bad-metadata":
             context.set_trailing_metadata([("a", "line\nbreak")])
         case "app-error":
@@ -123,6 +123,7 @@ class Plain(LabServicer):
         return Note(count=count, text=str(size))
 
     def Chat(self, requests, context):
+        note("chat")
         for request in requests:
             yield self.One(request, context)
 

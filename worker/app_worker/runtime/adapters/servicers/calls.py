@@ -115,7 +115,7 @@ class ServicerCall(Rpc):
             try:
                 handler = self._intercept(0, self._details())
             except Exception as error:
-                self._set_failure(error, grpc.StatusCode.INTERNAL, "Error in service handler!")
+                self._set_failure(error, grpc.StatusCode.UNKNOWN, "Error in service handler!")
                 raise
             if handler is None:
                 return self._set_unimplemented("Method not found!")

@@ -194,6 +194,10 @@ class AsyncContext(_Context, grpc.aio.ServicerContext[Any, Any]):
             await rpc.fetch_requests()
         return self.parse(rpc.requests.popleft()) if rpc.requests else grpc.aio.EOF
 
+    def serialize(self, message: Any) -> bytes:
+        as_text = isinstance(message, str) and not self._handler.response_serializer
+        return super().serialize(message.encode() if as_text else message)
+
     async def requests(self) -> AsyncIterator[Any]:
         while (request := await self.read()) is not grpc.aio.EOF:
             yield request
