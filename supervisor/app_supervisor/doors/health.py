@@ -1,8 +1,8 @@
-"""gRPC's standard health service. The empty name is the front, and each app answers to its own."""
+"""gRPC's standard health service, for the front (the empty name), each app, and the apps' own services."""
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import message_factory, text_format
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
@@ -10,9 +10,12 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from app_protos.errors import CallError
 from app_supervisor.doors import gateway
+from app_supervisor.doors.access import host_name
 from app_supervisor.doors.builtin import read_request
 from app_supervisor.doors.net.rpc import Rpc
+from app_supervisor.doors.own_health import opinion_of
 from app_supervisor.keeping.apps import Apps
+from app_supervisor.routing.services import Directory
 
 SERVICE = "grpc.health.v1.Health"
 
@@ -38,12 +41,18 @@ _ListResponse: Any = message_factory.GetMessages([text_format.Parse(_LIST_FILE, 
 ]
 
 
+class _Subject(NamedTuple):
+    name: str
+    host: str  # an app's, if the client dialled one; it tells apart the apps that offer one service
+
+
 class Health:
     def __init__(self, apps: Apps, is_ready: Callable[[], bool]) -> None:
         self._apps = apps
         self._is_ready = is_ready
+        self._directory = Directory(apps.router)
         # For each name that is watched: the status that was last sent, and to whom.
-        self._watched: dict[str, tuple[HealthCheckResponse, set[Rpc]]] = {}
+        self._watched: dict[_Subject, tuple[HealthCheckResponse, set[Rpc]]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self.methods: dict[bytes, Callable[[Rpc], None]] = {
             f"/{SERVICE}/Check".encode(): lambda rpc: rpc.run(self._check(rpc)),
@@ -52,9 +61,22 @@ class Health:
         }
 
     def _names(self) -> list[str]:
-        return ["", gateway.SERVICE, *self._apps.keepers]
+        catalogs = [route.catalog for route in self._apps.router.routes.values() if route.catalog]
+        services = {service for catalog in catalogs for service in catalog.services}
+        return ["", gateway.SERVICE, *self._apps.keepers, *sorted(services)]
 
-    def _status(self, name: str) -> HealthCheckResponse:
+    def _subject(self, rpc: Rpc, name: str) -> _Subject:
+        host = host_name(rpc.authority)
+        return _Subject(name, host if host in self._apps.router.hosts else "")
+
+    def _status(self, subject: _Subject) -> HealthCheckResponse:
+        name = subject.name
+        if route := self._directory.find(*subject):
+            name = route.name
+            if opinion := opinion_of(route, subject.name):
+                opinion.renew_if_old(route)
+                if opinion.objects:
+                    return HealthCheckResponse(status=HealthCheckResponse.NOT_SERVING)
         keeper = self._apps.keepers.get(name)
         if keeper is None and name not in ("", gateway.SERVICE):
             return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
@@ -64,30 +86,31 @@ class Health:
         )
 
     async def _check(self, rpc: Rpc) -> None:
-        response = self._status(await _read_name(rpc))
+        response = self._status(await self._read_subject(rpc))
         if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
-            raise CallError("unknown_app", "there is no such app")
+            raise CallError("unknown_app", "there is no such app or service")
         rpc.reply(response.SerializeToString())
 
     def _list(self, rpc: Rpc) -> None:
         rpc.discard_body()
         statuses = [
-            {"name": name, "status": self._status(name).SerializeToString()} for name in self._names()
+            {"name": name, "status": self._status(self._subject(rpc, name)).SerializeToString()}
+            for name in self._names()
         ]
         rpc.reply(_ListResponse(statuses=statuses).SerializeToString())
 
     async def _watch(self, rpc: Rpc) -> None:
-        name = await _read_name(rpc)
-        status, watchers = self._watched.setdefault(name, (self._status(name), set()))
+        subject = await self._read_subject(rpc)
+        status, watchers = self._watched.setdefault(subject, (self._status(subject), set()))
         watchers.add(rpc)
         rpc.on_close = lambda: watchers.discard(rpc)
         rpc.charge(rpc.cost + _WATCH_COST)
         rpc.send([status.SerializeToString()])
-        rpc.end_at_drain(lambda: self._end_watch(rpc, name))
+        rpc.end_at_drain(lambda: self._end_watch(rpc, subject))
         self._poll_later()
 
-    def _end_watch(self, rpc: Rpc, name: str) -> None:
-        self._tell_of_change(name)
+    def _end_watch(self, rpc: Rpc, subject: _Subject) -> None:
+        self._tell_of_change(subject)
         rpc.close()
 
     def _poll_later(self) -> None:
@@ -96,20 +119,23 @@ class Health:
 
     def _poll(self) -> None:
         self._timer = None
-        self._watched = {name: watched for name, watched in self._watched.items() if watched[1]}
-        for name in self._watched:
-            self._tell_of_change(name)
+        self._watched = {subject: watched for subject, watched in self._watched.items() if watched[1]}
+        for subject in self._watched:
+            self._tell_of_change(subject)
         self._poll_later()
 
-    def _tell_of_change(self, name: str) -> None:
-        last, watchers = self._watched[name]
-        if (status := self._status(name)) != last:
+    def _tell_of_change(self, subject: _Subject) -> None:
+        last, watchers = self._watched[subject]
+        if (status := self._status(subject)) != last:
             last.CopyFrom(status)
             for rpc in watchers:
                 rpc.send([status.SerializeToString()])
 
-
-async def _read_name(rpc: Rpc) -> str:
-    request = await read_request(rpc, HealthCheckRequest)
-    rpc.discard_body()
-    return request.service if request else ""
+    async def _read_subject(self, rpc: Rpc) -> _Subject:
+        """And bring up to date what the app's own health servicer says of it."""
+        request = await read_request(rpc, HealthCheckRequest)
+        rpc.discard_body()
+        subject = self._subject(rpc, request.service if request else "")
+        if (route := self._directory.find(*subject)) and (opinion := opinion_of(route, subject.name)):
+            await opinion.renew(route)
+        return subject

@@ -38,6 +38,7 @@ class Kind(Enum):
     HTTP = auto()  # to a hosted web app; it has a `request`, and no handler
     WEBSOCKET = auto()  # likewise
     ACTIVITY = auto()  # from Temporal, to an activity or a handler; its payload is an ActivityTask
+    RPC = auto()  # to a method of a gRPC servicer
     PROBE = auto()  # only waits until the app's handlers are known
 
 
@@ -93,8 +94,10 @@ class Call(Holder):
     method = ""  # for the access log, if it is not the door's usual one
     client = ""  # the peer's address
     request: wire.Request | None = None
+    rpc: wire.Rpc | None = None  # who calls a servicer
     more_body = False  # its client has more to send
     on_change: Callable[[], None] | None = None  # for a door that has no task for each call
+    on_head: Callable[[bytes], None] | None = None  # for a servicer's initial metadata
     on_progress: Callable[[bytes], None] | None = None
 
     # Where it is.
@@ -128,6 +131,7 @@ class Call(Holder):
     label = ""  # what it was counted under
     reply = b""
     head: Head | None = None
+    trailers: bytes | None = None  # a servicer's metadata, if it gave its status itself
     close_code = 0  # a WebSocket's
     progress = b""
 
@@ -232,7 +236,8 @@ class Call(Holder):
         if self.lane and not self.done:
             self.credit -= len(payload) + FRAME_COST
             self.more_body, self.sent_at = more_body, monotonic()
-            self.deadline = self.deadline and self.sent_at + self.limit
+            if self.until_first and self.deadline:
+                self.deadline = self.sent_at + self.limit
             self.lane.link.send(
                 self.number, wire.DATA, payload, deadline=self.deadline, more_body=more_body, text=text
             )

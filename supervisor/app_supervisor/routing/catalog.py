@@ -10,6 +10,13 @@ from app_supervisor.routing.paths import Guesses, Paths
 from app_supervisor.routing.progress import Pace
 from app_supervisor.routing.target import Target
 
+# Many apps add these to their gRPC servers. The door answers them for all.
+_STANDARD_SERVICES = ("grpc.health.", "grpc.reflection.", "grpc.channelz.")
+
+
+def service_of(method: str) -> str:
+    return method[1:].partition("/")[0]
+
 
 class Catalog:
     def __init__(self, manifest: Manifest, settings: AppSettings, previous: "Catalog | None") -> None:
@@ -22,8 +29,14 @@ class Catalog:
         self._routes: dict[str, Target] = {}
         self.handlers = {handler.name: self._target(handler.name, handler) for handler in manifest.handlers}
         self.activities = {one.name: self._target(one.name, one) for one in manifest.activities}
+        self.methods = {one.name: self._target(one.name, one) for one in manifest.methods}
+        self.services = {
+            name for name in map(service_of, self.methods) if not name.startswith(_STANDARD_SERVICES)
+        }
 
     def find(self, call: Call) -> Target | None:
+        if call.kind is Kind.RPC:
+            return self.methods.get(call.handler)
         if (request := call.request) is None:
             target = self.handlers.get(call.handler)
             if target is None and call.kind is Kind.ACTIVITY:

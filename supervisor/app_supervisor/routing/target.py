@@ -8,6 +8,7 @@ class Target:
     def __init__(self, name: str, handler: Handler, timeout: float, pace: Pace) -> None:
         self.name = name  # a handler's, or a route's such as `GET /orders/{id}`
         self.streams = handler.streams
+        self.takes_stream = handler.takes_stream
         self.idempotent = handler.idempotent
         self.encoding = handler.reply.encoding
         self.message_type = handler.reply.message_type

@@ -1,0 +1,67 @@
+"""What an app's own health servicer says of one of its services."""
+
+import asyncio
+import contextlib
+from time import monotonic
+from weakref import WeakKeyDictionary
+
+from google.protobuf.message import DecodeError
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from app_supervisor.routing.call import Call, Kind
+from app_supervisor.routing.catalog import Catalog
+from app_supervisor.routing.route import Route
+
+_METHOD = "/grpc.health.v1.Health/Check"
+_TIMEOUT_SECONDS = 1
+_WATCH_SECONDS = 1
+
+
+class Opinion:
+    """It is asked for once at a time, so that health checks, which need no token, can't flood an app."""
+
+    def __init__(self, service: str) -> None:
+        self.objects = False  # the servicer last gave a status other than SERVING
+        self._request = HealthCheckRequest(service=service).SerializeToString()
+        self._asked_at = 0.0
+        self._settled = asyncio.Event()
+        self._settled.set()
+
+    async def renew(self, route: Route) -> None:
+        self._ask(route)
+        await self._settled.wait()
+
+    def renew_if_old(self, route: Route) -> None:
+        if monotonic() > self._asked_at + _WATCH_SECONDS:
+            self._ask(route)
+
+    def _ask(self, route: Route) -> None:
+        if self._settled.is_set() and route.dispatcher.lanes:
+            self._settled.clear()
+            self._asked_at = monotonic()
+            call = Call(Kind.RPC, _METHOD, self._request, b"", timeout=_TIMEOUT_SECONDS)
+            call.door, call.is_health_check, call.on_change = "grpc", True, lambda: self._hear(call)
+            route.submit(call)
+
+    def _hear(self, call: Call) -> None:
+        """An error, such as NOT_FOUND for a service that the servicer was never told of, changes nothing."""
+        if call.done:
+            call.on_change = None
+            if not call.error:
+                with contextlib.suppress(DecodeError):
+                    self.objects = (
+                        HealthCheckResponse.FromString(call.reply).status != HealthCheckResponse.SERVING
+                    )
+            call.close()
+            self._settled.set()
+
+
+_opinions: WeakKeyDictionary[Catalog, dict[str, Opinion]] = WeakKeyDictionary()
+
+
+def opinion_of(route: Route, service: str) -> Opinion | None:
+    """None if the app has no health servicer."""
+    if not route.catalog or _METHOD not in route.catalog.methods:
+        return None
+    known = _opinions.setdefault(route.catalog, {})
+    return known.get(service) or known.setdefault(service, Opinion(service))

@@ -1,0 +1,229 @@
+"""Calls to the apps' own gRPC services, at `/package.Service/Method`."""
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import Callable, Iterator
+from functools import partial
+from time import monotonic
+from weakref import WeakKeyDictionary
+
+import grpc
+from google.protobuf.descriptor_pool import DescriptorPool
+
+from app_protos import headers
+from app_protos import link_pb2 as wire
+from app_protos.errors import CallError
+from app_supervisor.doors import calls
+from app_supervisor.doors.access import Access, check_token, host_name
+from app_supervisor.doors.gateway import timeout_of
+from app_supervisor.doors.net.connection import Connection
+from app_supervisor.doors.net.rpc import Rpc
+from app_supervisor.routing.call import Call, Kind
+from app_supervisor.routing.catalog import Catalog, service_of
+from app_supervisor.routing.route import Route
+from app_supervisor.routing.router import Router
+from app_supervisor.routing.services import Directory
+
+_TEXT_BYTES = (
+    10_000  # of a status. Escaped, it may take three times that, and a block of headers has a limit.
+)
+
+
+class Servicers:
+    def __init__(self, router: Router, access: Access) -> None:
+        self._router = router
+        self._access = access
+        self._directory = Directory(router)
+        self._probed: set[Route] = set()
+        self._probe_ended = asyncio.Event()
+        self._peers: WeakKeyDictionary[Connection, wire.Rpc] = WeakKeyDictionary()
+        self._pools: WeakKeyDictionary[Catalog, DescriptorPool] = WeakKeyDictionary()
+
+    def serve(self, rpc: Rpc) -> None:
+        method, host = rpc.target.decode("latin-1"), host_name(rpc.authority) if self._router.hosts else ""
+        service = service_of(method)
+        if route := self._directory.find_for_sure(service, host):
+            self._call(rpc, route, method)
+        else:
+            rpc.run(self._find_and_call(rpc, method, service, host))
+
+    async def _find_and_call(self, rpc: Rpc, method: str, service: str, host: str) -> None:
+        """Nobody knows an app's services until it has started once, so this waits for those that haven't."""
+        arrived = monotonic()
+        unknown = [route for route in self._router.routes.values() if not route.catalog]
+        unknown = [route for route in unknown if self._may_call(rpc, route)]
+        for route in unknown:
+            self._probe(route)
+        while self._probed.intersection(unknown) and not self._directory.find_for_sure(service, host):
+            await self._probe_ended.wait()
+        named = self._router.hosts.get(host)
+        if (named is None or named.catalog) and (found := self._directory.find(service, host)):
+            self._call(rpc, found, method, arrived)
+            return
+        self._check_token(rpc)
+        if silent := [route.name for route in unknown if not route.catalog]:
+            message = f"no app that is up offers this service, and {', '.join(silent[:5])} did not start"
+            raise CallError("app_unavailable", message)
+        if self._directory.offering(service):
+            raise _unimplemented("several apps offer this service; dial a name in the `hosts` of one")
+        raise _unimplemented("Method not found!")
+
+    def _probe(self, route: Route) -> None:
+        """Wake the app. All who wait share one probe, since it takes a place in that app's max_calls."""
+
+        def on_change() -> None:
+            if probe.done:
+                probe.on_change = None
+                self._probed.discard(route)
+                self._probe_ended.set()
+                self._probe_ended.clear()
+
+        if route not in self._probed and not route.admission.closed:
+            self._probed.add(route)
+            probe = Call(Kind.PROBE, "", b"", b"")
+            probe.on_change = on_change
+            route.submit(probe)
+
+    def _may_call(self, rpc: Rpc, route: Route) -> bool:
+        access = self._access
+        guarded = access.door_tokens and route.settings.auth == "door"
+        return not guarded or access.is_door_token(rpc.given.get(b"authorization", b""))
+
+    def _check_token(self, rpc: Rpc) -> None:
+        if self._access.door_tokens:
+            check_token(self._access.door_tokens, rpc.given.get(b"authorization", b""))
+
+    def _call(self, rpc: Rpc, route: Route, method: str, waited_since: float = 0) -> None:
+        given = rpc.given
+        if self._access.door_tokens:
+            if self._access.is_door_token(given.get(b"authorization", b"")):
+                rpc.headers = [pair for pair in rpc.headers if pair[0] != b"authorization"]
+            elif route.settings.auth == "door":
+                self._check_token(rpc)
+        assert route.catalog
+        if (target := route.catalog.methods.get(method)) is None:
+            raise _unimplemented("Method not found!")
+        timeout = timeout_of(rpc.timeout(), given.get(b"call-timeout"))
+        key = given[b"call-key"].decode(errors="backslashreplace") if b"call-key" in given else ""
+        call = Call(Kind.RPC, method, b"", headers.pack(rpc.headers), key, timeout)
+        call.door, call.arrived = "grpc", waited_since or call.arrived
+        call.rpc = self._peers.get(rpc.connection) or self._peers.setdefault(
+            rpc.connection, _peer(rpc.connection)
+        )
+        if target.takes_stream:
+            rpc.run(_upload(rpc, route, call))
+        elif (message := rpc.only_message()) is None:
+            rpc.run(_read_request(rpc, route, call))
+        else:
+            call.payload = message
+            _submit(rpc, route, call)
+
+    def describe(self, rpc: Rpc) -> Iterator[tuple[set[str], DescriptorPool]]:
+        """For reflection: the services that this caller may call, with those of its host name first."""
+        own = self._router.hosts.get(host_name(rpc.authority))
+        for route in sorted(
+            self._router.routes.values(), key=lambda one: (one is not own, bool(one.settings.hosts))
+        ):
+            if (catalog := route.catalog) and catalog.services and self._may_call(rpc, route):
+                if catalog not in self._pools:
+                    pool = self._pools[catalog] = DescriptorPool()
+                    for file in catalog.manifest.proto_files:
+                        with contextlib.suppress(TypeError):  # from a newer protobuf than the front's
+                            pool.AddSerializedFile(file)
+                yield catalog.services, self._pools[catalog]
+
+
+def _unimplemented(message: str) -> CallError:
+    return CallError("unknown_handler", message, code="UNIMPLEMENTED")
+
+
+def _peer(connection: Connection) -> wire.Rpc:
+    """In grpcio's words."""
+    host, port = connection.client
+    peer = wire.Rpc(peer=f"ipv6:%5B{host}%5D:{port}" if ":" in host else f"ipv4:{host}:{port}")
+    peer.tls = connection.is_secure
+    tls = connection.transport.get_extra_info("ssl_object")
+    if tls and (certificate := tls.getpeercert()):
+        peer.certificate = ssl.DER_cert_to_PEM_cert(tls.getpeercert(binary_form=True))
+        peer.common_name = dict(pair for part in certificate["subject"] for pair in part).get(
+            "commonName", ""
+        )
+        peer.alternative_names.extend(str(name) for _, name in certificate.get("subjectAltName", ()))
+    return peer
+
+
+async def _read_request(rpc: Rpc, route: Route, call: Call) -> None:
+    """For one that is large, compressed or slow. It is admitted by its size, before it is read."""
+    try:
+        with calls.Intake(rpc, route) as intake:
+            message = await rpc.read_message(lambda size, _: intake.expect_payload(size))
+        if message is None:
+            raise CallError("invalid_request", "the call has no request message", code="UNIMPLEMENTED")
+    except CallError as error:
+        _submit(rpc, route, call, error.with_traceback(None))
+    else:
+        rpc.discard_body()
+        call.payload = message
+        _submit(rpc, route, call)
+
+
+async def _upload(rpc: Rpc, route: Route, call: Call) -> None:
+    """Nothing is read until the method asks, so a call that never started can go whole to another worker."""
+    with calls.Intake(rpc, route) as intake:
+        try:
+            intake.open_stream()
+        except CallError as error:
+            _submit(rpc, route, call, error)
+            return
+        call.more_body = True
+        _submit(rpc, route, call)
+        try:
+            while call.more_body and await call.invited():
+                message = await rpc.read_message(lambda size, _: intake.expect_payload(size), may_idle=True)
+                call.upload(message or b"", more_body=message is not None)
+                intake.speed_up(call, len(message or b""))
+                await call.invited()  # a large message keeps its room until the method has taken it
+                intake.hold(0)
+        except CallError as error:
+            route.cancel(call, error.with_traceback(None))
+
+
+def _submit(rpc: Rpc, route: Route, call: Call, refusal: CallError | None = None) -> None:
+    call.on_head = partial(_send_head, rpc)
+    rpc.on_error = partial(_send_error, call, rpc.on_error)
+    calls.submit(rpc, route, call, refusal)
+    calls.deliver(rpc, call, _send_end, _send_stream)
+
+
+def _send_head(rpc: Rpc, packed: bytes) -> None:
+    if not rpc.started:  # it has if this is an idempotent method's second run
+        rpc.begin(headers.unpack(packed))
+        rpc.send(())
+
+
+def _send_error(call: Call, refuse: Callable[[Rpc, CallError], None], rpc: Rpc, error: CallError) -> None:
+    """A servicer's status goes as it set it, and the supervisor's own errors as they do for a handler."""
+    if call.trailers is not None and error is call.error:
+        text = error.message.encode()[:_TEXT_BYTES].decode(errors="ignore")
+        rpc.close(grpc.StatusCode[error.code].value[0], text, headers.unpack(call.trailers))
+    elif error.reason == "unknown_handler":  # a new version of the app has dropped the method
+        refuse(rpc, _unimplemented(error.message))
+    else:
+        refuse(rpc, error)
+
+
+def _send_end(rpc: Rpc, call: Call) -> None:
+    assert call.target
+    reply, call.reply = call.reply, b""
+    has_reply = not (call.target.streams or call.began_at)
+    if has_reply and not call.trailers:
+        rpc.reply(reply)
+    else:
+        rpc.send([reply] if has_reply else ())
+        rpc.close(metadata=headers.unpack(call.trailers or b""))
+
+
+async def _send_stream(rpc: Rpc, call: Call) -> None:
+    await calls.write_items(rpc, call, rpc.send)
+    _send_end(rpc, call)

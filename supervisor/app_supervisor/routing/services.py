@@ -1,0 +1,63 @@
+"""Which app answers for a gRPC service. Several may offer one, if at most one of them has no `hosts`."""
+
+from collections.abc import Iterable
+
+from app_supervisor.routing.catalog import Catalog
+from app_supervisor.routing.route import Route
+from app_supervisor.routing.router import Router
+
+
+def conflict(name: str, catalog: Catalog, others: Iterable[tuple[str, Catalog | None]]) -> str:
+    """Why this version of an app can't be served beside the others, or nothing."""
+    if catalog.settings.hosts:
+        return ""
+    for other, theirs in others:
+        if other == name or not theirs or theirs.settings.hosts:
+            continue
+        if shared := catalog.services & theirs.services:
+            return (
+                f"{name} and {other} both offer the gRPC service {', '.join(sorted(shared))}. "
+                "Give one of them `hosts`, and have its clients dial that name"
+            )
+    return ""
+
+
+class Directory:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._defaults: dict[str, Route] = {}  # who had each service when it was last looked for
+
+    def offering(self, service: str) -> list[Route]:
+        return [route for route in self._router.routes.values() if _offers(route, service)]
+
+    def find(self, service: str, host: str) -> Route | None:
+        """The app with that host name; or else the one with no `hosts`; or else the only one."""
+        if (route := self._router.hosts.get(host)) and _offers(route, service):
+            return route
+        route = self._defaults.get(service)
+        if route and _offers(route, service) and not route.settings.hosts and self._is_current(route):
+            return route
+        routes = self.offering(service)
+        if route := next((route for route in routes if not route.settings.hosts), None):
+            self._defaults[service] = route
+        return route or (routes[0] if len(routes) == 1 else None)
+
+    def find_for_sure(self, service: str, host: str) -> Route | None:
+        """None also if an app that has never started might turn out to have a better claim."""
+        route, named = self.find(service, host), self._router.hosts.get(host)
+        if route is None or route is named:
+            return route
+        if named and not named.catalog:
+            return None
+        if route.settings.hosts and not all(
+            one.catalog or one.admission.closed for one in self._router.routes.values()
+        ):
+            return None
+        return route
+
+    def _is_current(self, route: Route) -> bool:
+        return self._router.routes.get(route.name) is route
+
+
+def _offers(route: Route, service: str) -> bool:
+    return route.catalog is not None and service in route.catalog.services
