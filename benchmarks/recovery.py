@@ -34,7 +34,7 @@ def _pid(ask: Ask, other_than: int = 0) -> int:
         time.sleep(0.001)
 
 
-def _after_a_crash(ask: Ask) -> Callable[[], float]:
+def after_a_crash(ask: Ask) -> Callable[[], float]:
     def measure() -> float:
         pid = _pid(ask)
         time.sleep(1.5)  # each supervisor slows down for an app that dies as it starts
@@ -48,11 +48,11 @@ def _after_a_crash(ask: Ask) -> Callable[[], float]:
 
 def crash() -> Iterator[Row]:
     with stacks.supervisor(heavy=True) as front:
-        ours, work = _after_a_crash(_over_http(front)), "Crash to next good reply, heavy imports"
+        ours, work = after_a_crash(_over_http(front)), "Crash to next good reply, heavy imports"
         with stacks.gunicorn(heavy=True) as peer:
-            yield compare(work, "ms", ours, _after_a_crash(_over_http(peer)), "gunicorn --preload", 2, 9)
+            yield compare(work, "ms", ours, after_a_crash(_over_http(peer)), "gunicorn --preload", 2, 9)
         with stacks.supervisord(heavy=True) as peer:
-            yield compare(work, "ms", ours, _after_a_crash(_over_its_socket(peer)), "supervisord")
+            yield compare(work, "ms", ours, after_a_crash(_over_its_socket(peer)), "supervisord")
 
 
 @contextlib.contextmanager

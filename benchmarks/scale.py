@@ -26,7 +26,7 @@ def _call_each(stack: stacks.Stack, apps: int) -> None:
             load.check(client.call(app, "echo", b"hello") == b"hello", app)
 
 
-def _pss(stack: stacks.Stack) -> float:
+def pss(stack: stacks.Stack) -> float:
     return sum(process.memory_full_info().pss for process in stack.family()) / 1e6
 
 
@@ -48,7 +48,7 @@ def memory() -> Iterator[Row]:
         with start(apps=50, heavy=heavy) as stack:
             _call_each(stack, 50)
             time.sleep(2)
-            return _pss(stack)
+            return pss(stack)
 
     for heavy, note, target in ((False, "bare", 2), (True, "heavy imports", 5)):
         ours, theirs = (
@@ -78,7 +78,7 @@ def _at_rest(stack: stacks.Stack, what: str, apps: int) -> Iterator[Row]:
 
     time.sleep(5)
     yield Row(f"{what}: CPU", "% of a core", [_percent_of_a_core(stack) for _ in range(3)])
-    yield Row(f"{what}: PSS", "MB", [_pss(stack) for _ in range(3)])
+    yield Row(f"{what}: PSS", "MB", [pss(stack) for _ in range(3)])
     yield Row(f"{what}: `supervisor status`", "ms", [timed(status) for _ in range(REPEATS)])
     yield Row(f"{what}: a scrape", "ms", [timed(scrape) for _ in range(REPEATS)])
 

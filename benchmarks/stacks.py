@@ -33,11 +33,11 @@ class Stack:
     http: int
     metrics: int
 
-    def start(self, *command: object, env: dict[str, str] | None = None) -> None:
+    def start(self, *command: object, env: dict[str, str] | None = None, cwd: Path = ROOT) -> None:
         inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
         with open(self.folder / "log", "ab") as log:
             process = subprocess.Popen(
-                list(map(str, command)), cwd=ROOT, env=inherited | (env or {}), stdout=log, stderr=log
+                list(map(str, command)), cwd=cwd, env=inherited | (env or {}), stdout=log, stderr=log
             )
         self.closing.callback(process.wait)
         self.processes.append(psutil.Process(process.pid))
@@ -91,16 +91,24 @@ def supervisor(
 ) -> Iterator[Stack]:
     """With default settings, but for those given. Each app has an `env` of its own."""
     with empty() as stack:
-        lines = [f'{key} = "127.0.0.1:{getattr(stack, key)}"' for key in ("grpc", "http", "metrics")]
-        lines = ["[server]", *lines, server, "[defaults]", f"directory = {json.dumps(str(ROOT))}", settings]
-        lines += [f"preload = {json.dumps(HEAVY if heavy else [])}", f'app = "benchmarks.apps.{module}:app"']
-        lines += [f'[apps.app{number}]\nenv = {{ TENANT = "{number}" }}' for number in range(apps)]
-        (stack.folder / "apps.toml").write_text("\n".join(lines))
-        env = _libraries(heavy) | {"TMPDIR": str(stack.folder)}
-        state = ["--state-dir", stack.folder / ".supervisor"]
-        stack.start(BIN / "supervisor", "serve", "--apps", stack.folder / "apps.toml", *state, env=env)
-        stack.wait_for(lambda: fetch(stack.metrics, "GET", "/startupz"))
+        libraries = f"preload = {json.dumps(HEAVY)}" if heavy else ""
+        defaults = f'directory = {json.dumps(str(ROOT))}\napp = "benchmarks.apps.{module}:app"'
+        tables = [f'[apps.app{number}]\nenv = {{ TENANT = "{number}" }}' for number in range(apps)]
+        serve(stack, server, "\n".join([defaults, settings, libraries]), tables, _libraries(heavy))
         yield stack
+
+
+def serve(
+    stack: Stack, server: str, defaults: str, apps: list[str], env: dict[str, str] | None = None
+) -> None:
+    """Start the supervisor with these parts of apps.toml, and wait for its apps."""
+    ports = [f'{key} = "127.0.0.1:{getattr(stack, key)}"' for key in ("grpc", "http", "metrics")]
+    (file := stack.folder / "apps.toml").write_text(
+        "\n".join(["[server]", *ports, server, "[defaults]", defaults, *apps])
+    )
+    command = [BIN / "supervisor", "serve", "--apps", file, "--state-dir", stack.folder / ".supervisor"]
+    stack.start(*command, env=(env or {}) | {"TMPDIR": str(stack.folder)})
+    stack.wait_for(lambda: fetch(stack.metrics, "GET", "/startupz"))
 
 
 def haproxy(stack: Stack, port: int, sockets: Sequence[Path], protocol: str) -> None:

@@ -21,7 +21,6 @@ class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     STOP: _ClassVar[Kind]
     INSPECT: _ClassVar[Kind]
     DESCRIBE: _ClassVar[Kind]
-    FILES: _ClassVar[Kind]
     END: _ClassVar[Kind]
     RELEASE: _ClassVar[Kind]
     WITHDRAWN: _ClassVar[Kind]
@@ -43,7 +42,6 @@ DRAIN: Kind
 STOP: Kind
 INSPECT: Kind
 DESCRIBE: Kind
-FILES: Kind
 END: Kind
 RELEASE: Kind
 WITHDRAWN: Kind

@@ -37,6 +37,11 @@ class Slate:
     def close(self) -> None:
         self._memory.close()
 
+    def detach(self) -> None:
+        """In a process that the app forked: write where the front does not look, and start no call."""
+        self._memory = mmap.mmap(-1, len(self._memory), mmap.MAP_PRIVATE)
+        self.bar()
+
     def beat(self, next_due: float) -> None:
         # One copy of an aligned word. `pack_into` would show the reader a zero first.
         self._memory[:8] = _DUE.pack(next_due)

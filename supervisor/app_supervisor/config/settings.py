@@ -95,10 +95,12 @@ class AppSettings(Table):
     """Inherit only the variables that match these patterns."""
     user: v.User | None = None
     """Run as this user."""
-    preload: tuple[str, ...] = ()
-    """Heavy libraries to import once, and share."""
+    preload: tuple[str, ...] | None = None
+    """Libraries to import once, and share. The default is the common frameworks that the app imports."""
     preload_app: bool = False
     """Import the app itself once, and fork its workers from that."""
+    loop: Literal["auto", "asyncio"] = "auto"
+    """The event loop. "auto" is uvloop, if the app's environment has it."""
     nice: int | None = Field(None, ge=-20, le=19, strict=True)
     """The scheduling priority of the workers and their children. The default is the supervisor's."""
     cpus: v.Cpus | None = None

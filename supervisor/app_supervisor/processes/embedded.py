@@ -34,7 +34,7 @@ class EmbeddedLauncher:
         with tempfile.TemporaryFile() as file:
             self._slate = Slate.create(file.fileno(), slots_for(settings))
             self.loop, self._link, self._serve = entry.load()(
-                assignment(name, settings, self._code), file.fileno()
+                assignment(name, settings, self._code), settings.loop, file.fileno()
             )
         self._used = False
 

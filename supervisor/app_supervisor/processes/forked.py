@@ -28,6 +28,8 @@ class ForkedWorker(Worker):
         self.exited = child.exited
         self.token = secrets.token_hex(16)
         self.fork_error = ""
+        self.assigned = False
+        self.forked: asyncio.Future[None] = loop.create_future()  # or its fork has failed
         self.linked: asyncio.Future[None] = loop.create_future()
         self.unlinked: asyncio.Future[None] = loop.create_future()
         self.resources = contextlib.ExitStack()  # what `close` frees
@@ -35,13 +37,16 @@ class ForkedWorker(Worker):
         self._waited = 0
 
     async def wait_until_linked(self) -> None:
-        await self._wait_for(self.linked)
+        """And until its pid is known, which may come later."""
+        for step in (self.forked, self.linked):
+            if not step.done():
+                await self._wait_for(step)
         if self.exited.done():
             how = describe_exit(self.exited.result())
             raise StartError(self.fork_error or f"the new worker {how} before it had reached the front")
 
     def assign(self, assignment: Assignment, settings: AppSettings, code: Code, pinned: bool) -> None:
-        self.code = code
+        self.code, self.assigned = code, True
         self.child.output.app = assignment.name
         if settings.nice is not None:
             self._set_nice(settings.nice)

@@ -77,14 +77,24 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
     ) -> Worker:
         pinned = code is not None
         start = Start(name, settings, as_of, code or Code(settings.directory), pinned, self._import_only)
-        try:
-            async with self._turn(start):
-                with anyio.fail_after(settings.start_timeout):
-                    worker = await self._start(start)
-        except BaseException as error:
-            with anyio.CancelScope(shield=True):
-                failure = await start.abandon(error)
-            raise failure from None
+        blanks_lost = 0
+        while True:
+            try:
+                worker = await self._try(start)
+                break
+            except BaseException as error:
+                # A spare or its template may have died just now, before the app had any part in it.
+                lost_blank = start.worker is not None and not start.worker.assigned
+                blanks_lost += lost_blank
+                again = isinstance(error, StartError) and (
+                    blanks_lost < 3
+                    if lost_blank
+                    else start.could_not_share and self._templates.share_less(start)
+                )
+                with anyio.CancelScope(shield=True):
+                    failure = await start.abandon(error)
+                if not again:
+                    raise failure from None
         worker.resources.enter_context(start.templates)
         if not pinned:
             self._templates.supersede(name, worker.code)
@@ -96,36 +106,30 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         return self._meter.total
 
     def keep_only(self, apps: list[tuple[AppSettings, Code | None]]) -> None:
-        self._templates.keep_only([app if isinstance(app, tuple) else (app, None) for app in apps])
+        self._templates.keep_only(apps)
         with contextlib.suppress(OSError):  # the next start that needs the files says what is wrong
             self._children.restore_files()
 
-    async def _start(self, start: Start) -> ForkedWorker:
+    async def _try(self, start: Start) -> ForkedWorker:
+        settings, began = start.settings, monotonic()
         if start.as_of is not None:
             self._folder.restore()
-        template, worker = await self._take_blank(start)
-        try:
-            assignment = start.assignment(self._children.make_tmp(worker.child))
-            worker.assign(assignment, start.settings, start.code, start.pinned)
-            await worker.ready()
-        finally:
-            self._tasks.start_soon(self._make_spare, template)
-        return worker
-
-    async def _take_blank(self, start: Start) -> tuple[Template, ForkedWorker]:
-        """A spare or its template may have died just now, unseen, so this tries again."""
-        tries = 3
-        while True:
+        with anyio.fail_after(settings.start_timeout):
             template = await self._templates.find(start)
-            worker = start.worker = self._spares.pop(template, None) or self._fork(template)
-            try:
-                await worker.wait_until_linked()
-                return template, worker
-            except StartError:
-                if not (tries := tries - 1):
-                    raise
-            await asyncio.wait([worker.gone])
-            start.worker = None
+        time_left = settings.start_timeout - (monotonic() - began)  # the wait for a turn does not count
+        async with self._turn(start):
+            with anyio.fail_after(time_left):
+                if settings.preload_app:
+                    template = await self._templates.preload_app(template, start)
+                worker = start.worker = self._spares.pop(template, None) or self._fork(template)
+                try:
+                    await worker.wait_until_linked()
+                    assignment = start.assignment(self._children.make_tmp(worker.child))
+                    worker.assign(assignment, settings, start.code, start.pinned)
+                    await worker.ready()
+                finally:
+                    self._tasks.start_soon(self._make_spare, template)
+        return worker
 
     @contextlib.asynccontextmanager
     async def _turn(self, start: Start) -> AsyncIterator[None]:
@@ -135,7 +139,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         async def hold() -> None:
             give_up = monotonic() + _TURN_SECONDS
             # Nothing tells us when a process blocks, so we look.
-            while monotonic() < give_up and (not start.worker or start.worker.child.is_runnable()):
+            while monotonic() < give_up and (not start.importer or start.importer.is_runnable()):
                 await asyncio.wait([ended], timeout=0.1)
                 if ended.done():
                     break
@@ -178,6 +182,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
                 child.template_memory = memory.resident(template.child.pid)
             except (StartError, OSError) as error:
                 worker.fork_error = str(error)
+            worker.forked.set_result(None)
             await asyncio.wait([child.exited])
         await self._children.clear_up(child)
         if worker.linked.done():

@@ -35,6 +35,7 @@ class Recipe(NamedTuple):
     user: str | None
     pass_env: tuple[str, ...] | None
     cpus: tuple[int, ...] | None  # libraries size their thread pools by it as they load
+    loop: str
     env: tuple[tuple[str, str], ...]  # the part of the app's that can't wait until after the fork
     directory: str  # its working directory; empty unless `preload` or `env` refers to something there
     holds_own_code: bool  # a preloaded module lives in that directory
@@ -48,11 +49,14 @@ class Recipe(NamedTuple):
             if name.startswith(_AT_START) or name in reads or "*" in reads
         }
         directory = code.directory if code else app.directory
-        own = any(_lives_in(directory, module, code) for module in app.preload)
+        preload = app.preload or ()
+        own = any(_lives_in(directory, module, code) for module in preload)
         if not own and not any(_has_relative_path(directory, *item) for item in env.items()):
             directory = ""
         directory = directory and os.path.realpath(directory)
-        return cls(app.python, app.preload, app.user, app.pass_env, app.cpus, (*env.items(),), directory, own)
+        return cls(
+            app.python, preload, app.user, app.pass_env, app.cpus, app.loop, (*env.items(),), directory, own
+        )
 
     @property
     def interpreter(self) -> str:

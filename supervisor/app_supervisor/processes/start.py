@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field
 
+from app_protos.frameworks import CANNOT_SHARE
 from app_protos.link_pb2 import Assignment
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError
+from app_supervisor.processes.child import Child
 from app_supervisor.processes.code import Code
 from app_supervisor.processes.forked import ForkedWorker
 from app_supervisor.processes.template import Template
@@ -24,6 +26,7 @@ class Start:
     code: Code
     pinned: bool  # `code` has started before, so the disk must not replace it
     import_only: bool
+    frameworks: frozenset[str] | None = None  # to share, once that is decided
     worker: ForkedWorker | None = None
     template: Template | None = None  # the last that it used
     templates: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # that it uses
@@ -33,11 +36,14 @@ class Start:
             self.templates.enter_context(template.in_use())
         self.template = template
 
-    async def wait_for(self, template: Template) -> None:
-        """Use a template, and wait until it is ready."""
+    async def wait_until_settled(self, template: Template) -> None:
         self.use(template)
         if not template.settled.done():
             await asyncio.wait([template.settled])
+
+    async def wait_for(self, template: Template) -> None:
+        """Use a template, and wait until it is ready."""
+        await self.wait_until_settled(template)
         if template.failure:
             raise StartError(template.failure)
 
@@ -45,6 +51,18 @@ class Start:
         message = assignment(self.name, self.settings, self.code, self.import_only)
         message.env.setdefault("TMPDIR", tmp)
         return message
+
+    @property
+    def importer(self) -> Child | None:
+        """The process of this app's own that the attempt has reached."""
+        process = self.worker or (self.template if self.template and self.template.app else None)
+        return process.child if process else None
+
+    @property
+    def could_not_share(self) -> bool:
+        return bool(
+            (child := self.importer) and child.exited.done() and child.exited.result() == CANNOT_SHARE
+        )
 
     async def abandon(self, error: BaseException) -> BaseException:
         """End all that the attempt made, and return what to raise. Shield this from cancellation."""
@@ -54,6 +72,7 @@ class Start:
             await self._end_worker()
             self.templates.close()
             await self._end_template(isinstance(error, TimeoutError))
+            self.worker = self.template = None
 
     async def _explain(self, error: BaseException) -> BaseException:
         """Add the stacks of a process that hung or crashed."""
@@ -64,10 +83,10 @@ class Start:
             problem = f"it was not ready within the start_timeout of {self.settings.start_timeout:g} s"
         elif isinstance(error, OSError):
             problem = f"the front can't open what a worker needs: {error}"
-        if process := self.worker or (self.template if self.template and self.template.app else None):
-            process.child.output.catch_up()
-            if timed_out or process.child.exited.done():
-                dump = await process.child.dump_stacks(_DUMP_SECONDS)
+        if child := self.importer:
+            child.output.catch_up()
+            if timed_out or child.exited.done():
+                dump = await child.dump_stacks(_DUMP_SECONDS)
         elif timed_out and self.settings.preload:
             problem += "; check `preload`"
         own = [line for line in dump.splitlines() if "/app_worker/" not in line and "<frozen" not in line]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import socket
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from app_supervisor.processes.child import Child
 from app_supervisor.processes.code import Code
 from app_supervisor.processes.recipe import Recipe
 
+log = logging.getLogger("app_supervisor")
+
 Message = dict[str, Any]
 
 
@@ -23,6 +26,10 @@ class Template:
         self.child = child
         self.recipe = recipe
         self.parent = parent  # the template that forked it
+        self.base: Template = parent.base if parent else self
+        self.frameworks: frozenset[str] = parent.frameworks if parent else frozenset()
+        self.gathering = False  # it has not been told its frameworks yet, so more can be added
+        self.unshareable: set[str] = set()  # of a base: frameworks that failed to import
         self.code = code  # if it holds modules of an app's own
         self.app = ""  # the app that it has imported, under `preload_app`
         self.failure = ""  # why it is of no more use
@@ -52,14 +59,25 @@ class Template:
                 if self.superseded:
                     self.retire()
 
-    async def set_up(self, setup: Message, fds: Sequence[int]) -> Message:
+    async def set_up(self, setup: Message, fds: Sequence[int]) -> None:
         """Have it import what `setup` names."""
+        if self.gathering:
+            self.frameworks |= self.parent.frameworks if self.parent else self.frameworks
+            self.gathering, setup["frameworks"] = False, sorted(self.frameworks)
         reply = await self._ask(setup, fds)
         self.reads = frozenset(reply.get("reads", ()))
         if "error" in reply:
             self.child.output.catch_up()
+            if name := reply.get("last"):
+                self.base.unshareable.add(name)
+                log.warning("%s can't be shared, so each app will import its own: %s", name, reply["error"])
             raise StartError(reply["error"])
-        return reply
+
+    async def survey(self, module: str, directory: str) -> frozenset[str]:
+        """The frameworks that an app seems to import."""
+        async with self._lock:
+            reply = await self._ask({"do": "survey", "module": module, "directory": directory})
+        return frozenset(reply["frameworks"])
 
     async def is_usable(self, as_of: float | None) -> bool:
         """Whether it is alive, with libraries no older than `as_of`. One that is stale is retired."""
@@ -76,6 +94,8 @@ class Template:
 
     async def fork(self, child: Child, token: str = "") -> int:
         """With a token the child becomes a worker, and without one another template."""
+        if not self.settled.done():
+            await asyncio.wait([self.settled])
         async with self._lock:
             pid: int = (await self._ask({"do": "fork", "mark": child.mark, "token": token}, child.fds))["pid"]
         if not pid:

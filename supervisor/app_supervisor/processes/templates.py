@@ -1,7 +1,8 @@
 """Find or make the template that an app's next worker is forked from.
 
-A base template is a new interpreter, shared by the apps that have the same recipe. Under `preload_app`
-it forks a second template, which imports the app.
+Templates form a tree, so that each shares the memory of those above it. The base is a new interpreter,
+for all apps with the same recipe. Its forks import the frameworks that those apps use. Under
+`preload_app`, one more fork imports the app itself.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from anyio import to_thread
 from anyio.abc import TaskGroup
 
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.processes import StartError
+from app_supervisor.processes import StartError, sharing
 from app_supervisor.processes.child import Child
 from app_supervisor.processes.children import Children
 from app_supervisor.processes.code import Code
@@ -25,6 +26,7 @@ from app_supervisor.processes.recipe import Recipe
 from app_supervisor.processes.start import Start
 from app_supervisor.processes.template import Message, Template
 
+_SHARING_TRIES = 4  # a template can turn out stale, or fail on one framework
 _SETUP_SECONDS = 60  # so that one app's short start_timeout does not end a template that others wait for
 
 
@@ -42,30 +44,50 @@ class Templates:
         self._bases: dict[Recipe, Template] = {}  # the newest for each recipe
         self._reads: dict[Recipe, frozenset[str]] = {}  # by the recipe that leaves them out
         self._origins: WeakKeyDictionary[Code, Template] = WeakKeyDictionary()
-        self._locks: WeakKeyDictionary[Code, asyncio.Lock] = WeakKeyDictionary()
 
     async def find(self, start: Start) -> Template:
-        """One that is ready. It is in use until the start ends."""
-        async with self._locks.setdefault(start.code, asyncio.Lock()):  # workers of one app share a rebuild
-            template = self._origins.get(start.code)
-            if template:
-                start.use(template)
-            if template is None or not await template.is_usable(start.as_of):
-                template = await self._find_base(start)
-                if not start.pinned:
-                    start.code = Code(start.settings.directory, template.code)
-                if start.settings.preload_app:
-                    template = await self._fork_for_app(template, start)
+        """A template that is ready: the one that this code last started from, if it can still be used."""
+        if template := self._origins.get(start.code):
+            start.use(template)
+        if template is None or not await template.is_usable(start.as_of):
+            template = await self._find_base(start)
+            if not start.pinned:
+                start.code = Code(start.settings.directory, template.code)
+            if start.settings.preload is None:
+                template = await self._find_frameworks(template, start)
+            start.code.shared = start.settings.preload or tuple(sorted(start.frameworks or ()))
+            if not start.settings.preload_app:
                 self._origins[start.code] = template
         await start.wait_for(template)
         return template
 
+    async def preload_app(self, parent: Template, start: Start) -> Template:
+        """A template that has imported the app. `parent` is what `find` gave."""
+        if start.settings.exclusive and not start.pinned:  # its import may hold what the new one needs
+            for older in self.supersede(start.name, None):
+                await asyncio.wait([older.gone])
+        template = self._origins.get(start.code)
+        if template is None or not template.app or template.failure:
+            template = self._origins[start.code] = self._fork_for_app(parent, start)
+        await start.wait_for(template)
+        return template
+
+    def share_less(self, start: Start) -> bool:
+        """For an app that could tell a shared framework from its own import. False if it shared none."""
+        shared = frozenset[str](start.code.shared if start.settings.preload is None else ())
+        start.frameworks = sharing.less(shared)
+        self._origins.pop(start.code, None)
+        return start.frameworks != shared
+
     def keep_only(self, apps: list[tuple[AppSettings, Code | None]]) -> None:
         wanted = {template for template in self.living if template.users}
+        bases = set()  # of apps that have no template of their own yet
         for settings, code in apps:
-            origin = self._origins.get(code) if code else None
-            if template := origin if origin in self.living else self._bases.get(self._recipe(settings, code)):
-                wanted.add(template)
+            if code and (origin := self._origins.get(code)) and not origin.failure:
+                wanted.add(origin)
+            else:
+                bases.add(self._bases.get(self._recipe(settings, code)))
+        wanted |= {template for template in self.living if template.base in bases and not template.app}
         for template in list(wanted):
             while template.parent:
                 wanted.add(template := template.parent)
@@ -91,8 +113,7 @@ class Templates:
         while True:
             recipe = self._recipe(start.settings, start.code)
             template = await self._base_for(recipe, start)
-            start.use(template)
-            await asyncio.wait([template.settled])
+            await start.wait_until_settled(template)
             plain = Recipe.of(start.settings, start.code)
             self._reads[plain] = self._reads.get(plain, frozenset()) | template.reads
             if self._recipe(start.settings, start.code) == recipe:
@@ -101,7 +122,10 @@ class Templates:
 
     async def _base_for(self, recipe: Recipe, start: Start) -> Template:
         if recipe.holds_own_code and start.pinned:
-            return self._start_base(recipe, start, start.code)
+            template = self._origins.get(start.code)  # another worker of the app may have made it just now
+            if template is None or template.failure or template.recipe != recipe:
+                template = self._origins[start.code] = self._start_base(recipe, start, start.code)
+            return template
         while template := self._bases.get(recipe):
             start.use(template)
             if await template.is_usable(start.as_of) and not await _has_old_code(template):
@@ -115,7 +139,7 @@ class Templates:
     def _start_base(self, recipe: Recipe, start: Start, code: Code | None) -> Template:
         self._children.restore_files()
         template = Template(self._children.new(recipe.user), recipe, None, code)
-        setup = self._setup | {"preload": recipe.preload, "pinned": code is start.code}
+        setup = self._setup | {"preload": recipe.preload, "loop": recipe.loop, "pinned": code is start.code}
         setup["directory"] = recipe.directory if code else ""
 
         async def spawn() -> int:
@@ -142,10 +166,35 @@ class Templates:
         process.returncode = 0  # the reaper waits for it, so Popen must not
         return process.pid
 
-    async def _fork_for_app(self, parent: Template, start: Start) -> Template:
-        if start.settings.exclusive and not start.pinned:  # its import may hold what the new one needs
-            for older in self.supersede(start.name, None):
-                await asyncio.wait([older.gone])
+    async def _find_frameworks(self, base: Template, start: Start) -> Template:
+        """A template that has the app's frameworks. Apps that start together get one between them."""
+        if start.frameworks is None and start.pinned:
+            start.frameworks = frozenset(start.code.shared)
+        elif start.frameworks is None:
+            start.frameworks = await base.survey(start.settings.app.partition(":")[0], start.code.directory)
+        for _ in range(_SHARING_TRIES):
+            start.frameworks -= base.unshareable
+            # All steps are asked for before any is waited for, so that each gathers from all apps.
+            chain = [self._closest_or_new(base, step, start) for step in sharing.steps(start.frameworks)]
+            for template in chain:
+                await start.wait_until_settled(template)
+            if all([await template.is_usable(start.as_of) for template in chain]):
+                return chain[-1] if chain else base
+        start.frameworks = frozenset()
+        return base
+
+    def _closest_or_new(self, base: Template, wanted: frozenset[str], start: Start) -> Template:
+        template = parent = sharing.closest(base, self.living, wanted)
+        if not sharing.serves(parent, wanted):
+            template = Template(self._children.new(base.recipe.user), base.recipe, parent, None)
+            template.gathering = True
+            self._adopt(template, lambda: parent.fork(template.child), {}, _SETUP_SECONDS)
+        if template.gathering:
+            template.frameworks |= wanted
+        start.use(template)
+        return template
+
+    def _fork_for_app(self, parent: Template, start: Start) -> Template:
         child = self._children.new(parent.recipe.user)
         template = Template(child, parent.recipe, parent, start.code)
         template.app = child.output.app = start.name
@@ -156,8 +205,7 @@ class Templates:
             setup["assignment"] = assignment.SerializeToString().hex()
             return await parent.fork(child)
 
-        start.use(self._adopt(template, fork, setup, None))
-        return template
+        return self._adopt(template, fork, setup, None)
 
     def _adopt(
         self, template: Template, begin: Callable[[], Awaitable[int]], setup: Message, seconds: float | None

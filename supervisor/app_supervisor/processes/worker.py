@@ -136,5 +136,5 @@ def assignment(name: str, settings: AppSettings, code: Code, import_only: bool =
 
 
 def slots_for(settings: AppSettings) -> int:
-    """Calls that were given up keep their slots while they linger, but don't count towards max_calls."""
+    """With room for the calls that max_calls leaves out, such as probes and answered ones that linger."""
     return 2 * settings.max_calls + 1024

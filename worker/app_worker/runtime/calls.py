@@ -14,6 +14,7 @@ Cancellation cancels the task that runs `serve`. The call is released once its t
 import asyncio
 import logging
 import math
+import os
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -24,7 +25,7 @@ from app_protos.errors import CallError
 from app_protos.link import FRAME_COST, Link
 from app_protos.link_pb2 import DATA, END, Assignment, Frame
 from app_protos.slate import ANSWER_LIMIT, Slate
-from app_worker import crashes
+from app_worker import crashes, forks
 from app_worker.app import App
 from app_worker.background import BackgroundTasks
 from app_worker.call import Call, current_call
@@ -53,6 +54,7 @@ class Host:
         self.name = assignment.name
         self.directory = assignment.directory
         self.max_message = assignment.max_message
+        self.pid = os.getpid()
         self.loop = loop
         self.link = link
         self.slate = slate
@@ -106,6 +108,7 @@ class LinkCall(Call):
                 log.error("%s: %s", self.name, error)
             self.fail(error)
         except BaseException as error:
+            forks.exit_unless(self.host.pid, error)
             if not (self.ended and isinstance(error, asyncio.CancelledError | CallEndedError)):
                 self._crashed(error)
         finally:

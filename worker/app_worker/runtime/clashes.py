@@ -30,7 +30,7 @@ def make_way() -> None:
 def hidden_modules() -> Iterator[str]:
     """The names of the app's modules that can't be imported, because another of that name has been."""
     seen = set()
-    for folder, name in own_modules():
+    for folder, name in _own_modules():
         if name in sys.modules and name not in seen:
             seen.add(name)
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
@@ -38,7 +38,11 @@ def hidden_modules() -> Iterator[str]:
                 yield name
 
 
-def own_modules() -> Iterator[tuple[str, str]]:
+def importable_own_modules() -> set[str]:
+    return {name for _, name in _own_modules()} - _TAKEN
+
+
+def _own_modules() -> Iterator[tuple[str, str]]:
     """The folder and name of each top-level module that comes before the libraries on `sys.path`."""
     for folder in map(os.path.abspath, sys.path):
         if folder == pinning.STANDARD_LIBRARY:

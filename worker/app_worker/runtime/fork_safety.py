@@ -42,7 +42,7 @@ def _socket(fd: int) -> str:
                 if address := read():
                     place = f"{address[0]}:{address[1]}" if isinstance(address, tuple) else address
                     return f"a socket open ({word} {place!s})"
-    return "a socket open"
+    return "a socket open (one with no address, such as an event loop has)"
 
 
 def _database(fd: int) -> str:

@@ -35,7 +35,7 @@ def load(assignment: Assignment, given_directory: str) -> App:
         return found
     if not callable(found):
         raise StartError(
-            f"{assignment.app} is {type(found).__name__}, not an app_worker.App, an ASGI app or a WSGI app"
+            f"{assignment.app} is {type(found).__name__}, not an app_worker.App or an ASGI app, nor WSGI"
         )
     if app := interfaces.as_app(found):
         return app
@@ -53,19 +53,17 @@ def _import(target: str) -> Any:
         module = importlib.import_module(module_name)
     except (ImportError, AttributeError) as error:
         for name in clashes.hidden_modules():
-            if f"'{name}'" in str(error):
+            if f"'{name}'" in str(error) or f"'{name}." in str(error):
                 error.add_note(_CLASH.format(name))
+        raise
+    except ValueError as error:
+        if "uvloop" in str(error) or "threads.loop.Loop" in str(error):
+            error.add_note('For an app that patches the event loop, set `loop = "asyncio"`.')
         raise
     try:
         return operator.attrgetter(attribute)(module)
     except AttributeError:
         raise StartError(f"module {module_name} has no attribute {attribute!r}") from None
-
-
-def module_files() -> list[str]:
-    # Not by getattr, which would wake a module that imports lazily.
-    paths = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    return [path for path in paths if isinstance(path, str)]
 
 
 def describe_failure(error: BaseException) -> str:

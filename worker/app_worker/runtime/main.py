@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, NoReturn
 from app_protos.link import Link
 from app_protos.link_pb2 import FAILED, Assignment
 from app_protos.slate import Slate
+from app_worker import forks
 from app_worker.app import App
-from app_worker.runtime import dialling, loading, output, pinning
+from app_worker.runtime import dialling, loading, output, pinning, sharing
 from app_worker.runtime.worker import Worker
 from app_worker.threads import hooks
-from app_worker.threads.loop import Loop
+from app_worker.threads.loop import Loop, new_loop
 from app_worker.threads.pool import Pools
 
 
@@ -28,11 +29,13 @@ class Handover(NamedTuple):
     directory: str  # as the settings give it
 
 
-def run(address: str, token: str, receive_handover: Callable[[], Handover], app: App | None) -> NoReturn:
+def run(
+    address: str, token: str, loop_setting: str, receive_handover: Callable[[], Handover], app: App | None
+) -> NoReturn:
     """`app` is the one that the template imported, under `preload_app`."""
     if app is None:
         output.capture()
-    loop = Loop(Pools.fallback)
+    loop = new_loop(Pools.fallback, loop_setting)
     asyncio.set_event_loop(loop)
     assigned: asyncio.Future[bytes] = loop.create_future()
     link = Link(lambda _, payload: assigned.set_result(payload))
@@ -41,11 +44,15 @@ def run(address: str, token: str, receive_handover: Callable[[], Handover], app:
     slate_fd, pinned, directory = receive_handover()
     with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:  # what `top` shows
         name.write(assignment.name)
+    pid, slate = os.getpid(), Slate(slate_fd)
+    forks.guard(loop, link, address, slate)
     try:
         os.environ["TMPDIR"], tempfile.tempdir = assignment.env["TMPDIR"], None
         # Outside the loop, so that an app may call `asyncio.run` as it is imported.
-        with pinning.starting(pinned):
-            worker = _new_worker(loop, link, assignment, slate_fd, app or load(assignment, directory, loop))
+        with pinning.starting(pinned), sharing.loading_app():
+            app = app or load(assignment, directory, loop)
+            forks.exit_unless(pid, None)
+            worker = Worker(app, assignment, loop, link, slate)
         output.adopt_logging()
     except BaseException as error:
         link.send(0, FAILED, loading.describe_failure(error).encode())
@@ -59,14 +66,14 @@ def run(address: str, token: str, receive_handover: Callable[[], Handover], app:
 
 
 def embed(
-    assignment: Assignment, slate_fd: int
+    assignment: Assignment, loop_setting: str, slate_fd: int
 ) -> tuple[asyncio.AbstractEventLoop, Link, Callable[[], Coroutine[Any, Any, bool]]]:
     """For `supervisor dev`: load the app in this process. The caller runs the loop and the link."""
     hooks.install()
-    loop = Loop(Pools.fallback)
+    loop = new_loop(Pools.fallback, loop_setting)
     link = Link(lambda _, __: None)
     try:
-        worker = _new_worker(loop, link, assignment, slate_fd, load(assignment, assignment.directory, loop))
+        worker = Worker(load(assignment, assignment.directory, loop), assignment, loop, link, Slate(slate_fd))
     except Exception as error:
         sys.exit(loading.describe_failure(error))
     worker.beats.report_blocking = False  # a breakpoint blocks the loop on purpose
@@ -78,12 +85,10 @@ def load(assignment: Assignment, directory: str, loop: Loop | None) -> App:
     Pools.fallback = Pools(assignment.name, assignment.threads, assignment.pools, assignment.max_offloads)
     if loop:
         loop.pools = Pools.fallback
-    return loading.load(assignment, directory)
-
-
-def _new_worker(loop: Loop, link: Link, assignment: Assignment, slate_fd: int, app: App) -> Worker:
-    asyncio.set_event_loop(loop)  # `asyncio.run` in the import has unset it
-    return Worker(app, assignment, loop, link, Slate(slate_fd))
+    app = loading.load(assignment, directory)
+    if loop:
+        asyncio.set_event_loop(loop)  # `asyncio.run` in the import unsets it
+    return app
 
 
 async def _carry(link: Link, address: str, token: str) -> None:

@@ -21,10 +21,11 @@ from typing import Any, NoReturn
 from app_protos import marks, tracing
 from app_protos.errors import shorten
 from app_protos.link_pb2 import Assignment
+from app_worker import forks
 from app_worker.app import App
 from app_worker.routes import frameworks
-from app_worker.runtime import faults, fork_safety, main, output, pinning, variables
-from app_worker.runtime.loading import StartError, describe_failure, module_files
+from app_worker.runtime import faults, fork_safety, main, output, pinning, sharing, survey, variables
+from app_worker.runtime.loading import StartError, describe_failure
 from app_worker.threads import hooks
 
 Message = dict[str, Any]
@@ -47,18 +48,24 @@ class Template:
         setup, fds = self._receive()
         reads: set[str] = set()
         reply: Message = {}
+        pid = os.getpid()
         try:
             if not self._base:
                 self._base = setup
+                _warm_up()
                 with variables.watching(reads.add):
                     _import_libraries(setup, fds)
+            elif "frameworks" in setup:
+                self._import_frameworks(setup["frameworks"], reply)
             else:
                 self._preloaded = _import_app(setup, *fds)
         except BaseException as error:
+            forks.exit_unless(pid, error)
             reply["error"] = shorten(describe_failure(error), 16_000)
+        forks.exit_unless(pid, None)
         self._libraries = _library_files() | self._libraries
         gc.freeze()  # or each worker's collector would write to, and so copy, every shared page
-        if setup is self._base:
+        if not self._preloaded:
             gc.enable()
         sys.stdout.flush()
         with contextlib.suppress(ConnectionError, EOFError):
@@ -68,6 +75,17 @@ class Template:
             return
         if setup is self._base:  # the kernel kills the workers with the front, but not what they started
             marks.kill_marked(range(*setup["marks"]))
+
+    def _import_frameworks(self, names: list[str], reply: Message) -> None:
+        gc.disable()  # as boot.py does
+        before = fork_safety.open_descriptors()
+        with sharing.shelving():
+            for name in names:
+                reply["last"] = name
+                sharing.import_framework(name)
+                if what := fork_safety.of_library(before):
+                    raise StartError(f"importing it leaves {what}")
+            self._libraries = _library_files() | self._libraries  # before they are hidden
 
     def _receive(self) -> tuple[Message, list[int]]:
         data, fds, _, _ = socket.recv_fds(self._control, 1 << 20, 3)
@@ -80,6 +98,8 @@ class Template:
     def _answer(self, request: Message, fds: list[int]) -> Message:
         if request["do"] == "fork":
             return {"pid": self._fork(request, fds)}
+        if request["do"] == "survey":
+            return {"frameworks": list(survey.frameworks_of(request["module"], request["directory"]))}
         return {"stale": any(_stamp(path) != stamp for path, stamp in self._libraries.items())}
 
     def _fork(self, request: Message, fds: list[int]) -> int:
@@ -106,6 +126,7 @@ class Template:
             return int(pipe.read(32) or 0)
 
     def _become(self, middle: int, request: Message, pipe: int, dump: int, channel: int) -> NoReturn:
+        pid = os.getpid()
         try:
             self._control.close()
             self._control = socket.socket(fileno=channel)
@@ -124,8 +145,11 @@ class Template:
                 self.serve()
             else:
                 _reseed()
-                main.run(self._base["link"], request["token"], self._handover, self._preloaded)
-        except BaseException:
+                main.run(
+                    self._base["link"], request["token"], self._base["loop"], self._handover, self._preloaded
+                )
+        except BaseException as error:
+            forks.exit_unless(pid, error)
             traceback.print_exc()
         finally:
             os._exit(1)
@@ -139,8 +163,10 @@ class Template:
 
 
 def _import_libraries(setup: Message, fds: list[int]) -> None:
-    os.register_at_fork(after_in_child=faults.disown)
-    _warm_up()
+    if tracing.wanted():
+        with contextlib.suppress(ImportError):
+            importlib.import_module("opentelemetry.sdk.trace.export")
+            importlib.import_module("opentelemetry.exporter.otlp.proto.http.trace_exporter")
     if setup["directory"]:
         pinning.use(*fds)
         sys.path.insert(0, setup["directory"])
@@ -160,6 +186,9 @@ def _import_libraries(setup: Message, fds: list[int]) -> None:
 def _warm_up() -> None:
     """Do here, once, the imports that every worker would otherwise do for itself."""
     hooks.install()
+    os.register_at_fork(after_in_child=faults.disown)
+    # This one copies the whole environment, which would count against each library that imports it.
+    importlib.import_module("wsgiref.handlers")
     for module in ("concurrent.futures.thread", "encodings.idna", "encodings.latin_1", "linecache"):
         importlib.import_module(module)
     with contextlib.suppress(ImportError):
@@ -169,10 +198,6 @@ def _warm_up() -> None:
             values: dict[str, list[float]]
 
         TypeAdapter(list[Sample])
-    if tracing.wanted():
-        with contextlib.suppress(ImportError):
-            importlib.import_module("opentelemetry.sdk.trace.export")
-            importlib.import_module("opentelemetry.exporter.otlp.proto.http.trace_exporter")
 
 
 def _import_app(setup: Message, code_fd: int) -> App:
@@ -180,7 +205,7 @@ def _import_app(setup: Message, code_fd: int) -> App:
     pinning.use(code_fd)
     before = fork_safety.open_descriptors()
     output.capture()
-    with pinning.starting(setup["pinned"]):
+    with pinning.starting(setup["pinned"]), sharing.loading_app():
         app = main.load(assignment, setup["directory"], None)
         frameworks.import_django_urls()
     if what := fork_safety.of_app(before):
@@ -193,17 +218,19 @@ def _import_app(setup: Message, code_fd: int) -> App:
 
 def _reseed() -> None:
     """Or every worker would draw the template's numbers. Python does this itself for `random`."""
-    if numpy_random := sys.modules.get("numpy.random"):
+    if numpy_random := sharing.module("numpy.random"):
         numpy_random.seed()
 
 
 def _library_files() -> dict[str, object]:
     """What a new template would load differently if it changed: modules, and installed packages."""
     folders = [path for path in sys.path if path.endswith("-packages")]
+    # Not by getattr, which would wake a module that imports lazily.
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     modules = [
         path
-        for path in module_files()
-        if not pinning.is_pinned(path) and not path.startswith(pinning.RUNTIME)
+        for path in files
+        if isinstance(path, str) and not pinning.is_pinned(path) and not path.startswith(pinning.RUNTIME)
     ]
     return {path: _stamp(path) for path in modules + folders}
 

@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import logging
 import math
-import os
 import time
 
 from app_protos import link_pb2 as wire
@@ -19,7 +18,7 @@ from app_worker.runtime import leftovers, spans
 from app_worker.runtime.adapters import open_call, temporal
 from app_worker.runtime.beats import Beats
 from app_worker.runtime.calls import Host
-from app_worker.runtime.loading import describe_failure, module_files
+from app_worker.runtime.loading import describe_failure
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import DEFAULT
 
@@ -134,5 +133,3 @@ class Worker(Host):
             self.link.send(frame.call, wire.ANSWER, snapshot.SerializeToString())
         elif kind == wire.DESCRIBE:
             self.link.send(frame.call, wire.ANSWER, self._manifest(schemas=True))
-        elif kind == wire.FILES:
-            self.link.send(frame.call, wire.ANSWER, b"\0".join(map(os.fsencode, module_files())))

@@ -11,6 +11,7 @@ import functools
 import os
 import re
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 from weakref import WeakValueDictionary
 
+from app_worker import forks
 from app_worker.call import Call, Unpooled, current_call
 from app_worker.threads.ledger import Ledger, Offload, Tally
 from app_worker.threads.pool import Pools
@@ -85,6 +87,7 @@ def _run(ledger: Ledger, offload: Offload, func: Callable[..., Any], /, *args: A
     offload.thread = threading.get_ident()
     if not ledger.start(offload):
         return None
+    pid = os.getpid()
     try:
         result = func(*args, **kwargs)
         offload.succeeded = True
@@ -95,6 +98,7 @@ def _run(ledger: Ledger, offload: Offload, func: Callable[..., Any], /, *args: A
         offload.succeeded = 0 < offload.stranded_at < time.monotonic() - 0.1
         raise
     finally:
+        forks.exit_unless(pid, sys.exception())
         ledger.finish(offload)
         ledger.announce_return(offload)
 

@@ -1,4 +1,4 @@
-"""The event loop that runs an app: uvloop's, if the app's environment has it."""
+"""The event loop that runs an app: by default uvloop's, if the app's environment has it."""
 
 import asyncio
 import functools
@@ -6,7 +6,7 @@ import logging
 import socket
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from app_worker.call import Call, Unpooled, current_call
 from app_worker.threads.ledger import Ledger
@@ -14,12 +14,14 @@ from app_worker.threads.pool import DEFAULT, Pools
 from app_worker.threads.threads import Threads
 
 if TYPE_CHECKING:
-    from asyncio import SelectorEventLoop as Base
+    from asyncio import BaseEventLoop as _AnyLoop
+    from asyncio import SelectorEventLoop as _FastestLoop
 else:
+    _AnyLoop = object
     try:
-        from uvloop import Loop as Base
+        from uvloop import Loop as _FastestLoop
     except ImportError:
-        from asyncio import SelectorEventLoop as Base
+        _FastestLoop = asyncio.SelectorEventLoop
 
 log = logging.getLogger("app_worker")
 
@@ -27,7 +29,7 @@ log = logging.getLogger("app_worker")
 _UNCLAIMED_SECONDS = 0.1
 
 
-class Loop(Base):
+class _Additions(_AnyLoop):
     """Sends `asyncio.to_thread` to the default pool, and name resolution to threads of its own.
 
     Plain asyncio puts both in one executor, where a stuck driver stops every new connection.
@@ -93,6 +95,18 @@ class Loop(Base):
 
     async def getnameinfo(self, sockaddr: Any, flags: int = 0) -> Any:
         return await self._resolver.submit(None, socket.getnameinfo, (sockaddr, flags)).result
+
+
+class Loop(_Additions, _FastestLoop):
+    pass
+
+
+class _AsyncioLoop(_Additions, asyncio.SelectorEventLoop):
+    """For apps that patch asyncio's own loop, as nest_asyncio does."""
+
+
+def new_loop(pools: Pools, setting: str) -> Loop:
+    return cast(Loop, _AsyncioLoop(pools)) if setting == "asyncio" else Loop(pools)
 
 
 def _note_child(started: tuple[asyncio.SubprocessTransport, Any]) -> Any:

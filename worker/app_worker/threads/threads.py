@@ -8,11 +8,13 @@ import asyncio
 import contextlib
 import contextvars
 import itertools
+import os
 import queue
 import threading
 from collections.abc import Callable
 from typing import Any, cast
 
+from app_worker import forks
 from app_worker.errors import ResourceExhaustedError
 from app_worker.threads.ledger import Ledger, Offload
 
@@ -172,7 +174,7 @@ class Threads:
         if job is None:
             return False
         context, func, args, kwargs = job.work
-        value, error = None, None
+        value, error, pid = None, None, os.getpid()
         job.thread = threading.get_ident()
         self._current.job = job
         try:
@@ -181,6 +183,7 @@ class Threads:
                 job.succeeded = True
         except BaseException as raised:
             error = raised
+        forks.exit_unless(pid, error)
         self._current.job = None
         del job.work  # its context holds the call, and the call may hold the job
         with self.ledger.lock:

@@ -1,0 +1,48 @@
+"""The libraries that apps share without being asked to, and what both sides must know about them."""
+
+# What a template imports for each. None of these reads a setting, starts a thread or opens a connection.
+FRAMEWORKS = {
+    "pydantic": [],
+    "starlette": ["starlette.applications", "starlette.middleware.cors", "anyio._backends._asyncio"],
+    "fastapi": ["fastapi.security", "fastapi.middleware.cors", "anyio._backends._asyncio"],
+    "jinja2": [],
+    "werkzeug": [],
+    "flask": [],
+    "django": [
+        *("django.core.wsgi", "django.core.asgi", "django.core.management", "django.shortcuts"),
+        *("django.db.models", "django.db.models.sql.compiler", "django.db.migrations"),
+        *("django.contrib.admin", "django.views.generic", "django.template.defaulttags"),
+    ],
+    "sqlalchemy": [
+        *("sqlalchemy.orm", "sqlalchemy.ext.asyncio"),
+        *("sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite"),
+    ],
+    "requests": [],
+    "httpx": [],
+    "boto3": [],
+    "numpy": [],
+    "pandas": [],
+}
+
+# Typed handlers need it, so every template has it.
+IN_EVERY_TEMPLATE = frozenset({"pydantic"})
+
+# These can't be imported twice in one process, so only the apps that use one get a template that has it.
+NUMERIC = frozenset({"numpy", "pandas"})
+# Their native code reads variables with these prefixes as it loads.
+NUMERIC_VARIABLES = (
+    "OMP_",
+    "GOMP_",
+    "KMP_",
+    "MKL_",
+    "OPENBLAS_",
+    "GOTO_",
+    "BLIS_",
+    "NUMEXPR_",
+    "NPY_",
+    "NUMPY_",
+    "ARROW_",
+)
+
+# The exit code of a process whose app needs an import of its own. It is started again without sharing.
+CANNOT_SHARE = 86

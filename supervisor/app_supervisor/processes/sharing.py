@@ -1,0 +1,34 @@
+"""Choose the template that has an app's frameworks, among those that descend from one base."""
+
+from collections.abc import Iterable
+
+from app_protos.frameworks import IN_EVERY_TEMPLATE, NUMERIC
+from app_supervisor.processes.template import Template
+
+
+def steps(frameworks: frozenset[str]) -> list[frozenset[str]]:
+    """Numeric libraries go in a template of their own, which is forked from one that has the rest."""
+    frameworks -= IN_EVERY_TEMPLATE
+    return [step for step in dict.fromkeys([frameworks - NUMERIC, frameworks]) if step]
+
+
+def less(frameworks: frozenset[str]) -> frozenset[str]:
+    """What to try next for an app that could not take these."""
+    return frameworks - NUMERIC if frameworks & NUMERIC else frameworks & IN_EVERY_TEMPLATE
+
+
+def closest(base: Template, living: Iterable[Template], wanted: frozenset[str]) -> Template:
+    """One that has all that is wanted or can still add it; failing that, the best one to fork from."""
+    numeric = bool(wanted & NUMERIC)
+    candidates = [
+        template
+        for template in living
+        if template.base is base and not (template.failure or template.app)
+        if numeric or not template.frameworks & NUMERIC
+    ]
+    return max(candidates, key=lambda one: (serves(one, wanted), len(one.frameworks)), default=base)
+
+
+def serves(template: Template, wanted: frozenset[str]) -> bool:
+    same_kind = bool(wanted & NUMERIC) == bool(template.frameworks & NUMERIC)
+    return same_kind and (template.gathering or wanted <= template.frameworks)

@@ -1,0 +1,61 @@
+"""End a child that the app forked, as soon as it leaves the app's code and comes back into ours.
+
+Otherwise it would go on as a second worker on the same link, or wait for ever as a pool's thread.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+import traceback
+
+from app_protos.link import Link
+from app_protos.slate import Slate
+
+
+def exit_unless(pid: int, error: BaseException | None) -> None:
+    """`pid` is the one that called the app's code. A child exits as a script that raised `error` would."""
+    if os.getpid() == pid:
+        return
+    code = error.code if isinstance(error, SystemExit) else 1 if error else 0
+    with contextlib.suppress(Exception):
+        if error and not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+        elif not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
+
+
+def guard(loop: asyncio.AbstractEventLoop, link: Link, address: str, slate: Slate) -> None:
+    """Cut each later fork of this process off from the front. Call this before the app's code runs."""
+    pid, sockets = os.getpid(), _connected_to(address)
+
+    def leave(*_: object, **__: object) -> None:
+        exit_unless(pid, sys.exception())
+
+    def in_child() -> None:
+        slate.detach()
+        link.send = link.take = leave  # type: ignore[assignment, method-assign]
+        with contextlib.suppress(OSError), open(os.devnull, "r+b") as nothing:
+            while sockets:
+                os.dup2(nothing.fileno(), sockets.pop(), inheritable=False)
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon(leave)  # for a child that awaits
+
+    os.register_at_fork(after_in_child=in_child)
+
+
+def _connected_to(address: str) -> list[int]:
+    found = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            borrowed = socket.socket(fileno=fd)
+            try:
+                if borrowed.getpeername() == f"\0{address}".encode():
+                    found.append(fd)
+            finally:
+                borrowed.detach()
+    return found
