@@ -9,6 +9,7 @@ from app_supervisor.doors.gateway import Gateway
 from app_supervisor.doors.health import Health
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.doors.reflection import Reflection
+from app_supervisor.doors.servicers import Servicers
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.statuses import status_of
 
@@ -18,10 +19,11 @@ Method = Callable[[Rpc], None]
 
 class GrpcDoor:
     def __init__(self, apps: Apps, access: Access, is_ready: Callable[[], bool]) -> None:
+        self._servicers = Servicers(apps.router, access)
         self._methods: dict[bytes, Method] = {
             **Gateway(apps.router, access).methods,
             **Health(apps, is_ready).methods,
-            **Reflection().methods,
+            **Reflection(self._servicers.describe).methods,
         }
 
     def __call__(self, rpc: Rpc) -> None:
@@ -33,7 +35,7 @@ class GrpcDoor:
         elif method := self._methods.get(rpc.target):
             method(rpc)
         else:
-            raise CallError("unknown_handler", "Method not found!", code="UNIMPLEMENTED")
+            self._servicers.serve(rpc)
 
 
 def refuse(rpc: Rpc, error: CallError) -> None:

@@ -72,6 +72,11 @@ class Lane:
         frame.headers = call.headers
         if call.request is None:
             frame.handler = call.handler
+            if call.rpc is not None:
+                frame.rpc.CopyFrom(call.rpc)
+                if call.timeout:
+                    frame.rpc.deadline = call.deadline
+                frame.more_body = call.more_body
             if call.kind is Kind.ACTIVITY:
                 frame.activity = True
         else:
@@ -179,7 +184,12 @@ class Lane:
 
     def _carry_on(self, call: Call, frame: Frame, payload: bytes) -> None:
         if frame.kind == DATA:
-            if frame.status:
+            if frame.status and call.kind is Kind.RPC:
+                if call.on_head and frame.status == 200:
+                    call.on_head(frame.headers)
+                if not (call.target and call.target.streams):  # its one reply is still to come
+                    return
+            elif frame.status:
                 call.head = Head(frame.status, frame.headers, frame.subprotocol)
             if not call.began_at:
                 self._note_answer(call)
@@ -199,6 +209,8 @@ class Lane:
                 call.on_progress(payload)
 
     def _answer(self, call: Call, frame: Frame, payload: bytes) -> None:
+        if call.rpc is not None and frame.status:
+            call.trailers = frame.headers
         if frame.HasField("failure"):
             failure = frame.failure
             error = CallError(failure.reason, failure.message, code=failure.code, retryable=failure.retryable)
