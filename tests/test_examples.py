@@ -1,5 +1,7 @@
 """The shipped examples, as the README uses them."""
 
+import grpc
+
 from harness import ROOT, background, eventually, failure
 
 EXAMPLES = ROOT / "examples"
@@ -31,3 +33,11 @@ def test_a_hung_probe_answers_at_its_budget_and_its_slot_comes_back(serve):
     assert s.incident("preflight")["calls"][0]["labels"] == {"host": "black-hole"}
     eventually(lambda: s.app("preflight")["stranded"] == 0)
     assert s.call("preflight", "check", {"host": "db", "budget": 30})["reachable"]
+
+
+def test_the_shop_has_a_flask_site_and_a_servicer(serve):
+    """Its activity needs a Temporal server, and so is an integration test."""
+    s = serve('[apps.shop]\napp = "shop:app"', directory=EXAMPLES / "shop")
+    assert s.http.get("/shop/items/tray").json() == {"name": "tray", "cents": 900}
+    with grpc.insecure_channel(s.listeners["grpc"]) as channel:
+        assert channel.unary_unary("/shop.v1.Prices/Quote")(b"\n\x04tray") == b"\x08\x84\x07"  # 900
