@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import os
 import random
+import resource
 import signal
 import sys
 import tempfile
@@ -23,9 +24,9 @@ import psutil
 
 from app_protos import admin_pb2
 from app_supervisor import AsyncClient, CallError
-from harness import SUPERVISOR, Supervisor, eventually
+from harness import APPS, SUPERVISOR, Supervisor, eventually
 
-VICTIMS = ("a", "b", "c")
+VICTIMS = ("a", "b", "c", "d", "stalling")
 SICKLY = (
     "hang_timeout = 0.5\nstrand_timeout = 1\ndrain_timeout = 1\nmax_backoff = 0.2\nmax_memory = '80MiB'\n"
 )
@@ -38,7 +39,7 @@ DID_NOT_RUN = {
     "app_unavailable",
 }
 MAY_HAVE_RUN = {"deadline_exceeded", "worker_lost", "resource_exhausted"}
-IN_HANDLERS = ("exit", "segfault", "block", "gil", "spin", "grow", "deaf")
+IN_HANDLERS = ("exit", "segfault", "block", "gil", "spin", "grow", "deaf", "stall")
 FAULTS = (
     *IN_HANDLERS,
     "strands",
@@ -46,6 +47,9 @@ FAULTS = (
     "sigstop",
     "template",
     "broken",
+    "failed deploy",
+    "outage",
+    "descriptors",
     "restart",
     "force",
     "stop",
@@ -63,12 +67,22 @@ class Told:
 
 
 def apps_file(revisions):
-    extra = {"a": SICKLY, "b": SICKLY + "max_offloads = 6\nmax_calls = 8", "c": SICKLY + "exclusive = true"}
+    extra = {
+        "a": SICKLY + "threads = 3",
+        "b": SICKLY + "threads = 3\nworkers = 2\nmax_offloads = 6\nmax_calls = 8",
+        "c": SICKLY + "threads = 3\nexclusive = true",
+        "stalling": "hang_timeout = 0.5",  # no other fault replaces its worker before a trial can
+        "d": SICKLY + 'threads = 1\nworkers = "1-3"\nrecycle_after = 5\npreload_app = true',
+    }
     return "".join(
-        f'[apps.{name}]\napp = "chaotic:app"\nthreads = {8 if name == "calm" else 3}\n{extra.get(name, "")}\n'
+        f'[apps.{name}]\napp = "release_{name}:app"\n{extra.get(name, "")}\n'
         f'env = {{ NAME = "{name}", REVISION = {revisions[name]} }}\n'
         for name in (*VICTIMS, "calm")
     )
+
+
+def release(folder, app, text="from chaotic import app"):
+    (folder / f"release_{app}.py").write_text(text)
 
 
 class Run:
@@ -88,7 +102,9 @@ class Run:
             async with asyncio.TaskGroup() as trouble:
                 for _ in range(faults):
                     await asyncio.sleep(dice.uniform(0, 0.4))
-                    trouble.create_task(self._inject(dice.choice(FAULTS), dice.choice(VICTIMS)))
+                    app = dice.choice(VICTIMS)
+                    fault = dice.choice(("stall", "outage") if app == "stalling" else FAULTS)
+                    trouble.create_task(self._inject(fault, app))
             done.set()
 
     async def _keep_calling(self, app, dice, done):
@@ -126,6 +142,25 @@ class Run:
                 (marker := self.s.folder / f"{app}.broken").touch()
                 asyncio.get_running_loop().call_later(0.5, marker.unlink, True)
                 await asyncio.gather(asyncio.sleep(0.6), asyncio.to_thread(self._operate, "sigkill", app))
+            elif fault == "outage":
+                (marker := self.s.folder / f"{app}.outage").touch()
+                await asyncio.sleep(1.5)
+                marker.unlink(missing_ok=True)
+            elif fault == "failed deploy":
+                release(self.s.folder, app, "half a file (")
+                try:
+                    with contextlib.suppress(grpc.RpcError):
+                        await asyncio.to_thread(self._operate, "restart", app)
+                    await asyncio.to_thread(self._operate, "sigkill", app)
+                    await asyncio.sleep(0.3)
+                finally:
+                    release(self.s.folder, app)
+            elif fault == "descriptors":
+                front = self.s.front
+                _, most = front.rlimit(resource.RLIMIT_NOFILE)
+                front.rlimit(resource.RLIMIT_NOFILE, (3, most))
+                await asyncio.sleep(0.3)
+                front.rlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
             else:
                 if fault == "reload":
                     self._revisions[app] += 1
@@ -136,7 +171,8 @@ class Run:
         s, request = self.s, admin_pb2.AppRequest(app=app)
         children = {child.pid: child for child in psutil.Process(s.process.pid).children()}
         if fault in ("sigkill", "sigstop"):
-            if worker := children.get(s.app(app)["pid"]):
+            pids = [worker["pid"] for worker in s.app(app)["workers"]]
+            if worker := children.get(random.choice(pids or [0])):
                 worker.send_signal(signal.SIGKILL if fault == "sigkill" else signal.SIGSTOP)
         elif fault == "template":  # workers have taken their apps' names
             for child in children.values():
@@ -175,12 +211,17 @@ def check(told, executions, overlaps):
 
 def chaos(folder, faults, seed, command=(SUPERVISOR, "serve")):
     """Returns the problems, and a summary."""
-    s = Supervisor(folder, apps_file(Counter()))
+    s = Supervisor(folder, apps_file(Counter()), directory=folder, env={"PYTHONPATH": str(APPS)})
+    for app in (*VICTIMS, "calm"):
+        release(folder, app)
     try:
         calm = s.start(command=command).app("calm")["pid"]
         asyncio.run((run := Run(s, seed)).go(faults))
 
         def settled():
+            for app, handler in itertools.product(VICTIMS, ("on_loop", "plain", "again")):
+                with contextlib.suppress(CallError):  # a stall is found only by calls
+                    s.call(app, handler, {"id": 0, "key": "", "seconds": 0}, timeout=0.3)
             apps = s.status()["apps"]
             gauges = ("calls_in_flight", "buffered_bytes", "stranded", "draining_pids")
             return (
@@ -200,6 +241,7 @@ def chaos(folder, faults, seed, command=(SUPERVISOR, "serve")):
     return problems, {
         "faults": run.faults.total(),
         "restarts": sum(app["restarts"] for app in victims),
+        "stalls cured": s.log().count("incident (stalled)"),
         "calls": len(run.told),
         "calls to the untouched app": sum(call.app == "calm" for call in run.told.values()),
         "run again": sum(len(runs) > 1 for runs in executions.values()),

@@ -18,6 +18,11 @@ if path(f"{os.environ['NAME']}.broken").exists():
 
 app = App()
 kept = []
+stalled = threading.Event()
+
+
+def is_held_up():
+    return stalled.is_set() or path(f"{os.environ['NAME']}.outage").exists()
 
 
 @contextlib.contextmanager
@@ -37,6 +42,8 @@ def executing(job):
 async def on_loop(job: dict) -> int:
     with executing(job):
         await asyncio.sleep(job["seconds"])
+        while is_held_up():
+            await asyncio.sleep(0.02)
     return job["id"]
 
 
@@ -44,6 +51,8 @@ async def on_loop(job: dict) -> int:
 def plain(job: dict) -> int:
     with executing(job):
         time.sleep(job["seconds"])
+        while is_held_up():
+            time.sleep(0.02)
     return job["id"]
 
 
@@ -62,6 +71,8 @@ async def stream(job: dict) -> AsyncIterator[int]:
 
 @app.handler
 async def fault(kind: str):
+    if kind == "stall":
+        stalled.set()
     if kind == "exit":
         os._exit(1)
     if kind == "segfault":

@@ -59,7 +59,7 @@ def find_stalls(worker: KeptWorker, clock: Clock) -> dict[str, Stall]:
 
 
 def queues_behind_healthy_work(worker: KeptWorker, now: float, calls: Container[int] | None = None) -> bool:
-    """Whether `calls`, or any, wait for a pool whose threads do healthy work, so that their turn will come."""
+    """Whether `calls`, or any, wait for a pool whose threads do healthy work, so their turn will come."""
     within = worker.settings.hang_timeout
     return any(
         (calls is None or any(number in calls for number in queue.waiting_calls))
