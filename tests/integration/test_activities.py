@@ -187,9 +187,3 @@ def test_the_example_runs_its_workflows_in_a_background_task(serve, flows):
         assert json.loads(sh(*command))["result"] == 12
         s.restart("checkout")
     assert "Traceback" not in s.log()
-
-
-def test_the_shop_example_has_an_activity(serve, flows):
-    folder = ROOT / "examples/shop"
-    serve((folder / "apps.toml").read_text().replace("127.0.0.1:7233", flows.address), directory=folder)
-    assert flows.run("invoice", "tray", 3, queue="shop") == "3 x tray: 27.00"

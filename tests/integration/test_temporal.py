@@ -12,7 +12,7 @@ from temporalio.client import WorkflowFailureError
 from workflows import Workflows, cause, temporal_server
 
 import certificates
-from harness import APPS, eventually
+from harness import APPS, ROOT, eventually
 
 
 @pytest.fixture(scope="module")
@@ -197,3 +197,9 @@ def test_tls_and_an_api_key(polling, run, port, tmp_path):
         assert run("double", 4) == 8
         s.stop()
     assert "sesame" not in s.log()
+
+
+def test_the_shop_example_has_an_activity(serve, flows):
+    folder = ROOT / "examples/shop"
+    serve((folder / "apps.toml").read_text().replace("127.0.0.1:7233", flows.address), directory=folder)
+    assert flows.run("invoice", "tray", 3, queue="shop") == "3 x tray: 27.00"
