@@ -10,8 +10,11 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
+from app_protos import headers
+
 # The target that takes every activity type for which an app has no other.
 DYNAMIC = "(dynamic)"
+PAYLOAD_LIMIT = 2 * 1024 * 1024 - 4096  # Temporal's, less room for what wraps it
 
 _ENCODED = "temporal_payloads"
 
@@ -37,6 +40,15 @@ def load_info(text: str, classes: Mapping[str, Any]) -> dict[str, Any]:
 
     fields: dict[str, Any] = json.loads(text, object_hook=untag)
     return fields
+
+
+def metadata(packed: bytes, info: dict[str, object]) -> headers.Metadata:
+    """`context().metadata`. An activity that no workflow started has no workflow ids."""
+    return headers.unpack_metadata(packed) | {
+        f"temporal-{name.replace('_', '-')}": str(info[name])
+        for name in ("workflow_id", "workflow_run_id", "activity_id", "attempt")
+        if info[name]
+    }
 
 
 def known_fields(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:

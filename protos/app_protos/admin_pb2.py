@@ -16,7 +16,7 @@ from app_protos import gateway_pb2 as app__protos_dot_gateway__pb2
 from app_protos import report_pb2 as app__protos_dot_report__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x61pp_protos/admin.proto\x12\x11\x61pp_supervisor.v1\x1a\x18\x61pp_protos/gateway.proto\x1a\x17\x61pp_protos/report.proto\"(\n\nAppRequest\x12\x0b\n\x03\x61pp\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"\x1e\n\x0fListAppsRequest\x12\x0b\n\x03\x61pp\x18\x01 \x01(\t\"\xb7\x01\n\x10ListAppsResponse\x12\x45\n\tlisteners\x18\x01 \x03(\x0b\x32\x32.app_supervisor.v1.ListAppsResponse.ListenersEntry\x12*\n\x04\x61pps\x18\x02 \x03(\x0b\x32\x1c.app_supervisor.v1.AppStatus\x1a\x30\n\x0eListenersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe4\x05\n\tAppStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x10\n\x03pid\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08restarts\x18\x04 \x01(\r\x12\x16\n\x0euptime_seconds\x18\x05 \x01(\x01\x12\x17\n\x0f\x63\x61lls_in_flight\x18\x06 \x01(\r\x12\x15\n\rcalls_waiting\x18\x07 \x01(\r\x12\x13\n\x0b\x63\x61lls_total\x18\x08 \x01(\x04\x12\x18\n\x10\x63\x61lls_per_second\x18\t \x01(\x01\x12\x12\n\nerror_rate\x18\n \x01(\x01\x12\x1b\n\x13latency_p50_seconds\x18\x0b \x01(\x01\x12\x1b\n\x13latency_p99_seconds\x18\x0c \x01(\x01\x12-\n\x05pools\x18\r \x03(\x0b\x32\x1e.app_supervisor.v1.PoolFigures\x12\x10\n\x08stranded\x18\x0e \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x0f \x01(\x04\x12\x16\n\x0e\x62uffered_bytes\x18\x10 \x01(\x04\x12\x15\n\rdraining_pids\x18\x11 \x03(\r\x12\x30\n\x0clast_restart\x18\x12 \x01(\x0b\x32\x1a.app_supervisor.v1.Restart\x12\x13\n\x0bstart_error\x18\x13 \x01(\t\x12\x31\n\x08progress\x18\x14 \x03(\x0b\x32\x1f.app_supervisor.v1.CallInFlight\x12\x16\n\x0esilent_seconds\x18\x15 \x01(\x01\x12\x30\n\x07workers\x18\x16 \x03(\x0b\x32\x1f.app_supervisor.v1.WorkerStatus\x12\x13\n\x0b\x63pu_seconds\x18\x17 \x01(\x01\x12\x13\n\x0b\x63ode_loaded\x18\x18 \x01(\t\x12\x14\n\x0c\x63ode_differs\x18\x19 \x01(\x08\x12\x0f\n\x07problem\x18\x1e \x01(\t\x12.\n\x06routes\x18\x1f \x03(\x0b\x32\x1e.app_supervisor.v1.RouteStatusB\x06\n\x04_pid\"\xb0\x01\n\x0cWorkerStatus\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\r\n\x05state\x18\x02 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x03 \x01(\x01\x12\x17\n\x0f\x63\x61lls_in_flight\x18\x04 \x01(\r\x12\x10\n\x08stranded\x18\x05 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x04\x12\x13\n\x0b\x63pu_seconds\x18\x07 \x01(\x01\x12\x16\n\x0esilent_seconds\x18\x08 \x01(\x01\"\xae\x01\n\x0bRouteStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x63\x61lls_total\x18\x02 \x01(\x04\x12\x14\n\x0c\x65rrors_total\x18\x03 \x01(\x04\x12\x18\n\x10\x63\x61lls_per_second\x18\x04 \x01(\x01\x12\x12\n\nerror_rate\x18\x05 \x01(\x01\x12\x1b\n\x13latency_p50_seconds\x18\x06 \x01(\x01\x12\x1b\n\x13latency_p99_seconds\x18\x07 \x01(\x01\"8\n\x07Restart\x12\x0c\n\x04time\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07summary\x18\x03 \x01(\t\" \n\rReloadRequest\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\"\xde\x01\n\x0eReloadResponse\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x03(\t\x12\x0f\n\x07\x63hanged\x18\x02 \x03(\t\x12\x0f\n\x07removed\x18\x03 \x03(\t\x12\x11\n\tunchanged\x18\x04 \x03(\t\x12\x1a\n\x12needs_full_restart\x18\x05 \x03(\t\x12=\n\x06\x66\x61iled\x18\x06 \x03(\x0b\x32-.app_supervisor.v1.ReloadResponse.FailedEntry\x1a-\n\x0b\x46\x61iledEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"?\n\x0fReadLogsRequest\x12\x0b\n\x03\x61pp\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\t\"5\n\x08LogLines\x12)\n\x05lines\x18\x01 \x03(\x0b\x32\x1a.app_supervisor.v1.LogLine\"b\n\x07LogLine\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\r\n\x05level\x18\x02 \x01(\t\x12\x0b\n\x03\x61pp\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\x12\x0f\n\x07message\x18\x06 \x01(\t2\xd3\x06\n\x05\x41\x64min\x12S\n\x08ListApps\x12\".app_supervisor.v1.ListAppsRequest\x1a#.app_supervisor.v1.ListAppsResponse\x12I\n\nRestartApp\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1c.app_supervisor.v1.AppStatus\x12\x46\n\x07StopApp\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1c.app_supervisor.v1.AppStatus\x12G\n\x08StartApp\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1c.app_supervisor.v1.AppStatus\x12M\n\x06Reload\x12 .app_supervisor.v1.ReloadRequest\x1a!.app_supervisor.v1.ReloadResponse\x12I\n\x0b\x44\x65scribeApp\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1b.app_supervisor.v1.Manifest\x12G\n\tGetStacks\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1b.app_supervisor.v1.Incident\x12J\n\nListStacks\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1b.app_supervisor.v1.Incident0\x01\x12M\n\rListIncidents\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1b.app_supervisor.v1.Incident0\x01\x12M\n\x08ReadLogs\x12\".app_supervisor.v1.ReadLogsRequest\x1a\x1b.app_supervisor.v1.LogLines0\x01\x12L\n\x07\x43\x61llApp\x12\x1e.app_supervisor.v1.CallRequest\x1a\x1f.app_supervisor.v1.CallResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x61pp_protos/admin.proto\x12\x11\x61pp_supervisor.v1\x1a\x18\x61pp_protos/gateway.proto\x1a\x17\x61pp_protos/report.proto\"(\n\nAppRequest\x12\x0b\n\x03\x61pp\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"\x1e\n\x0fListAppsRequest\x12\x0b\n\x03\x61pp\x18\x01 \x01(\t\"\xca\x01\n\x10ListAppsResponse\x12\x11\n\tfront_pid\x18\n \x01(\r\x12\x45\n\tlisteners\x18\x01 \x03(\x0b\x32\x32.app_supervisor.v1.ListAppsResponse.ListenersEntry\x12*\n\x04\x61pps\x18\x02 \x03(\x0b\x32\x1c.app_supervisor.v1.AppStatus\x1a\x30\n\x0eListenersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe4\x05\n\tAppStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x10\n\x03pid\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08restarts\x18\x04 \x01(\r\x12\x16\n\x0euptime_seconds\x18\x05 \x01(\x01\x12\x17\n\x0f\x63\x61lls_in_flight\x18\x06 \x01(\r\x12\x15\n\rcalls_waiting\x18\x07 \x01(\r\x12\x13\n\x0b\x63\x61lls_total\x18\x08 \x01(\x04\x12\x18\n\x10\x63\x61lls_per_second\x18\t \x01(\x01\x12\x12\n\nerror_rate\x18\n \x01(\x01\x12\x1b\n\x13latency_p50_seconds\x18\x0b \x01(\x01\x12\x1b\n\x13latency_p99_seconds\x18\x0c \x01(\x01\x12-\n\x05pools\x18\r \x03(\x0b\x32\x1e.app_supervisor.v1.PoolFigures\x12\x10\n\x08stranded\x18\x0e \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x0f \x01(\x04\x12\x16\n\x0e\x62uffered_bytes\x18\x10 \x01(\x04\x12\x15\n\rdraining_pids\x18\x11 \x03(\r\x12\x30\n\x0clast_restart\x18\x12 \x01(\x0b\x32\x1a.app_supervisor.v1.Restart\x12\x13\n\x0bstart_error\x18\x13 \x01(\t\x12\x31\n\x08progress\x18\x14 \x03(\x0b\x32\x1f.app_supervisor.v1.CallInFlight\x12\x16\n\x0esilent_seconds\x18\x15 \x01(\x01\x12\x30\n\x07workers\x18\x16 \x03(\x0b\x32\x1f.app_supervisor.v1.WorkerStatus\x12\x13\n\x0b\x63pu_seconds\x18\x17 \x01(\x01\x12\x13\n\x0b\x63ode_loaded\x18\x18 \x01(\t\x12\x14\n\x0c\x63ode_differs\x18\x19 \x01(\x08\x12\x0f\n\x07problem\x18\x1e \x01(\t\x12.\n\x06routes\x18\x1f \x03(\x0b\x32\x1e.app_supervisor.v1.RouteStatusB\x06\n\x04_pid\"\xb0\x01\n\x0cWorkerStatus\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\r\n\x05state\x18\x02 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x03 \x01(\x01\x12\x17\n\x0f\x63\x61lls_in_flight\x18\x04 \x01(\r\x12\x10\n\x08stranded\x18\x05 \x01(\r\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x04\x12\x13\n\x0b\x63pu_seconds\x18\x07 \x01(\x01\x12\x16\n\x0esilent_seconds\x18\x08 \x01(\x01\"\xae\x01\n\x0bRouteStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x63\x61lls_total\x18\x02 \x01(\x04\x12\x14\n\x0c\x65rrors_total\x18\x03 \x01(\x04\x12\x18\n\x10\x63\x61lls_per_second\x18\x04 \x01(\x01\x12\x12\n\nerror_rate\x18\x05 \x01(\x01\x12\x1b\n\x13latency_p50_seconds\x18\x06 \x01(\x01\x12\x1b\n\x13latency_p99_seconds\x18\x07 \x01(\x01\"8\n\x07Restart\x12\x0c\n\x04time\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07summary\x18\x03 \x01(\t\" \n\rReloadRequest\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\"\x10\n\x0eUpgradeRequest\"\xa7\x01\n\x0fUpgradeResponse\x12\x0b\n\x03pid\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x44\n\tlisteners\x18\x03 \x03(\x0b\x32\x31.app_supervisor.v1.UpgradeResponse.ListenersEntry\x1a\x30\n\x0eListenersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xde\x01\n\x0eReloadResponse\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x03(\t\x12\x0f\n\x07\x63hanged\x18\x02 \x03(\t\x12\x0f\n\x07removed\x18\x03 \x03(\t\x12\x11\n\tunchanged\x18\x04 \x03(\t\x12\x1a\n\x12needs_full_restart\x18\x05 \x03(\t\x12=\n\x06\x66\x61iled\x18\x06 \x03(\x0b\x32-.app_supervisor.v1.ReloadResponse.FailedEntry\x1a-\n\x0b\x46\x61iledEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"?\n\x0fReadLogsRequest\x12\x0b\n\x03\x61pp\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\t\"5\n\x08LogLines\x12)\n\x05lines\x18\x01 \x03(\x0b\x32\x1a.app_supervisor.v1.LogLine\"b\n\x07LogLine\x12\x0c\n\x04time\x18\x01 \x01(\x01\x12\r\n\x05level\x18\x02 \x01(\t\x12\x0b\n\x03\x61pp\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0f\n\x07\x63\x61ll_id\x18\x05 \x01(\t\x12\x0f\n\x07message\x18\x06 \x01(\t2\xa5\x07\n\x05\x41\x64min\x12S\n\x08ListApps\x12\".app_supervisor.v1.ListAppsRequest\x1a#.app_supervisor.v1.ListAppsResponse\x12I\n\nRestartApp\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1c.app_supervisor.v1.AppStatus\x12\x46\n\x07StopApp\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1c.app_supervisor.v1.AppStatus\x12G\n\x08StartApp\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1c.app_supervisor.v1.AppStatus\x12M\n\x06Reload\x12 .app_supervisor.v1.ReloadRequest\x1a!.app_supervisor.v1.ReloadResponse\x12P\n\x07Upgrade\x12!.app_supervisor.v1.UpgradeRequest\x1a\".app_supervisor.v1.UpgradeResponse\x12I\n\x0b\x44\x65scribeApp\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1b.app_supervisor.v1.Manifest\x12G\n\tGetStacks\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1b.app_supervisor.v1.Incident\x12J\n\nListStacks\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1b.app_supervisor.v1.Incident0\x01\x12M\n\rListIncidents\x12\x1d.app_supervisor.v1.AppRequest\x1a\x1b.app_supervisor.v1.Incident0\x01\x12M\n\x08ReadLogs\x12\".app_supervisor.v1.ReadLogsRequest\x1a\x1b.app_supervisor.v1.LogLines0\x01\x12L\n\x07\x43\x61llApp\x12\x1e.app_supervisor.v1.CallRequest\x1a\x1f.app_supervisor.v1.CallResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,6 +25,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_LISTAPPSRESPONSE_LISTENERSENTRY']._options = None
   _globals['_LISTAPPSRESPONSE_LISTENERSENTRY']._serialized_options = b'8\001'
+  _globals['_UPGRADERESPONSE_LISTENERSENTRY']._options = None
+  _globals['_UPGRADERESPONSE_LISTENERSENTRY']._serialized_options = b'8\001'
   _globals['_RELOADRESPONSE_FAILEDENTRY']._options = None
   _globals['_RELOADRESPONSE_FAILEDENTRY']._serialized_options = b'8\001'
   _globals['_APPREQUEST']._serialized_start=96
@@ -32,29 +34,35 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_LISTAPPSREQUEST']._serialized_start=138
   _globals['_LISTAPPSREQUEST']._serialized_end=168
   _globals['_LISTAPPSRESPONSE']._serialized_start=171
-  _globals['_LISTAPPSRESPONSE']._serialized_end=354
-  _globals['_LISTAPPSRESPONSE_LISTENERSENTRY']._serialized_start=306
-  _globals['_LISTAPPSRESPONSE_LISTENERSENTRY']._serialized_end=354
-  _globals['_APPSTATUS']._serialized_start=357
-  _globals['_APPSTATUS']._serialized_end=1097
-  _globals['_WORKERSTATUS']._serialized_start=1100
-  _globals['_WORKERSTATUS']._serialized_end=1276
-  _globals['_ROUTESTATUS']._serialized_start=1279
-  _globals['_ROUTESTATUS']._serialized_end=1453
-  _globals['_RESTART']._serialized_start=1455
-  _globals['_RESTART']._serialized_end=1511
-  _globals['_RELOADREQUEST']._serialized_start=1513
-  _globals['_RELOADREQUEST']._serialized_end=1545
-  _globals['_RELOADRESPONSE']._serialized_start=1548
-  _globals['_RELOADRESPONSE']._serialized_end=1770
-  _globals['_RELOADRESPONSE_FAILEDENTRY']._serialized_start=1725
-  _globals['_RELOADRESPONSE_FAILEDENTRY']._serialized_end=1770
-  _globals['_READLOGSREQUEST']._serialized_start=1772
-  _globals['_READLOGSREQUEST']._serialized_end=1835
-  _globals['_LOGLINES']._serialized_start=1837
-  _globals['_LOGLINES']._serialized_end=1890
-  _globals['_LOGLINE']._serialized_start=1892
-  _globals['_LOGLINE']._serialized_end=1990
-  _globals['_ADMIN']._serialized_start=1993
-  _globals['_ADMIN']._serialized_end=2844
+  _globals['_LISTAPPSRESPONSE']._serialized_end=373
+  _globals['_LISTAPPSRESPONSE_LISTENERSENTRY']._serialized_start=325
+  _globals['_LISTAPPSRESPONSE_LISTENERSENTRY']._serialized_end=373
+  _globals['_APPSTATUS']._serialized_start=376
+  _globals['_APPSTATUS']._serialized_end=1116
+  _globals['_WORKERSTATUS']._serialized_start=1119
+  _globals['_WORKERSTATUS']._serialized_end=1295
+  _globals['_ROUTESTATUS']._serialized_start=1298
+  _globals['_ROUTESTATUS']._serialized_end=1472
+  _globals['_RESTART']._serialized_start=1474
+  _globals['_RESTART']._serialized_end=1530
+  _globals['_RELOADREQUEST']._serialized_start=1532
+  _globals['_RELOADREQUEST']._serialized_end=1564
+  _globals['_UPGRADEREQUEST']._serialized_start=1566
+  _globals['_UPGRADEREQUEST']._serialized_end=1582
+  _globals['_UPGRADERESPONSE']._serialized_start=1585
+  _globals['_UPGRADERESPONSE']._serialized_end=1752
+  _globals['_UPGRADERESPONSE_LISTENERSENTRY']._serialized_start=325
+  _globals['_UPGRADERESPONSE_LISTENERSENTRY']._serialized_end=373
+  _globals['_RELOADRESPONSE']._serialized_start=1755
+  _globals['_RELOADRESPONSE']._serialized_end=1977
+  _globals['_RELOADRESPONSE_FAILEDENTRY']._serialized_start=1932
+  _globals['_RELOADRESPONSE_FAILEDENTRY']._serialized_end=1977
+  _globals['_READLOGSREQUEST']._serialized_start=1979
+  _globals['_READLOGSREQUEST']._serialized_end=2042
+  _globals['_LOGLINES']._serialized_start=2044
+  _globals['_LOGLINES']._serialized_end=2097
+  _globals['_LOGLINE']._serialized_start=2099
+  _globals['_LOGLINE']._serialized_end=2197
+  _globals['_ADMIN']._serialized_start=2200
+  _globals['_ADMIN']._serialized_end=3133
 # @@protoc_insertion_point(module_scope)

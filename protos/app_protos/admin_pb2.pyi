@@ -22,7 +22,7 @@ class ListAppsRequest(_message.Message):
     def __init__(self, app: _Optional[str] = ...) -> None: ...
 
 class ListAppsResponse(_message.Message):
-    __slots__ = ("listeners", "apps")
+    __slots__ = ("front_pid", "listeners", "apps")
     class ListenersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -30,11 +30,13 @@ class ListAppsResponse(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    FRONT_PID_FIELD_NUMBER: _ClassVar[int]
     LISTENERS_FIELD_NUMBER: _ClassVar[int]
     APPS_FIELD_NUMBER: _ClassVar[int]
+    front_pid: int
     listeners: _containers.ScalarMap[str, str]
     apps: _containers.RepeatedCompositeFieldContainer[AppStatus]
-    def __init__(self, listeners: _Optional[_Mapping[str, str]] = ..., apps: _Optional[_Iterable[_Union[AppStatus, _Mapping]]] = ...) -> None: ...
+    def __init__(self, front_pid: _Optional[int] = ..., listeners: _Optional[_Mapping[str, str]] = ..., apps: _Optional[_Iterable[_Union[AppStatus, _Mapping]]] = ...) -> None: ...
 
 class AppStatus(_message.Message):
     __slots__ = ("name", "state", "pid", "restarts", "uptime_seconds", "calls_in_flight", "calls_waiting", "calls_total", "calls_per_second", "error_rate", "latency_p50_seconds", "latency_p99_seconds", "pools", "stranded", "memory_bytes", "buffered_bytes", "draining_pids", "last_restart", "start_error", "progress", "silent_seconds", "workers", "cpu_seconds", "code_loaded", "code_differs", "problem", "routes")
@@ -147,6 +149,27 @@ class ReloadRequest(_message.Message):
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     dry_run: bool
     def __init__(self, dry_run: bool = ...) -> None: ...
+
+class UpgradeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class UpgradeResponse(_message.Message):
+    __slots__ = ("pid", "version", "listeners")
+    class ListenersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    PID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    LISTENERS_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    version: str
+    listeners: _containers.ScalarMap[str, str]
+    def __init__(self, pid: _Optional[int] = ..., version: _Optional[str] = ..., listeners: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ReloadResponse(_message.Message):
     __slots__ = ("added", "changed", "removed", "unchanged", "needs_full_restart", "failed")

@@ -1,7 +1,7 @@
 """All the keepers: which apps exist, as apps.toml changes."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 
 import anyio
@@ -63,6 +63,18 @@ class Apps:
         self._index()
         return replies
 
+    def resume(self, releases: dict[str, Release], stopped: Container[str]) -> dict[str, Reply]:
+        """As a first `apply`, for apps that an earlier front may have run, or that an operator stopped."""
+        replies = {}
+        for name, release in releases.items():
+            keeper = self._new_keeper(name, release)
+            if name in stopped:
+                keeper.stop()
+            else:
+                replies[name] = _start(keeper)
+        self._index()
+        return replies
+
     def admit(self, name: str, settings: AppSettings, manifest: Manifest) -> str:
         """Why a worker that has just started may not serve, if there is a reason."""
         return why_not_checkable(settings, manifest)
@@ -72,19 +84,38 @@ class Apps:
             longest = max(keeper.view.settings.drain_timeout for keeper in self.everyone())
             await asyncio.wait(stops, timeout=longest + 2)  # a process in the kernel's hands may never die
 
+    async def retire(self, urgent: Container[str]) -> None:
+        """No new call will come. Those that have are served however long they take, unless `urgent`."""
+
+        async def retire(keeper: Keeper) -> None:
+            calls = keeper.route.calls.values()
+            # A stop gives calls only drain_timeout to start, which a wait for a key may outlast.
+            while keeper.name not in urgent and not all(
+                one.lane and one.lane.has_started(one) for one in calls
+            ):
+                await anyio.sleep(0.02)
+            await keeper.stop("is being upgraded", bounded=keeper.name in urgent)
+
+        async with anyio.create_task_group() as tasks:
+            for keeper in self.everyone():
+                tasks.start_soon(retire, keeper)
+
     def _add(self, name: str, settings: AppSettings) -> Reply:
         if keeper := self.leaving.pop(name, None):
             self.keepers[name] = keeper
             return keeper.restart("config", settings)
+        return _start(self._new_keeper(name, Release(settings)))
+
+    def _new_keeper(self, name: str, release: Release) -> Keeper:
         admit, on_change = partial(self.admit, name), partial(self._on_change, name)
-        keeper = self.keepers[name] = Keeper(name, Release(settings), self.surroundings, admit, on_change)
+        keeper = self.keepers[name] = Keeper(name, release, self.surroundings, admit, on_change)
 
         async def keep() -> None:
             with anyio.CancelScope() as self._scopes[name]:
                 await keeper.run()
 
         self.services.start(f"keeper of {name}", keep)
-        return keeper.start(lazily=bool(settings.idle_timeout) and not settings.required)
+        return keeper
 
     def _on_change(self, name: str, before: View, view: View) -> None:
         if name in self.leaving and self.leaving[name].has_nothing_to_do:
@@ -101,3 +132,8 @@ class Apps:
         self.router.routes = {keeper.name: keeper.route for keeper in keepers}
         self.most_workers = sum(keeper.view.settings.workers[1] for keeper in keepers)
         self.router.hosts = {host: keeper.route for keeper in keepers for host in keeper.view.settings.hosts}
+
+
+def _start(keeper: Keeper) -> Reply:
+    settings = keeper.view.settings
+    return keeper.start(lazily=bool(settings.idle_timeout) and not settings.required)

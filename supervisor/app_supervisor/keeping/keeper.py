@@ -45,7 +45,9 @@ class Keeper:
     ) -> None:
         """It is stopped until it is told to start. `on_change` gets the last view and the new one."""
         self.name = name
-        self.route = Route(name, release.settings, self._on_demand, surroundings.observers)
+        self.route = Route(
+            name, release.settings, self._on_demand, surroundings.observers, surroundings.locks
+        )
         self.view = View(State.STOPPED, release.settings, release.settings)
         self.past_cpu = 0.0  # CPU seconds of the workers that are gone
         self._app = AppState(release)
@@ -144,7 +146,7 @@ class Keeper:
             case ev.CountRestart():
                 summary = self._summaries.get(action.replaced or 0) or Summary()
                 self._history.append(Happening(time.time(), action.reason, summary))
-                self.route.figures.restarts[action.reason] += 1
+                self.route.figures.count_restart(action.reason)
             case ev.ReportFailure():
                 detail = " (the same error)" if action.repeated else f"\n{action.error}"
                 log.error("failed to start; %s%s", action.next_step, detail, extra={"app": self.name})

@@ -1,6 +1,7 @@
 """One worker's life, from top to bottom: start, serve, drain, stop, and clear up."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import traceback
@@ -56,9 +57,12 @@ class Summary:
 async def run_worker(post: Post, launch: ev.Launch) -> None:
     """When this returns, the worker and all that it started are dead. Cancelling it kills the worker."""
     number, release, name = launch.worker, launch.release, post.route.name
+    held = contextlib.ExitStack()
     try:
-        began = monotonic()
         with post.starting:
+            await post.surroundings.locks.take_worker(name, release.settings.exclusive)
+            held.callback(post.surroundings.locks.release_worker, name)
+            began = monotonic()
             process = await post.surroundings.launcher.start(
                 name, release.settings, launch.as_of, release.code
             )
@@ -72,6 +76,7 @@ async def run_worker(post: Post, launch: ev.Launch) -> None:
         post.tell(ev.StartFailed(number, f"the front failed:\n{traceback.format_exc()}"))
         post.tell(ev.Lost(number, "crashed"))
     finally:
+        held.close()
         post.tell(ev.Gone(number))
 
 

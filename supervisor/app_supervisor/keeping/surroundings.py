@@ -1,11 +1,12 @@
 """What all keepers share. Reporting provides most of it, so keeping names only what it needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from app_protos.report_pb2 import Incident
 from app_supervisor.processes.worker import Launcher
+from app_supervisor.routing.locks import Locks
 from app_supervisor.routing.route import Observer
 
 
@@ -24,3 +25,4 @@ class Surroundings:
     logs: AppLogs
     incidents: IncidentStore
     observers: Sequence[Observer]
+    locks: Locks = field(default_factory=Locks)

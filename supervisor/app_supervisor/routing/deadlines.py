@@ -59,6 +59,10 @@ def too_late(call: Call, key_holder: Call | None) -> CallError:
     message = f"{whose} of {call.limit:.3g} s passed"
     if key_holder:
         message += f" while the call waited for its key, which {describe_holder(key_holder)}"
+    elif call.phase is Phase.AWAITING_KEY:
+        message += (
+            " while the call waited for its key, which a call holds in the front that an upgrade replaced"
+        )
     elif not call.lane:
         message += " while the call waited for a worker"
     return CallError("deadline_exceeded", message, retryable=bool(call.target and call.target.idempotent))

@@ -4,10 +4,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from app_supervisor.routing.call import Call
+from app_supervisor.routing.locks import Locks
 
 
 class Keys:
-    def __init__(self) -> None:
+    def __init__(self, app: str = "", locks: Locks | None = None) -> None:
+        self._app = app
+        self._locks = locks or Locks()
+        self._elsewhere: set[str] = set()  # keys that another front holds, so that a whole line waits
         self._lines: dict[str, dict[Call, None]] = {}
         self._next: deque[Call] = deque()
 
@@ -18,15 +22,26 @@ class Keys:
         """False if the call must wait its turn."""
         line = self._lines.setdefault(call.key, {})
         line[call] = None
-        return len(line) == 1
+        if len(line) == 1 and not self._locks.take_key(self._app, call.key):
+            self._elsewhere.add(call.key)
+        return len(line) == 1 and call.key not in self._elsewhere
+
+    def try_again(self, start: Callable[[Call], None]) -> None:
+        """Take the keys that another front has let go. `start` gets the first call in each line."""
+        for key in list(self._elsewhere):
+            if key in self._elsewhere and self._locks.take_key(self._app, key):
+                self._elsewhere.remove(key)
+                start(next(iter(self._lines[key])))
 
     def leave(self, call: Call, start: Callable[[Call], None]) -> None:
         """Give up the key, or a place in its line. `start` gets the call whose turn has come."""
         line = self._lines[call.key]
-        held = next(iter(line)) is call
+        held = self.holder(call.key) is call
         del line[call]
         if not line:
             del self._lines[call.key]
+            self._elsewhere.discard(call.key)
+            self._locks.release_key(self._app, call.key)
         elif held:
             self._next.append(next(iter(line)))
             # `start` may fail its call and so come back here. A long line must not become a deep stack.
@@ -36,8 +51,9 @@ class Keys:
                         start(self._next[0])
                     self._next.popleft()
 
-    def holder(self, key: str) -> Call:
-        return next(iter(self._lines[key]))
+    def holder(self, key: str) -> Call | None:
+        """None if it is another front's."""
+        return None if key in self._elsewhere else next(iter(self._lines[key]))
 
     def holders_in_the_way(self) -> Iterator[Call]:
-        return (next(iter(line)) for line in self._lines.values() if len(line) > 1)
+        return (holder for key, line in self._lines.items() if len(line) > 1 and (holder := self.holder(key)))

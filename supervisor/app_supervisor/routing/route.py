@@ -16,6 +16,7 @@ from app_supervisor.routing.dispatch import Dispatcher
 from app_supervisor.routing.figures import Figures
 from app_supervisor.routing.keys import Keys
 from app_supervisor.routing.lane import Lane
+from app_supervisor.routing.locks import Locks
 from app_supervisor.routing.paths import UNKNOWN
 
 _DID_NOT_RUN = {"app_unavailable", "unknown_handler", "invalid_request", "overloaded"}
@@ -35,13 +36,14 @@ class Route:
         settings: AppSettings,
         on_demand: Callable[[], None] = lambda: None,
         observers: Sequence[Observer] = (),
+        locks: Locks | None = None,
     ) -> None:
         """`on_demand` is called when a call waits, and there is no worker."""
         self.name = name
         self.settings = settings
         self.figures = Figures()
         self.calls: dict[int, Call] = {}  # all that have no answer yet
-        self.keys = Keys()
+        self.keys = Keys(name, locks)
         self.buffer = Buffer(name, settings.max_buffered)
         self.admission = Admission(name, settings, self.buffer)
         self.dispatcher = Dispatcher(self._send_from_queue, self._refuse_if_full)
@@ -75,6 +77,7 @@ class Route:
         self.dispatcher.dispatch()
 
     def tick(self, now: float) -> None:
+        self.keys.try_again(self.requeue)
         self.dispatcher.dispatch()
         deadlines.set_near_timers(self.calls.values(), now)
 

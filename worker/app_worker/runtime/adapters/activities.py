@@ -33,7 +33,6 @@ from app_protos.errors import CallError, printable, shorten
 from app_worker import crashes
 from app_worker.app import App
 from app_worker.errors import PUBLIC_ERRORS
-from app_worker.runtime.adapters.temporal import PAYLOAD_LIMIT, activity_metadata
 from app_worker.runtime.calls import Host, LinkCall
 
 _INFO_CLASSES = vars(converter) | vars(common)
@@ -63,7 +62,7 @@ async def fail_with(call: LinkCall, error: BaseException, data: DataConverter) -
     reason = "app_error" if isinstance(error, exceptions.FailureError) else "handler_error"
     # The error's own text stays in `details`, where the app's converter may have encrypted it.
     summary = CallError(reason, f"the activity raised {type(error).__name__}")
-    if failure.ByteSize() > PAYLOAD_LIMIT:
+    if failure.ByteSize() > activities.PAYLOAD_LIMIT:
         failure.ClearField("cause")
         failure.ClearField("encoded_attributes")
         failure.application_failure_info.ClearField("details")
@@ -129,7 +128,7 @@ class ActivityCall(LinkCall):
         self.withdraw_if_draining()
         task, self.payload = ActivityTask.FromString(self.payload), b""
         fields = activities.load_info(task.info, _INFO_CLASSES)
-        self.metadata = activity_metadata(self.headers, fields)
+        self.metadata = activities.metadata(self.headers, fields)
         known = self._registry.definitions
         self._definition = known.get(fields["activity_type"]) or known[activities.DYNAMIC]
         if self._definition.is_async:

@@ -16,7 +16,6 @@ _ENCODINGS = {
     gateway_pb2.PROTOBUF: b"binary/protobuf",
 }
 _READABLE = {b"binary/null", b"json/protobuf", *_ENCODINGS.values()}
-PAYLOAD_LIMIT = 2 * 1024 * 1024 - 4096  # Temporal's, less room for what wraps it
 
 
 def open_call(host: Host, frame: Frame, payload: bytes) -> LinkCall:
@@ -43,21 +42,12 @@ def describe(host: Host, manifest: Manifest) -> None:
         manifest.plain_threads = sum(host.loop.pools.threads_of(pool).width for pool in pools)
 
 
-def activity_metadata(packed: bytes, info: dict[str, object]) -> headers.Metadata:
-    """`context().metadata`. An activity that no workflow started has no workflow ids."""
-    return headers.unpack_metadata(packed) | {
-        f"temporal-{name.replace('_', '-')}": str(info[name])
-        for name in ("workflow_id", "workflow_run_id", "activity_id", "attempt")
-        if info[name]
-    }
-
-
 class HandlerAsActivity(LinkCall):
     async def serve(self) -> None:
         self.withdraw_if_draining()
         handler = self.host.app.handlers[self.handler]
         task, self.payload = ActivityTask.FromString(self.payload), b""
-        self.metadata = activity_metadata(self.headers, activities.load_info(task.info, {}))
+        self.metadata = activities.metadata(self.headers, activities.load_info(task.info, {}))
         if task.heartbeat_details:
             details = TemporalPayload.FromString(task.heartbeat_details[0])
             if details.metadata.get("encoding") == b"json/plain":
@@ -75,7 +65,7 @@ class HandlerAsActivity(LinkCall):
 
             await fail_with(self, error, converter_of(self.host.app))
             return
-        if len(reply) > PAYLOAD_LIMIT:
+        if len(reply) > activities.PAYLOAD_LIMIT:
             raise RefusalError(
                 "handler_error", f"the reply has {len(reply)} bytes, and Temporal takes 2 MiB at most"
             )
