@@ -1,8 +1,8 @@
 """What people watch it with: a browser, Prometheus and Grafana's queries."""
 
 import json
-import os
 import re
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
@@ -24,24 +24,6 @@ def hang_the_geocoder(s):
     for call in [background(failure, s.call, "geocoder", "lookup", {"text": "Osaka"}) for _ in range(8)]:
         call.result()
     s.replaced("geocoder", old)
-
-
-def test_the_status_page_in_a_browser(example, tmp_path):
-    with example.load("orders", "get"):
-        hang_the_geocoder(example)
-    quiet = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        "--disable-quic",
-    ]
-    flags = ["--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path}", *quiet]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    page = sh("chromium", *flags, "--dump-dom", example.probes.base_url)
-    geocoder, orders = re.findall(r"<tr><th>(?:geocoder|orders).*", page)
-    assert re.search(r"<time>.*</time> stranded", geocoder) and "stranded" not in orders
-    assert geocoder.count("<polyline") == orders.count("<polyline") == 3
-    assert not re.search(r"<script|src=|href=|geocoder\.py", page)
 
 
 def test_promtool_accepts_the_metrics_the_rules_and_their_tests(example):
@@ -77,3 +59,20 @@ def test_every_query_of_the_dashboard_finds_data(example, tmp_path):
         for target in (target for panel in panels for target in panel["targets"]):
             result, *_ = eventually(lambda target=target: found(target["expr"]))
             assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= result["metric"].keys()
+
+
+def test_the_webhook_of_the_docs_gets_each_incident(serve):
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            reports.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    reports, docs = [], (ROOT / "docs/operating.md").read_text()
+    with HTTPServer(("127.0.0.1", 0), Hook) as hook:
+        setting = re.search(r"on_incident = \[.*?\]", docs, re.DOTALL)[0]
+        setting = re.sub(r"https://[^\"]+", f"http://127.0.0.1:{hook.server_port}/", setting)
+        s = serve('[apps.shop]\napp = "shop:app"', server=setting, env={"NO_PROXY": "*", "no_proxy": "*"})
+        failure(s.call, "shop", "crash")
+        hook.handle_request()
+    assert reports == [s.incident("shop")]

@@ -81,7 +81,8 @@ def _summary(keeper: Keeper, app: AppStatus, problem: Problem | None, severity: 
     spark = ""
     if points := keeper.route.figures.points(_ROW_PLOT_SECONDS):
         calls, errors, *_ = zip(*points, strict=True)
-        spark = plot({"calls": calls, "failed": errors}) if any(calls) else ""
+        lines = {"calls": calls, "failed": errors} if any(errors) else {"calls": calls}
+        spark = plot(lines) if any(calls) else ""
     figures = ["", "", ""]
     if app.calls_per_second:
         errors_share, _, slowest = last_minute(app)
