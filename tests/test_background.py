@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import itertools
+import re
 import threading
 import time
 
+import psutil
 import pytest
 
 from app_worker import App, CallEndedError, context
@@ -109,4 +111,34 @@ def test_a_restart_waits_for_the_old_task_before_it_ends_the_lifespan(serve):
 def test_the_exception_of_a_task_that_a_lifespan_started_is_logged_at_once(serve, api):
     s = serve(f'[apps.one]\napp = "polling:{api}"')
     eventually(lambda: "ValueError: the poller broke" in s.log())
+    assert s.app("one")["restarts"] == 0
+
+
+def test_a_task_that_misses_its_progress_timeout_gets_its_worker_replaced(pair):
+    s = pair('env = { PROGRESS = "1" }\nidle_timeout = 0.2', app="polling")
+    s.open_gate("left")
+    old = int(s.noted("polling")[0])
+    eventually(lambda: s.app("one")["uptime_seconds"] > 1.5)  # so it is never idle
+    (s.folder / f"{old}.hang").touch()
+    new = s.replaced("one", old)["pid"]
+    incident = s.incident("one")
+    assert incident["reason"] == "stalled"
+    assert re.fullmatch(
+        r"background task poll missed its progress_timeout of 1 s in polling\.py:\d+ poll, on a lock",
+        incident["summary"],
+    )
+    eventually(lambda: not alive(old))
+    assert (s.noted("polling", 2), s.notes("life")) == ([str(old), str(new)], [f"ended {old}"])
+
+
+def test_freezing_a_worker_with_its_front_makes_no_task_overdue(serve):
+    s = serve(APP + 'env = { PROGRESS = "1" }')
+    s.open_gate("left")
+    tree = [s.front, psutil.Process(s.app("one")["pid"])]
+    for process in tree:
+        process.suspend()
+    time.sleep(2)
+    for process in tree:
+        process.resume()
+    eventually(lambda: (app := s.app("one"))["restarts"] or app["uptime_seconds"] > 4)
     assert s.app("one")["restarts"] == 0

@@ -35,6 +35,7 @@ class LockedClient(Case):
 
     host = "django_wsgi"
     outside = "drop"
+    waits_on = "a socket"
 
     def start(self) -> None:
         from http.client import HTTPConnection

@@ -41,6 +41,7 @@ class AsyncpgDropped(_Asyncpg):
 
     outside = "drop"
     callers = "wait"
+    waits_on = _DATABASE_SOCKET
 
 
 class _Sqlalchemy(Case):

@@ -82,17 +82,21 @@ class Scene:
             await self.post("trip", 30)
             with self._trouble_outside():
                 outcome.tripped_at = monotonic()
+                give_up = outcome.tripped_at + window
                 calling = calls.create_task(self._keep_calling(outcome))
                 if case.hang:
-                    while outcome.recovery == math.inf and monotonic() < outcome.tripped_at + window:
+                    while outcome.recovery == math.inf and monotonic() < give_up:
                         await asyncio.sleep(0.1)
                 else:
                     await asyncio.sleep(_TROUBLE * self.hang_timeout)
                 while ask_problem and (case.outside or case.hang) and outcome.recovery == math.inf:
                     outcome.problem = await ask_problem()
-                    if outcome.problem or monotonic() > outcome.tripped_at + window:
+                    if outcome.problem or monotonic() > give_up:
                         break
-            if not case.hang:
+            if case.hang:  # calls go on until the fresh process has taken over
+                while await self.post("pid", 1) in (0, outcome.first_pid) and monotonic() < give_up:
+                    await asyncio.sleep(0.2)
+            else:
                 await asyncio.sleep(self.hang_timeout / 2)
                 outcome.last_pid = await self.until_answered("pid", window)
             calling.cancel()

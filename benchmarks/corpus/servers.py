@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
 from typing import Any, NamedTuple
 
 import psutil
@@ -73,8 +74,18 @@ async def under_supervisor(
                 return await scene.play(window, ask_problem)
 
             outcomes = await _staggered(made, gap, play)
-            await asyncio.sleep(hang_timeout / 2)  # for the last incident
-            return Run(outcomes, await command("incidents"))
+            # A worker that is using CPU may finish its calls before its incident is written.
+            cured = {
+                case.__name__.lower()
+                for case in cases
+                if case.hang and outcomes[case.__name__].recovery < window
+            }
+            give_up = monotonic() + 6 * hang_timeout
+            while True:
+                incidents = await command("incidents")
+                if cured <= {incident["app"] for incident in incidents} or monotonic() > give_up:
+                    return Run(outcomes, incidents)
+                await asyncio.sleep(1)
 
 
 def can_run(case: type[Case], worker: str) -> bool:

@@ -26,6 +26,14 @@ def is_own(file: str, directory: str) -> bool:
     return file.startswith(directory) and "-packages/" not in file and is_suspect(file)
 
 
+def start_of_job(functions: Sequence[str]) -> int:
+    """Where a thread's present job starts in its stack.
+
+    asgiref runs a view's blocking calls on top of the middleware that waits for that view.
+    """
+    return max((at for at, name in enumerate(functions) if name == "run_until_future"), default=0)
+
+
 def find_culprit(frames: Sequence[StackFrame], directory: str) -> tuple[int, int]:
     """How likely the best frame is to be the app's, from 0 to 3, and that frame's index.
 

@@ -5,12 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from app_protos.blame import blame, find_culprit
+from app_protos.blame import blame, find_culprit, start_of_job
 from app_protos.link_pb2 import Snapshot, Wait
 from app_protos.report_pb2 import StackFrame
 
 _LOCK, _POOL, _SOCKET, _CHILD = "a lock", "a pool", "a socket", "a child process"
 _SLEEP, _CLIENT = "a sleep", "its client"
+_DATABASE, _DATABASE_SOCKET = "the database", "a socket to the database"
+_OUTSIDE = (_SOCKET, _CHILD, _DATABASE, _DATABASE_SOCKET)
 
 # Each pattern is tried on "FILE:FUNCTION". The innermost frame that fits one of these decides.
 _CAUSES = {
@@ -21,9 +23,9 @@ _CAUSES = {
     r"|/(asyncpg|aiomysql|aiopg|asyncmy)/pool\.py:_?acquire(_impl)?$|/redis/.*:get_connection$"
     r"|/urllib3/connectionpool\.py:_get_conn$|/httpcore/.*:wait_for_connection$"
     r"|/aiohttp/connector\.py:_wait_for_available_connection$|/pymongo/.*pool\.py:_get_conn$",
-    f"{_SOCKET} to the database": r"/psycopg/|/asyncpg/(?!pool|compat)|/psycopg2/__init__\.py:connect$"
+    _DATABASE_SOCKET: r"/psycopg/|/asyncpg/(?!pool|compat)|/psycopg2/__init__\.py:connect$"
     r"|/(pymysql|aiomysql|pg8000)/",
-    "the database": r"/django/db/backends/|/sqlalchemy/engine/(default|create)\.py:",
+    _DATABASE: r"/django/db/backends/|/sqlalchemy/engine/(default|create)\.py:",
     _SOCKET: r"/(socket|ssl|smtplib|ftplib|imaplib)\.py:|/http/client\.py:|/httpcore/_backends/|/grpc/"
     r"|/urllib3/util/connection\.py:|/aiohttp/(streams|connector|client_reqrep)\.py:|/websockets/"
     r"|/redis/.*:(read_response|_read_from_socket|_connect)$",
@@ -62,7 +64,13 @@ class _Finding(NamedTuple):
         telling = self.cause not in ("", _SLEEP, _CLIENT)
         return self.likelihood, telling, self.wait.stack.kind != "cancelled", self.wait.depth
 
-    def phrase(self) -> str:
+
+class _Spot(NamedTuple):
+    likelihood: int
+    place: str
+    cause: str
+
+    def __str__(self) -> str:
         return f"{self.place}, on {self.cause}" if self.cause else self.place
 
 
@@ -77,18 +85,23 @@ def where_calls_wait(snapshot: Snapshot, calls: Iterable[int], directory: str) -
     for index, wait in enumerate(snapshot.waits):
         for call in wanted.intersection(wait.calls):
             parts[call].append(index)
-    votes: Counter[tuple[int, str]] = Counter()
-    queues: defaultdict[str, set[str]] = defaultdict(set)
+    votes: Counter[_Spot] = Counter()
+    queues: defaultdict[_Spot, set[str]] = defaultdict(set)
     for indexes, count in Counter(map(tuple, parts.values())).items():
         finding, queue = _explain([findings[index] for index in indexes], findings)
-        votes[finding.likelihood, finding.phrase()] += count
-        queues[finding.phrase()].add(queue)
+        spot = _Spot(finding.likelihood, finding.place, finding.cause)
+        votes[spot] += count
+        queues[spot].add(queue)
     if not votes:
         return ""
-    _, phrase = max(votes, key=lambda vote: (vote[0], votes[vote]))
-    if "" in queues[phrase]:
-        return phrase
-    return f"{phrase}, which fills the pool {min(queues[phrase])} that they queue for"
+    most, *others = sorted(votes, key=lambda spot: (spot.likelihood, votes[spot]), reverse=True)
+    if "" not in queues[most]:
+        return f"{most}, which fills the pool {min(queues[most])} that they queue for"
+    # Many may wait for a lock or a pool that a few hold while they wait for something else.
+    holder = next((spot for spot in others if spot.cause in _OUTSIDE), None)
+    if holder and most.cause in (_LOCK, _POOL):
+        return f"{most} (and {votes[holder]} in {holder})"
+    return str(most)
 
 
 def _explain(parts: Sequence[_Finding], everything: Sequence[_Finding]) -> tuple[_Finding, str]:
@@ -103,8 +116,9 @@ def _explain(parts: Sequence[_Finding], everything: Sequence[_Finding]) -> tuple
             return max(holders, key=lambda found: (found.likelihood, found.wait.stack.count)), queue
         return best._replace(cause=_POOL), ""
     if not best.cause:  # as when the app's line awaits a task or thread that runs only a library's code
-        inner = [part for part in parts if part.wait.depth > best.wait.depth and part.cause != _CLIENT]
-        best = best._replace(cause=next((part.cause for part in inner if part.cause), ""))
+        inner = [part for part in parts if part.wait.depth > best.wait.depth or _is_at_work(part.wait)]
+        causes = (part.cause for part in inner if part.cause not in ("", _CLIENT))
+        best = best._replace(cause=next(causes, ""))
     return best, ""
 
 
@@ -114,6 +128,7 @@ def _is_at_work(wait: Wait) -> bool:
 
 def _examine(wait: Wait, directory: str) -> _Finding:
     frames = wait.stack.frames
+    frames = frames[start_of_job([frame.function for frame in frames]) :]
     likelihood, at = find_culprit(frames, directory)
     # Frames outside the app's own line only led to it.
     cause = _CHILD if wait.stack.kind == "process" else _cause(frames[at * (likelihood > 1) :], wait.builtin)

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from app_protos.blame import is_own
+from app_protos.blame import is_own, start_of_job
 from app_protos.errors import format_call_id, printable
 from app_protos.link_pb2 import Snapshot, Wait
 from app_protos.report_pb2 import Stack
@@ -51,10 +51,13 @@ class Stacks:
         # For each place, when a call was last cancelled there, and the calls' numbers.
         self._cancelled: OrderedDict[_Place, tuple[float, deque[int]]] = OrderedDict()
         self._awaited_in: WeakKeyDictionary[Work, Path] = WeakKeyDictionary()
-        ledger.on_strand = self._remember_waiter
+        ledger.on_strand = lambda strand: self._remember_waiter(strand, strand.call)
 
     def remember(self, call: Call) -> None:
         """Keep where a call waits. It is about to be cancelled, which leaves no stack behind."""
+        for work in list(call.offloads):
+            if work.thread:
+                self._remember_waiter(work, call)
         for part in self._parts(call, {}):
             if part.place.kind == "task" or part.place.queued:
                 place = part.place._replace(kind="cancelled", stranded=False)
@@ -64,17 +67,19 @@ class Stacks:
         while len(self._cancelled) > _PLACES:
             self._cancelled.popitem(last=False)
 
-    def _remember_waiter(self, strand: Offload) -> None:
-        """Keep the app's line that awaited it, since `to_thread(sock.recv)` leaves none on the thread."""
-        if strand.call:
+    def _remember_waiter(self, work: Work, call: Call | None) -> None:
+        """Keep the app's line that awaits it, since `to_thread(sock.recv)` leaves none on the thread."""
+        if call and work not in self._awaited_in:
             running = paths.thread_path(sys._getframe())
-            waiting = [paths.task_path(task) for task, _ in reversed(strand.call.live_tasks())]
+            waiting = [paths.task_path(task) for task, _ in reversed(call.live_tasks())]
             # The task that is running now has no await path, so its frames are this thread's.
             for path in (running, *waiting):
-                own = [at for at, (code, _) in enumerate(path) if is_own(code.co_filename, self._directory)]
-                if own:
-                    self._awaited_in[strand] = (path[own[-1]],)
+                if own := self._own(path):
+                    self._awaited_in[work] = own[-1:]
                     return
+
+    def _own(self, path: Path) -> Path:
+        return tuple(entry for entry in path if is_own(entry[0].co_filename, self._directory))
 
     def snapshot(self, calls: Iterable[Call]) -> Snapshot:
         """Of the whole worker."""
@@ -138,9 +143,11 @@ class Stacks:
             place = _Place("thread", paths.thread_path(frame), pool, stranded, builtin=builtin)
         else:
             return None
-        if not any(is_own(code.co_filename, self._directory) for code, _ in place.path):
-            place = place._replace(path=self._awaited_in.get(work, ()) + place.path)
-        return place
+        at = start_of_job([code.co_name for code, _ in place.path])
+        if self._own(place.path[at:]):
+            return place
+        at += bool(at)
+        return place._replace(path=place.path[:at] + self._awaited_in.get(work, ()) + place.path[at:])
 
 
 def _for_reader(parts: Iterable[_Part]) -> Iterable[Stack]:

@@ -207,12 +207,14 @@ def _patch_wait(kind: Any, method: str, runs: Callable[[Any], bool]) -> None:
     def counted_wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not (call := current_call.get()):
             return wait(self, *args, **kwargs)
-        work = Unpooled(functools.partial(runs, self), self.ident if kind is threading.Thread else None)
+        waiting = True  # asking after a child meanwhile could reap it from under its waiter
+        work = Unpooled(lambda: waiting or runs(self), self.ident if kind is threading.Thread else None)
         work.awaited = True
         call.offloads.add(work)
         try:
             return wait(self, *args, **kwargs)
         finally:
+            waiting = False
             call.forget_ended_work()
 
     setattr(kind, method, counted_wait)
@@ -221,7 +223,7 @@ def _patch_wait(kind: Any, method: str, runs: Callable[[Any], bool]) -> None:
 def _process_runs(process: BaseProcess) -> bool:
     try:
         return process.is_alive()
-    except ValueError:  # it has been closed
+    except (ValueError, AssertionError):  # it has been closed, or this is a fork of its parent
         return False
 
 
