@@ -42,7 +42,7 @@ async def _staggered(
 
 
 async def under_supervisor(
-    cases: Sequence[type[Case]], hang_timeout: float, window: float, gap: float, settings: str = ""
+    cases: Sequence[type[Case]], hang_timeout: float, window: float, gap: float, await_incidents: bool = False
 ) -> Run:
     with stacks.empty() as stack:
         async with scenes(cases, hang_timeout, stack.folder) as made:
@@ -51,7 +51,7 @@ async def under_supervisor(
                 *(f'{key} = "127.0.0.1:{getattr(stack, key)}"' for key in ("grpc", "http", "metrics")),
             ]
             lines += ["[defaults]", f"directory = {json.dumps(str(stacks.ROOT))}", f'app = "{APP}"']
-            lines += [f"hang_timeout = {hang_timeout}", settings]
+            lines += [f"hang_timeout = {hang_timeout}"]
             for scene in made:
                 name = scene.case.__name__.lower()
                 scene.port, scene.prefix = stack.http, f"/{name}"
@@ -80,7 +80,7 @@ async def under_supervisor(
                 for case in cases
                 if case.hang and outcomes[case.__name__].recovery < window
             }
-            give_up = monotonic() + 6 * hang_timeout
+            give_up = monotonic() + window * await_incidents
             while True:
                 incidents = await command("incidents")
                 if cured <= {incident["app"] for incident in incidents} or monotonic() > give_up:

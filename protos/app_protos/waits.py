@@ -127,8 +127,7 @@ def _is_at_work(wait: Wait) -> bool:
 
 
 def _examine(wait: Wait, directory: str) -> _Finding:
-    frames = wait.stack.frames
-    frames = frames[start_of_job([frame.function for frame in frames]) :]
+    frames = wait.stack.frames[start_of_job([frame.function for frame in wait.stack.frames]) :]
     likelihood, at = find_culprit(frames, directory)
     # Frames outside the app's own line only led to it.
     cause = _CHILD if wait.stack.kind == "process" else _cause(frames[at * (likelihood > 1) :], wait.builtin)

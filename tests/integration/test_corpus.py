@@ -23,7 +23,9 @@ WAITING = "select count(*) from pg_stat_activity where wait_event_type = 'Lock'"
 
 @pytest.fixture(scope="module")
 def run():
-    return asyncio.run(servers.under_supervisor(list(CASES.values()), HANG_TIMEOUT, WINDOW, gap=1))
+    return asyncio.run(
+        servers.under_supervisor(list(CASES.values()), HANG_TIMEOUT, WINDOW, gap=1, await_incidents=True)
+    )
 
 
 def incidents(run, name):
