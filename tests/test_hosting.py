@@ -67,7 +67,7 @@ def test_an_app_with_no_logging_set_up_shows_info(s):
     assert not logged(s, "none[", "a line at debug")
 
 
-def test_streams_signals_and_the_task_factory_are_the_apps_to_set(s):
+def test_streams_signals_and_the_loop_are_the_apps_to_set(s):
     pid = s.app("process")["pid"]
     assert s.http.get("/process/log").status_code == 200
     eventually(lambda: logged(s, "process[", "a printed line"))

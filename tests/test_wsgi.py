@@ -187,6 +187,27 @@ def test_hung_views_are_blamed_and_their_worker_replaced(serve):
     assert "wait_at" in s.incident("one")["summary"]
 
 
+def test_each_thread_has_a_context_of_its_own_that_lasts(s):
+    replies = [s.http.get("/one/context").json() for _ in range(10)]
+    assert not any(reply["imported"] for reply in replies)
+    assert max(reply["kept"] for reply in replies) > 1
+
+
+def test_gevents_patches_work_if_they_spare_threads(serve, tmp_path):
+    for name, arguments in (("green", ""), ("spared", "thread=False")):
+        source = f"from gevent import monkey\nmonkey.patch_all({arguments})\nfrom wsgi_site import site"
+        (tmp_path / f"{name}.py").write_text(source)
+    apps = '[apps.green]\napp = "green:site"\n[apps.spared]\napp = "spared:site"'
+    s = serve(apps, directory=tmp_path, env={"PYTHONPATH": str(APPS)})
+    assert "thread=False" in s.app("green")["start_error"]
+    waiting = background(s.http.get, "/spared/wait/green")
+    s.noted("green")
+    assert s.http.post("/spared/digest", content=BIG).text == hashlib.sha256(BIG).hexdigest()
+    assert len(s.http.get("/spared/file").content) == 256 * 12_000
+    s.open_gate("green")
+    assert waiting.result().status_code == 200
+
+
 def test_each_shape_of_callable_is_told_apart(serve):
     s = serve("""
         [apps.wrapped]

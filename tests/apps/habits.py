@@ -19,6 +19,10 @@ log = logging.getLogger("shop")
 executor = ThreadPoolExecutor(1)
 tasks = set()
 
+if os.environ.get("HABIT") == "process":  # a script's way to await something
+    with contextlib.closing(asyncio.get_event_loop()) as first_loop:
+        first_loop.run_until_complete(asyncio.sleep(0))
+
 
 def make_task(loop, coro, **options):
     return asyncio.Task(coro, loop=loop, **options)

@@ -1,5 +1,6 @@
 """A Flask site and a bare WSGI app that never heard of the supervisor."""
 
+import contextvars
 import hashlib
 import io
 import os
@@ -7,10 +8,19 @@ import sys
 import threading
 from wsgiref.validate import validator
 
-from flask import Flask, Response, jsonify, redirect, request, send_file, url_for
+from flask import Flask, Response, g, jsonify, redirect, request, send_file, url_for
 from scratch import note, wait_at
 
 site = Flask(__name__)
+site.app_context().push()  # as many do, to set up a database
+g.imported = True
+kept = contextvars.ContextVar("kept", default=0)
+
+
+@site.get("/context")
+def context():
+    kept.set(kept.get() + 1)
+    return jsonify(imported="imported" in g, kept=kept.get())
 
 
 @site.route("/environ/<path:rest>", methods=["GET", "POST", "PUT"])

@@ -14,7 +14,9 @@ from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.states import Release, Reply
 from app_supervisor.keeping.surroundings import Surroundings
 from app_supervisor.keeping.view import View
+from app_supervisor.routing.catalog import Catalog
 from app_supervisor.routing.router import Router, unknown_app
+from app_supervisor.routing.services import conflict
 from app_supervisor.services import Services
 
 
@@ -28,6 +30,7 @@ class Apps:
         self.most_workers = 0  # that serve at once, in all
         self.observers: list[Callable[[], None]] = []  # told of every new view
         self.services = services
+        self._admitted: dict[str, Catalog] = {}  # each app's newest
         self._scopes: dict[str, anyio.CancelScope] = {}
 
     def keeper(self, name: str) -> Keeper:
@@ -53,6 +56,7 @@ class Apps:
         """Returns at once, with the replies to the starts that it set off."""
         plan, replies = self.plan(wanted), {}
         for name in plan.removed:
+            self._admitted.pop(name, None)
             self.leaving[name] = self.keepers.pop(name)
             self.leaving[name].stop("has been removed")
         for name in plan.added:
@@ -77,7 +81,14 @@ class Apps:
 
     def admit(self, name: str, settings: AppSettings, manifest: Manifest) -> str:
         """Why a worker that has just started may not serve, if there is a reason."""
-        return why_not_checkable(settings, manifest)
+        catalog = Catalog(manifest, settings, None)
+        # Another app's worker may have been admitted, and be about to serve.
+        others = [(other, self._admitted.get(other)) for other in self.keepers]
+        others += [(other, keeper.route.catalog) for other, keeper in self.keepers.items()]
+        problem = why_not_checkable(settings, manifest) or conflict(name, catalog, others)
+        if not problem:
+            self._admitted[name] = catalog
+        return problem
 
     async def stop(self) -> None:
         if stops := [keeper.stop("is shutting down", bounded=True) for keeper in self.everyone()]:

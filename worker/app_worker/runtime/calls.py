@@ -78,6 +78,8 @@ class Host:
 class LinkCall(Call):
     released = False
     failure = ""
+    # A threaded server's threads don't see the context variables that the app set as it was imported.
+    has_blank_context = False
     _entered = False
     _emitted = False
     _granted = False

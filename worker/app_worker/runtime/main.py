@@ -36,6 +36,8 @@ def run(
     if app is None:
         output.capture()
     loop = new_loop(Pools.fallback, loop_setting)
+    # An import may use the current loop and then close it, as a script would. The worker's lasts until exit.
+    loop.close = lambda: None  # type: ignore[method-assign]
     asyncio.set_event_loop(loop)
     assigned: asyncio.Future[bytes] = loop.create_future()
     link = Link(lambda _, payload: assigned.set_result(payload))

@@ -16,6 +16,8 @@ from app_worker.call import current_call
 class _TaggedStream(io.TextIOWrapper):
     """Writes whole lines, each tagged, which covers `print` and any log handler of the app's own."""
 
+    mode = "w"
+
     def __init__(self, fd: int) -> None:
         super().__init__(io.FileIO(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
         # By thread, since `print` writes its text and its line end apart.

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import logging
 import math
+import threading
 import time
 
 from app_protos import link_pb2 as wire
@@ -18,7 +19,7 @@ from app_worker.runtime import leftovers, spans
 from app_worker.runtime.adapters import open_call, temporal
 from app_worker.runtime.beats import Beats
 from app_worker.runtime.calls import Host
-from app_worker.runtime.loading import describe_failure
+from app_worker.runtime.loading import StartError, describe_failure
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import DEFAULT
 
@@ -27,6 +28,15 @@ log = logging.getLogger("app_worker")
 
 async def _no_lifespan(*_: object) -> None:
     """Stands in for an ASGI app that is only being checked."""
+
+
+def _refuse_green_threads() -> None:
+    """Their pool would never run: the worker's loop does not yield to gevent's hub, or to eventlet's."""
+    if threading.get_ident.__module__.startswith(("gevent", "eventlet")):
+        raise StartError(
+            "the app has made threads green, with gevent or eventlet, and requests here run on real ones. "
+            "Remove the monkey patch, or give it `thread=False`, and raise `threads` instead."
+        )
 
 
 class Worker(Host):
@@ -39,6 +49,9 @@ class Worker(Host):
         self._own_tasks = asyncio.all_tasks(loop)
         # Calls see the variables that the app set as it was imported, and none of one another's.
         self._context = contextvars.copy_context()
+        self._blank_context = contextvars.Context()
+        if app.wsgi or app.grpc:
+            _refuse_green_threads()
         if assignment.import_only:
             app.lifespan, app.asgi = None, app.asgi and _no_lifespan
             app.background_tasks.clear()
@@ -112,7 +125,8 @@ class Worker(Host):
                 self.beats.quicken()
             self.calls[call.number] = call
             # Not by `context=`, which an app's own task factory may not take. An eager one runs it here.
-            task = self._context.run(self.loop.start_call, self.traced(call) if self.traced else call.run())
+            context = self._blank_context if call.has_blank_context else self._context
+            task = context.run(self.loop.start_call, self.traced(call) if self.traced else call.run())
             call.task = None if task.done() else task
         elif frame.call in self.calls:
             self.calls[frame.call].receive(frame, payload)

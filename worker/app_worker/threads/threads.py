@@ -9,9 +9,9 @@ import contextlib
 import contextvars
 import itertools
 import os
-import queue
 import threading
 from collections.abc import Callable
+from queue import SimpleQueue  # now, since gevent may replace it with one that threads can't share
 from typing import Any, cast
 
 from app_worker import forks
@@ -74,7 +74,7 @@ class Threads:
         self.ledger = ledger
         self._tally = ledger.open(name, width, capped=True)
         self._thread_names = (f"{thread_name}-{number}" for number in itertools.count())
-        self._handoff: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._handoff: SimpleQueue[Job | None] = SimpleQueue()
         self._idle = 0
         self._keep_idle = width
         self._current = threading.local()

@@ -1,10 +1,12 @@
 """WSGI requests, each on a thread of the default pool. Where PEP 3333 leaves a choice, it is gunicorn's."""
 
 import contextlib
+import contextvars
 import functools
 import io
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -23,11 +25,20 @@ _BAD_VALUE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _UNLIMITED = sys.maxsize
 
 
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.context = contextvars.Context()
+
+
+_this_thread = _ThreadState()
+
+
 class ClientGoneError(ConnectionResetError):
     """Raised by `wsgi.input` and by `write`. Frameworks expect an OSError there."""
 
 
 class WsgiCall(DuplexCall):
+    has_blank_context = True
     _status = 0
     _head = b""
     _left = _UNLIMITED  # bytes that the response may still take
@@ -42,7 +53,7 @@ class WsgiCall(DuplexCall):
 
     async def serve(self) -> None:
         try:
-            await self.run_on_thread(self._run_app, shown_as=self.name)
+            await self.run_on_thread(self._enter_thread, shown_as=self.name)
         finally:
             if self.cooperates:
                 await self.flush()
@@ -62,10 +73,23 @@ class WsgiCall(DuplexCall):
 
     # The rest runs on the request's thread.
 
+    def _enter_thread(self) -> None:
+        """Run in the thread's own lasting context, where Django keeps its cache connections, with the
+        call's variables added."""
+        self.claim_thread()
+        _this_thread.context.run(self._run_with, contextvars.copy_context())
+
+    def _run_with(self, variables: contextvars.Context) -> None:
+        tokens = [variable.set(value) for variable, value in variables.items()]
+        try:
+            self._run_app()
+        finally:
+            for token in tokens:
+                token.var.reset(token)
+
     def _run_app(self) -> None:
         app = self.host.app.wsgi
         assert app is not None
-        self.claim_thread()
         try:
             chunks = app(self._make_environ(), self._start_response)
             try:

@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 
 from app_protos.errors import CallError
+from app_protos.link_pb2 import Frame
 from app_worker.errors import PUBLIC_ERRORS, CallEndedError, RefusalError
 from app_worker.runtime.adapters.servicers.contexts import (
     AsyncContext,
@@ -16,6 +17,7 @@ from app_worker.runtime.adapters.servicers.contexts import (
     PlainRequests,
 )
 from app_worker.runtime.adapters.servicers.rpc import Rpc
+from app_worker.runtime.calls import Host
 from app_worker.servicers import CallDetails, Method
 from app_worker.threads.pool import run_in_thread
 
@@ -23,13 +25,18 @@ from app_worker.threads.pool import run_in_thread
 class ServicerCall(Rpc):
     _raised = False  # the servicer raised, and its status has been made from that
 
+    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
+        Rpc.__init__(self, host, frame, payload)
+        servicers = host.app.servicers
+        self._method = method = servicers.methods[self.handler]
+        self.streams = method.streams
+        self.has_blank_context = self._is_plain = not (method.is_async or servicers.async_interceptors)
+
     async def serve(self) -> None:
         self.withdraw_if_draining()
-        servicers = self.host.app.servicers
-        method = servicers.methods[self.handler]
-        self.streams = method.streams
+        method = self._method
         try:
-            if method.is_async or servicers.async_interceptors:
+            if not self._is_plain:
                 self.begin()
                 reply = await self._run_async(method)
             else:
