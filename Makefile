@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOS := $(wildcard protos/app_protos/*.proto)
 SERVICES := $(wildcard examples/*/*.proto tests/apps/*.proto)
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos
-WITH_PROGRAMS := PATH="$(CURDIR)/.programs/servers/bin:$$PATH"
+WITH_PROGRAMS := PATH="$(CURDIR)/.programs/servers/bin:$(CURDIR)/.programs/clients/bin:$$PATH"
 
 .PHONY: run test test-integration lint protos check-protos bench
 

@@ -7,14 +7,14 @@ import sys
 
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # we start processes while channels are open
 
-from benchmarks import calls, hangs, hosted, interfaces, recovery, results, scale, stacks
+from benchmarks import calls, floods, hangs, hosted, interfaces, recovery, results, scale, stacks
 
 BENCHMARKS = {
     run.__name__: run
     for run in (
         *(calls.grpc, calls.http, calls.spread, calls.large, calls.blocking, calls.asgi),
         *(hosted.wsgi, hosted.servicers),
-        *(recovery.crash, hangs.hangs, recovery.neighbour),
+        *(recovery.crash, hangs.hangs, recovery.neighbour, floods.floods),
         *(scale.memory, scale.start, scale.idle, scale.sleeping, calls.crowd),
         *(interfaces.clients, interfaces.commands, interfaces.offloads, interfaces.temporal),
     )

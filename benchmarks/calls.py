@@ -1,10 +1,15 @@
 """Calls through the doors, beside HAProxy in front of each app's own server."""
 
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
+from typing import Any
+
+import uvloop
 
 from benchmarks import stacks
-from benchmarks.load import Target, grpc_target, http_target, run
+from benchmarks.apps import routes
+from benchmarks.load import Target, certificate, check, grpc_target, http_target, run
 from benchmarks.results import Row, compare
 
 SMALL, MIB = b"x" * 100, 1 << 20
@@ -29,14 +34,23 @@ def grpc() -> Iterator[Row]:
         ours, theirs = (grpc_target(at.grpc, "echo", SMALL) for at in (front, peer))
         yield compare("gRPC, 100 bytes, 64 in flight", "calls/s", rate([ours]), rate([theirs]), GRPC, 6)
         yield compare("gRPC, one caller's median", "µs", latency(ours), latency(theirs), GRPC, 1.5)
+    with (
+        certificate() as pem,
+        stacks.supervisor(server=f'tls_cert = "{pem}"\ntls_key = "{pem}"') as front,
+        stacks.haproxy_grpc(pem=pem) as peer,
+    ):
+        ours, theirs = (grpc_target(at.grpc, "echo", SMALL, pem=pem) for at in (front, peer))
+        yield compare(
+            "gRPC with TLS, 100 bytes, 64 in flight", "calls/s", rate([ours]), rate([theirs]), GRPC, 6
+        )
 
 
 def http() -> Iterator[Row]:
     with stacks.supervisor("typed") as front, stacks.haproxy_http() as peer:
         ours = http_target(front.http, "/app0/total", ORDER, TOTAL)
         theirs = http_target(peer.http, "/total", ORDER, TOTAL)
-        yield compare("JSON over HTTP, 64 in flight", "calls/s", rate([ours]), rate([theirs]), HTTP, 2)
-        yield compare("JSON over HTTP, one caller's median", "µs", latency(ours), latency(theirs), HTTP, 0.5)
+        yield compare("JSON over HTTP, 64 in flight", "calls/s", rate([ours]), rate([theirs]), HTTP, 4)
+        yield compare("JSON over HTTP, one caller's median", "µs", latency(ours), latency(theirs), HTTP, 1)
 
 
 def spread() -> Iterator[Row]:
@@ -46,13 +60,13 @@ def spread() -> Iterator[Row]:
             [grpc_target(at.grpc, "echo", SMALL, app=app) for app in apps] for at in (front, peer)
         )
         yield compare(
-            "gRPC, 20 apps, 3 in flight to each", "calls/s", rate(ours, 60), rate(theirs, 60), GRPC, 2
+            "gRPC, 20 apps, 3 in flight to each", "calls/s", rate(ours, 60), rate(theirs, 60), GRPC, 2.5
         )
     with stacks.supervisor("typed", 20) as front, stacks.haproxy_http(20) as peer:
         ours = [http_target(front.http, f"/{app}/total", ORDER, TOTAL, app) for app in apps]
         theirs = [http_target(peer.http, "/total", ORDER, TOTAL, app) for app in apps]
         work = "JSON over HTTP, 20 apps, 3 in flight to each"
-        yield compare(work, "calls/s", rate(ours, 60), rate(theirs, 60), HTTP, 2)
+        yield compare(work, "calls/s", rate(ours, 60), rate(theirs, 60), HTTP, 2.5)
 
 
 def large() -> Iterator[Row]:
@@ -90,7 +104,48 @@ def asgi() -> Iterator[Row]:
             ours, theirs = (
                 rate([http_target(at.http, path, body, reply)], in_flight) for at in (front, peer)
             )
-            yield compare(f"A FastAPI app, {work}, {in_flight} in flight", "calls/s", ours, theirs, HTTP, 1)
+            yield compare(
+                f"A FastAPI app, {work}, {in_flight} in flight", "calls/s", ours, theirs, HTTP, 1.05
+            )
+        work = "CPU added to a FastAPI call, beyond FastAPI's own"
+        yield compare(work, "µs", _added_cpu(front), _added_cpu(peer), "HAProxy, uvicorn")
+    apps = [f"app{number}" for number in range(20)]
+    with stacks.supervisor("routes", 20) as front, stacks.haproxy_http(20) as peer:
+        ours = rate([http_target(front.http, f"/{app}/total", ORDER, TOTAL, app) for app in apps], 60)
+        theirs = rate([http_target(peer.http, "/total", ORDER, TOTAL, app) for app in apps], 60)
+        yield compare("20 FastAPI apps, 3 in flight to each", "calls/s", ours, theirs, HTTP, 1.05)
+
+
+def _added_cpu(stack: stacks.Stack, calls: int = 10_000) -> Callable[[], float]:
+    """All that the stack's processes use for a call, less what the same call takes with no server at all."""
+    target = http_target(stack.http, "/total", ORDER, TOTAL)
+
+    def used() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in stack.family())
+
+    def measure() -> float:
+        before = used()
+        run([target], calls, 64)
+        return 1e6 * (used() - before - uvloop.run(_call_directly(calls))) / calls
+
+    return measure
+
+
+async def _call_directly(calls: int) -> float:
+    """The CPU seconds that FastAPI itself takes."""
+    head = [(b"host", b"127.0.0.1"), (b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": "/total", "query_string": b"", "headers": head}
+
+    async def receive() -> dict[str, Any]:
+        return {"type": "http.request", "body": ORDER}
+
+    async def send(message: Mapping[str, Any]) -> None:
+        check(message.get("body", TOTAL) == TOTAL, "FastAPI alone")
+
+    began = time.thread_time()
+    for _ in range(calls):
+        await routes.app(dict(scope), receive, send)
+    return time.thread_time() - began
 
 
 def crowd() -> Iterator[Row]:

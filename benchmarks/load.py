@@ -50,18 +50,38 @@ def http_target(port: int, path: str, body: bytes, reply: bytes, app: str = "app
     return Target(f"http://127.0.0.1:{port}{path}", options, body, len(reply))
 
 
-def grpc_target(port: int, handler: str, payload: bytes, items: int = 0, app: str = "app0") -> Target:
-    """An echo; or, with `items`, a stream of so many."""
+@contextlib.contextmanager
+def certificate() -> Iterator[Path]:
+    """One file with a self-signed certificate for 127.0.0.1, and its key."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout - -days 1 -subj /CN=benchmark"
+        made = subprocess.run(
+            [*command.split(), "-addext", "subjectAltName=IP:127.0.0.1"], capture_output=True, check=True
+        )
+        (pem := Path(folder, "both.pem")).write_bytes(made.stdout)
+        yield pem
+
+
+def grpc_target(
+    port: int, handler: str, payload: bytes, items: int = 0, app: str = "app0", pem: Path | None = None
+) -> Target:
+    """An echo; or, with `items`, a stream of so many. With `pem`, over TLS."""
     request = CallRequest(app=app, handler=handler, payload=payload).SerializeToString()
     reply = CallResponse(payload=b"x" * 100 if items else payload, encoding=BYTES).SerializeToString()
     path = f"/app_supervisor.v1.Gateway/{'Stream' if items else 'Call'}"
-    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.max_receive_message_length", -1)]) as channel:
+    address, unlimited = f"127.0.0.1:{port}", [("grpc.max_receive_message_length", -1)]
+    with (
+        grpc.secure_channel(address, grpc.ssl_channel_credentials(pem.read_bytes()), unlimited)
+        if pem
+        else grpc.insecure_channel(address, unlimited)
+    ) as channel:
         method: grpc.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(path)
         replies = method(request, metadata=(("app", app),))
         check(list(replies) == [reply] * (items or 1), handler)
     options = ["-H", "content-type: application/grpc", "-H", "te: trailers", "-H", f"app: {app}"]
     framed = b"\0" + len(request).to_bytes(4) + request
-    return Target(f"http://127.0.0.1:{port}{path}", options, framed, (5 + len(reply)) * (items or 1))
+    url = f"{'https' if pem else 'http'}://{address}{path}"
+    return Target(url, options, framed, (5 + len(reply)) * (items or 1))
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ class Row(NamedTuple):
     def __str__(self) -> str:
         advantage = f"{self.advantage:.2f}x" if self.peer else ""
         target = (
-            f"{self.target:.2g}x, {'met' if self.advantage >= self.target else '**missed**'}"
+            f"{self.target:.3g}x, {'met' if self.advantage >= self.target else '**missed**'}"
             if self.target
             else ""
         )

@@ -111,11 +111,12 @@ def serve(
     stack.wait_for(lambda: fetch(stack.metrics, "GET", "/startupz"))
 
 
-def haproxy(stack: Stack, port: int, sockets: Sequence[Path], protocol: str) -> None:
+def haproxy(stack: Stack, port: int, sockets: Sequence[Path], protocol: str, pem: Path | None = None) -> None:
     """An app is chosen by the header `app`, which is cheaper than by a path that must be rewritten."""
     lines = ["global", "maxconn 9000", "nbthread 1", "defaults", "mode http", "http-reuse always"]
     lines += [f"timeout {kind} 5m" for kind in ("connect", "client", "server")]
-    lines += ["frontend door", f"bind 127.0.0.1:{port} {protocol}", "use_backend %[req.hdr(app)]"]
+    speaks = f"ssl crt {pem} alpn h2" if pem else protocol
+    lines += ["frontend door", f"bind 127.0.0.1:{port} {speaks}", "use_backend %[req.hdr(app)]"]
     lines += ["default_backend app0"]
     for number, path in enumerate(sockets):
         lines += [f"backend app{number}", f"server one {path} {protocol}"]
@@ -125,12 +126,12 @@ def haproxy(stack: Stack, port: int, sockets: Sequence[Path], protocol: str) -> 
 
 
 @contextlib.contextmanager
-def haproxy_grpc(apps: int = 1, threads: int = 0) -> Iterator[Stack]:
+def haproxy_grpc(apps: int = 1, threads: int = 0, pem: Path | None = None) -> Iterator[Stack]:
     with empty() as stack:
         sockets = [stack.folder / f"app{number}" for number in range(apps)]
         for path in sockets:
             stack.start(*GRPC_PEER, f"unix:{path}", *[threads] * bool(threads))
-        haproxy(stack, stack.grpc, sockets, "proto h2")
+        haproxy(stack, stack.grpc, sockets, "proto h2", pem)
         yield stack
 
 

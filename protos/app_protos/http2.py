@@ -7,14 +7,22 @@ from typing import Any
 import ngh2
 from ngh2 import DataReceived, ErrorCode, RequestReceived, Setting, StreamClosed
 
-__all__ = ["GRPC_PREFIX", "INITIAL_WINDOW", "ErrorCode", "Fields", "Session", "grpc_message"]
+__all__ = [
+    "GRPC_PREFIX",
+    "INITIAL_WINDOW",
+    "LARGEST_WINDOW",
+    "ErrorCode",
+    "Fields",
+    "Session",
+    "grpc_message",
+]
 
 Fields = Sequence[tuple[bytes, bytes]]
 
 INITIAL_WINDOW = 65_535  # what a peer may send on a stream before it has heard from us
 GRPC_PREFIX = 5  # bytes before each gRPC message: a flag for compression, and its length
 
-_LARGEST_WINDOW = (1 << 31) - 1
+LARGEST_WINDOW = (1 << 31) - 1
 # A peer's frames are all parsed before we hear of the first. So a stream, or the whole session, may
 # have ended already when we send on it. Its `on_stream_closed` or `on_closed` is then on its way.
 _GONE = (ngh2.StreamProtocolError, ngh2.ConnectionStateError)
@@ -47,12 +55,12 @@ class Session:
         self._h2.initiate_connection(
             {
                 Setting.MAX_CONCURRENT_STREAMS: max_streams,
-                Setting.INITIAL_WINDOW_SIZE: INITIAL_WINDOW if shared else _LARGEST_WINDOW // 2,
+                Setting.INITIAL_WINDOW_SIZE: INITIAL_WINDOW if shared else LARGEST_WINDOW // 2,
                 Setting.NO_RFC7540_PRIORITIES: 1,  # which `interleave` needs
             }
         )
         # Only streams are held back. One that waits must not stop the others of its connection.
-        self._h2.set_local_window_size(_LARGEST_WINDOW)
+        self._h2.set_local_window_size(LARGEST_WINDOW)
 
     def on_request(self, stream: int, fields: Fields, ended: bool) -> None:
         """The peer has opened a stream."""

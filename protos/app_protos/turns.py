@@ -14,7 +14,8 @@ from time import monotonic
 Step = Callable[[], bool]
 """Does a little work, and says whether there is more."""
 
-_TURN_SECONDS = 0.0005
+_TURN_SECONDS = 0.001
+_SHARE_SECONDS = 0.0003
 _TASK_STEP_SECONDS = 0.0001
 
 _waiting: OrderedDict[object, deque[Step]] = OrderedDict()
@@ -74,17 +75,21 @@ def _next_turn() -> None:
         return
     _turn_ends = monotonic() + _TURN_SECONDS
     try:
-        while _waiting:
+        now = monotonic()
+        while _waiting and now < _turn_ends:
             group, steps = next(iter(_waiting.items()))
-            step = steps.popleft()
-            if steps:
-                _waiting.move_to_end(group)
-            else:
-                del _waiting[group]
-            if step():
-                later(step, group)
-            if monotonic() > _turn_ends:
-                break
+            # Several of a group's steps go together, so that its calls reach their worker in one batch.
+            share_ends = now + _SHARE_SECONDS
+            try:
+                while steps and now < min(share_ends, _turn_ends):
+                    if (step := steps.popleft())():
+                        steps.append(step)
+                    now = monotonic()
+            finally:
+                if steps:
+                    _waiting.move_to_end(group)
+                else:
+                    del _waiting[group]
     finally:
         # Last, so that the writes that these steps asked for go before the next turn.
         asyncio.get_running_loop().call_soon(_next_turn)

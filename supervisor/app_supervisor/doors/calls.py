@@ -56,10 +56,11 @@ class Intake(Holder):
             raise error
 
     def expect_payload(self, size: int, envelope: int = 0) -> None:
-        """For a call's one payload, read without a pause. `envelope` bytes of it may be other fields."""
+        """For a payload or a message, read without a pause. `envelope` bytes of it may be other fields."""
         self.check_size(size - envelope)
         self.hold(size)
-        self._exchange.widen(min(size + 64, _LARGEST_WINDOW))
+        if not self._window:  # a stream's window outlasts its message, so only `speed_up` widens that
+            self._exchange.widen(min(size + 64, _LARGEST_WINDOW))
 
     def open_stream(self) -> None:
         """For a body, or messages, that will be read only as fast as the app takes them."""
@@ -125,12 +126,13 @@ def deliver(
 
 async def write_items(exchange: Exchange, call: Call, write: Callable[[list[Any]], None]) -> None:
     """Write a stream's items in turns, as fast as its client reads. Raises the call's error at the end."""
-    while items := await call.items():
-        while items:
-            await turns.wait(exchange.connection.group)
-            write(items[:_ITEMS_A_STEP])
-            del items[:_ITEMS_A_STEP]
-        await exchange.drained()
+    with call.route.reading(call):
+        while items := await call.items():
+            while items:
+                await turns.wait(exchange.connection.group)
+                write(items[:_ITEMS_A_STEP])
+                del items[:_ITEMS_A_STEP]
+            await exchange.drained()
 
 
 def name_refusal(exchange: Exchange, error: CallError, method: str, status: int | str) -> None:

@@ -3,9 +3,10 @@
 import asyncio
 import os
 import time
+from collections import deque
 from typing import Protocol
 
-from app_protos import output
+from app_protos import output, turns
 
 # A budget that refills each second, and can save up ten seconds' worth.
 _LINES_A_SECOND = 2000
@@ -13,6 +14,7 @@ _BYTES_A_LINE = 512  # a longer line counts as several
 _SAVINGS = 10 * _LINES_A_SECOND
 _READ = 64 * 1024
 _REST_SECONDS = 0.005
+_LINES_A_STEP = 32
 
 
 class Log(Protocol):
@@ -27,6 +29,7 @@ class Output:
         self._loop = asyncio.get_running_loop()
         self._fd, self.write_end = os.pipe()
         os.set_blocking(self._fd, False)
+        self._lines: deque[bytes] = deque()  # within the budget, and waiting for their turn
         self._unfinished = b""
         self._cut = False  # in the middle of a line that was too long
         self._budget = float(_SAVINGS)
@@ -37,6 +40,7 @@ class Output:
     def catch_up(self) -> None:
         if self._fd >= 0:
             self._read()
+        self._log_all()
 
     def close(self) -> None:
         self.catch_up()
@@ -59,13 +63,17 @@ class Output:
         except BlockingIOError:
             return 0
         if data:
+            was_idle = not self._lines
             self._take(data)
+            if was_idle and self._lines:
+                turns.take(self._log_some, self)
         else:
             self._end()
         return len(data)
 
     def _end(self) -> None:
         self._take(b"\n")
+        self._log_all()
         self._admit_losses()
         self._loop.remove_reader(self._fd)
         os.close(self._fd)
@@ -89,9 +97,19 @@ class Output:
                 self._dropped += len(lines) - index
                 return
             self._budget -= 1 + min(len(line), output.LINE_LIMIT) // _BYTES_A_LINE
+            self._lines.append(line)
+
+    def _log_some(self) -> bool:
+        for _ in range(min(len(self._lines), _LINES_A_STEP)):
+            line = self._lines.popleft()
             text = line[: output.LINE_LIMIT].decode(errors="backslashreplace").removesuffix("\r")
             for level, call_id, message in output.parse(text + " [cut]" * (len(line) > output.LINE_LIMIT)):
                 self._logs.add(level, self.app, self.pid, call_id, message)
+        return bool(self._lines)
+
+    def _log_all(self) -> None:
+        while self._log_some():
+            pass
 
     def _admit_losses(self) -> None:
         if self._dropped:

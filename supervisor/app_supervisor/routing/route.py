@@ -1,6 +1,7 @@
 """One app's calls, from admission to answer. Each gets exactly one answer, through `finish`."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import Protocol
 
@@ -243,9 +244,21 @@ class Route:
 
     def free_place(self, call: Call) -> None:
         """The call no longer counts towards max_calls."""
-        if call.counted:
+        if call.counted and not call.is_being_read:
             call.counted = False
             self.admission.taken -= 1
+
+    @contextlib.contextmanager
+    def reading(self, call: Call) -> Iterator[None]:
+        """A stream keeps its place in max_calls until it has been read, even if its worker has finished."""
+        self.admission.taken += not call.counted
+        call.counted = call.is_being_read = True
+        try:
+            yield
+        finally:
+            call.is_being_read = False
+            if call.phase in (Phase.BACKGROUND, Phase.OVER):
+                self.free_place(call)
 
     def on_left_worker(self, call: Call) -> None:
         """Nothing of the call runs anywhere. If it has no answer yet, it is about to be sent again."""

@@ -132,6 +132,10 @@ class Connection(asyncio.Protocol):
             self.speaker.on_eof()
         return not self.is_secure  # TLS has no half-close
 
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
     def hold(self) -> None:
         """Feed the speaker nothing more, until `release`."""
         self._held = True

@@ -2,18 +2,22 @@
 
 import asyncio
 import random
+from collections import deque
 from collections.abc import Callable
 from time import monotonic
 
 from app_protos import turns
 from app_protos.headers import Headers
-from app_protos.http2 import INITIAL_WINDOW, ErrorCode, Fields, Session
+from app_protos.http2 import INITIAL_WINDOW, LARGEST_WINDOW, ErrorCode, Fields, Session
 from app_supervisor.doors.net import limits
 from app_supervisor.doors.net.connection import WRITE_SIZE, Connection, Speaker
 from app_supervisor.doors.net.exchange import Exchange, Serve, date
 
 _STREAM_COST = 1024
+_FIELD_COST = 64
 _FRAME_SIZE = 16 << 10
+_LOOK_AHEAD = 16 << 10
+_STREAMS_A_STEP = 24
 # A client may write a stream's head just behind its answer to our ping.
 _STRAGGLER_SECONDS = 0.02
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade"}
@@ -62,6 +66,11 @@ class Stream(Exchange):
             self._session.reset(self.number, ErrorCode.CANCEL if self._watch else ErrorCode.INTERNAL_ERROR)
             self._session.flush_soon()
             self.finish()
+
+    def on_answered_early(self) -> None:
+        """All of the response has left, so the rest of the request need not be sent."""
+        self._session.reset(self.number, ErrorCode.NO_ERROR)
+        self._session.flush_soon()
 
     def _send(self, data: bytes, end: bool, trailers: Fields | None = None) -> None:
         if self.closed or self.ended:
@@ -125,7 +134,19 @@ class HttpStream(Stream):
         self._send(data if self._has_body else b"", False)
 
     def end(self, data: bytes = b"") -> None:
+        if not self.complete:  # some releases of curl go on sending, and read no more window updates
+            self.discard_body()
+            self.widen(LARGEST_WINDOW)
         self._send(data if self._has_body else b"", True)
+
+    def on_answered_early(self) -> None:
+        """Some releases of curl lose a response that a reset follows, so the body is dropped for a while."""
+        self.finish()
+        self.connection.loop.call_later(limits.CLOSING_SECONDS, self._reset_if_open)
+
+    def _reset_if_open(self) -> None:
+        if not self.complete:
+            super().on_answered_early()
 
 
 class Http2(Session, Speaker):
@@ -143,7 +164,8 @@ class Http2(Session, Speaker):
         self._kind = kind
         self._serve = serve
         self._streams: dict[int, Stream] = {}
-        self._new: list[Stream] = []
+        self._new: deque[Stream] = deque()  # not yet given to the door
+        self._looked_ahead = 0
         self._backed_up: set[Stream] = set()
         self._will_flush = False
         self._is_over = False
@@ -158,23 +180,47 @@ class Http2(Session, Speaker):
 
     def feed(self, data: bytes) -> None:
         self.receive(data)
-        if self._new:  # only now, so that a small request has its body, and one already cancelled never runs
-            new, self._new = self._new, []
-            for stream in new:
-                if not stream.closed:
-                    self._open(stream)
+        if self._new:
+            # A request that has its body needs no task. Clients often write many heads, and then the bodies.
+            self._looked_ahead += len(data)
+            if self._looked_ahead > _LOOK_AHEAD or not self.connection.has_unread:
+                self._looked_ahead = 0
+                if self._open_some():
+                    self.connection.hold()
+                    turns.later(self._open_the_rest, self.connection.group)
         self.flush_soon()
 
-    def _open(self, stream: Stream) -> None:
-        if self.allowance < 0:
-            self.reset(stream.number, ErrorCode.REFUSED_STREAM)
-            stream.finish()
-            if self.connection.blocked:  # or even the refusals would pile up
-                self.connection.hold()
-            return
-        stream.serve_with(self._serve)
-        if (stream.pending or stream.on_drain) and not stream.closed:
-            stream.charge(stream.cost + _STREAM_COST + sum(len(n) + len(v) + 64 for n, v in stream.fields))
+    def _open_some(self) -> bool:
+        new = self._new
+        for _ in range(min(len(new), _STREAMS_A_STEP)):
+            stream = new.popleft()
+            if stream.closed:  # cancelled already
+                continue
+            if self.allowance < 0:
+                self._refuse(stream)
+                continue
+            stream.serve_with(self._serve)
+            if (stream.pending or stream.on_drain) and not stream.closed:
+                head = sum(len(name) + len(value) + _FIELD_COST for name, value in stream.fields)
+                stream.charge(stream.cost + _STREAM_COST + head)
+        return bool(new)
+
+    def _open_the_rest(self) -> bool:
+        if not (more := self._open_some()):
+            self._read_on()
+        return more
+
+    def _refuse(self, stream: Stream) -> None:
+        """A client may safely try such a stream again."""
+        self.reset(stream.number, ErrorCode.REFUSED_STREAM)
+        self.flush_soon()
+        stream.finish()
+        if self.connection.blocked:  # or even the refusals would pile up
+            self.connection.hold()
+
+    def _read_on(self) -> None:
+        if self.allowance >= 0 or not self.connection.blocked:
+            self.connection.release()
 
     def on_request(self, stream: int, fields: Fields, ended: bool) -> None:
         self._streams[stream] = opened = self._kind(self, stream, fields)
@@ -212,7 +258,8 @@ class Http2(Session, Speaker):
             self.connection.loop.call_soon(self._flush)
 
     def on_writable(self) -> None:
-        self.connection.release()
+        if not self._new:
+            self.connection.release()
         self.flush_soon()
 
     def _flush(self) -> None:
@@ -255,10 +302,9 @@ class Http2(Session, Speaker):
             if not stream.ended:
                 self._backed_up.remove(stream)
                 stream.check_output()
-            elif has_all_left and not stream.complete:  # it was answered early, so the rest need not be sent
+            elif has_all_left and not stream.complete:
                 self._backed_up.remove(stream)
-                self.reset(stream.number, ErrorCode.NO_ERROR)
-                self.flush_soon()
+                stream.on_answered_early()
 
     # Endings.
 
