@@ -169,7 +169,7 @@ class Run:
 
     def _operate(self, fault, app):
         s, request = self.s, admin_pb2.AppRequest(app=app)
-        children = {child.pid: child for child in psutil.Process(s.process.pid).children()}
+        children = {child.pid: child for child in s.front.children()}
         if fault in ("sigkill", "sigstop"):
             pids = [worker["pid"] for worker in s.app(app)["workers"]]
             if worker := children.get(random.choice(pids or [0])):

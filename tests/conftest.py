@@ -29,7 +29,8 @@ def _supervisors(folders):
         if supervisor.process:
             log = supervisor.log()
             print(log[-6000:])
-            assert "/app_supervisor/" not in log, "the front logged a traceback of its own"
+            if not supervisor.may_log_front_stacks:
+                assert "/app_supervisor/" not in log, "the front logged a traceback of its own"
 
 
 @pytest.fixture

@@ -78,6 +78,7 @@ class Supervisor:
         self.file = folder / "apps.toml"
         self.env = {**os.environ, "SCRATCH": str(folder), **(env or {})}
         self.process = None
+        self.may_log_front_stacks = False
         self._head = f'[server]\n{ports}{server}\n[defaults]\ndirectory = "{directory}"\n'
         self._closing = contextlib.ExitStack()
         self.write(apps)
@@ -110,8 +111,20 @@ class Supervisor:
 
     @property
     def front(self):
-        """The front's process. `process` is the one that `serve` started: send signals there."""
-        return psutil.Process(self.process.pid)
+        """The newest front's process. `process` is the parent, which `serve` started: send signals there."""
+        return self.fronts()[-1]
+
+    def fronts(self):
+        """Oldest first."""
+        found = []
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if "SUPERVISOR_ROLE" in process.environ() and process.parent() not in found:
+                    found.append(process)
+        return sorted(found, key=psutil.Process.create_time)
+
+    def upgrade(self):
+        return self.admin("Upgrade", response=admin_pb2.UpgradeResponse)
 
     def _admin_address(self):
         assert self.process.poll() is None, self.log()

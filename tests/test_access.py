@@ -37,7 +37,7 @@ def test_a_token_guards_the_doors_and_reaches_no_app(serve):
     assert s.notes("ran") == []
     with Client(s.listeners["grpc"], token="t0ken-env") as client:
         seen = [client.call("one", "about"), s.http.post("/one/about", headers=bearer("t0ken-file")).json()]
-    seen += [child.environ() for child in psutil.Process(s.process.pid).children()]
+    seen += [child.environ() for child in s.front.children()]
     assert "t0ken" not in json.dumps(seen) + s.log()
     assert s.cli("call", "one", "echo", "1").stdout == "1\n"
 
@@ -165,7 +165,7 @@ def test_an_app_sees_its_own_env_and_no_others(serve):
 
 def test_a_stranger_cannot_attach_as_a_worker(pair):
     s = pair()
-    paths = {connection.laddr for connection in psutil.Process(s.process.pid).net_connections("unix")}
+    paths = {connection.laddr for connection in s.front.net_connections("unix")}
     (name,) = [path[1:] for path in paths if path.startswith("@app-supervisor-")]
     with grpc.insecure_channel(f"unix-abstract:{name}") as channel, pytest.raises(grpc.RpcError):
         next(channel.stream_stream(METHOD)(iter([b""]), metadata=[(TOKEN_HEADER, "a guess")], timeout=60))

@@ -108,7 +108,7 @@ def test_a_broken_response_is_not_passed_off_as_whole(s, path):
 
 
 def test_half_a_gibibyte_moves_each_way_with_flat_memory(s):
-    processes = [psutil.Process(pid) for pid in (s.process.pid, s.app("one")["pid"])]
+    processes = [psutil.Process(pid) for pid in (s.front.pid, s.app("one")["pid"])]
     before, growth = [process.memory_info().rss for process in processes], [0]
 
     def watched(pieces):

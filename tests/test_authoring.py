@@ -129,7 +129,7 @@ def test_mistakes_are_named_as_the_app_is_defined():
 def test_dev_and_the_test_client_import_nothing_that_needs_linux():
     script = (
         "import sys, app_worker.testing, app_worker.runtime.main\n"
-        "import app_supervisor.cli.serving, app_supervisor.processes.embedded\n"
+        "import app_supervisor.cli.debugging, app_supervisor.processes.embedded\n"
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -8,7 +8,6 @@ import socket
 from pathlib import Path
 
 import grpc
-import psutil
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 from google.rpc import error_details_pb2, status_pb2
@@ -259,7 +258,7 @@ def test_a_flood_of_refusals_is_answered_in_full(s, channel):
 
 def test_a_slow_reader_holds_back_only_its_own_stream(s):
     closed = len(s.notes("endless"))
-    front = psutil.Process(s.process.pid)
+    front = s.front
     before = front.memory_info().rss
     unread = s.stream("one", "endless")
     next(unread)

@@ -308,8 +308,8 @@ def test_freezing_and_thawing_the_whole_tree_restarts_nothing(pair):
     s = pair(QUICK)
     call = background(s.call, "one", "wait", "gate")
     s.noted("gate")
-    front = psutil.Process(s.process.pid)
-    tree = [front, *front.children()]
+    parent = psutil.Process(s.process.pid)
+    tree = [parent, *parent.children(recursive=True)]
     for process in tree:
         process.suspend()
     time.sleep(3)

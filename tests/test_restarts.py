@@ -277,7 +277,7 @@ def test_an_idle_app_stops_and_a_call_starts_it(pair):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_shutdown_drains_running_and_queued_calls(serve, number):
     s = serve(ONE)
-    worker, family = s.app("one")["pid"], psutil.Process(s.process.pid).children()
+    worker, family = s.app("one")["pid"], psutil.Process(s.process.pid).children(recursive=True)
     tmp = Path(s.call("one", "about")["env"]["TMPDIR"])
     calls = [background(s.call, "one", "plain_wait", "gate") for _ in range(3)]
     calls.append(background(lambda: s.http.post("/one/wait", json="gate").json()))
@@ -328,7 +328,9 @@ def test_descendants_die_with_their_worker(pair):
 
 def test_sigkill_of_the_front_takes_everything_along(serve):
     s = serve(ONE + 'hang_timeout = "1h"\n[apps.two]\napp = "forking:app"')
-    pids = s.call("two", "descendants") + [child.pid for child in psutil.Process(s.process.pid).children()]
+    pids = s.call("two", "descendants") + [
+        child.pid for child in psutil.Process(s.process.pid).children(recursive=True)
+    ]
     tmp = Path(s.call("one", "about")["env"]["TMPDIR"])
     background(s.call, "one", "hold_gil")
     s.noted("gil")
@@ -359,7 +361,7 @@ def test_killing_a_template_and_its_spare_harms_no_worker(pair):
     workers = {app["pid"] for app in s.status()["apps"]}
 
     def others():
-        return [child for child in psutil.Process(s.process.pid).children() if child.pid not in workers]
+        return [child for child in s.front.children() if child.pid not in workers]
 
     with s.load("one"):
         for child in eventually(lambda: len(found := others()) == 2 and found):
@@ -371,7 +373,7 @@ def test_killing_a_template_and_its_spare_harms_no_worker(pair):
 
 def test_two_hundred_restarts_leave_the_front_flat(pair):
     s = pair()
-    front = psutil.Process(s.process.pid)
+    front = s.front
 
     def restart(times):
         for _ in range(times):
@@ -391,12 +393,15 @@ def test_two_hundred_restarts_leave_the_front_flat(pair):
 def test_as_pid_1_it_leaves_no_zombies(serve):
     s = serve('[apps.one]\napp = "forking:app"', start=False)
     s.start(command=["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", SUPERVISOR, "serve"])
-    (front,) = psutil.Process(s.process.pid).children()
+    (parent,), front = psutil.Process(s.process.pid).children(), s.front
     s.call("one", "descendants")
     s.restart("one")
     eventually(lambda: len(front.children(recursive=True)) == 3)  # the template, its spare and the worker
-    assert all(alive(child.pid) for child in front.children(recursive=True))
-    front.terminate()
+    assert all(alive(child.pid) for child in parent.children(recursive=True))
+    front.kill()
+    s.incident("(front)")
+    eventually(lambda: len(parent.children(recursive=True)) == 4)
+    parent.terminate()
     assert s.process.wait(60) == 0
 
 

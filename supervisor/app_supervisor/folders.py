@@ -40,12 +40,28 @@ def claim_state(folder: str) -> int:
 
 
 def admin_address(state_dir: str) -> str:
-    path = os.path.join(state_dir, _SOCKET)
+    return f"unix:{socket_path(state_dir)}"
+
+
+def socket_path(state_dir: str, name: str = _SOCKET) -> str:
+    path = os.path.join(state_dir, name)
     # A socket's path holds 108 bytes, and gRPC reads it as a URI.
     if len(path) > 100 or not path.isascii() or set(path) & set("%?# "):
         with contextlib.suppress(OSError):
-            path = f"/proc/self/fd/{os.open(state_dir, os.O_RDONLY)}/{_SOCKET}"
-    return f"unix:{path}"
+            path = f"/proc/self/fd/{os.open(state_dir, os.O_RDONLY)}/{name}"
+    return path
+
+
+def front_socket(pid: int, kind: str) -> str:
+    """The name of a socket that only one front uses."""
+    return f"front-{pid}-{kind}.sock"
+
+
+def remove_sockets(state_dir: str, of_front: int | None = None) -> None:
+    """All of the supervisor's, or one front's."""
+    names = [front_socket(of_front, "*")] if of_front else [_SOCKET, "front-*-*.sock"]
+    for path in [path for name in names for path in Path(state_dir).glob(name)]:
+        path.unlink(missing_ok=True)
 
 
 class RunFolder:

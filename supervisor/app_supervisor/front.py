@@ -4,22 +4,23 @@ import asyncio
 import gc
 import logging
 import os
+import socket
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
-from grpc_reflection.v1alpha import reflection
 
 from app_protos import admin_pb2
 from app_protos.errors import CallError
-from app_supervisor import folders
 from app_supervisor.config import ConfigError
 from app_supervisor.config.loading import load
-from app_supervisor.config.settings import Config
-from app_supervisor.doors import grpc_server, listeners
-from app_supervisor.doors.access import Access
+from app_supervisor.config.settings import Config, ServerSettings
+from app_supervisor.doors import listeners
+from app_supervisor.doors.access import Access, with_port
 from app_supervisor.doors.admin import Admin
+from app_supervisor.doors.admin_listener import ADMIN_SOCKET, AdminListener
 from app_supervisor.keeping import rounds
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.states import Reply
@@ -29,7 +30,7 @@ from app_supervisor.reporting.incidents import Incidents
 from app_supervisor.reporting.logs import Logs
 from app_supervisor.reporting.notifying import Notifier
 from app_supervisor.reporting.observers import Observers
-from app_supervisor.reporting.systemd import Systemd
+from app_supervisor.routing.locks import Locks
 from app_supervisor.services import Services
 
 if TYPE_CHECKING:
@@ -38,88 +39,99 @@ if TYPE_CHECKING:
 log = logging.getLogger("app_supervisor")
 
 _MIB = 1 << 20
+_GRACE_SECONDS = 2  # in an upgrade, for how long an open connection may still bring the old front a call
+
+
+class Place(NamedTuple):
+    apps_file: str
+    state_dir: str
+    server: ServerSettings  # with the addresses of any sockets that systemd has passed
 
 
 class Front:
-    def __init__(
-        self, apps_file: str, config: Config, state_dir: str, launcher: Launcher, logs: Logs
-    ) -> None:
-        self.apps_file = apps_file
+    """Within `services.running()`: start its `apps`, then `open`, `accept`, and `stop` or `retire`."""
+
+    def __init__(self, place: Place, config: Config, launcher: Launcher, logs: Logs, locks: Locks) -> None:
+        self.apps_file, self.state_dir, self._server = apps_file, state_dir, server = place
         self.config = config  # as it was at the start
-        self.access = Access(config.server)
+        self.access = Access(server)
         self.logs = logs
         self._notifier = Notifier(config.server, os.path.dirname(apps_file))
         self.incidents = Incidents(state_dir, config.server.max_incidents, self._notifier.add)
         self.services = Services()
         self._observers = Observers(config.server, logs)
-        self.apps = Apps(Surroundings(launcher, logs, self.incidents, self._observers.all), self.services)
+        self.apps = Apps(
+            Surroundings(launcher, logs, self.incidents, self._observers.all, locks), self.services
+        )
         self.listeners: dict[str, str] = {}
         self.stopping = False
         self.reloadable = True
-        self.systemd = Systemd()
-        self._state_dir = state_dir
+        self.upgrading = False
+        self.upgrade: Callable[[], Awaitable[admin_pb2.UpgradeResponse]] = _refuse_upgrade
+        self.memory_limit: int | None = None
+        self._doors: listeners.Listeners | None = None
+        self._admins: list[AdminListener] = []
+        self._is_accepting = False
         self._receive_limit = _receive_limit(config)
         self._reading = asyncio.Lock()
         self._temporal: TemporalDoor | None = None
         self._temporal_ended = asyncio.Event()
 
-    async def start(self, memory_limit: int | None) -> dict[str, Reply]:
-        """Call it within `services.running()`. It returns once it listens, with each app's first start."""
-        server, apps = self.config.server, self.apps
-
-        # Every port is taken before any app runs.
-        sockets = {key: listeners.bind(key, getattr(server, key)) for key in listeners.KEYS}
+    async def open(self, sockets: Mapping[str, socket.socket]) -> None:
+        """Make ready to accept, so that whatever can fail does so before the last front retires."""
+        server, apps = self._server, self.apps
         self._doors = listeners.Listeners(
             sockets, server, apps, self.incidents, self.access, lambda: not self.stopping
         )
         self.listeners.update(self._doors.addresses)
-        self._admins = [self._admin(over_tcp=False)]
+        limit = self._receive_limit
+        self._admins.append(AdminListener(sockets[ADMIN_SOCKET], Admin(self, False), self.state_dir, limit))
         if server.admin:
-            self._admins.append(self._admin(over_tcp=True))
-            self.listeners["admin"] = grpc_server.listen(
-                self._admins[1], "admin", server.admin, self.access.tls
+            sock = sockets["admin"]
+            self._admins.append(
+                AdminListener(sock, Admin(self, True), self.state_dir, limit, self.access.tls)
             )
-        self._admins[0].add_insecure_port(folders.admin_address(self._state_dir))
-        os.chmod(folders.admin_address(self._state_dir).removeprefix("unix:"), 0o600)
-
-        starts = self._apply(self.config)
-        self.services.start("listeners", self._doors.serve)
-        for listener in self._admins:
-            await listener.start()
-        self.services.start("check of apps", partial(rounds.check_apps, apps, self.systemd.alive))
-        self.services.start("check of memory", partial(rounds.check_memory, apps, memory_limit))
+            self.listeners["admin"] = with_port(server.admin, sock.getsockname()[1])
+        for admin in self._admins:
+            await admin.server.start()
+        self._make_temporal_door(self.config)
+        self.services.start("check of apps", partial(rounds.check_apps, apps))
+        self.services.start("check of memory", partial(rounds.check_memory, apps, self.memory_limit))
         self.services.start("on_incident", self._notifier.run)
         gc.freeze()  # all that is imported lives for ever, and need not be walked again
         gc.set_threshold(20_000, 20, 20)
-        return starts
 
-    def _admin(self, over_tcp: bool) -> Any:
-        server = grpc_server.new_server(self._receive_limit)
-        service = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
-        grpc_server.add_service(server, service, Admin(self, over_tcp))
-        reflection.enable_server_reflection([service.full_name, reflection.SERVICE_NAME], server)
-        return server
+    def accept(self) -> None:
+        assert self._doors
+        self._is_accepting = True
+        self.services.start("listeners", self._doors.serve)
+        for admin in self._admins:
+            self.services.start("admin listener", admin.serve)
+        if self._temporal:
+            self.services.start("Temporal door", self._poll_temporal)
 
-    def _apply(self, config: Config) -> dict[str, Reply]:
-        starts = self.apps.apply(config.apps)
-        self._open_temporal(config)
-        return starts
-
-    def _open_temporal(self, config: Config) -> None:
+    def _make_temporal_door(self, config: Config) -> None:
         if self._temporal is None and any(app.task_queue for app in config.apps.values()):
             from app_supervisor.doors.temporal.polling import TemporalDoor
 
-            door = self._temporal = TemporalDoor(self.apps, self.config.temporal)
+            self._temporal = TemporalDoor(self.apps, self.config.temporal)
+            if self._is_accepting:
+                self.services.start("Temporal door", self._poll_temporal)
 
-            async def poll() -> None:
-                await door.run()
-                self._temporal_ended.set()
+    async def _poll_temporal(self) -> None:
+        assert self._temporal
+        await self._temporal.run()
+        self._temporal_ended.set()
 
-            self.services.start("Temporal door", poll)
-
-    def check_not_stopping(self) -> None:
+    def check_can_change(self) -> None:
         if self.stopping:
             raise CallError("app_unavailable", "the supervisor is shutting down")
+        self.check_not_upgrading()
+
+    def check_not_upgrading(self) -> None:
+        """The new front has read which apps there are, and would not see a change."""
+        if self.upgrading:
+            raise CallError("app_unavailable", "an upgrade is under way; try again when it has ended")
 
     async def read_config(self) -> Config:
         if not self.reloadable:
@@ -134,10 +146,10 @@ class Front:
         config = None
         try:
             config = await self.read_config()
-            self._open_temporal(config)
+            self._make_temporal_door(config)
         except ConfigError as error:
             log.warning("restarting with the settings that it had:\n%s", error, extra={"app": name})
-        self.check_not_stopping()
+        self.check_can_change()
         keeper = self.apps.keeper(name)
         return keeper.restart(
             "operator", (config and config.apps.get(name)) or keeper.view.newest_settings, force
@@ -148,7 +160,7 @@ class Front:
         config = await self.read_config()
         tokens, tls = self.access.read_tokens(), self.access.tls
         identity = await asyncio.to_thread(tls.read) if tls else None
-        self.check_not_stopping()
+        self.check_can_change()
         plan = self.apps.plan(config.apps)
         for table in ("server", "temporal"):
             old, new = (getattr(which, table) for which in (self.config, config))
@@ -165,8 +177,9 @@ class Front:
         counts = (f"{len(getattr(plan, kind))} {kind}" for kind in ("added", "changed", "removed"))
         log.info("reloading: %s", ", ".join(counts))
         if plan.needs_full_restart:
-            log.warning("these changes need a full restart: %s", ", ".join(plan.needs_full_restart))
-        for name, reply in self._apply(config).items():
+            log.warning("these changes need `supervisor upgrade`: %s", ", ".join(plan.needs_full_restart))
+        self._make_temporal_door(config)
+        for name, reply in self.apps.apply(config.apps).items():
             if error := await reply:
                 plan.failed[name] = error
         return plan
@@ -174,25 +187,68 @@ class Front:
     async def stop(self) -> None:
         """Fail readiness, serve for shutdown_delay more, and then drain."""
         self.stopping = True
-        self._doors.stop_keeping_alive()
-        self.systemd.stopping()
         if self._temporal:
             self._temporal.close()
-        await anyio.sleep(self.config.server.shutdown_delay)
-        longest = max((keeper.view.settings.drain_timeout for keeper in self.apps.everyone()), default=0)
-        give_up = monotonic() + longest
-        await self._doors.drain()
+        if self._doors and self._is_accepting:
+            self._doors.stop_keeping_alive()
+            await anyio.sleep(self.config.server.shutdown_delay)
+        give_up = monotonic() + self._longest_drain()
+        if self._doors:
+            await self._doors.drain()
         await self.apps.stop()
-        with anyio.move_on_after(max(0.3, give_up - monotonic())):  # slow readers have until then too
-            await self._doors.wait_closed()
-            if self._temporal:
+        await self._deliver_replies(max(0.3, give_up - monotonic()))
+        await self.close()
+
+    async def retire(self, urgent: Collection[str], on_sealed: Callable[[], None]) -> None:
+        """Another front accepts now. Drain as a replaced worker does, and then call `close`.
+
+        That front can't start the `urgent` apps until this one's workers are gone. `on_sealed` is called
+        once every new request goes there.
+        """
+        assert self._doors
+        self.upgrading = True
+        if self._temporal:
+            self._temporal.close()
+        async with asyncio.TaskGroup() as group:
+            draining = [
+                group.create_task(self._doors.drain(self._longest_drain(), metrics_too=True)),
+                *(group.create_task(admin.drain()) for admin in self._admins),
+            ]
+            await asyncio.wait(draining, timeout=_GRACE_SECONDS)
+            self._doors.seal()
+            on_sealed()
+        if self._temporal:  # a poll that was open may yet bring an activity
+            with anyio.move_on_after(0.5):
                 await self._temporal_ended.wait()
+        await self.apps.retire(urgent)
+        await self._deliver_replies(self._longest_drain())
+
+    def _longest_drain(self) -> float:
+        return max((keeper.view.settings.drain_timeout for keeper in self.apps.everyone()), default=0)
+
+    async def _deliver_replies(self, seconds: float) -> None:
+        """Slow readers have that long."""
+        if self._doors and self._is_accepting:
+            with anyio.move_on_after(seconds):
+                await self._doors.wait_closed()
+                if self._temporal:
+                    await self._temporal_ended.wait()
+
+    async def close(self, patience: float = 0) -> None:
+        """Operators' commands have `patience` seconds to get their replies."""
+        with anyio.move_on_after(patience):
+            for admin in self._admins:
+                await admin.wait_closed()
         await asyncio.gather(
             self.incidents.flush(),
             self._notifier.flush(),
             self._observers.flush(),
-            *(admin.stop(0.05) for admin in self._admins),
+            *(admin.server.stop(0.05) for admin in self._admins),
         )
+
+
+async def _refuse_upgrade() -> admin_pb2.UpgradeResponse:
+    raise CallError("invalid_request", "`supervisor dev` can't be upgraded; press Ctrl-C, and run it again")
 
 
 def _receive_limit(config: Config) -> int:

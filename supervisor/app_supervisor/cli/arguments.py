@@ -34,10 +34,12 @@ def parser() -> argparse.ArgumentParser:
     def flag(own: argparse.ArgumentParser, *names: str, about: str) -> None:
         own.add_argument(*names, action="store_true", help=about)
 
-    flag(command("serve", "serving", "run the apps"), "--watch", about="restart an app when its files change")
-    command("dev", "serving", "run one app in this process, for a debugger", None)
     flag(
-        command("check", "serving", "check the file, and import each app"),
+        command("serve", "parenting", "run the apps"), "--watch", about="restart an app when its files change"
+    )
+    command("dev", "debugging", "run one app in this process, for a debugger", None)
+    flag(
+        command("check", "checking", "check the file, and import each app"),
         "--schema",
         about="print the file's JSON Schema",
     )
@@ -63,6 +65,7 @@ def parser() -> argparse.ArgumentParser:
     flag(
         command("reload", "commands", "apply the file as it is now"), "--dry-run", about="only show the plan"
     )
+    command("upgrade", "commands", "replace the front with the code and settings on disk, losing no call")
     command("stacks", "commands", "show where a worker's threads and tasks stand", None)
     flag(
         command("incidents", "commands", "show why workers were replaced", "?"),

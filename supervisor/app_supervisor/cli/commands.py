@@ -101,6 +101,12 @@ def reload(arguments: Namespace) -> int:
     return 1 if plan.failed else 0
 
 
+def upgrade(arguments: Namespace) -> None:
+    with _progress("upgrading"):
+        front = hosts.one(arguments).ask("Upgrade")
+    _show(arguments, plain(front), f"version {front.version} has taken over, as front {front.pid}")
+
+
 def stacks(arguments: Namespace) -> None:
     found = list(hosts.one(arguments).stream("ListStacks", app=arguments.app))
     _show(arguments, plain(found[0]) | {"workers": plain(found)}, "\n\n".join(map(views.stacks, found)))

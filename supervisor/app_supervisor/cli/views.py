@@ -131,7 +131,7 @@ def plan(found: ReloadResponse, dry_run: bool) -> str:
         ("would restart" if dry_run else "restarted", found.changed),
         ("would drain and remove" if dry_run else "draining and removing", found.removed),
         ("unchanged", found.unchanged),
-        ("needs a full restart of the supervisor", found.needs_full_restart),
+        ("needs `supervisor upgrade`", found.needs_full_restart),
     ]
     lines = [
         f"{step}: {', '.join(fine)}"

@@ -35,6 +35,8 @@ class ServerSettings(Table):
     """A program and its arguments, run for each incident with the report as JSON on its standard input."""
     on_incident_timeout: v.Duration = 30
     """How long that command may run."""
+    hang_timeout: v.Duration = 10
+    """How long the front's own loop may be silent before the front is replaced."""
     shutdown_delay: v.Delay = 0
     """How long to fail /readyz, and go on serving, after SIGTERM."""
     max_connection_age: v.Duration | None = None

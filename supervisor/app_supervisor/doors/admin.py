@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Protocol
 
 import anyio
@@ -15,6 +16,7 @@ from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.config import ConfigError
 from app_supervisor.doors import openapi
 from app_supervisor.doors.access import Access, check_token
+from app_supervisor.doors.admin_listener import caller
 from app_supervisor.doors.gateway import call_as_admin
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
@@ -37,8 +39,10 @@ class Front(Protocol):
     logs: Logs
     incidents: Incidents
     listeners: dict[str, str]
+    upgrade: Callable[[], Awaitable[api.UpgradeResponse]]
 
-    def check_not_stopping(self) -> None: ...
+    def check_can_change(self) -> None: ...
+    def check_not_upgrading(self) -> None: ...
     async def restart(self, name: str, force: bool) -> Reply: ...
     async def reload(self, dry_run: bool) -> api.ReloadResponse: ...
 
@@ -52,7 +56,7 @@ class Admin:
     @contextlib.asynccontextmanager
     async def _serving(self, context: Any, action: str = "", keeper: str = "") -> AsyncIterator[None]:
         """Check the caller, log an `action`, and turn what goes wrong into a status."""
-        who = context.peer() if self._over_tcp else "the admin socket"
+        who = caller(context.peer()) if self._over_tcp else "the admin socket"
         try:
             if self._over_tcp:
                 given = dict(context.invocation_metadata() or ()).get("authorization", "")
@@ -72,7 +76,7 @@ class Admin:
     async def ListApps(self, request: api.ListAppsRequest, context: Any) -> api.ListAppsResponse:
         async with self._serving(context):
             await self._apps.surroundings.launcher.measure()
-            response = api.ListAppsResponse(listeners=self._front.listeners)
+            response = api.ListAppsResponse(listeners=self._front.listeners, front_pid=os.getpid())
             keepers = [one for one in self._apps.keepers.values() if request.app in ("", one.name)]
             differing = await anyio.to_thread.run_sync(_with_other_code_on_disk, keepers)
             for keeper in keepers:
@@ -87,7 +91,7 @@ class Admin:
 
     async def StartApp(self, request: api.AppRequest, context: Any) -> api.AppStatus:
         async with self._serving(context, "start", request.app):
-            self._front.check_not_stopping()
+            self._front.check_can_change()
             return await self._started(request.app, self._apps.keeper(request.app).start())
 
     async def _started(self, app: str, reply: Reply) -> api.AppStatus:
@@ -102,6 +106,7 @@ class Admin:
     async def StopApp(self, request: api.AppRequest, context: Any) -> api.AppStatus:
         async with self._serving(context, "stop" + " --force" * request.force, request.app):
             keeper = self._apps.keeper(request.app)
+            self._front.check_not_upgrading()
             if error := await keeper.stop(force=request.force):
                 raise CallError("app_unavailable", f"{request.app} did not stop: {error}", code="ABORTED")
             return status(keeper)
@@ -109,6 +114,10 @@ class Admin:
     async def Reload(self, request: api.ReloadRequest, context: Any) -> api.ReloadResponse:
         async with self._serving(context, "reload" + " --dry-run" * request.dry_run):
             return await self._front.reload(request.dry_run)
+
+    async def Upgrade(self, _: api.UpgradeRequest, context: Any) -> api.UpgradeResponse:
+        async with self._serving(context, "upgrade"):
+            return await self._front.upgrade()
 
     async def DescribeApp(self, request: api.AppRequest, context: Any) -> Manifest:
         async with self._serving(context):

@@ -5,10 +5,6 @@ from typing import Any
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
-from app_supervisor.doors.access import with_port
-from app_supervisor.doors.certificates import Certificates
-from app_supervisor.folders import InUseError
-
 
 def new_server(receive_limit: int) -> Any:
     options = [
@@ -39,26 +35,3 @@ def add_service(server: Any, service: Any, servicer: object) -> None:
             )
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
     server.add_registered_method_handlers(service.full_name, handlers)
-
-
-def credentials(tls: Certificates) -> grpc.ServerCredentials:
-    """They follow `tls` as it changes. grpcio asks before each handshake, from a thread of its own."""
-
-    def configuration() -> Any:
-        pem = tls.current.pem
-        return grpc.ssl_server_certificate_configuration([(pem.key, pem.chain)], pem.authority)
-
-    return grpc.dynamic_ssl_server_credentials(
-        configuration(), configuration, bool(tls.current.pem.authority)
-    )
-
-
-def listen(server: Any, key: str, address: str, tls: Certificates | None) -> str:
-    """Returns the address with its real port."""
-    try:
-        port = server.add_secure_port(address, credentials(tls)) if tls else server.add_insecure_port(address)
-        return with_port(address, port)
-    except RuntimeError:
-        raise InUseError(
-            f"server.{key}: can't listen on {address}: it is in use, or not this host's"
-        ) from None

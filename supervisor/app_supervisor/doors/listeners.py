@@ -6,7 +6,6 @@ import socket
 from collections.abc import Callable, Mapping
 
 from app_supervisor.config.settings import ServerSettings
-from app_supervisor.config.values import split_address
 from app_supervisor.doors.access import Access, with_port
 from app_supervisor.doors.forwarded import Proxies
 from app_supervisor.doors.grpc import GrpcDoor
@@ -16,28 +15,14 @@ from app_supervisor.doors.net.listener import Capacity, Listener
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.doors.net.sniffing import EitherHttp
 from app_supervisor.doors.probes import Probes
-from app_supervisor.folders import InUseError
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.reporting.incidents import Incidents
 
 KEYS = ("grpc", "http", "metrics")  # in [server]
 
-_BACKLOG = 16384
 # Descriptors that callers may not take. A worker needs its own, and as many again to be replaced.
 _FRONT_DESCRIPTORS = 96
 _WORKER_DESCRIPTORS = 16
-
-
-def bind(key: str, address: str) -> socket.socket:
-    host, port = split_address(address)
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server(
-            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
-        )
-    except OSError as error:
-        why = (error.strerror or str(error)).partition(" (while")[0]
-        raise InUseError(f"server.{key}: can't listen on {address}: {why}") from None
 
 
 class Listeners:
@@ -106,6 +91,11 @@ class Listeners:
         """
         self._draining = [*self._doors, self._metrics] if metrics_too else self._doors
         await asyncio.gather(*(listener.drain(grace) for listener in self._draining))
+
+    def seal(self) -> None:
+        """During `drain`: end the grace of idle clients now. Uploads and WebSockets keep theirs."""
+        for listener in self._draining:
+            listener.seal()
 
     async def wait_closed(self) -> None:
         """After `drain`: until the last reply has been delivered. A slow reader can make that long."""

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
 from time import monotonic, thread_time
 
 import anyio
@@ -23,7 +22,7 @@ _QUIET_TICKS = 4  # an app with no calls is looked at less often
 _MEMORY_SECONDS = 0.5
 
 
-async def check_apps(apps: Apps, on_round: Callable[[], None]) -> None:
+async def check_apps(apps: Apps) -> None:
     clock, worked = Clock(monotonic()), thread_time()
     next_sample = clock.now + SAMPLE_SECONDS
     most_stranded: dict[Keeper, int] = {}  # a hang can come and go between two samples
@@ -49,8 +48,6 @@ async def check_apps(apps: Apps, on_round: Callable[[], None]) -> None:
                 keeper.route.figures.sample(most_stranded.get(keeper, 0))
             most_stranded.clear()
             _let_go_of_unused_templates(apps)
-        if tick % _QUIET_TICKS == 0:
-            on_round()
 
 
 def _let_go_of_unused_templates(apps: Apps) -> None:

@@ -127,7 +127,8 @@ class Listener:
         with contextlib.suppress(OSError):  # such as a failed TLS handshake
             # Finds a peer that vanished while it waited for a reply, or in a quiet stream.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if sock.family != socket.AF_UNIX:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             patience = limits.CLOSING_SECONDS if tls else None
             await connection.loop.connect_accepted_socket(
                 lambda: connection,
@@ -165,11 +166,16 @@ class Listener:
         while waiting and monotonic() < give_up:
             await asyncio.sleep(_POLL_SECONDS + len(waiting) * 1e-5)
             waiting = [one for one in waiting if not one.closing and one.speaker.may_bring_calls()]
+        self.seal()
         for connection, task in list(self._tasks.items()):
+            if not connection.is_made:
+                task.cancel()
+
+    def seal(self) -> None:
+        """Take no further request on any open connection."""
+        for connection in list(self._tasks):
             if connection.is_made:
                 connection.speaker.seal()
-            else:
-                task.cancel()
 
     async def wait_closed(self) -> None:
         """After `drain`: until the last reply has been delivered."""

@@ -1,0 +1,72 @@
+"""`check`: read the file, and import each app."""
+
+import asyncio
+import json
+from argparse import Namespace
+from time import monotonic
+from typing import Any
+
+import uvloop
+
+from app_supervisor import folders
+from app_supervisor.cli.running import forking, logging_to_stderr, run_loop
+from app_supervisor.config.loading import load
+from app_supervisor.config.settings import AppSettings, json_schema
+from app_supervisor.doors.access import Access
+from app_supervisor.keeping.health import why_not_checkable
+from app_supervisor.masking import mask
+from app_supervisor.processes import StartError
+from app_supervisor.processes.launcher import ForkingLauncher
+from app_supervisor.reporting.text import escape
+
+
+def check(arguments: Namespace) -> int:
+    if arguments.schema:
+        print(json.dumps(json_schema(), indent=2))
+        return 0
+    config = load(arguments.apps)
+    Access(config.server)
+    results: list[dict[str, Any]] = []
+
+    async def try_app(launcher: ForkingLauncher, name: str, app: AppSettings) -> None:
+        result: dict[str, Any] = {"name": name, "ok": False, "error": "", "handlers": [], "asgi": False}
+        results.append(result)
+        try:
+            worker = await launcher.start(name, app, began)
+            worker.kill()
+            manifest = worker.manifest
+            result.update(
+                ok=True, handlers=[handler.name for handler in manifest.handlers], asgi=manifest.asgi
+            )
+            if problem := why_not_checkable(app, manifest):
+                raise StartError(problem)
+            unknown = [
+                key
+                for key in app.timeouts
+                if key not in result["handlers"] and not (key.startswith("/") and manifest.asgi)
+            ]
+            if unknown:
+                raise StartError(f"`timeouts` names {', '.join(unknown)}: neither a handler nor an ASGI path")
+        except StartError as error:
+            result.update(ok=False, error=mask(str(error)))
+        if not arguments.json:
+            offers = ", ".join(result["handlers"] + ["an ASGI app"] * result["asgi"]) or "no handlers"
+            print(
+                escape(f"{name}: ok ({offers})" if result["ok"] else f"{name}: failed\n{result['error']}"),
+                flush=True,
+            )
+
+    async def run(run_folder: folders.RunFolder) -> None:
+        async with (
+            logging_to_stderr(arguments.json) as logs,
+            forking(run_folder, logs, import_only=True) as launcher,
+        ):
+            await asyncio.gather(*(try_app(launcher, name, app) for name, app in config.apps.items()))
+
+    began = monotonic()
+    with folders.RunFolder(arguments.apps, None) as run_folder:
+        run_loop(uvloop.new_event_loop(), run(run_folder))
+    ok = all(result["ok"] for result in results)
+    if arguments.json:
+        print(json.dumps({"ok": ok, "apps": results}))
+    return 0 if ok else 1

@@ -1,0 +1,140 @@
+"""What the commands that run apps share: the loop, the log, the launcher, and a front's signals."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import resource
+import signal
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Any, Protocol
+
+import anyio
+
+from app_protos.errors import CallError
+from app_supervisor import folders
+from app_supervisor.cli import INHERITED, CommandError
+from app_supervisor.config import ConfigError
+from app_supervisor.front import Front
+from app_supervisor.parent import protocol
+from app_supervisor.processes import StartError
+from app_supervisor.reporting.logs import Logs
+
+if TYPE_CHECKING:
+    from app_supervisor.processes.launcher import ForkingLauncher
+
+log = logging.getLogger("app_supervisor")
+
+
+class Life(Protocol):
+    """The stages of a front."""
+
+    async def begin(self) -> None: ...
+    async def serve(self) -> None: ...
+    async def retire(self) -> None: ...
+    async def stop(self) -> None: ...
+    def notify(self, message: str) -> None: ...
+
+
+async def run_until_stopped(front: Front, life: Life, watch: bool) -> None:
+    loop, until_stopped, replaced = asyncio.get_running_loop(), anyio.CancelScope(), asyncio.Event()
+
+    def on_interrupt() -> None:
+        if until_stopped.cancel_called:
+            log.warning("stopping at once")
+            for keeper in front.apps.everyone():
+                keeper.stop("is shutting down", force=True)
+        until_stopped.cancel()
+
+    async def reload() -> None:
+        life.notify(f"RELOADING=1\nMONOTONIC_USEC={monotonic_ns() // 1000}")
+        try:
+            await front.reload()
+        except (ConfigError, CallError) as error:
+            log.error("nothing was reloaded:\n%s", error)
+        life.notify("READY=1")
+
+    async def watch_until_replaced() -> None:
+        from app_supervisor.keeping.watching import watch as watch_files
+
+        async with anyio.create_task_group() as watching:
+            watching.start_soon(watch_files, front.apps, front.apps_file, reload)
+            await replaced.wait()
+            watching.cancel_scope.cancel()
+
+    async with front.services.running():
+        loop.add_signal_handler(signal.SIGTERM, until_stopped.cancel)
+        loop.add_signal_handler(signal.SIGINT, on_interrupt)
+        loop.add_signal_handler(signal.SIGHUP, front.services.start, "reload", reload)
+        try:
+            with until_stopped:
+                await life.begin()
+                _announce(front)
+                if watch:
+                    front.services.start("watch on files", watch_until_replaced)
+                await life.serve()
+                replaced.set()
+                await life.retire()
+                return
+            log.info("shutting down; Ctrl-C stops without draining")
+            await life.stop()
+        except (StartError, folders.InUseError):
+            await front.stop()  # the apps that did start end their lifespans
+            raise
+        finally:
+            loop.add_signal_handler(signal.SIGHUP, lambda: None)
+
+
+def _announce(front: Front) -> None:
+    places = dict(front.listeners)
+    if front.logs.as_json:
+        text = json.dumps({"level": "INFO", "message": "listening", "listeners": places})
+    else:
+        scheme = "https" if front.access.tls else "http"
+        text = f"gRPC on {places['grpc']}, HTTP on {scheme}://{places['http']}, status on http://{places['metrics']}"
+    with contextlib.suppress(OSError):
+        os.write(1, f"{text}\n".encode())
+
+
+def run_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, None]) -> None:
+    """Not `asyncio.run`, whose tidying would wait on threads that may never return."""
+    asyncio.set_event_loop(loop)
+    with plain_errors():
+        loop.run_until_complete(work)
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except folders.InUseError as error:
+        raise CommandError(str(error)) from None
+
+
+@contextlib.asynccontextmanager
+async def logging_to_stderr(as_json: bool) -> AsyncIterator[Logs]:
+    logs = Logs(as_json)
+    logging.root.addHandler(logs)
+    logging.captureWarnings(True)
+    log.setLevel(logging.INFO)
+    logging.getLogger("app_worker").setLevel(logging.INFO)  # it shares the process under `dev`
+    logging.getLogger("watchfiles").setLevel(logging.ERROR)
+    try:
+        yield logs
+    finally:
+        logs.flush()
+
+
+@contextlib.asynccontextmanager
+async def forking(
+    run_folder: folders.RunFolder, logs: Logs, import_only: bool = False
+) -> AsyncIterator["ForkingLauncher"]:
+    from app_supervisor.processes.launcher import ForkingLauncher  # Linux only, unlike `dev`
+
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each worker takes six of the front's
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
+    inherited = {name: value for name, value in INHERITED.items() if not protocol.is_ours(name)}
+    async with ForkingLauncher(run_folder, inherited, logs, import_only) as launcher:
+        yield launcher

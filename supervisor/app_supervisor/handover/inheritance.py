@@ -1,0 +1,51 @@
+"""All that a front starts from: its settings, its apps' code, its state folder, its sockets and its locks."""
+
+import os
+
+from app_supervisor import folders
+from app_supervisor.config.loading import load
+from app_supervisor.handover.link import ParentLink
+from app_supervisor.handover.record import Legacy
+from app_supervisor.handover.sockets import Sockets
+from app_supervisor.keeping.states import Release
+from app_supervisor.parent import protocol as say
+from app_supervisor.processes.memory_files import memory_file
+from app_supervisor.routing.locks import Locks
+
+_LOCKS = "locks"
+_STATE = "state"
+
+
+class Inheritance:
+    def __init__(self, link: ParentLink, apps_file: str, state_dir: str | None) -> None:
+        """`state_dir` is from the command line. Raises ConfigError or InUseError."""
+        legacy = Legacy(link.inherited)
+        self.before = legacy.apps  # as the last front had them
+        if link.role in (say.RECOVERY, say.ROLLBACK):
+            self.config, self.releases = legacy.restore()
+        else:
+            self.config = load(apps_file)
+            self.releases = {name: Release(settings) for name, settings in self.config.apps.items()}
+        self.state_dir = os.path.abspath(state_dir or self.config.server.state_dir)
+        _claim_state(link, self.state_dir)
+        self.sockets = Sockets(self.config.server, self.state_dir, link.inherited)
+        self.locks = _open_locks(link)
+        link.close_inherited()
+
+
+def _claim_state(link: ParentLink, folder: str) -> None:
+    """The lock is shared by all who have a copy of its descriptor."""
+    fd = link.inherited.get(_STATE)
+    if fd is not None and os.path.isdir(folder) and os.path.samestat(os.fstat(fd), os.stat(folder)):
+        link.keep(_STATE, link.inherited.pop(_STATE))
+    else:
+        link.keep(_STATE, folders.claim_state(folder))
+
+
+def _open_locks(link: ParentLink) -> Locks:
+    """Each front opens the one file anew, since locks held through one description never conflict."""
+    if _LOCKS not in link.inherited:
+        link.inherited[_LOCKS] = memory_file("locks")
+    link.keep(_LOCKS, shared := link.inherited[_LOCKS])
+    link.keep(say.OWN + _LOCKS, own := os.open(f"/proc/self/fd/{shared}", os.O_RDWR))
+    return Locks(own)

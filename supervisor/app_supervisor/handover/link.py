@@ -1,0 +1,91 @@
+"""The front's link with its parent."""
+
+import asyncio
+import ctypes
+import os
+import signal
+from collections.abc import Callable
+
+from app_supervisor.parent import protocol as say
+from app_supervisor.processes.memory_files import memory_file
+
+_PR_SET_PDEATHSIG = 1
+
+Listener = Callable[[list[str], int | None], None]
+
+
+class ParentLink:
+    def __init__(self) -> None:
+        self.role = os.environ.pop(say.ROLE)
+        self.inherited = say.take_descriptors()  # whoever wants one pops it
+        self.on_death: Callable[[], None] = lambda: None  # ends all that the front has started
+        self._channel = say.Channel(self.inherited.pop(say.CHANNEL))
+        self._report = self.inherited.pop(say.REPORT, None)
+        if (stderr := self.inherited.pop(say.STDERR, None)) is not None:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+        self._parent = os.getppid()
+        # SIGKILL would leave nobody to clear up. SIGCONT can be handled, and wakes even a stopped process.
+        signal.signal(signal.SIGCONT, lambda *_: self._follow_parent(os.getppid() != self._parent))
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
+
+    @property
+    def has_predecessor(self) -> bool:
+        """Whether another front serves until this one is ready."""
+        return self.role in (say.UPGRADE, say.ROLLBACK)
+
+    def send(self, *words: str, fd: int | None = None) -> None:
+        self._channel.send(*words, fd=fd)
+
+    def keep(self, name: str, fd: int) -> None:
+        """Have the parent hold a copy of `fd`, in place of any of that name."""
+        self.send(say.KEEP, name, fd=fd)
+
+    def keep_bytes(self, name: str, contents: bytes) -> None:
+        with open(memory_file("kept"), "wb") as file:
+            file.write(contents)
+            file.flush()
+            self.keep(name, file.fileno())
+
+    def close_inherited(self) -> None:
+        while self.inherited:
+            os.close(self.inherited.popitem()[1])
+
+    def report(self, failure: str) -> None:
+        """For the operator who asked for the upgrade."""
+        if self._report is not None:
+            os.write(self._report, f"{failure}\n".encode(errors="backslashreplace"))
+
+    async def run(self, hang_timeout: float, listeners: dict[str, Listener]) -> None:
+        """Beat, and pass each of the parent's messages to the listener for its word."""
+
+        def read() -> None:
+            while message := self._channel.receive():
+                (word, *arguments), fd = message
+                if word in listeners:
+                    listeners[word](arguments, fd)
+            self._follow_parent(not self._channel.is_open)
+
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._channel.socket.fileno(), read)
+        try:
+            while True:
+                if self._channel.unsent:
+                    self._channel.flush()
+                else:
+                    self.send(say.BEAT, str(hang_timeout))
+                await asyncio.sleep(0.02 if self._channel.unsent else min(0.5, hang_timeout / 4))
+        finally:
+            loop.remove_reader(self._channel.socket.fileno())
+
+    def _follow_parent(self, is_dead: bool) -> None:
+        if is_dead:
+            try:
+                self.on_death()
+            finally:
+                os._exit(1)
+
+
+def read_all(fd: int) -> bytes:
+    """Without moving the file's offset, which other processes share."""
+    return os.pread(fd, os.fstat(fd).st_size, 0)

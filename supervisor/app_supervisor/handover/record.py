@@ -1,0 +1,125 @@
+"""What a front is running, left with the parent so that another front can run the same.
+
+It is in files that live in memory, since settings hold secrets. A recovery runs the same release of the
+supervisor, so it can read pickles. An upgrade reads only the line of JSON that opens each app's file.
+"""
+
+import asyncio
+import importlib.util
+import io
+import json
+import os
+import pickle
+import sys
+import tarfile
+from typing import Any, NamedTuple
+
+from app_supervisor.config.settings import Config
+from app_supervisor.handover.link import ParentLink, read_all
+from app_supervisor.keeping.apps import Apps
+from app_supervisor.keeping.states import Release
+from app_supervisor.parent.protocol import DROP
+
+_PACKAGES = "supervisor's packages"
+_SETTINGS = "settings"
+_APP = "app "
+_CHECK_SECONDS = 1
+_RECOVER = (
+    "import os, shutil, sys; folder = sys.argv.pop(1); shutil.rmtree(folder, ignore_errors=True); "
+    f"fd = next(name.rpartition('_')[2] for name, value in os.environ.items() if value == {_PACKAGES!r}); "
+    "shutil.unpack_archive(f'/proc/self/fd/{fd}', folder, 'tar'); sys.path.insert(0, folder); "
+    "from app_supervisor.cli import main; main()"
+)
+
+
+class Summary(NamedTuple):
+    position: int
+    stopped: bool  # by an operator
+    exclusive: bool
+    has_run: bool
+
+
+class Legacy:
+    """The last front's record."""
+
+    def __init__(self, inherited: dict[str, int]) -> None:
+        self._inherited = inherited
+        files = {
+            name.removeprefix(_APP): read_all(fd) for name, fd in inherited.items() if name.startswith(_APP)
+        }
+        parts = {name: contents.partition(b"\n") for name, contents in files.items()}
+        self.apps = {
+            name: Summary(*json.loads(part[0])[: len(Summary._fields)]) for name, part in parts.items()
+        }
+        self._pickles = {name: parts[name][2] for name in sorted(parts, key=self.apps.__getitem__)}
+
+    def restore(self) -> tuple[Config, dict[str, Release]]:
+        releases = {name: pickle.loads(pickled) for name, pickled in self._pickles.items()}
+        config = pickle.loads(read_all(self._inherited[_SETTINGS]))
+        return config.model_copy(
+            update={"apps": {name: one.settings for name, one in releases.items()}}
+        ), releases
+
+
+class Record:
+    def __init__(self, link: ParentLink, apps: Apps) -> None:
+        self._link = link
+        self._apps = apps
+        self._saved: dict[str, tuple[Any, ...]] = {}
+        self._modules: dict[str, int] = {}  # how many each app had loaded, as of its file
+        self._is_open = False
+
+    async def open(self, config: Config, state_dir: str) -> list[str]:
+        """Returns the command that would recover this front, whatever has been installed meanwhile."""
+        self._link.keep_bytes(_PACKAGES, await asyncio.to_thread(_archive_packages))
+        self._link.keep_bytes(_SETTINGS, pickle.dumps(config.model_copy(update={"apps": {}})))
+        self._is_open = True
+        self._apps.observers.append(self.save)
+        self.save()
+        return [sys.executable, "-P", "-c", _RECOVER, os.path.join(state_dir, "recovered"), *sys.argv[1:]]
+
+    def close(self) -> None:
+        """The apps are about to be stopped, and not by an operator."""
+        self._is_open = False
+
+    def save(self) -> None:
+        if not self._is_open:
+            return
+        for name in self._saved.keys() - self._apps.keepers.keys():
+            del self._saved[name], self._modules[name]
+            self._link.send(DROP, _APP + name)
+        for position, (name, keeper) in enumerate(self._apps.keepers.items()):
+            view = keeper.view
+            if self._saved.get(name) != (now := (position, view.closed, view.code, view.settings)):
+                summary = Summary(position, view.closed, view.settings.exclusive, view.code is not None)
+                try:
+                    modules = len(view.code.files()) if view.code else 0
+                    release = pickle.dumps(Release(view.settings, view.code))
+                    self._link.keep_bytes(_APP + name, b"%b\n%b" % (json.dumps(summary).encode(), release))
+                except OSError:  # out of descriptors, say; `keep_current` comes back to it
+                    return
+                self._saved[name], self._modules[name] = now, modules
+
+    async def keep_current(self) -> None:
+        """An app's code grows as its workers import more."""
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            for name, keeper in self._apps.keepers.items():
+                if (
+                    (code := keeper.view.code)
+                    and name in self._saved
+                    and len(code.files()) != self._modules[name]
+                ):
+                    self._saved[name] = ()
+            self.save()
+
+
+def _archive_packages() -> bytes:
+    with tarfile.open(
+        fileobj=(archive := io.BytesIO()), mode="w", format=tarfile.GNU_FORMAT, dereference=True
+    ) as tar:
+        for package in ("app_supervisor", "app_worker", "app_protos"):
+            spec = importlib.util.find_spec(package)
+            assert spec and spec.origin
+            tar.add(os.path.dirname(spec.origin), package)
+    return archive.getvalue()

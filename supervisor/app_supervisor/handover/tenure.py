@@ -1,0 +1,209 @@
+"""One front's time in office: it starts its apps, takes over, serves, and retires when another takes over."""
+
+import asyncio
+import json
+import logging
+import os
+from importlib.metadata import version
+
+import anyio
+
+from app_protos.admin_pb2 import UpgradeResponse
+from app_protos.errors import CallError, shorten
+from app_supervisor import folders
+from app_supervisor.front import Front
+from app_supervisor.handover import losses
+from app_supervisor.handover.inheritance import Inheritance
+from app_supervisor.handover.link import ParentLink, read_all
+from app_supervisor.handover.record import Record
+from app_supervisor.keeping.keeper import Keeper
+from app_supervisor.keeping.states import Reply
+from app_supervisor.masking import mask
+from app_supervisor.parent import protocol as say
+from app_supervisor.processes import StartError
+from app_supervisor.processes.memory_files import memory_file
+
+log = logging.getLogger("app_supervisor")
+
+_OPTIONAL_SECONDS = 5  # how much longer an upgrade waits for apps that are not `required`
+
+
+class Tenure:
+    def __init__(self, front: Front, link: ParentLink, inheritance: Inheritance) -> None:
+        self._front = front
+        self._link = link
+        self._sockets = inheritance.sockets
+        self._releases = inheritance.releases
+        self._before = inheritance.before
+        self._record = Record(link, front.apps)
+        self._starts: dict[str, Reply] = {}
+        self._taken_over = asyncio.Event()
+        self._replaced = asyncio.Event()
+        self._sealed = asyncio.Event()
+        self._urgent: list[str] = []  # the apps that the next front can't start until ours are gone
+        self._upgrade: asyncio.Future[list[str]] | None = None
+        self._report = -1
+        front.upgrade = self.upgrade
+
+    # Taking over.
+
+    async def begin(self) -> None:
+        """Returns once this front accepts connections. Raises StartError or InUseError."""
+        front, link = self._front, self._link
+        front.services.start("link with the parent", self._listen_to_parent)
+        stopped = {name for name, app in self._before.items() if app.stopped}
+        later = [name for name in self._releases if link.has_predecessor and self._must_take_turns(name)]
+        if not link.has_predecessor:
+            self._sockets.listen()  # every port is taken before any app runs
+        first = {name: release for name, release in self._releases.items() if name not in later}
+        self._starts = front.apps.resume(first, stopped)
+        if link.has_predecessor:
+            if link.role == say.UPGRADE:
+                await self._prove_apps()
+            else:
+                await asyncio.gather(*self._starts.values())
+            self._sockets.listen()
+            self._starts = front.apps.resume({name: self._releases[name] for name in later}, stopped)
+            front.apps.apply(front.config.apps)  # which puts them in the file's order
+        await front.open(self._sockets.by_key)
+        for name, sock in self._sockets.named().items():
+            link.keep(name, sock.fileno())
+        command = await self._record.open(front.config, front.state_dir)
+        link.send(say.HELLO, str(losses.leave_stacks(link)), *command)
+        link.send(say.READY, *later)
+        await self._taken_over.wait()
+        front.accept()
+        front.services.start("record for a recovery", self._record.keep_current)
+
+    def _must_take_turns(self, name: str) -> bool:
+        before = self._before.get(name)
+        return before is not None and (before.exclusive or self._releases[name].settings.exclusive)
+
+    async def _prove_apps(self) -> None:
+        """An app that is not `required` counts too, if it was running and is quick to start or to fail."""
+        keepers = [self._front.apps.keepers[name] for name in self._starts]
+        required = {asyncio.ensure_future(self._prove(one)) for one in keepers if one.view.settings.required}
+        optional = {
+            asyncio.ensure_future(self._prove(keeper))
+            for keeper in keepers
+            if not keeper.view.settings.required and self._has_run(keeper.name)
+        }
+        try:
+            for proofs, patience in ((required, None), (optional, _OPTIONAL_SECONDS)):
+                if proofs:
+                    done, _ = await asyncio.wait(
+                        proofs, timeout=patience, return_when=asyncio.FIRST_EXCEPTION
+                    )
+                    if failures := [str(error) for proof in done if (error := proof.exception())]:
+                        raise StartError("\n".join(failures))
+        finally:
+            for proof in required | optional:
+                proof.cancel()
+            await asyncio.gather(*required, *optional, return_exceptions=True)
+
+    def _has_run(self, name: str) -> bool:
+        return name in self._before and self._before[name].has_run
+
+    async def _prove(self, keeper: Keeper) -> None:
+        """Even an app that would wait for its first call is started, since its code may have changed."""
+        error = await asyncio.shield(self._starts[keeper.name]) or await keeper.wake()
+        health = next((worker.health for worker in keeper.view.serving), None)
+        if not error and health and (error := await health.wait_to_pass()):
+            error = f"its health check, {keeper.view.settings.health}, {error}"
+        if error:
+            raise StartError(f"{keeper.name} did not start:\n{error}")
+
+    # Serving.
+
+    async def serve(self) -> None:
+        """Returns once another front has taken over."""
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._settle)
+            await self._replaced.wait()
+            tasks.cancel_scope.cancel()
+
+    async def retire(self) -> None:
+        log.info("a new front has taken over; this one (pid %d) drains", os.getpid())
+        self._record.close()
+        await self._front.retire(self._urgent, self._sealed.set)
+        if self._upgrade:
+            await asyncio.wait([self._upgrade])
+        await self._front.close(patience=1)
+
+    async def _settle(self) -> None:
+        """Wait for the apps that had not started when this front took over."""
+        if self._link.role == say.UPGRADE:
+            self._front.upgrading = True
+            try:
+                await self._prove_apps()
+            except StartError as error:
+                self._link.report(str(error))
+                self._link.send(say.ROLL_BACK)
+                return
+            self._front.upgrading = False
+        else:
+            await asyncio.gather(*self._starts.values())
+        about = {"pid": os.getpid(), "version": version("app-supervisor"), "listeners": self._front.listeners}
+        self._link.send(say.SETTLED, json.dumps(about))
+
+    async def upgrade(self) -> UpgradeResponse:
+        """Raises CallError. To cancel this does not cancel the upgrade."""
+        self._front.check_can_change()
+        self._record.save()
+        self._report = memory_file("report")
+        self._link.send(say.BEGIN_UPGRADE, fd=self._report)
+        self._front.upgrading = True
+        self._upgrade = asyncio.get_running_loop().create_future()
+        failure, *about = await asyncio.shield(self._upgrade)
+        if self._replaced.is_set():
+            await self._sealed.wait()  # so that whatever the operator does next reaches the new front
+        if failure:
+            raise CallError("start_failed", failure, code="FAILED_PRECONDITION")
+        known = UpgradeResponse.DESCRIPTOR.fields_by_name
+        return UpgradeResponse(
+            **{name: value for name, value in json.loads(about[0]).items() if name in known}
+        )
+
+    async def stop(self) -> None:
+        """The whole supervisor stops, if this front serves. Its ports must close when it closes them."""
+        self._record.close()
+        self._link.send(say.STOPPING)
+        for name in self._sockets.named():
+            self._link.send(say.DROP, name)
+        await self._front.stop()
+
+    def notify(self, message: str) -> None:
+        """Tell systemd."""
+        self._link.send(say.NOTIFY, message)
+
+    # What the parent says.
+
+    async def _listen_to_parent(self) -> None:
+        listeners = {
+            say.TAKE_OVER: lambda *_: self._taken_over.set(),
+            say.RETIRE: self._on_retire,
+            say.UPGRADE_ENDED: self._on_upgrade_ended,
+            say.LOST: self._on_lost,
+        }
+        await self._link.run(self._front.config.server.hang_timeout, listeners)
+
+    def _on_retire(self, urgent: list[str], _: int | None) -> None:
+        self._urgent = urgent
+        self._replaced.set()
+
+    def _on_upgrade_ended(self, words: list[str], _: int | None) -> None:
+        failure, *about = words
+        reason = mask(shorten(read_all(self._report).decode(errors="replace").strip(), 50_000))
+        os.close(self._report)
+        if failure:
+            outcome = failure if self._replaced.is_set() else "the old front goes on serving"
+            failure = f"the upgrade failed, and {outcome}:\n{reason or failure}"
+            log.error("%s", failure)
+        self._front.upgrading = self._replaced.is_set()
+        assert self._upgrade
+        self._upgrade.set_result([failure, *about])
+
+    def _on_lost(self, words: list[str], stacks: int | None) -> None:
+        pid, exit_code, silence = words[:3]
+        folders.remove_sockets(self._front.state_dir, int(pid))
+        self._front.incidents.add(losses.incident(int(pid), int(exit_code), silence, stacks))

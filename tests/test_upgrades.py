@@ -1,0 +1,309 @@
+"""`supervisor upgrade`, and the loss of a front."""
+
+import contextlib
+import http.client
+import json
+import os
+import pty
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections import Counter
+
+import grpc
+import psutil
+import pytest
+
+from harness import APPS, SUPERVISOR, alive, background, eventually, failure
+
+ONE = '[apps.one]\napp = "sample:app"\n'
+PAIR = ONE + '[apps.other]\napp = "sample:app"\n'
+VERSIONED = """
+import contextlib, os, time
+from app_worker import App
+from scratch import note, wait_at
+
+@contextlib.asynccontextmanager
+async def lifespan():
+    {start}
+    note("lives", f"start {{os.getpid()}}")
+    yield
+    time.sleep(0.2)
+    note("lives", f"stop {{os.getpid()}}")
+
+app = App(lifespan=lifespan)
+
+@app.handler
+def version() -> int:
+    return {version}
+"""
+
+
+@pytest.fixture
+def versioned(serve, tmp_path):
+    """The app `one`, whose code `s.edit` rewrites."""
+
+    def edit(version, start="pass"):
+        (tmp_path / "versioned.py").write_text(VERSIONED.format(version=version, start=start))
+
+    def versioned(settings="", **options):
+        edit(1)
+        apps = f'[apps.one]\napp = "versioned:app"\ndirectory = "{tmp_path}"\n{settings}\n'
+        s = serve(apps + '[apps.other]\napp = "sample:app"', env={"PYTHONPATH": str(APPS)}, **options)
+        s.edit = edit
+        return s
+
+    return versioned
+
+
+def edit_file(s, old, new):
+    s.file.write_text(s.file.read_text().replace(old, new, 1))
+
+
+@contextlib.contextmanager
+def on_every_listener(s):
+    """Clients that retry nothing: some keep their connections, and some make one for each request."""
+    stop, outcomes = threading.Event(), Counter()
+
+    def over_http(listener, method, path, keep_alive):
+        connection = http.client.HTTPConnection(s.listeners[listener], timeout=60)
+
+        def request():
+            connection.request(method, path, b"1" * (method == "POST"), {"content-type": "application/json"})
+            response = connection.getresponse()
+            assert response.status == 200, response.read()
+            response.read()
+            if not keep_alive:
+                connection.close()
+
+        return request
+
+    def on_a_new_channel():
+        with grpc.insecure_channel(s.listeners["grpc"], [("grpc.use_local_subchannel_pool", 1)]) as channel:
+            assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=60) == b"\x08\x01"
+
+    def repeat(name, request):
+        while not stop.wait(0.01):
+            request()
+            outcomes[name] += 1
+
+    clients = {
+        "keep-alive": over_http("http", "POST", "/other/echo", True),
+        "connecting": over_http("http", "POST", "/other/echo", False),
+        "probe": over_http("metrics", "GET", "/readyz", True),
+        "channel": lambda: s.call("other", "echo", 1, timeout=60),
+        "new channels": on_a_new_channel,
+        "admin": s.status,
+    }
+    loops = [background(repeat, *client) for client in clients.items()]
+    try:
+        eventually(lambda: len(outcomes) == len(clients) or any(loop.done() for loop in loops))
+        yield
+    finally:
+        stop.set()
+        for loop in loops:
+            loop.result()
+
+
+def test_an_upgrade_deploys_every_app_and_loses_no_call_on_any_listener(versioned):
+    s = versioned()
+    with on_every_listener(s):
+        for version in (2, 3, 4):
+            old, worker = s.front, s.app("other")["pid"]
+            s.edit(version)
+            assert s.json("upgrade")["pid"] == s.front.pid != old.pid
+            assert s.call("one", "version") == s.http.post("/one/version").json() == version
+            eventually(lambda old=old, worker=worker: not alive(old.pid) and not alive(worker))
+    assert s.status()["listeners"] == s.listeners and s.process.poll() is None
+    assert s.json("incidents") == []
+
+
+def test_long_calls_finish_in_the_old_front_and_keys_hold_across_both(serve):
+    s = serve(PAIR.replace("\n[", "\ndrain_timeout = 0.5\n[", 1))
+    old, worker = s.front, s.app("one")["pid"]
+    holder = background(s.call, "one", "wait", "gate", key="held", timeout=100)
+    s.noted("gate")
+    queued = background(s.call, "one", "pid", key="held", timeout=100)
+    unrelated = background(s.call, "one", "wait", "unrelated", key="other", timeout=100)
+    eventually(lambda: s.app("one")["calls_in_flight"] == 3)
+    for _ in range(2):  # so that a front stands between the holder's and the waiter's
+        s.upgrade()
+    new = s.app("one")["pid"]
+    assert s.call("one", "pid", key="free") == s.call("other", "echo", new, key="held") == new
+    assert "its key" in failure(s.call, "one", "pid", key="held", timeout=1).message
+    waiter = background(s.call, "one", "pid", key="held", timeout=100)
+    s.open_gate("gate")
+    assert (holder.result(), queued.result(), waiter.result()) == (worker, worker, new)
+    assert not unrelated.done() and alive(old.pid)
+    s.open_gate("unrelated")
+    assert unrelated.result() == worker
+    eventually(lambda: not alive(old.pid))
+
+
+def test_an_exclusive_app_never_runs_twice_and_its_calls_wait(versioned):
+    s = versioned("exclusive = true")
+    s.http.post("/one/version")  # an idle connection must not hold it up for long
+    with s.load("one", "version", None, same_pid=False):
+        s.edit(2)
+        s.upgrade()
+        edit_file(s, "exclusive = true", "")
+        s.upgrade()
+    assert s.call("one", "version") == 2
+    assert [line.split()[0] for line in s.notes("lives")] == ["start", "stop", "start", "stop", "start"]
+
+
+def test_a_failed_upgrade_gives_the_reason_and_changes_nothing(versioned):
+    s = versioned("required = false")
+    front, good = s.front, s.file.read_text()
+
+    def fails_with(reason):
+        result = s.cli("upgrade")
+        assert result.returncode == 1 and reason in result.stderr, result.stderr
+        assert "the old front goes on serving" in result.stderr
+        assert (s.call("one", "version"), s.fronts()) == (1, [front])
+        s.file.write_text(good)
+
+    with s.load("other"), socket.create_server(("127.0.0.1", 0)) as taken:
+        edit_file(s, "[server]", "[server]\nmistake = 1")
+        fails_with("mistake")
+        edit_file(s, 'http = "127.0.0.1:0"', f'http = "127.0.0.1:{taken.getsockname()[1]}"')
+        fails_with("server.http: can't listen")
+        s.edit(2, start="raise ValueError('no database')")
+        fails_with("no database")
+    s.edit(3)
+    s.upgrade()
+    assert s.call("one", "version") == 3
+
+
+def test_an_exclusive_app_that_fails_rolls_the_whole_upgrade_back(versioned):
+    s = versioned("exclusive = true")
+    s.edit(2, start="raise ValueError('no database')")
+    edit_file(s, "[apps.other]", '[apps.added]\napp = "sample:app"\n[apps.other]')
+    with s.load("other", same_pid=False):
+        result = s.cli("upgrade")
+    assert result.returncode == 1 and "rolled back" in result.stderr and "no database" in result.stderr
+    eventually(lambda: len(s.fronts()) == 1)
+    assert s.call("one", "version") == 1
+    assert [app["name"] for app in s.status()["apps"]] == ["one", "other"]
+
+
+def test_commands_are_refused_during_an_upgrade_and_a_shutdown_ends_both_fronts(versioned):
+    s = versioned()
+    s.edit(2, start="wait_at('gate')")
+    upgrade = background(s.cli, "upgrade")
+    s.noted("gate")
+    for command in (["upgrade"], ["stop", "one"], ["reload"]):
+        assert "an upgrade is under way" in s.cli(*command).stderr
+    assert s.call("one", "version") == 1
+    family = psutil.Process(s.process.pid).children(recursive=True)
+    s.process.terminate()
+    assert s.process.wait(60) == 0 and upgrade.result().returncode == 1
+    assert not any(alive(process.pid) for process in family)
+
+
+def test_new_server_settings_and_addresses_apply_and_stopped_apps_stay_stopped(serve):
+    s = serve(PAIR)
+    s.json("stop", "one")
+    old_http, grpc_port = s.listeners["http"], s.listeners["grpc"].rpartition(":")[2]
+    edit_file(s, 'http = "127.0.0.1:0"', 'http = "127.0.0.2:0"')
+    edit_file(s, 'metrics = "127.0.0.1:0"', f'metrics = "{s.listeners["metrics"]}"')
+    edit_file(s, 'grpc = "127.0.0.1:0"', f'grpc = "localhost:{grpc_port}"')
+    assert "needs `supervisor upgrade`: server.grpc, server.http" in s.cli("reload").stdout
+    with s.load("other", same_pid=False):
+        listeners = s.json("upgrade")["listeners"]
+        eventually(lambda: len(s.fronts()) == 1)
+    assert listeners["http"].startswith("127.0.0.2:") and listeners["metrics"] == s.listeners["metrics"]
+    assert s.http.post(f"http://{listeners['http']}/other/echo", json=1).json() == 1
+    with pytest.raises(ConnectionRefusedError):
+        http.client.HTTPConnection(old_http).connect()
+    assert s.app("one")["state"] == "stopped"
+    assert s.json("reload")["needs_full_restart"] == []
+
+
+def test_a_killed_front_is_recovered_with_the_code_and_settings_that_were_serving(versioned):
+    s = versioned()
+    s.edit(2)
+    s.restart("one")
+    s.json("stop", "other")
+    s.edit(3)
+    s.file.write_text("not a settings file")
+    for _ in range(2):
+        front, family = s.front, s.front.children(recursive=True)
+        front.kill()
+        eventually(lambda front=front: not alive(front.pid))
+        connection = http.client.HTTPConnection(s.listeners["http"], timeout=60)
+        connection.request("POST", "/one/version")
+        assert json.load(connection.getresponse()) == 2
+        assert not any(psutil.pid_exists(process.pid) for process in family)
+        assert [app["state"] for app in s.json("status")["apps"]] == ["ready", "stopped"]
+    incident = s.incident("(front)")
+    assert (incident["pid"], incident["reason"]) == (front.pid, "crashed") and "SIGKILL" in incident[
+        "summary"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("number", "reason"), [(signal.SIGSTOP, "unresponsive"), (signal.SIGSEGV, "crashed")]
+)
+def test_a_silent_or_crashed_front_leaves_its_stacks_and_no_process(serve, number, reason):
+    s = serve('[apps.one]\napp = "forking:app"', server="hang_timeout = 3")
+    s.may_log_front_stacks = True
+    front, pids = s.front, s.call("one", "descendants")
+    front.send_signal(number)
+    eventually(lambda: not alive(front.pid))
+    incident = s.incident("(front)")
+    assert incident["reason"] == reason
+    assert "run_front" in [frame["function"] for stack in incident["stacks"] for frame in stack["frames"]]
+    assert not any(map(psutil.pid_exists, pids))
+    eventually(lambda: s.json("status")["apps"][0]["state"] == "ready")
+
+
+def test_a_freeze_of_the_whole_tree_restarts_nothing(serve):
+    s = serve(ONE, server="hang_timeout = 2")
+    parent, front, worker = psutil.Process(s.process.pid), s.front, s.app("one")["pid"]
+    tree = [parent, *parent.children(recursive=True)]
+    for process in tree:
+        process.suspend()
+    time.sleep(3)
+    for process in tree:
+        process.resume()
+        time.sleep(0.1)
+    time.sleep(0.5)
+    assert (s.call("one", "pid"), s.front, s.json("incidents")) == (worker, front, [])
+
+
+def test_the_parent_spares_children_that_no_front_started(serve):
+    s = serve(ONE, start=False)
+    s.start(command=["sh", "-c", 'sleep 100 & exec "$0" "$@"', SUPERVISOR, "serve"])
+    (sleeper,) = [child for child in psutil.Process(s.process.pid).children() if child.name() == "sleep"]
+    try:
+        s.front.kill()
+        s.incident("(front)")
+        assert alive(sleeper.pid)
+    finally:
+        sleeper.kill()
+
+
+def test_in_a_terminal_one_ctrl_c_drains_and_a_second_does_not(serve):
+    s = serve(ONE, start=False)
+    keyboard, terminal = pty.openpty()
+    s.start(command=["setsid", "--ctty", SUPERVISOR, "serve"], stdin=terminal)
+    s.upgrade()
+    eventually(lambda: len(s.fronts()) == 1)
+    call = background(failure, s.call, "one", "wait", "gate")
+    s.noted("gate")
+    os.write(keyboard, b"\x03")
+    eventually(lambda: s.probes.get("/readyz").status_code == 503)
+    with pytest.raises(subprocess.TimeoutExpired):
+        s.process.wait(0.5)
+    os.write(keyboard, b"\x03")
+    assert call.result().reason == "worker_lost" and s.process.wait(60) == 0
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_the_parent_is_small(serve):
+    s = serve(ONE)
+    assert psutil.Process(s.process.pid).memory_full_info().pss < 10_000_000
