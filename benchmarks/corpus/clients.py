@@ -70,11 +70,14 @@ class RequestsPoolLeak(Case):
 
 
 class _Httpx(Case):
+    timeout = 0.0  # in multiples of hang_timeout
+
     async def start(self) -> None:
         import httpx
 
         limits = httpx.Limits(max_connections=3)
-        self.client = httpx.AsyncClient(timeout=None, limits=limits, trust_env=False, verify=False)
+        timeout = self.timeout * self.hang_timeout or None
+        self.client = httpx.AsyncClient(timeout=timeout, limits=limits, trust_env=False, verify=False)
 
     async def work(self) -> None:
         await self.client.get(self.upstream)
@@ -89,6 +92,14 @@ class HttpxPoolLeak(_Httpx):
     async def trip(self) -> None:
         request = self.client.build_request("GET", self.upstream)
         self.leaked = [await self.client.send(request, stream=True) for _ in range(3)]
+
+
+class HttpxPoolTimeout(HttpxPoolLeak):
+    """FastAPI: the same, and each call fails when httpx's default timeout passes"""
+
+    # https://github.com/encode/httpcore/issues/550
+    timeout = 0.5
+    callers = "wait"
 
 
 class AiohttpDropped(Case):
@@ -129,3 +140,10 @@ class UpstreamOutage(_Httpx):
 
     hang = False
     outside = "silence"
+
+
+class UpstreamOutageWithTimeouts(UpstreamOutage):
+    """FastAPI: the same, and each call fails when httpx's default timeout passes"""
+
+    timeout = 0.5
+    callers = "wait"

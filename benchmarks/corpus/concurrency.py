@@ -72,6 +72,18 @@ class SemaphoreLeakUnderLoad(SemaphoreLeak):
     rate = 200
 
 
+class ColdStart(SemaphoreLeak):
+    """FastAPI: the same, and a new worker's first calls wait for a cache to fill"""
+
+    host = "fastapi"
+    warm_at = 0.0
+
+    async def work(self) -> None:
+        self.warm_at = self.warm_at or time.monotonic() + self.hang_timeout / 10
+        await asyncio.sleep(self.warm_at - time.monotonic())
+        await super().work()
+
+
 class FullLogPipe(Case):
     """Flask: a log handler writes to a pipe that nothing reads any more"""
 

@@ -125,7 +125,7 @@ async def under_gunicorn(
                     playing = asyncio.create_task(scene.play(window, None))
                     # The children of a worker that gunicorn kills live on, outside its family.
                     seen: set[psutil.Process] = set()
-                    own.callback(_kill, seen)
+                    own.callback(_kill, stack, seen)
                     while not playing.done():
                         seen.update(stack.family())
                         await asyncio.wait([playing], timeout=5)
@@ -134,7 +134,8 @@ async def under_gunicorn(
             return await _staggered(made, gap, play)
 
 
-def _kill(processes: set[psutil.Process]) -> None:
-    for process in processes:
+def _kill(stack: stacks.Stack, seen: set[psutil.Process]) -> None:
+    stack.processes[0].suspend()  # or it would replace the worker that is killed
+    for process in {*seen, *stack.family()}:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
