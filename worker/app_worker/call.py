@@ -57,7 +57,8 @@ class Call:
     cancelled = False
     answered = False  # what still runs of it is background work
     completed = False  # a strand of its returned without an error
-    task: asyncio.Task[Any] | None = None  # None once it has finished
+    # Its task, or the future of its thread if it needs none. None once it has finished.
+    task: asyncio.Future[Any] | None = None
     # The tasks that it has started and that still run, each with when it was started.
     subtasks: dict[asyncio.Task[Any], float] | None = None
     progressed_at = 0.0
@@ -84,7 +85,8 @@ class Call:
 
     def live_tasks(self) -> list[tuple[asyncio.Task[Any], float]]:
         """Its own task and its subtasks, oldest first."""
-        return [*([(self.task, 0.0)] if self.task else []), *(self.subtasks or {}).copy().items()]
+        own = [(self.task, 0.0)] if isinstance(self.task, asyncio.Task) else []
+        return [*own, *(self.subtasks or {}).copy().items()]
 
     def forget_ended_work(self) -> None:
         self.offloads.difference_update([work for work in list(self.offloads) if work.has_ended()])

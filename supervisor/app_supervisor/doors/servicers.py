@@ -215,7 +215,7 @@ def _send_error(call: Call, refuse: Callable[[Rpc, CallError], None], rpc: Rpc, 
 
 def _send_end(rpc: Rpc, call: Call) -> None:
     assert call.target
-    reply, call.reply = call.reply, b""
+    reply, call.reply, call.on_head = call.reply, b"", None  # or the two would wait for the collector
     has_reply = not (call.target.streams or call.began_at)
     if has_reply and not call.trailers:
         rpc.reply(reply)

@@ -16,7 +16,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from app_protos import headers
@@ -78,8 +78,8 @@ class Host:
 class LinkCall(Call):
     released = False
     failure = ""
-    # A threaded server's threads don't see the context variables that the app set as it was imported.
-    has_blank_context = False
+    # It runs on one thread, as under a threaded server, and sees no context variable from the app's import.
+    is_threaded = False
     _entered = False
     _emitted = False
     _granted = False
@@ -96,6 +96,11 @@ class LinkCall(Call):
 
     async def serve(self) -> None:
         raise NotImplementedError
+
+    def start(self, wrap: Callable[["LinkCall"], Coroutine[Any, Any, None]] | None = None) -> None:
+        """Run it in a copy of the current context. `wrap` must await `run`."""
+        task = self.host.loop.start_call(wrap(self) if wrap else self.run())
+        self.task = None if task.done() else task  # an app's eager task factory may have finished it
 
     async def run(self) -> None:
         self._entered = True
@@ -114,10 +119,13 @@ class LinkCall(Call):
             if not (self.ended and isinstance(error, asyncio.CancelledError | CallEndedError)):
                 self._crashed(error)
         finally:
-            self.task = self.own_offload = None
-            self.ended = True
-            if not self.released:
-                self._wind_up()
+            self._end()
+
+    def _end(self) -> None:
+        self.task = self.own_offload = None
+        self.ended = True
+        if not self.released:
+            self._wind_up()
 
     def _crashed(self, error: BaseException) -> None:
         if isinstance(error, CallEndedError):  # it saw its deadline pass; the front's word is on its way
@@ -152,7 +160,7 @@ class LinkCall(Call):
         if self.host.draining:
             raise _TooLate
 
-    async def run_on_thread(self, func: Callable[[], T], pool: Pool = DEFAULT, shown_as: str = "") -> T:
+    async def run_on_thread(self, func: Callable[[], T], pool: Pool = DEFAULT) -> T:
         """Run the whole call on one of a pool's threads. This calls `begin`, once a thread is free."""
 
         def run() -> T:
@@ -160,7 +168,7 @@ class LinkCall(Call):
             return func()
 
         self.withdraw_if_draining()
-        job = self.own_offload = pool.threads_here().submit(shown_as or func, run, ())
+        job = self.own_offload = pool.threads_here().submit(func, run, ())
         result: T = await job.result
         return result
 

@@ -49,7 +49,6 @@ class Worker(Host):
         self._own_tasks = asyncio.all_tasks(loop)
         # Calls see the variables that the app set as it was imported, and none of one another's.
         self._context = contextvars.copy_context()
-        self._blank_context = contextvars.Context()
         if app.wsgi or app.grpc:
             _refuse_green_threads()
         if assignment.import_only:
@@ -124,10 +123,7 @@ class Worker(Host):
             if not self.calls:
                 self.beats.quicken()
             self.calls[call.number] = call
-            # Not by `context=`, which an app's own task factory may not take. An eager one runs it here.
-            context = self._blank_context if call.has_blank_context else self._context
-            task = context.run(self.loop.start_call, self.traced(call) if self.traced else call.run())
-            call.task = None if task.done() else task
+            (contextvars.Context() if call.is_threaded else self._context).run(call.start, self.traced)
         elif frame.call in self.calls:
             self.calls[frame.call].receive(frame, payload)
         elif kind == wire.CANCEL:  # it has ended here, but its answer may still be queued

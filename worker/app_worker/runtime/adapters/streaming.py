@@ -11,7 +11,7 @@ from app_protos import link_pb2 as wire
 from app_protos.link import FRAME_COST
 from app_protos.link_pb2 import Frame
 from app_worker.errors import CallEndedError
-from app_worker.runtime.calls import LinkCall
+from app_worker.runtime.calls import Host, LinkCall
 from app_worker.threads.pool import DEFAULT
 
 T = TypeVar("T")
@@ -46,11 +46,15 @@ class ReceivingCall(LinkCall):
 class DuplexCall(ReceivingCall):
     """Input and output for app code that runs on the loop, or on a thread of the default pool."""
 
-    input_ended = False
     cooperates = False  # its thread streams or watches, so it will notice by itself when the call ends
     _thread = 0  # the pool thread that runs the app's code
     _inbox: list[tuple[bytes, bool]] | None = None  # each payload, and whether more follows
     _outbox: "_Outbox | None" = None
+
+    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
+        LinkCall.__init__(self, host, frame, payload)
+        self.input_ended = not frame.more_body
+        self.threads = host.loop.pools.threads_of(DEFAULT)
 
     def receive(self, frame: Frame, payload: bytes) -> None:
         if frame.kind == wire.DATA and not self.answered:
@@ -73,7 +77,7 @@ class DuplexCall(ReceivingCall):
         return [payload for payload, _ in frames]
 
     def answer(self, payload: bytes = b"", working: bool = False, **fields: Any) -> None:
-        super().answer(payload, working, **fields)
+        LinkCall.answer(self, payload, working, **fields)
         self.wake()  # a reader that the app left behind
 
     def cancel(self) -> None:
@@ -121,7 +125,7 @@ class DuplexCall(ReceivingCall):
     def _wait(self, step: Future[T]) -> T:
         """A thread that waits for a slow client lends out its slot, so that such clients can't fill the
         pool. A pool of one thread keeps it: that is how an app says that it is not thread-safe."""
-        threads = self.host.loop.pools.threads_of(DEFAULT)
+        threads = self.threads
         may_lend = threads.width > 1 and threading.get_ident() == self._thread
         if may_lend and wait([step], _SLOW_CLIENT_SECONDS).not_done:
             threads.pause(lambda job: step.add_done_callback(lambda _: threads.resume(job)))

@@ -15,9 +15,8 @@ from wsgiref.util import FileWrapper, is_hop_by_hop
 from app_protos import link_pb2 as wire
 from app_protos.link_pb2 import Frame
 from app_worker.errors import CallEndedError
-from app_worker.runtime.adapters.streaming import DuplexCall
+from app_worker.runtime.adapters.threaded import ThreadedCall
 from app_worker.runtime.calls import Host
-from app_worker.threads.pool import DEFAULT
 
 _STATUS = re.compile(r"[2-5]\d\d( .*)?")
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -37,8 +36,8 @@ class ClientGoneError(ConnectionResetError):
     """Raised by `wsgi.input` and by `write`. Frameworks expect an OSError there."""
 
 
-class WsgiCall(DuplexCall):
-    has_blank_context = True
+class WsgiCall(ThreadedCall):
+    is_threaded = True
     _status = 0
     _head = b""
     _left = _UNLIMITED  # bytes that the response may still take
@@ -47,16 +46,8 @@ class WsgiCall(DuplexCall):
     _gone = False
 
     def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
-        DuplexCall.__init__(self, host, frame, payload)
+        ThreadedCall.__init__(self, host, frame, payload)
         self.request = frame.request
-        self.input_ended = not frame.more_body
-
-    async def serve(self) -> None:
-        try:
-            await self.run_on_thread(self._enter_thread, shown_as=self.name)
-        finally:
-            if self.cooperates:
-                await self.flush()
 
     def receive(self, frame: Frame, payload: bytes) -> None:
         if frame.kind == wire.DISCONNECT:
@@ -67,29 +58,23 @@ class WsgiCall(DuplexCall):
                 self.cancel()
         super().receive(frame, payload)
 
-    def _finish(self, body: bytes, head: dict[str, Any]) -> None:
+    def _respond(self, body: bytes, head: dict[str, Any]) -> None:
         """The response does not wait for `close`, which may be slow."""
         self.answer(body, working=bool(self.offloads), **head)
 
     # The rest runs on the request's thread.
 
-    def _enter_thread(self) -> None:
-        """Run in the thread's own lasting context, where Django keeps its cache connections, with the
-        call's variables added."""
+    def run_app(self) -> bytes:
+        """In the thread's own lasting context, where Django keeps its cache connections."""
+        self.begin()
         self.claim_thread()
-        _this_thread.context.run(self._run_with, contextvars.copy_context())
+        _this_thread.context.run(self._call_app, contextvars.copy_context())
+        return b""
 
-    def _run_with(self, variables: contextvars.Context) -> None:
-        tokens = [variable.set(value) for variable, value in variables.items()]
-        try:
-            self._run_app()
-        finally:
-            for token in tokens:
-                token.var.reset(token)
-
-    def _run_app(self) -> None:
+    def _call_app(self, own_variables: contextvars.Context) -> None:
         app = self.host.app.wsgi
         assert app is not None
+        tokens = [variable.set(value) for variable, value in own_variables.items()]
         try:
             chunks = app(self._make_environ(), self._start_response)
             try:
@@ -100,6 +85,9 @@ class WsgiCall(DuplexCall):
         except ClientGoneError:
             if self._gone:
                 self.host.loop.call_soon_threadsafe(self.answer)
+        finally:
+            for token in tokens:
+                token.var.reset(token)
 
     def _make_environ(self) -> dict[str, Any]:
         request = self.request
@@ -115,7 +103,7 @@ class WsgiCall(DuplexCall):
             "wsgi.input_terminated": True,
             "wsgi.errors": sys.stderr,
             "wsgi.file_wrapper": FileWrapper,
-            "wsgi.multithread": self.host.loop.pools.threads_of(DEFAULT).width > 1,
+            "wsgi.multithread": self.threads.width > 1,
             "wsgi.multiprocess": True,  # even one worker runs beside the next during a restart
             "wsgi.run_once": False,
             "SERVER_SOFTWARE": "app-supervisor",
@@ -190,7 +178,7 @@ class WsgiCall(DuplexCall):
             chunk, head = b"", {}
         if not self._left:
             self._complete = True
-            self.after_output(functools.partial(self._finish, chunk, head))
+            self.after_output(functools.partial(self._respond, chunk, head))
 
     def _stream(self, chunk: bytes, head: dict[str, Any], piece: int) -> None:
         with self.while_connected():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+from collections.abc import Awaitable
 from typing import Any
 
 import grpc
@@ -30,23 +31,14 @@ class ServicerCall(Rpc):
         servicers = host.app.servicers
         self._method = method = servicers.methods[self.handler]
         self.streams = method.streams
-        self.has_blank_context = self._is_plain = not (method.is_async or servicers.async_interceptors)
+        self.is_threaded = not (method.is_async or servicers.async_interceptors)
 
-    async def serve(self) -> None:
+    def outcome(self) -> Awaitable[bytes]:
+        if self.is_threaded:
+            return super().outcome()
         self.withdraw_if_draining()
-        method = self._method
-        try:
-            if not self._is_plain:
-                self.begin()
-                reply = await self._run_async(method)
-            else:
-                reply = await self.run_on_thread(
-                    functools.partial(self._run_plain, method), shown_as=self.handler
-                )
-        finally:
-            if self.cooperates:
-                await self.flush()
-        await self.finish(reply)
+        self.begin()
+        return self._run_async(self._method)
 
     def fail(self, error: CallError, working: bool = False) -> None:
         if self._raised:
@@ -117,7 +109,9 @@ class ServicerCall(Rpc):
 
     # On a thread.
 
-    def _run_plain(self, method: Method) -> bytes:
+    def run_app(self) -> bytes:
+        self.begin()
+        method = self._method
         if self.host.app.servicers.interceptors:
             try:
                 handler = self._intercept(0, self._details())

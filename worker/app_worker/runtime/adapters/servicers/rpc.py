@@ -16,7 +16,7 @@ from app_protos import link_pb2 as wire
 from app_protos.errors import CallError
 from app_protos.link_pb2 import Frame
 from app_worker.errors import RefusalError
-from app_worker.runtime.adapters.streaming import DuplexCall
+from app_worker.runtime.adapters.threaded import ThreadedCall
 from app_worker.runtime.calls import Host
 
 Metadata = Iterable[tuple[str, str | bytes]]
@@ -43,7 +43,7 @@ class Metadatum(NamedTuple):
     value: str | bytes
 
 
-class Rpc(DuplexCall):
+class Rpc(ThreadedCall):
     code: Any = None  # a grpc.StatusCode, if the servicer has set one
     status_text: str | None = None
     trailing_metadata: Metadata | None = None
@@ -53,9 +53,8 @@ class Rpc(DuplexCall):
     _on_end: list[Callable[[], object]] | None = None
 
     def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
-        DuplexCall.__init__(self, host, frame, b"")
+        ThreadedCall.__init__(self, host, frame, b"")
         self.caller = frame.rpc
-        self.input_ended = not frame.more_body
         self.requests = deque([payload] if self.input_ended else ())
 
     @property
@@ -99,6 +98,12 @@ class Rpc(DuplexCall):
             if self.streams and self.until_first:
                 self.deadline = 0
             self.host.link.send(self.number, wire.DATA, status=status, headers=packed)
+
+    def try_to_finish(self, reply: bytes) -> bool:
+        is_plain = self.code is None and not (self.trailing_metadata or self.status_text)
+        if can := is_plain and len(reply) <= min(self.window, self.host.max_message):
+            self.answer(reply)
+        return can
 
     async def finish(self, reply: bytes) -> None:
         """Send the status that the servicer has set."""
