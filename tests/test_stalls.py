@@ -121,7 +121,7 @@ def test_an_outage_and_its_return_cost_no_worker(stalling, how, wait):
         assert len(s.notes("running")) - before <= 12 + 2 * len(s.notes("imports"))
         (s.folder / "outage").unlink()
         eventually(lambda: answers[-5:] == [pid] * 5)
-    kept_its_worker(s, pid)
+        kept_its_worker(s, pid)
 
 
 def test_slow_calls_are_not_stalls(stalling):
@@ -147,12 +147,22 @@ def test_a_pool_filled_by_calls_with_a_declared_timeout_is_not_a_stall(stalling)
     kept_its_worker(s, pid)
 
 
+def test_a_lone_call_that_queues_behind_another_routes_outage_is_saved(stalling):
+    s = stalling("threads = 2")
+    old = s.app("one")["pid"]
+    (s.folder / "outage").touch()
+    with traffic(s, "plain", 0.5):
+        eventually(lambda: "no better" in s.app("one")["problem"])
+        assert s.call("one", "plain_unaffected", timeout=30) != old
+
+
 def test_overload_with_callers_who_give_up_is_not_a_stall(stalling):
     s = stalling("threads = 2")
     pid = s.app("one")["pid"]
     with traffic(s, "plain", 0.5, every=0.05, seconds=0.3) as answers:
         eventually(lambda: len(answers) > 80)
     assert Counter(answers)["deadline_exceeded"] > 40
+    assert [s.call("one", "plain") for _ in range(5)] == [pid] * 5
     kept_its_worker(s, pid)
 
 

@@ -64,6 +64,8 @@ class StallCase:
             self._await_answer(helpers[0], clock)
         elif self.wants_trial:
             detour.hold_until = self._round_began + self._start_allowance
+            # A lifespan may wait for the same dependency as the calls do.
+            self.no_better = self.no_better or clock.since(detour.hold_until) > self._hang_timeout / 2
         if not is_cured:
             detour.probes.clear()
             detour.probed.clear()
@@ -85,6 +87,12 @@ class StallCase:
         quiet_for = now - self._called_at
         is_testing = self._first_call_at and not self._cured_at
         return bool(is_testing) or quiet_for < self._hang_timeout * (6 if self.no_better else 0.5)
+
+    def has_cure(self, now: float) -> bool:
+        """For long enough that calls which only waited for a dependency's return would have finished too."""
+        return bool(self._cured_at) and now - self._cured_at > max(
+            _LEAST_PROBE_SECONDS, self._hang_timeout / 10
+        )
 
     def trouble(self, now: float) -> Trouble | None:
         if not self.is_live(now) and not any(stall.calls for stall in self.stalls.values()):

@@ -19,6 +19,7 @@ class Stall:
     calls: list[Call]  # those of which something is still in the worker
     progress: Progress
     pace: Pace
+    is_blocked: bool  # it queues behind strands
 
     @property
     def numbers(self) -> tuple[int, ...]:
@@ -36,11 +37,20 @@ def unanswered(worker: KeptWorker) -> dict[str, list[Call]]:
     return found
 
 
-def find_stalls(worker: KeptWorker, clock: Clock) -> dict[str, Stall]:
-    """Those whose oldest unanswered call has waited hang_timeout, and far longer than is usual."""
-    lane, hang_timeout = worker.lane, worker.settings.hang_timeout
+def find_stalls(worker: KeptWorker, clock: Clock, is_on_trial: bool) -> dict[str, Stall]:
+    """Those whose oldest unanswered call has waited hang_timeout, and far longer than is usual.
+
+    If a stalled route's strands have filled a pool for that long, calls that queue behind them count at once.
+    """
+    lane, report, hang_timeout = worker.lane, worker.process.report, worker.settings.hang_timeout
+    is_wedged = is_on_trial and clock.since(report.wedged_since) >= hang_timeout
+    blocked = set(report.blocked_calls) if is_wedged else set()
     names = {name for name, progress in lane.progress.items() if progress.missing_since}
-    if not names and all(clock.now - call.sent_at < hang_timeout for call in lane.calls.values()):
+    if (
+        not names
+        and not blocked
+        and all(clock.now - call.sent_at < hang_timeout for call in lane.calls.values())
+    ):
         return {}
     stalls, calls = {}, unanswered(worker)
     for name in names | calls.keys():
@@ -51,10 +61,12 @@ def find_stalls(worker: KeptWorker, clock: Clock) -> dict[str, Stall]:
         recent = [call for call in waiting if call.sent_at > progress.answered_at]
         since = min(filter(None, [progress.missing_since, *(call.sent_at for call in recent)]), default=0)
         declared = max([progress.declared, *(call.declared for call in recent)])
-        if clock.since(since) >= max(hang_timeout, pace.too_long, declared):
+        is_blocked = is_wedged and (name in worker.stalled or any(call.number in blocked for call in recent))
+        patience = hang_timeout / 20 if is_blocked else max(hang_timeout, declared)
+        if clock.since(since) >= max(patience, pace.too_long):
             overdue_if_before = clock.now - max(pace.too_long, hang_timeout / 20)
             count = progress.misses + sum(call.sent_at < overdue_if_before for call in waiting)
-            stalls[name] = Stall(since, count, calls[name], progress, pace)
+            stalls[name] = Stall(since, count, calls[name], progress, pace, is_blocked)
     return stalls
 
 

@@ -1,6 +1,7 @@
 """One app's open cases, of stalls and of failing health, and the one trial worker that they share."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -16,6 +17,7 @@ from app_supervisor.routing.route import Route
 log = logging.getLogger("app_supervisor")
 
 _LONGEST_BACKOFF_SECONDS = 60
+_REPORT_SECONDS = 1  # a worker reports its pools at least this often, when they change
 
 
 class Trials:
@@ -25,6 +27,7 @@ class Trials:
         self._route = route
         self._start_task = start_task
         self._stalls: dict[str, StallCase] = {}
+        self._stalled_at: dict[KeptWorker, float] = {}  # when each last had a stall
         self._health = HealthCase()
         self._asked = False  # for a trial
         self._failures = 0  # trials in a row that did no better
@@ -67,7 +70,11 @@ class Trials:
         return wanted
 
     def is_testing(self, worker: KeptWorker, now: float) -> bool:
-        return any(worker in case.stalls and case.is_live(now) for case in self._stalls.values())
+        """Whether it is still open if a fresh worker would do better than this one."""
+        cases = [case for case in self._stalls.values() if worker in case.stalls]
+        if not cases:  # just after an outage, its last report still shows the strands that have returned
+            return now - self._stalled_at.get(worker, -math.inf) < _REPORT_SECONDS
+        return any(case.is_live(now) for case in cases) and not any(case.has_cure(now) for case in cases)
 
     def troubles(self, now: float) -> list[Trouble]:
         found = [*(case.trouble(now) for case in self._stalls.values()), self._health.trouble()]
@@ -78,10 +85,17 @@ class Trials:
         for worker in serving:
             # A silent loop has rules of its own, and an exclusive app can have no trial.
             is_silent = clock.since(worker.process.slate.beat_due()) > worker.settings.hang_timeout / 2
-            stalls = {} if worker.settings.exclusive or is_silent else find_stalls(worker, clock)
+            if worker.settings.exclusive or is_silent:
+                stalls = {}
+            else:
+                stalls = find_stalls(worker, clock, self.is_testing(worker, clock.now))
             worker.stalled = {name for name, stall in stalls.items() if _is_suspect(name, stall, serving)}
             for name in worker.stalled:
                 found[name][worker] = stalls[name]
+        self._stalled_at = {
+            worker: clock.now if worker.stalled else self._stalled_at.get(worker, -math.inf)
+            for worker in serving
+        }
         for name in self._stalls.keys() - found.keys():
             del self._stalls[name]
             self._route.dispatcher.end_detour(name)
@@ -100,7 +114,7 @@ class Trials:
         await self._locate(case)  # first, while the queued calls still show what they queue for
         for worker, stall in case.stalls.items():
             # If it has never answered, it may just be slow, and its queue is best left where it is.
-            for call in stall.calls if stall.pace.is_known else ():
+            for call in stall.calls if stall.pace.is_known or stall.is_blocked else ():
                 worker.lane.rescue(call)
 
     async def _locate(self, case: StallCase) -> None:
@@ -113,4 +127,4 @@ class Trials:
 def _is_suspect(name: str, stall: Stall, serving: list[KeptWorker]) -> bool:
     """One slow call is no stall, unless it used all of its timeout, or other workers answer meanwhile."""
     others_answer = any(worker.lane.progress[name].answered_at > stall.since for worker in serving)
-    return stall.count > 1 or stall.progress.timed_out or others_answer
+    return stall.count > 1 or stall.progress.timed_out or stall.is_blocked or others_answer

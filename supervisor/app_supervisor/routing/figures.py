@@ -15,6 +15,7 @@ RESTART_REASONS = (
 SAMPLE_SECONDS = 5
 _MINUTE = 60 // SAMPLE_SECONDS
 _HOUR = 60 * _MINUTE
+_RECOVERED = 5  # good answers in a row
 # Errors that are the caller's own doing, or the app's considered answer.
 BLAMELESS = ("app_error", "invalid_request", "unknown_handler", "too_large")
 
@@ -67,6 +68,10 @@ class _Minute:
     def totals(self) -> Sample:
         raise NotImplementedError
 
+    def _has_recovered(self) -> bool:
+        """Whether the last few calls went well wherever earlier ones failed, as they do after an outage."""
+        raise NotImplementedError
+
     def _close(self, sample: Sample) -> None:
         if sample.calls or self._closed:
             closed = self._closed or deque(maxlen=_MINUTE - 1)
@@ -84,7 +89,7 @@ class _Minute:
 
     def failures(self, calls: int) -> tuple[int, int]:
         """The faults, and the calls, among about this many of the latest since the last restart."""
-        if not (latest := self.latest(calls)).faults:
+        if not (latest := self.latest(calls)).faults or self._has_recovered():
             return 0, latest.calls
         now, then = self.totals(), self._at_restart
         return min(latest.faults, now.faults - then.faults), min(latest.calls, now.calls - then.calls)
@@ -98,11 +103,14 @@ class Tally(_Minute):
         self.codes = {"ok": 0}
         self.buckets = [0] * (len(BUCKETS) + 1)
         self.seconds = 0.0
+        self._ok_at_last_error = 0
         self._slowest = -1.0  # in the open sample; negative while that is empty
         self._before = _NOTHING  # the totals when that opened
 
     def add(self, code: str, seconds: float) -> None:
         self.codes[code] = self.codes.get(code, 0) + 1
+        if code != "ok":
+            self._ok_at_last_error = self.codes["ok"]
         self.buckets[bisect_left(BUCKETS, seconds)] += 1
         self.seconds += seconds
         if seconds > self._slowest:
@@ -113,6 +121,9 @@ class Tally(_Minute):
         errors = calls - self.codes["ok"] - self.codes.get("cancelled", 0)
         blameless = sum(self.codes.get(code, 0) for code in BLAMELESS)
         return Sample(calls, errors, errors - blameless, tuple(self.buckets))
+
+    def _has_recovered(self) -> bool:
+        return self.codes["ok"] - self._ok_at_last_error >= _RECOVERED
 
     def sample(self) -> Sample:
         """Close the open sample, and return it."""
@@ -169,6 +180,9 @@ class Figures(_Minute):
 
     def totals(self) -> Sample:
         return _sum([tally.totals() for tally in self.tallies.values()])
+
+    def _has_recovered(self) -> bool:
+        return all(tally._has_recovered() for tally in self.tallies.values() if tally.latest().faults)
 
     @property
     def calls(self) -> int:
