@@ -5,11 +5,11 @@ from time import monotonic
 
 from app_protos.errors import CallError
 from app_supervisor.reporting.logs import Logs
-from app_supervisor.reporting.requests import Outcome, Request, quoted
+from app_supervisor.reporting.requests import TICKS_A_SECOND, Outcome, Request, quoted
 from app_supervisor.routing.call import Call, Kind
 from app_supervisor.routing.paths import METHODS, OTHER_METHOD, UNKNOWN, WEBSOCKET
 
-_BATCH_SECONDS = 0.01
+_BATCH_SECONDS = 0.025
 _LONGEST_PATH = 1024
 # The limit is for each outcome apart, so that a flood of one failure hides no other.
 _BURST = 100
@@ -63,17 +63,17 @@ class AccessLog:
             method = OTHER_METHOD
         key = (app, method, call.label, status, code)
         outcome = self._outcomes.get(key) or self._new_outcome(key, failed)
-        seconds = monotonic() - call.arrived
+        ticks = int((monotonic() - call.arrived) * TICKS_A_SECOND) + 1
         if not self._everything:
             if self._within_limit(outcome):
-                self._add((outcome, call.number, seconds, "", ""))
+                self._add((outcome, call.number, ticks, "", ""))
             return
         if request is None:
             path, client = outcome.path, call.client
         else:
             path, client = quoted(request.raw_path[:_LONGEST_PATH]), request.client_host
         self._add(
-            (outcome, call.number, seconds, path, self._clients.get(client) or self._new_client(client))
+            (outcome, call.number, ticks, path, self._clients.get(client) or self._new_client(client))
         )
 
     def refused(

@@ -11,6 +11,19 @@ from app_supervisor.units import timestamp
 # What can stand unquoted both in a line of text and in a JSON string.
 _PLAIN = (string.ascii_letters + string.digits + "!$%&'()*+,-./:;=@[]^_{|}~").encode()
 _CALLERS_OWN = (*BLAMELESS, "cancelled", "unauthenticated", "unknown_app")
+# Durations are whole ticks, since formatting a float would be a third of a line's cost.
+TICKS_A_SECOND = 10_000
+
+
+class _Seconds(dict[int, str]):
+    def __missing__(self, ticks: int) -> str:
+        text = f"{ticks / TICKS_A_SECOND:.4f}"
+        if ticks < TICKS_A_SECOND:
+            self[ticks] = text
+        return text
+
+
+_SECONDS = _Seconds()
 
 
 class Outcome:
@@ -31,8 +44,8 @@ class Outcome:
         self.json = json.dumps({name: value for name, value in fields.items() if value})[1:-1]
 
 
-# One call: its outcome, its number, its duration in seconds, and its path and client if they are logged.
-Request = tuple[Outcome, int, float, str, str]
+# One call: its outcome, its number, its duration in ticks, and its path and client if they are logged.
+Request = tuple[Outcome, int, int, str, str]
 
 
 def quoted(text: bytes) -> str:
@@ -41,23 +54,25 @@ def quoted(text: bytes) -> str:
 
 
 def message(request: Request) -> str:
-    outcome, _, seconds, path, client = request
-    text = f"{outcome.text} duration={seconds:.4f}s"
-    return f"{text} path={path} client={client}" if path else text
+    outcome, _, ticks, path, client = request
+    return f"{outcome.text} duration={_SECONDS[ticks]}s{path and f' path={path} client={client}'}"
 
 
 def as_text(requests: list[Request], time: float) -> str:
     """What `format_line` would give, in a fraction of its time."""
     when = timestamp(time)
-    return "".join([f"{when} {one[0].prefix} call={one[1]:016x}: {message(one)}\n" for one in requests])
+    lines = [
+        f"{when} {one[0].prefix} call={one[1].to_bytes(8).hex()}: {message(one)}\n" for one in requests
+    ]
+    return "".join(lines)
 
 
 def as_json(requests: list[Request], time: float) -> str:
     when, lines = timestamp(time), []
-    for outcome, number, seconds, path, client in requests:
+    for outcome, number, ticks, path, client in requests:
         more = path and f', "path": "{path}", "client": "{client}"'
         lines.append(
-            f'{{"time": "{when}", "call_id": "{number:016x}", {outcome.json}, '
-            f'"duration_seconds": {seconds:.4f}{more}}}\n'
+            f'{{"time": "{when}", "call_id": "{number.to_bytes(8).hex()}", {outcome.json}, '
+            f'"duration_seconds": {_SECONDS[ticks]}{more}}}\n'
         )
     return "".join(lines)
