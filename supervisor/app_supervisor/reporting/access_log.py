@@ -10,6 +10,7 @@ from app_supervisor.routing.call import Call, Kind
 from app_supervisor.routing.paths import METHODS, OTHER_METHOD, UNKNOWN, WEBSOCKET
 
 _BATCH_SECONDS = 0.025
+_CALLS_AT_ONCE = 64  # the same work done many times over runs from the processor's cache
 _LONGEST_PATH = 1024
 # The limit is for each outcome apart, so that a flood of one failure hides no other.
 _BURST = 100
@@ -33,6 +34,8 @@ class AccessLog:
         self._logs = logs
         self._everything = everything
         self._loop = asyncio.get_running_loop()
+        self._ended: list[tuple[Call, str, str, float]] = []  # not yet described
+        self._is_due = False
         self._batch: list[Request] = []
         self._outcomes: dict[_Key, Outcome] = {}
         self._clients: dict[str, str] = {}
@@ -43,60 +46,57 @@ class AccessLog:
         """Nothing is logged until the call ends."""
 
     def ended(self, call: Call, app: str, code: str) -> None:
-        if code == "ok" or (code == "cancelled" and call.began_at):  # which is how many streams end
-            if not self._everything or call.is_health_check:
-                return
-            failed = False
-        else:
-            failed = True
-        status: int | str
-        if (request := call.request) is None:
-            method = call.method or _DOOR_METHODS.get(call.door, "gRPC")
-            if call.door == "http":
-                status = call.error.http_status if call.error else 200
-            else:
-                status = call.error.code if call.error else "OK"
-        else:
-            method = request.method or WEBSOCKET
-            status = call.head.status if call.head else _status_without_response(call)
-        if method not in _METHODS and not call.label.startswith(f"{method} "):
-            method = OTHER_METHOD
-        key = (app, method, call.label, status, code)
-        outcome = self._outcomes.get(key) or self._new_outcome(key, failed)
-        ticks = int((monotonic() - call.arrived) * TICKS_A_SECOND) + 1
-        if not self._everything:
-            if self._within_limit(outcome):
-                self._add((outcome, call.number, ticks, "", ""))
-            return
-        if request is None:
-            path, client = outcome.path, call.client
-        else:
-            path, client = quoted(request.raw_path[:_LONGEST_PATH]), request.client_host
-        self._add(
-            (outcome, call.number, ticks, path, self._clients.get(client) or self._new_client(client))
-        )
+        if code != "ok" or self._everything:
+            self._ended.append((call, app, code, monotonic()))
+            if not self._is_due:
+                self._write_soon()
+            elif len(self._ended) >= _CALLS_AT_ONCE:
+                self._describe_ended()
+
+    def _describe_ended(self) -> None:
+        ended, self._ended = self._ended, []
+        for call, app, code, now in ended:
+            failed = code != "ok" and not (code == "cancelled" and call.began_at)  # as many streams end
+            if not failed and (call.is_health_check or not self._everything):
+                continue
+            key = _key(call, app, code)
+            outcome = self._outcomes.get(key) or self._new_outcome(key, failed)
+            ticks = int((now - call.arrived) * TICKS_A_SECOND) + 1
+            if self._everything:
+                if (request := call.request) is None:
+                    path, client = outcome.path, call.client
+                else:
+                    path, client = quoted(request.raw_path[:_LONGEST_PATH]), request.client_host
+                client = self._clients.get(client) or self._new_client(client)
+                self._batch.append((outcome, call.number, ticks, path, client))
+            elif self._within_limit(outcome):
+                self._batch.append((outcome, call.number, ticks, "", ""))
 
     def refused(
         self, app: str, method: str, status: int | str, error: CallError, target: bytes, client: str
     ) -> None:
         key = (app, method if method in _METHODS else OTHER_METHOD, UNKNOWN, status, error.reason)
         outcome, number = self._outcomes.get(key) or self._new_outcome(key, True), int(error.call_id, 16)
+        self._describe_ended()  # to keep the lines in order
+        self._write_soon()
         if self._everything:
             path = quoted(target.partition(b"?")[0][:_LONGEST_PATH]) or "-"
-            self._add((outcome, number, 0, path, self._new_client(client)))
+            self._batch.append((outcome, number, 0, path, self._new_client(client)))
         elif self._within_limit(outcome):
-            self._add((outcome, number, 0, "", ""))
+            self._batch.append((outcome, number, 0, "", ""))
 
     def flush(self) -> None:
         self._write_batch()
         self._note_dropped()
 
-    def _add(self, request: Request) -> None:
-        if not self._batch:
+    def _write_soon(self) -> None:
+        if not self._is_due:
+            self._is_due = True
             self._loop.call_later(_BATCH_SECONDS, self._write_batch)
-        self._batch.append(request)
 
     def _write_batch(self) -> None:
+        self._is_due = False
+        self._describe_ended()
         if batch := self._batch:
             self._batch = []
             self._logs.add_requests(batch)
@@ -133,7 +133,22 @@ class AccessLog:
             )
 
 
-def _status_without_response(call: Call) -> int:
-    if call.error:
-        return call.error.http_status
-    return 403 if call.kind is Kind.WEBSOCKET and not call.left else 499  # refused, or its client had gone
+def _key(call: Call, app: str, code: str) -> _Key:
+    status: int | str
+    if (request := call.request) is None:
+        method = call.method or _DOOR_METHODS.get(call.door, "gRPC")
+        if call.door == "http":
+            status = call.error.http_status if call.error else 200
+        else:
+            status = call.error.code if call.error else "OK"
+    else:
+        method = request.method or WEBSOCKET
+        if call.head:
+            status = call.head.status
+        elif call.error:
+            status = call.error.http_status
+        else:  # a WebSocket was refused, or the client had gone
+            status = 403 if call.kind is Kind.WEBSOCKET and not call.left else 499
+    if method not in _METHODS and not call.label.startswith(f"{method} "):
+        method = OTHER_METHOD
+    return app, method, call.label, status, code
