@@ -7,7 +7,7 @@ import sys
 
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # we start processes while channels are open
 
-from benchmarks import calls, floods, hangs, hosted, interfaces, recovery, results, scale, stacks
+from benchmarks import calls, floods, hangs, hosted, interfaces, recovery, results, scale, stacks, watching
 
 BENCHMARKS = {
     run.__name__: run
@@ -16,6 +16,7 @@ BENCHMARKS = {
         *(hosted.wsgi, hosted.servicers),
         *(recovery.crash, hangs.hangs, recovery.neighbour, floods.floods),
         *(scale.memory, scale.start, scale.idle, scale.sleeping, calls.crowd),
+        *(watching.access_log, watching.page),
         *(interfaces.clients, interfaces.commands, interfaces.offloads, interfaces.temporal),
     )
 }

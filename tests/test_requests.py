@@ -146,3 +146,14 @@ def test_an_app_with_no_framework_is_known_by_the_paths_that_it_answers(serve):
         s.http.get(f"/bare/{path}")
     assert labels(s, "bare") == {"GET /items/{id}", "GET /hang", "(unknown)"}
     assert s.metric("supervisor_calls_total", handler="GET /items/{id}") == 2
+
+
+@pytest.mark.parametrize("site", ["flask_app", "django_asgi", "django_wsgi"])
+def test_flask_and_django_are_known_by_route_in_metrics_logs_and_incidents(serve, site):
+    s = serve(f'[apps.site]\napp = "sites:{site}"\ntimeouts = {{"/reports" = 1}}\nstrand_timeout = 1')
+    assert s.http.get("/site/orders/1").text == "an order"
+    found = s.cli("logs", "--call", s.http.get("/site/orders/13").headers["call-id"]).stdout
+    assert "LookupError: unlucky" in found and "GET /orders/{id} status=500" in found
+    assert s.http.get("/site/reports/sales").status_code == 504
+    assert [call["handler"] for call in s.incident("site")["calls"]] == ["GET /reports/{name}"]
+    assert labels(s, "site") == {"GET /orders/{id}", "GET /reports/{name}"}

@@ -12,7 +12,6 @@ from typing import IO, Any
 import anyio
 
 from app_supervisor.config.settings import ServerSettings
-from app_supervisor.processes.reaper import exit_code
 
 log = logging.getLogger("app_supervisor")
 
@@ -55,6 +54,8 @@ class Notifier:
             self._reports.task_done()
 
     async def _notify(self, report: dict[str, Any]) -> None:
+        from app_supervisor.processes.reaper import exit_code  # `supervisor dev` does without it until now
+
         pipes: dict[str, Any] = {"stdin": PIPE, "stdout": PIPE, "stderr": STDOUT, "bufsize": 0}
         process = Popen(self._command, cwd=self._folder, process_group=0, **pipes)
         assert process.stdin and process.stdout

@@ -1,0 +1,31 @@
+"""What it costs to watch: a log line for every call, and the status page of a large fleet."""
+
+from collections.abc import Iterator
+from time import perf_counter
+
+from benchmarks import stacks
+from benchmarks.calls import ORDER, TOTAL, rate
+from benchmarks.load import check, fetch, http_target
+from benchmarks.results import REPEATS, Row, compare
+
+
+def access_log() -> Iterator[Row]:
+    for what, module, form, path in (
+        ("JSON over HTTP", "typed", "text", "/app0/total"),
+        ("A FastAPI app", "routes", "json", "/app0/total"),
+    ):
+        server = f'access_log = "all"\nlog_format = "{form}"'
+        with stacks.supervisor(module, server=server) as logging, stacks.supervisor(module) as quiet:
+            ours, theirs = (rate([http_target(at.http, path, ORDER, TOTAL)]) for at in (logging, quiet))
+            work = f"{what}, 64 in flight, each logged as {form}"
+            yield compare(work, "calls/s", ours, theirs, "ours, logging only errors", 0.9, 3)
+
+
+def page() -> Iterator[Row]:
+    with stacks.supervisor(apps=2000, settings="idle_timeout = 600\nrequired = false") as stack:
+        times = []
+        for _ in range(REPEATS):
+            began = perf_counter()
+            check(b"app1999" in (fetch(stack.metrics, "GET", "/") or b""), "the page")
+            times.append((perf_counter() - began) * 1000)
+        yield Row("The status page of 2,000 idle apps", "ms", times)
