@@ -30,7 +30,9 @@ def test_systemd_accepts_the_unit(tmp_path):
     (path := tmp_path / "app-supervisor.service").write_text(
         unit.replace("/srv/venv/bin/supervisor", SUPERVISOR)
     )
-    verified = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
+    socket = path.with_suffix(".socket")
+    socket.write_text((DEPLOY / "systemd" / socket.name).read_text())
+    verified = subprocess.run(["systemd-analyze", "verify", path, socket], capture_output=True, text=True)
     assert (verified.returncode, verified.stderr) == (0, "")
 
 

@@ -118,8 +118,7 @@ def incidents(arguments: Namespace) -> None:
 
 
 def logs(arguments: Namespace) -> None:
-    wanted = {"app": arguments.app, "follow": arguments.follow, "call_id": arguments.call}
-    for batch in hosts.one(arguments).stream("ReadLogs", None, **wanted):
+    for batch in _read_logs(arguments):
         if arguments.call and not batch.lines and not arguments.follow:
             raise CommandError(
                 f"no line of call {arguments.call} is in memory. Only recent lines are, and a call that "
@@ -133,6 +132,20 @@ def logs(arguments: Namespace) -> None:
                 else escape(format_line(line))
             )
         sys.stdout.flush()
+
+
+def _read_logs(arguments: Namespace) -> Iterator[Any]:
+    """When the front that is being followed goes, this carries on with the next, if there is one."""
+    wanted = {"app": arguments.app, "follow": arguments.follow, "call_id": arguments.call}
+    while True:
+        batch = None
+        try:
+            for batch in hosts.one(arguments).stream("ReadLogs", None, **wanted):
+                yield batch
+            return
+        except CommandError:
+            if batch is None or not arguments.follow:
+                raise
 
 
 def call(arguments: Namespace) -> None:
