@@ -15,7 +15,7 @@ BENCHMARKS = {
         *(calls.grpc, calls.http, calls.spread, calls.large, calls.blocking, calls.asgi),
         *(hosted.wsgi, hosted.servicers),
         *(recovery.crash, hangs.hangs, recovery.neighbour, floods.floods),
-        *(scale.memory, scale.start, scale.idle, scale.sleeping, calls.crowd),
+        *(scale.workers, scale.memory, scale.start, scale.idle, scale.sleeping, calls.crowd),
         *(watching.access_log, watching.page),
         *(interfaces.clients, interfaces.commands, interfaces.offloads, interfaces.temporal),
     )

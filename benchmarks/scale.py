@@ -1,4 +1,4 @@
-"""Many apps: their memory, their start, and what they cost when idle."""
+"""Many apps and many workers: their rate, their memory, their start, and what they cost when idle."""
 
 import functools
 import json
@@ -41,6 +41,15 @@ def _percent_of_a_core(stack: stacks.Stack) -> float:
     time.sleep(10)
     seconds = time.monotonic() - began
     return (used() - before) / 1e7 / seconds
+
+
+def workers() -> Iterator[Row]:
+    def rate(stack: stacks.Stack) -> Callable[[], float]:
+        target = load.grpc_target(stack.grpc, "compute", b"hello")
+        return lambda: load.run([target], 600, 8).rate
+
+    with stacks.supervisor(settings="workers = 2") as two, stacks.supervisor() as one:
+        yield compare("A CPU-bound app on two workers", "calls/s", rate(two), rate(one), "ours, on one", 1.7)
 
 
 def memory() -> Iterator[Row]:

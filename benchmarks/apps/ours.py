@@ -38,6 +38,12 @@ def block(request: bytes) -> bytes:
 
 
 @app.handler
+async def compute(request: bytes) -> bytes:
+    sum(number * number for number in range(50_000))
+    return request
+
+
+@app.handler
 async def wait(seconds: bytes) -> bytes:
     await asyncio.sleep(float(seconds))
     return seconds

@@ -1,6 +1,6 @@
 """Every decision of a keeper, as one pure function. It does no I/O, and is given the time.
 
-`decide` first records the event, and then works out what must follow, whatever the event was:
+`decide` first records the event (`intake.py`), and then works out what must follow, whatever it was:
 
 - A worker that serves is never given up for one that has not started, unless the app is exclusive.
 - Only a deploy loads code from disk, and it proves one worker before it replaces the others.
@@ -9,27 +9,25 @@
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
-from typing import assert_never
 
 from app_supervisor.keeping import events as ev
-from app_supervisor.keeping.states import AppState, Deploy, Mode, Phase, Release, Reply, WorkerState, backoff
+from app_supervisor.keeping.draft import Draft
+from app_supervisor.keeping.intake import Intake
+from app_supervisor.keeping.states import AppState, Deploy, Mode, Phase, Release, WorkerState
 
 # How many workers may be draining, for each one that serves, when another starts.
 _DRAINING_FOR_A_RESTART = 2
 _DRAINING_FOR_A_RECOVERY = 4
-# After this many workers in a row that lived under a second, the next start waits a little.
-_SHORT_LIVES = 5
 # An exclusive app serves nobody until its sick worker has gone, so that worker's calls get only this long.
 _URGENT_DRAIN_SECONDS = 0.3
 
 
 def decide(app: AppState, event: ev.Event, now: float) -> tuple[AppState, list[ev.Action]]:
-    plan = _Plan(replace(app, workers=dict(app.workers)), now)
-    plan.record(event)
-    plan.follow_up()
-    return plan.app, plan.actions
+    app, actions = replace(app, workers=dict(app.workers)), list[ev.Action]()
+    Intake(app, now, actions).record(event)
+    _FollowUp(app, now, actions).run()
+    return app, actions
 
 
 def next_timer(app: AppState, now: float) -> float:
@@ -38,199 +36,8 @@ def next_timer(app: AppState, now: float) -> float:
     return min((time for time in times if time > now), default=math.inf)
 
 
-class _Plan:
-    def __init__(self, app: AppState, now: float) -> None:
-        self.app = app
-        self.now = now
-        self.actions: list[ev.Action] = []
-
-    def record(self, event: ev.Event) -> None:
-        app = self.app
-        match event:
-            case ev.Start():
-                self._start(event)
-            case ev.Restart():
-                self._restart(event)
-            case ev.Stop():
-                self._stop(event)
-            case ev.Wake():
-                self._wake(event)
-            case ev.Started():
-                self._started(app.workers[event.worker], event)
-            case ev.StartFailed():
-                self._start_failed(app.workers[event.worker], event.error)
-            case ev.Unfit():
-                self._unfit(event)
-            case ev.Lost():
-                self._lost(event)
-            case ev.Gone():
-                del app.workers[event.worker]
-            case ev.Need():
-                app.count, app.wants_trial = event.count, event.trial
-            case ev.Rest():
-                if app.mode is Mode.RUNNING and len(app.fit) >= app.count and not self._has_deploy():
-                    app.mode = Mode.IDLE
-            case ev.AllStarted():
-                app.stop_at = self.now
-            case ev.Timer():
-                pass
-            case _:
-                assert_never(event)
-
-    # Commands.
-
-    def _start(self, command: ev.Start) -> None:
-        app = self.app
-        if command.lazily and app.mode is Mode.STOPPED:
-            app.mode = Mode.IDLE
-            self._answer([command.reply])
-            return
-        self._run()
-        app.retry_at = 0
-        self._await_worker(command.reply)
-
-    def _wake(self, command: ev.Wake) -> None:
-        if self.app.mode is Mode.IDLE:
-            self.app.mode = Mode.RUNNING
-        if command.reply:
-            self._await_worker(command.reply)
-
-    def _await_worker(self, reply: Reply) -> None:
-        if self.app.in_phase(Phase.SERVING):
-            self._answer([reply])
-        else:
-            self.app.awaiting_start += (reply,)
-
-    def _restart(self, command: ev.Restart) -> None:
-        app = self.app
-        replies: tuple[Reply, ...] = (command.reply,)
-        if not command.only_if_started or (app.mode is Mode.IDLE and app.release.code):
-            self._run()
-        elif app.mode is not Mode.RUNNING:
-            self._answer(replies)
-            if app.mode is not Mode.STOPPING:
-                app.release = Release(command.settings)
-                return
-            replies = ()
-        # A start that is loading from disk would answer too early, and one that is failing would delay us.
-        superseded = [app.next_deploy]
-        for worker in app.in_phase(Phase.STARTING):
-            if (command.force and not worker.release.code) or (app.failures and not worker.deploy):
-                superseded.append(worker.deploy)
-                self._move(worker, Phase.ENDING)
-        earlier = [deploy for deploy in superseded if deploy]
-        force = command.force or any(deploy.force for deploy in earlier)
-        replies += tuple(reply for deploy in earlier for reply in deploy.replies)
-        app.next_deploy = Deploy(command.settings, command.reason, force, self.now, replies)
-        if command.force:
-            for worker in app.in_phase(Phase.DRAINING):
-                self._move(worker, Phase.ENDING)
-
-    def _run(self) -> None:
-        app = self.app
-        self._answer(app.awaiting_stop, "it was started again before it had stopped")
-        app.mode, app.awaiting_stop, app.stop_cutoff = Mode.RUNNING, (), math.inf
-
-    def _stop(self, command: ev.Stop) -> None:
-        app = self.app
-        cutoff = self.now + app.release.settings.drain_timeout
-        if app.mode in (Mode.RUNNING, Mode.IDLE):
-            app.mode, app.stop_at = Mode.STOPPING, cutoff if app.mode is Mode.RUNNING else self.now
-        app.closed = command.why
-        app.awaiting_stop += (command.reply,)
-        if command.bounded:
-            app.stop_cutoff = min(app.stop_cutoff, cutoff)
-        if command.force:
-            app.stop_at = self.now
-            for worker in app.in_phase(Phase.SERVING, Phase.TRIAL, Phase.DRAINING):
-                self._move(worker, Phase.ENDING)
-
-    # Workers.
-
-    def _started(self, worker: WorkerState, event: ev.Started) -> None:
-        app = self.app
-        if worker.phase is not Phase.STARTING:  # it was given up a moment ago
-            return
-        if worker.for_trial:
-            self._move(worker, Phase.TRIAL)
-            return
-        if not worker.release.code:
-            app.release, app.deploy_error = Release(worker.release.settings, event.code), ""
-        if deploy := worker.deploy:
-            app.awaiting_start += deploy.replies
-            self.actions += [ev.CountRestart(reason, number) for number, reason in app.unreplaced]
-            self.actions.append(ev.CountRestart(deploy.reason, None))
-            app.unreplaced, app.wants_trial = (), False
-            for old in app.in_phase(Phase.SERVING, Phase.TRIAL):
-                self._change(old, forced=old.forced or deploy.force)
-        self._serve(self._change(worker, release=app.release, deploy=None))
-
-    def _serve(self, worker: WorkerState) -> None:
-        app = self.app
-        self._move(worker, Phase.SERVING)
-        app.has_been_ready, app.start_error, app.failures, app.retry_at = True, "", 0, 0
-        if app.unreplaced:
-            (number, reason), app.unreplaced = app.unreplaced[0], app.unreplaced[1:]
-            self.actions.append(ev.CountRestart(reason, number))
-
-    def _start_failed(self, worker: WorkerState, error: str) -> None:
-        app = self.app
-        if worker.phase is not Phase.STARTING:
-            return
-        self._move(worker, Phase.ENDING)
-        self._answer(worker.deploy.replies if worker.deploy else (), error)
-        repeated = error == app.start_error
-        if worker.for_trial:
-            app.wants_trial = False
-            next_step = "it was only a trial"
-        elif worker.deploy and app.release.code:
-            app.deploy_error = error
-            serving = app.in_phase(Phase.SERVING)
-            next_step = "the old worker goes on serving" if serving else "going back to the code that it ran"
-        else:
-            if worker.deploy:  # there is nothing to go back to
-                app.release = worker.release
-            app.failures += 1
-            delay = backoff(app.failures, app.release.settings.max_backoff)
-            app.start_error, app.retry_at = error, self.now + delay
-            self._answer(app.awaiting_start, error)
-            app.awaiting_start = ()
-            next_step = f"trying again in {delay:g} s"
-        self.actions.append(ev.ReportFailure(error, next_step, repeated))
-
-    def _unfit(self, event: ev.Unfit) -> None:
-        worker = self.app.workers.get(event.worker)
-        if worker and worker.phase is Phase.SERVING:
-            self._owe_replacement(worker, event.reason)
-            self._change(
-                worker,
-                unfit=event.reason,
-                sick_since=worker.sick_since or self.now * event.sick,
-                urgent=worker.urgent or event.urgent,
-            )
-
-    def _lost(self, event: ev.Lost) -> None:
-        app = self.app
-        if (worker := app.workers.get(event.worker)) is None or worker.phase is Phase.ENDING:
-            return
-        if worker.phase is Phase.TRIAL:
-            app.wants_trial = False
-        elif worker.phase is Phase.SERVING:
-            self._owe_replacement(worker, event.reason)
-            app.short_lives = app.short_lives + 1 if self.now - worker.since < 1 else 0
-            delay = backoff(app.short_lives - _SHORT_LIVES, min(1, app.release.settings.max_backoff))
-            app.retry_at = max(app.retry_at, self.now + delay)
-        self._move(worker, Phase.ENDING)
-
-    def _owe_replacement(self, worker: WorkerState, reason: str) -> None:
-        """A worker counts as one restart, for the first fault that it had."""
-        if not worker.sick_since:
-            others = tuple(entry for entry in self.app.unreplaced if entry[0] != worker.number)
-            self.app.unreplaced = (*others, (worker.number, reason))
-
-    # What must follow.
-
-    def follow_up(self) -> None:
+class _FollowUp(Draft):
+    def run(self) -> None:
         app = self.app
         if app.mode is Mode.STOPPING and self.now >= app.stop_at:
             self._finish_stopping()
@@ -357,9 +164,6 @@ class _Plan:
 
     # Small questions and steps.
 
-    def _has_deploy(self) -> bool:
-        return bool(self.app.deploying or (self.app.next_deploy and self.app.mode is Mode.RUNNING))
-
     def _is_loading_from_disk(self) -> bool:
         return any(not worker.release.code for worker in self.app.in_phase(Phase.STARTING))
 
@@ -390,14 +194,3 @@ class _Plan:
     def _retire(self, worker: WorkerState) -> None:
         at_once = worker.forced or worker.phase is Phase.STARTING
         self._move(worker, Phase.ENDING if at_once else Phase.DRAINING)
-
-    def _move(self, worker: WorkerState, phase: Phase) -> None:
-        self._change(worker, phase=phase, since=self.now)
-
-    def _change(self, worker: WorkerState, **changes: object) -> WorkerState:
-        workers = self.app.workers
-        workers[worker.number] = replace(workers[worker.number], **changes)  # type: ignore[arg-type]
-        return workers[worker.number]
-
-    def _answer(self, replies: Iterable[Reply], error: str = "") -> None:
-        self.actions += [ev.Answer(reply, error) for reply in replies]
