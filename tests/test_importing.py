@@ -2,10 +2,14 @@
 
 import os
 import signal
+import subprocess
+import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
+from app_protos.frameworks import FRAMEWORKS, IN_EVERY_TEMPLATE, NUMERIC
 from harness import alive, eventually
 
 SERVES_RESULT = """
@@ -140,3 +144,119 @@ def test_a_preloaded_app_that_is_unsafe_or_broken_is_named(apps):
     )
     for number, complaint in enumerate(cases.values()):
         eventually(lambda: complaint in s.app(f"app{number}")["start_error"])  # noqa: B023
+
+
+# Frameworks that are shared without being asked for.
+
+# Each app notes which of the modules that it got were really run in its own process.
+SPY = """
+import sys
+ran = set()
+sys.addaudithook(lambda event, args: event == "exec" and ran.add(getattr(args[0], "co_filename", "")))
+def own_import(module): return module.__file__ in ran
+"""
+
+
+def test_frameworks_are_imported_once_and_hidden_until_an_app_imports_them(apps):
+    def source(*names):
+        return (f"{SPY}before = set(sys.modules)\nimport {', '.join(names)}\n", "")
+
+    web = sorted(FRAMEWORKS.keys() - NUMERIC - IN_EVERY_TEMPLATE)
+    s = apps(
+        web=source(*web),
+        flask=source("flask"),
+        numeric=source("numpy", "pandas", "flask"),
+        bare=source("json"),
+        refuses=(source("flask")[0], "preload = []"),
+    )
+    for app, names in {"web": web, "flask": ["flask"], "numeric": ["flask", "numpy", "pandas"]}.items():
+        assert s.app(app)["shared"] == names
+        assert s.call(app, "run", f"[n for n in {names} if n in before or own_import(sys.modules[n])]") == []
+    assert "shared libraries: flask, numpy, pandas" in s.cli("status", "numeric").stdout
+    assert "flask (3 of 5 apps)" in s.cli("status").stdout
+    assert len({s.call(app, "run", "id(flask)") for app in ("web", "flask", "numeric")}) == 1
+    assert not s.call("flask", "run", "bool({'django', 'fastapi', 'sqlalchemy'} & set(sys.modules))")
+    assert (s.app("refuses")["shared"], s.call("refuses", "run", "own_import(flask)")) == ([], True)
+
+    def maps(app):
+        return Path(f"/proc/{s.app(app)['pid']}/maps").read_text()
+
+    assert "markupsafe" not in maps("bare")
+    assert "numpy" not in maps("flask")
+
+
+def test_an_app_that_could_tell_the_difference_gets_its_own_import(apps):
+    """Each result is compared with that of a plain interpreter."""
+    sources = {
+        "variable": """
+            import os
+            os.environ["PANDAS_FUTURE_INFER_STRING"] = "0"
+            import pandas
+            result = pandas.options.future.infer_string
+        """,
+        "native": """
+            import os
+            os.environ["OPEN" + "BLAS_NUM_THREADS"] = "1"
+            import numpy
+            before = len(os.listdir("/proc/self/task"))
+            numpy.ones((500, 500)) @ numpy.ones((500, 500))
+            result = len(os.listdir("/proc/self/task")) - before
+        """,
+        "shadow": "import blinker, flask\nresult = flask.signals.Namespace.__module__",
+        "own": "import jinja2, sqlalchemy\nresult = jinja2.MINE",
+        "swap": """
+            import sys, types
+            sys.modules["idna"] = types.ModuleType("idna")
+            import requests
+            result = hasattr(requests.packages.idna, "encode")
+        """,
+        "patch": """
+            import ssl
+            class Context(ssl.SSLContext): pass
+            ssl.SSLContext = Context
+            import requests, urllib3
+            result = urllib3.util.ssl_.SSLContext is Context
+        """,
+        "inner": """
+            from django.utils import text
+            text.slugify = str
+            from django.template import defaultfilters
+            result = defaultfilters._slugify is str
+        """,
+        "logs": """
+            import logging.config
+            logging.config.dictConfig({"version": 1})
+            import sqlalchemy
+            result = logging.getLogger("sqlalchemy").disabled
+        """,
+        "late": """
+            import os
+            def late():
+                os.environ["OTEL_PROPAGATORS"] = "baggage"
+                import fastapi, opentelemetry.propagate
+                return sorted(opentelemetry.propagate.get_global_textmap().fields)
+        """,
+    }
+    files = {
+        "shadow/blinker.py": "class Namespace:\n    def signal(self, name): pass",
+        "own/jinja2.py": "MINE = True",
+    }
+    s = apps(files, **{name: (source, "") for name, source in sources.items()})
+    for name, source in sources.items():
+        expression = "late()" if name == "late" else "result"
+        script = f"{textwrap.dedent(source)}\nprint(repr({expression}))"
+        folder = s.call(name, "run", "__import__('os').getcwd()")
+        expected = subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True).strip()
+        assert (name, s.call(name, "run", f"repr({expression})")) == (name, expected)
+    assert [name for name in sources if s.app(name)["shared"]] == ["own", "logs", "late"]
+    assert "the app sets PANDAS_FUTURE_INFER_STRING" in s.log()
+    assert all(app["restarts"] == 0 and not app["start_error"] for app in s.status()["apps"])
+
+
+def test_a_framework_that_cannot_be_shared_costs_the_others_nothing(serve, tmp_path):
+    (libraries := tmp_path / "site-packages").mkdir()
+    (libraries / "httpx.py").write_text("import socket\nkept = socket.socket()")
+    (tmp_path / "main.py").write_text("import flask, httpx\nresult = 1" + SERVES_RESULT)
+    s = serve(f'[apps.one]\napp = "main:app"\nenv = {{ PYTHONPATH = "{libraries}" }}', directory=tmp_path)
+    assert (s.call("one", "get"), s.app("one")["shared"]) == (1, ["flask"])
+    assert "httpx can't be shared" in s.log()

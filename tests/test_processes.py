@@ -80,6 +80,20 @@ def test_apps_start_and_are_cleared_up_under_a_hard_limit_on_locks(serve):
     eventually(lambda: not alive(orphan))
 
 
+@pytest.mark.parametrize("victim", ["front", "process"])
+def test_descendants_die_with_a_supervisor_whose_template_was_killed_first(serve, victim):
+    s = serve(ONE)
+    orphan, worker = (
+        int(s.call("one", "shell", "env -i setsid sleep 1000 >&- & echo $!")),
+        s.call("one", "pid"),
+    )
+    eventually(lambda: len(s.front.children()) == 4)
+    kill_children(s, but=[worker, orphan])
+    eventually(lambda: len(s.front.children()) == 2)
+    getattr(s, victim).kill()
+    eventually(lambda: not alive(orphan) and not alive(worker))
+
+
 def test_apps_recover_after_the_temporary_folder_is_cleaned(serve, short_folder):
     s = serve(ONE + TWO + 'env = { TZ = "UTC" }', env={"TMPDIR": str(short_folder)})
     (run_folder,) = short_folder.iterdir()

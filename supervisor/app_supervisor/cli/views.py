@@ -5,7 +5,8 @@ import os
 import sys
 import textwrap
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -50,10 +51,21 @@ def _status(found: ListAppsResponse) -> str:
                 lines[index] = f"\x1b[31m{lines[index]}\x1b[0m"
     problems = [escape(f"{app.name}: {app.problem}") for app in found.apps if app.problem]
     notes = [escape(f"{app.name}: {note}") for app in found.apps for note in _notes(app)]
+    notes += _sharing(found.apps)
     routes = [_route_row(route) for app in found.apps for route in app.routes]
     listeners = ", ".join(f"{name} {address}" for name, address in sorted(found.listeners.items()))
     parts = [lines, problems, notes, _table([_ROUTE_COLUMNS, *routes]) if routes else [], [listeners]]
     return "\n\n".join(filter(None, map("\n".join, parts)))
+
+
+def _sharing(apps: Sequence[AppStatus]) -> list[str]:
+    """One line for all apps, since a line for each would bury the other notes."""
+    users = Counter(library for app in apps for library in app.shared)
+    counted = len(apps) > 1
+    shown = [
+        f"{name} ({count} of {len(apps)} apps)" if counted else name for name, count in sorted(users.items())
+    ]
+    return [escape(f"shared libraries: {', '.join(shown)}")] if shown else []
 
 
 def _table(rows: list[tuple[str, ...]]) -> list[str]:

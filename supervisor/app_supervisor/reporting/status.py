@@ -81,6 +81,7 @@ def _measure(keeper: Keeper) -> AppStatus:
         draining_pids=[worker.pid for worker in view.draining],
         start_error=view.start_error or view.deploy_error,
         workers=[_worker_status(one, now) for one in view.workers],
+        shared=view.code.shared if view.code else (),
         code_loaded=timestamp(view.code.loaded_at) if view.code else "",
     )
     found.cpu_seconds = keeper.past_cpu + sum(worker.cpu_seconds for worker in found.workers)

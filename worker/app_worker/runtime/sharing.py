@@ -149,7 +149,8 @@ def shelving() -> Iterator[None]:
     _shelf.environment = dict(os.environ)
     _shelf.standard = {name: _callables(sys.modules[name]) for name in _PATCHED if name in sys.modules}
     for name in [name for name in sys.modules if _top(name) in _shelf.packages]:
-        _shelf.packages[_top(name)].modules[name] = sys.modules.pop(name)
+        # A copy of each name, so that handing them out writes to a few pages and not to hundreds.
+        _shelf.packages[_top(name)].modules[name.encode().decode()] = sys.modules.pop(name)
     for name, logger in logging.root.manager.loggerDict.items():
         if _top(name) in _shelf.packages and isinstance(logger, logging.Logger):
             _shelf.packages[_top(name)].loggers.append(logger)

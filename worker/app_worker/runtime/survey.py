@@ -12,6 +12,7 @@ from functools import cache
 from importlib.machinery import PathFinder
 
 from app_protos.frameworks import FRAMEWORKS, NUMERIC, NUMERIC_VARIABLES
+from app_worker.runtime.pinning import is_own
 
 _MAX_FILES = 500
 _MAX_BYTES = 256 << 10  # of one file
@@ -39,7 +40,7 @@ def frameworks_of(module: str, directory: str) -> set[str]:
             found |= {top} if at_start or top not in NUMERIC else set()
         elif (path := find(name)) and (name, at_start) not in seen:
             # Of installed packages, only the one that is the app is read.
-            if top in sys.stdlib_module_names or ("-packages/" in path and top != module.partition(".")[0]):
+            if top in sys.stdlib_module_names or not (is_own(path) or top == module.partition(".")[0]):
                 continue
             seen.add((name, at_start))
             source = _read(path)

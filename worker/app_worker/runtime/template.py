@@ -24,7 +24,7 @@ from app_protos.link_pb2 import Assignment
 from app_worker import forks
 from app_worker.app import App
 from app_worker.routes import frameworks
-from app_worker.runtime import faults, fork_safety, main, output, pinning, sharing, survey, variables
+from app_worker.runtime import faults, fork_safety, heap, main, output, pinning, sharing, survey, variables
 from app_worker.runtime.loading import StartError, describe_failure
 from app_worker.threads import hooks
 
@@ -64,7 +64,7 @@ class Template:
             reply["error"] = shorten(describe_failure(error), 16_000)
         forks.exit_unless(pid, None)
         self._libraries = _library_files() | self._libraries
-        gc.freeze()  # or each worker's collector would write to, and so copy, every shared page
+        heap.freeze()
         if not self._preloaded:
             gc.enable()
         sys.stdout.flush()
