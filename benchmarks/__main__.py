@@ -7,12 +7,25 @@ import sys
 
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # we start processes while channels are open
 
-from benchmarks import calls, floods, hangs, hosted, interfaces, recovery, results, scale, stacks, watching
+from benchmarks import (
+    calls,
+    everyday,
+    floods,
+    hangs,
+    hosted,
+    interfaces,
+    recovery,
+    results,
+    scale,
+    stacks,
+    watching,
+)
 
 BENCHMARKS = {
     run.__name__: run
     for run in (
         *(calls.grpc, calls.http, calls.spread, calls.large, calls.blocking, calls.asgi),
+        *(everyday.twenty, everyday.revival),
         *(hosted.wsgi, hosted.servicers),
         *(recovery.crash, hangs.hangs, recovery.neighbour, floods.floods),
         *(scale.workers, scale.memory, scale.start, scale.idle, scale.sleeping, calls.crowd),
