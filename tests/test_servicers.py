@@ -6,6 +6,7 @@ import json
 import queue
 import subprocess
 import sys
+import time
 
 import grpc
 import pytest
@@ -339,6 +340,37 @@ def test_a_host_whose_app_cannot_start_does_not_fall_to_another_app(serve, stub_
     s = serve(ONE + '[apps.two]\napp = "lab:missing"\nhosts = ["two.example"]')
     assert stub_of(s).One(Note(text="up")).text == "up"
     assert stub_of(s, "two.example").One.future(Note()).code() == StatusCode.UNAVAILABLE
+
+
+def test_two_apps_may_not_claim_one_service(serve, stub_of):
+    s = serve(ONE + '[apps.two]\napp = "sample:app"')
+    pids = [s.app(name)["pid"] for name in ("one", "two")]
+    s.write(ONE + '[apps.two]\napp = "lab:aio"')
+    for command in ("check", "reload"):
+        result = s.cli(command)
+        assert result.returncode
+        assert all(word in result.stdout + result.stderr for word in ("lab.v1.Lab", "one", "two", "hosts"))
+    assert [s.app(name)["pid"] for name in ("one", "two")] == pids
+
+    s.write(ONE + '[apps.two]\napp = "lab:aio"\nhosts = ["two.example"]')
+    assert [s.cli(command).returncode for command in ("check", "reload")] == [0, 0]
+    answers = [stub_of(s, host).One(Note(act="pid")).count for host in (None, "two.example")]
+    assert answers == [s.app(name)["pid"] for name in ("one", "two")]
+
+
+def test_of_two_apps_that_start_with_one_service_only_one_serves(serve):
+    s = serve(ONE + '[apps.two]\napp = "lab:aio"')
+    errors = sorted(s.app(name)["start_error"] or "" for name in ("one", "two"))
+    assert errors[0] == ""
+    assert "both offer the gRPC service lab.v1.Lab" in errors[1]
+
+
+def test_a_method_may_have_a_timeout_of_its_own(serve, stub_of):
+    s = serve(ONE + 'timeouts = { "/lab.v1.Lab/Chat" = 0.5 }')
+    assert "lab.v1.Lab" in s.cli("check", check=True).stdout
+    call = stub_of(s).Chat(iter(lambda: time.sleep(0.01) or Note(), None))  # no message extends it
+    with pytest.raises(grpc.RpcError, match="`timeouts` entry"):
+        list(call)
 
 
 def test_interceptors_of_the_wrong_kind_are_named(serve):

@@ -18,6 +18,8 @@ from app_supervisor.masking import mask
 from app_supervisor.processes import StartError
 from app_supervisor.processes.launcher import ForkingLauncher
 from app_supervisor.reporting.text import escape
+from app_supervisor.routing.catalog import Catalog
+from app_supervisor.routing.services import conflict
 
 
 def check(arguments: Namespace) -> int:
@@ -27,9 +29,17 @@ def check(arguments: Namespace) -> int:
     config = load(arguments.apps)
     Access(config.server)
     results: list[dict[str, Any]] = []
+    catalogs: dict[str, Catalog] = {}
 
     async def try_app(launcher: ForkingLauncher, name: str, app: AppSettings) -> None:
-        result: dict[str, Any] = {"name": name, "ok": False, "error": "", "handlers": [], "asgi": False}
+        result: dict[str, Any] = {
+            "name": name,
+            "ok": False,
+            "error": "",
+            "handlers": [],
+            "asgi": False,
+            "services": [],
+        }
         results.append(result)
         try:
             worker = await launcher.start(name, app, began)
@@ -38,19 +48,27 @@ def check(arguments: Namespace) -> int:
             result.update(
                 ok=True, handlers=[handler.name for handler in manifest.handlers], asgi=manifest.asgi
             )
-            if problem := why_not_checkable(app, manifest):
+            catalog = catalogs[name] = Catalog(manifest, app, None)
+            result["services"] = sorted(catalog.services)
+            if problem := why_not_checkable(app, manifest) or conflict(name, catalog, catalogs.items()):
                 raise StartError(problem)
             unknown = [
                 key
                 for key in app.timeouts
-                if key not in result["handlers"] and not (key.startswith("/") and manifest.asgi)
+                if key not in {**catalog.handlers, **catalog.methods}
+                and not (key.startswith("/") and manifest.asgi)
             ]
             if unknown:
-                raise StartError(f"`timeouts` names {', '.join(unknown)}: neither a handler nor an ASGI path")
+                raise StartError(
+                    f"`timeouts` names {', '.join(unknown)}: not a handler, a method or a web app's path"
+                )
         except StartError as error:
             result.update(ok=False, error=mask(str(error)))
         if not arguments.json:
-            offers = ", ".join(result["handlers"] + ["an ASGI app"] * result["asgi"]) or "no handlers"
+            offers = (
+                ", ".join(result["handlers"] + result["services"] + ["a web app"] * result["asgi"])
+                or "no handlers"
+            )
             print(
                 escape(f"{name}: ok ({offers})" if result["ok"] else f"{name}: failed\n{result['error']}"),
                 flush=True,

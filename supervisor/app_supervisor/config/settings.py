@@ -56,7 +56,7 @@ class ServerSettings(Table):
     allowed_hosts: tuple[v.Host, ...] = ()
     """Further Host names that a loopback listener with no token accepts."""
     forwarded_allow_ips: tuple[str, ...] = ("127.0.0.1", "::1")
-    """Proxies whose X-Forwarded-For and X-Forwarded-Proto an ASGI app should believe."""
+    """Proxies whose X-Forwarded-For and X-Forwarded-Proto a web app should believe."""
     admin: v.Address | None = None
     """Serve the Admin service over TCP too."""
     admin_token_file: v.File | None = None
@@ -82,7 +82,7 @@ class TemporalSettings(Table):
 
 class AppSettings(Table):
     app: v.Target
-    """"module:attribute": an app_worker.App or an ASGI app."""
+    """"module:attribute": an app_worker.App, an ASGI app or a WSGI app."""
     factory: bool = False
     """Call the attribute to get the app."""
     directory: v.Folder = Field(".", validate_default=True)
@@ -110,11 +110,11 @@ class AppSettings(Table):
     hosts: tuple[v.Host, ...] = ()
     """Host names that route here without a path prefix."""
     auth: Literal["door", "app"] = "door"
-    """"app" leaves tokens and origins to an ASGI app's routes."""
+    """"app" leaves tokens and origins to a web app's routes, and to servicers."""
     timeout: v.Duration = 60
     """For a call to which neither caller nor handler gives one."""
     timeouts: dict[str, v.Duration] = {}
-    """By ASGI path prefix, or by handler name."""
+    """By handler name, by gRPC method, or by a web app's path prefix."""
     hang_timeout: v.Duration = 10
     """How long calls may stop finishing, the loop be silent, or a pool be full of strands."""
     strand_timeout: v.Duration = 300
@@ -132,7 +132,7 @@ class AppSettings(Table):
     max_message: v.Size = Field(64 * _MIB, le=1024 * _MIB)
     """One payload."""
     max_body: v.Size = 1024 * _MIB
-    """One ASGI request body."""
+    """One request body, for a web app."""
     max_buffered: v.Size = 256 * _MIB
     """All that the front holds for this app."""
     max_memory: v.Size | None = None
