@@ -184,11 +184,13 @@ def handlers(app: str, manifest: Manifest) -> str:
         lines += [f"    {line}" for line in handler.doc.splitlines()[:1]]
         fields = json.loads(handler.request.schema or "{}").get("properties", {})
         lines += [f"    {name}: {field.get('type', 'see --json')}" for name, field in fields.items()]
-    return "\n".join(lines + [f"an ASGI app, under /{app}/"] * manifest.asgi) or "no handlers"
+    lines += [f"{method.name}, on the gRPC door" for method in manifest.methods]
+    return "\n".join(lines + [f"a web app, under /{app}/"] * manifest.asgi) or "no handlers"
 
 
 def handlers_as_json(manifest: Manifest) -> Any:
     found = plain(manifest)
+    del found["proto_files"]  # reflection serves them
     for payload in filter(
         None, (handler[side] for handler in found["handlers"] for side in ("request", "reply"))
     ):
