@@ -123,6 +123,17 @@ def test_streams_that_nobody_reads_keep_their_places_in_max_calls(s):
     eventually(lambda: s.http.post("/few/pid").status_code == 200)
 
 
+def test_the_memory_that_unread_streams_took_is_given_back(serve):
+    s = serve('[apps.one]\napp = "sample:app"')
+    before = s.front.memory_info().rss
+    request = grpc_message(app="one", handler="chunks", payload=b"%a" % ([4000] * 25))
+    with Http2(s.listeners["grpc"], gives_credit=False) as client:
+        for _ in range(900):
+            client.open(grpc_head(STREAM), request)
+        eventually(lambda: s.front.memory_info().rss > before + (60 << 20))
+    eventually(lambda: s.front.memory_info().rss < before + (50 << 20))
+
+
 def test_streams_that_name_no_app_have_an_allowance(s):
     with Http2(s.listeners["grpc"]) as client:
         client.receive()

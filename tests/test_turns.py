@@ -23,13 +23,12 @@ def test_a_group_with_many_connections_gets_no_more_turns_than_one_with_a_single
         for _ in range(20):
             turns.take(connection("crowd", 2), "crowd")
         turns.take(connection("quiet", 3), "quiet")
-        asyncio.get_running_loop().call_soon(order.append, "the loop")
-        await turns.wait("task")
-        order.append("task")
+        await turns.wait("crowd")
+        order.append("the crowd's task")
         while order.count("crowd") < 40:
             await asyncio.sleep(0)
         await asyncio.sleep(0.01)
 
     asyncio.run(main())
-    assert order.index("the loop") <= 2
-    assert sorted(name for name in order[:11] if name != "crowd") == ["quiet"] * 3 + ["task", "the loop"]
+    assert order[:7] == ["crowd", "quiet"] * 3 + ["crowd"]
+    assert order.index("the crowd's task") > 20

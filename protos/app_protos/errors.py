@@ -84,7 +84,7 @@ class CallError(Exception):
 
 
 def format_call_id(number: int) -> str:
-    return f"{number:016x}"
+    return number.to_bytes(8).hex()
 
 
 def shorten(text: str, limit: int) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from io import BytesIO
 from typing import Any
 
-from app_protos.link_pb2 import END, OPEN, PART, Batch, Frame, Kind
+from app_protos.link_pb2 import END, OPEN, PART, RELEASE, Batch, Frame, Kind
 
 METHOD = "/app_supervisor.link.Link/Attach"
 TOKEN_HEADER = "worker-token"
@@ -38,6 +38,7 @@ class Link:
         self.flush: Callable[[], None] | None = None  # from a carrier that can write at once
         self._batch = Batch()
         self._work = 0
+        self._last: Frame | None = None  # of that batch
         self._full: deque[bytes] = deque()  # batches that go before that one
         self._room = _BATCH_BYTES
         self._backlog: OrderedDict[int, deque[tuple[memoryview, Frame]]] = OrderedDict()
@@ -46,6 +47,9 @@ class Link:
 
     def send(self, call: int, kind: Kind, payload: bytes = b"", **fields: Any) -> Frame:
         """Queue a frame. Its other fields may be set until the caller next sends or awaits."""
+        if kind == RELEASE and not fields and (last := self._last) and last.call == call and last.kind == END:
+            last.lingers = last.working = False  # which says the same, as it does for most web requests
+            return Frame()
         if self._work >= _BATCH_WORK:
             self._full.append(self._seal())
             if self.flush:
@@ -59,7 +63,7 @@ class Link:
         else:
             self._room -= len(payload)
             self._work += _CALL_WORK if kind in (OPEN, END) else 1
-            frame = self._batch.frames.add(**fields)
+            frame = self._last = self._batch.frames.add(**fields)
             frame.payload = payload
         frame.call = call
         frame.kind = kind
@@ -95,6 +99,7 @@ class Link:
 
     def _seal(self) -> bytes:
         batch, self._batch, self._work = self._batch, Batch(), 0
+        self._last = None
         return batch.SerializeToString()
 
     async def run(self, read: Read, write: Write) -> None:

@@ -6,6 +6,7 @@ The wire is the same, so a worker whose environment has no ngh2 dials the same f
 
 import asyncio
 import functools
+import socket
 from collections import deque
 from collections.abc import Callable
 from typing import cast
@@ -47,6 +48,8 @@ class Stream(Session, asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        # So that a large batch goes in one write, and wakes its reader once.
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _WRITE_SIZE)
 
     def connection_lost(self, error: Exception | None) -> None:
         try:
@@ -74,6 +77,13 @@ class Stream(Session, asyncio.Protocol):
             self._deliver()
 
     def on_data(self, stream: int, data: bytes, ended: bool) -> None:
+        if (
+            not self._pieces
+            and not self._in_batch
+            and len(data) == GRPC_PREFIX + int.from_bytes(data[:GRPC_PREFIX])
+        ):
+            self._batches.append(data[GRPC_PREFIX:])  # a small batch fills one frame exactly
+            data = b""
         while len(data) >= self._missing:
             self._pieces.append(data[: self._missing])
             whole, data = b"".join(self._pieces), data[self._missing :]
@@ -125,7 +135,10 @@ class Stream(Session, asyncio.Protocol):
                     return
                 if len(batch) > _LARGE:
                     _keep_freed_memory()
-                self.send(_STREAM, None, grpc_message(batch))
+                    self.send(_STREAM, None, len(batch).to_bytes(GRPC_PREFIX))
+                    self.send(_STREAM, None, batch)  # apart, to save a copy
+                else:
+                    self.send(_STREAM, None, grpc_message(batch))
             self._write()
             self._stalled = self.unsent(_STREAM) > 0
             if self._stalled:

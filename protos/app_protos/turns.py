@@ -1,95 +1,100 @@
 """Share the front's loop, so that a flood at one app delays no other.
 
-Work that callers can multiply is cut into short steps. Each pass of the loop has one turn for such steps.
-While the turn has time left, a step runs at once. After that it waits with the other steps of its group,
-which is usually an app, and the groups go round. So a thousand busy connections to one app get no more
-of the loop than one connection to another.
+Work that callers can multiply is cut into short steps, and each step belongs to a group, usually an app.
+On each pass of the loop, a group has one turn of a fixed length. While that has time left, its steps run at
+once. After that they wait, in order, for its next turn. So a thousand busy connections to one app get no
+more of the loop than one connection to another.
 """
 
 import asyncio
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from time import monotonic
 
 Step = Callable[[], bool]
 """Does a little work, and says whether there is more."""
 
-_TURN_SECONDS = 0.001
-_SHARE_SECONDS = 0.0003
-_TASK_STEP_SECONDS = 0.0001
+_TURN_SECONDS = 0.0002
+_TASK_STEP_SECONDS = 0.00006
 
-_waiting: OrderedDict[object, deque[Step]] = OrderedDict()
-_turn_ends = 0.0  # 0 while no turn is open
+_spent: dict[object, float] = {}  # by each group, on this pass
+_waiting: dict[object, deque[Step]] = {}
+_next_pass_is_set = False
+
+
+def is_free(group: object) -> bool:
+    """Whether a step may run at once. If it does, `charge` for it."""
+    return _spent.get(group, 0) < _TURN_SECONDS and group not in _waiting
+
+
+def charge(group: object, seconds: float) -> None:
+    _spent[group] = _spent.get(group, 0) + seconds
+    if not _next_pass_is_set:
+        _set_next_pass()
 
 
 def take(step: Step, group: object) -> None:
     """Call `step` until it returns False: now, as far as this turn allows, and in later turns."""
-    if not _turn_ends:
-        _open_turn()
-        if not step():
-            return
-    while not _waiting and monotonic() < _turn_ends:
-        if not step():
+    while is_free(group):
+        if not _run(step, group):
             return
     later(step, group)
 
 
 def later(step: Step, group: object) -> None:
     """As `take`, but nothing runs before this returns."""
-    if not _turn_ends:
-        _open_turn()
     if group in _waiting:
         _waiting[group].append(step)
     else:
         _waiting[group] = deque((step,))
+        charge(group, 0)
 
 
 async def wait(group: object) -> None:
-    """For a task, before each of its steps. Returns at once if this turn has time left."""
-    if not _turn_ends:
-        _open_turn()
-    elif _waiting or monotonic() > _turn_ends:
-        called = asyncio.get_running_loop().create_future()
-
-        def call() -> bool:
-            global _turn_ends
-            if not called.done():
-                called.set_result(None)
-                _turn_ends -= _TASK_STEP_SECONDS  # its step runs after this, where it can't be timed
-            return False
-
-        later(call, group)
-        await called
-
-
-def _open_turn() -> None:
-    global _turn_ends
-    _turn_ends = monotonic() + _TURN_SECONDS
-    asyncio.get_running_loop().call_soon(_next_turn)
-
-
-def _next_turn() -> None:
-    global _turn_ends
-    if not _waiting:
-        _turn_ends = 0
+    """For a task, before each of its steps. Those can't be timed, so each should take about 60 µs."""
+    if is_free(group):
+        charge(group, _TASK_STEP_SECONDS)
         return
-    _turn_ends = monotonic() + _TURN_SECONDS
+    called = asyncio.get_running_loop().create_future()
+
+    def call() -> bool:
+        if not called.done():
+            called.set_result(None)
+            charge(group, _TASK_STEP_SECONDS)
+        return False
+
+    later(call, group)
+    await called
+
+
+def _run(step: Step, group: object) -> bool:
+    began = monotonic()
+    more = step()
+    charge(group, monotonic() - began)
+    return more
+
+
+def _set_next_pass() -> None:
+    global _next_pass_is_set
+    _next_pass_is_set = True
+    loop = asyncio.get_running_loop()
+    if _waiting:  # let the loop look for input once more, and answer it, before the backlog's next turn
+        loop.call_soon(loop.call_soon, _next_pass)
+    else:
+        loop.call_soon(_next_pass)
+
+
+def _next_pass() -> None:
+    global _next_pass_is_set
+    _spent.clear()
     try:
-        now = monotonic()
-        while _waiting and now < _turn_ends:
-            group, steps = next(iter(_waiting.items()))
-            # Several of a group's steps go together, so that its calls reach their worker in one batch.
-            share_ends = now + _SHARE_SECONDS
-            try:
-                while steps and now < min(share_ends, _turn_ends):
-                    if (step := steps.popleft())():
-                        steps.append(step)
-                    now = monotonic()
-            finally:
-                if steps:
-                    _waiting.move_to_end(group)
-                else:
-                    del _waiting[group]
+        for group, steps in list(_waiting.items()):
+            while steps and _spent.get(group, 0) < _TURN_SECONDS:
+                if _run(step := steps.popleft(), group):
+                    steps.append(step)
+            if not steps:
+                del _waiting[group]
     finally:
-        # Last, so that the writes that these steps asked for go before the next turn.
-        asyncio.get_running_loop().call_soon(_next_turn)
+        _next_pass_is_set = False
+        if _waiting or _spent:  # last, so that the writes that these steps asked for go first
+            _set_next_pass()

@@ -21,6 +21,7 @@ from app_supervisor.doors import listeners
 from app_supervisor.doors.access import Access, with_port
 from app_supervisor.doors.admin import Admin
 from app_supervisor.doors.admin_listener import ADMIN_SOCKET, AdminListener
+from app_supervisor.heap import give_back_memory
 from app_supervisor.keeping import rounds
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.states import Reply
@@ -97,6 +98,7 @@ class Front:
         self._make_temporal_door(self.config)
         self.services.start("check of apps", partial(rounds.check_apps, apps))
         self.services.start("check of memory", partial(rounds.check_memory, apps, self.memory_limit))
+        self.services.start("return of memory", partial(give_back_memory, self._buffered))
         self.services.start("on_incident", self._notifier.run)
         gc.freeze()  # all that is imported lives for ever, and need not be walked again
         gc.set_threshold(20_000, 20, 20)
@@ -132,6 +134,9 @@ class Front:
         """The new front has read which apps there are, and would not see a change."""
         if self.upgrading:
             raise CallError("app_unavailable", "an upgrade is under way; try again when it has ended")
+
+    def _buffered(self) -> int:
+        return sum(route.buffer.used for route in self.apps.router.routes.values())
 
     async def read_config(self) -> Config:
         if not self.reloadable:

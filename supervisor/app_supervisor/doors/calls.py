@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Self, TypeVar
 
 from app_protos import turns
-from app_protos.errors import CallError
+from app_protos.errors import CallError, format_call_id
 from app_supervisor.doors.net.exchange import Exchange
 from app_supervisor.reporting.access_log import AccessLog
 from app_supervisor.routing.buffer import Holder
@@ -14,7 +14,7 @@ from app_supervisor.routing.route import Route
 E = TypeVar("E", bound=Exchange)
 
 SMALL = 64 << 10  # a body that any connection may hold without asking
-_ITEMS_A_STEP = 128
+_ITEMS_A_STEP = 96
 _LARGEST_WINDOW = 4 << 20
 _FAST_PIECE = 16 << 10
 
@@ -26,6 +26,7 @@ class Intake(Holder):
     """
 
     def __init__(self, exchange: Exchange, route: Route) -> None:
+        super().__init__()
         self.route = route
         self._exchange = exchange
         self._window = 0  # the part of `held` for what may arrive while nobody reads
@@ -80,7 +81,7 @@ def submit(exchange: Exchange, route: Route, call: Call, refusal: CallError | No
     """From here on, closing the exchange closes the call. With a `refusal`, that is the call's answer."""
     connection = exchange.connection
     call.client, connection.group = connection.client[0], route
-    exchange.patience, exchange.call_id = route.settings.timeout, call.call_id.encode()
+    exchange.patience, exchange.call_id = route.settings.timeout, format_call_id(call.number).encode()
     exchange.on_close = call.close
     if refusal:
         route.refuse(call, refusal)
@@ -143,6 +144,7 @@ def name_refusal(exchange: Exchange, error: CallError, method: str, status: int 
     error.call_id = error.call_id or exchange.call_id.decode()
     if not error.call_id:
         error.call_id = new_call_id()
+        exchange.connection.group = "refused"  # so that a flood of these shares no turns with real calls
         if access_log := AccessLog.current:
             access_log.refused(
                 exchange.app, method, status, error, exchange.target, exchange.connection.client[0]

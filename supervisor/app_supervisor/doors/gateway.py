@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import UInt64Value
 
 from app_protos import headers
 from app_protos.errors import CallError
-from app_protos.gateway_pb2 import CallRequest, CallResponse
+from app_protos.gateway_pb2 import CallRequest, CallResponse, Encoding
 from app_supervisor.doors import calls
 from app_supervisor.doors.access import Access, check_token
 from app_supervisor.doors.net.rpc import Rpc
@@ -19,7 +20,7 @@ from app_supervisor.routing.router import Router, unknown_app
 
 SERVICE = "app_supervisor.v1.Gateway"
 
-_APP_FIELD = b"\x0a"  # how CallRequest.app begins, on the wire
+_FIRST_FIELD = b"\x0a"  # the tag of CallRequest.app, and of CallResponse.payload
 _ENVELOPE = 32 << 10  # room in a CallRequest for the fields beside its payload
 
 
@@ -111,10 +112,24 @@ class Gateway:
 
 
 def _app_named_in(first: bytes) -> str | None:
-    if first[:1] == _APP_FIELD and len(first) > 1:
+    if first[:1] == _FIRST_FIELD and len(first) > 1:
         with contextlib.suppress(DecodeError):
             return CallRequest.FromString(first[: 2 + first[1]]).app
     return None
+
+
+# A CallResponse is put together around its payload, which protobuf would copy three times.
+
+
+@lru_cache(1024)
+def _before_payload(size: int) -> bytes:
+    """The field's tag, and then its size as a varint, which is how any unsigned number is written."""
+    return _FIRST_FIELD + UInt64Value(value=size).SerializeToString()[1:] if size else b""
+
+
+_AFTER_PAYLOAD = {
+    number: CallResponse(encoding=name).SerializeToString() for name, number in Encoding.items()
+}
 
 
 def _send_reply(rpc: Rpc, call: Call) -> None:
@@ -123,16 +138,15 @@ def _send_reply(rpc: Rpc, call: Call) -> None:
     if call.target.streams:  # and had no items
         rpc.close()
     else:
-        response, call.reply = CallResponse(payload=call.reply, encoding=call.target.encoding), b""
-        rpc.reply(response.SerializeToString())
+        rpc.reply(_before_payload(len(call.reply)), call.reply, _AFTER_PAYLOAD[call.target.encoding])
 
 
 async def _send_items(rpc: Rpc, call: Call) -> None:
     assert call.target
-    encoding = call.target.encoding
+    after = _AFTER_PAYLOAD[call.target.encoding]
 
     def write(items: list[bytes]) -> None:
-        rpc.send([CallResponse(payload=item, encoding=encoding).SerializeToString() for item in items])
+        rpc.send([b"".join((_before_payload(len(item)), item, after)) for item in items])
 
     rpc.begin([(b"call-id", rpc.call_id)])
     await calls.write_items(rpc, call, write)

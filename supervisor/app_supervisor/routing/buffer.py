@@ -1,16 +1,20 @@
 """The bytes that the front holds for one app, within its max_buffered."""
 
+from dataclasses import dataclass, field
+
 from app_protos.errors import CallError
 
 _LARGEST_WINDOW = 1 << 20
 _SMALLEST_WINDOW = 16 << 10
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Holder:
     """Something that has bytes in a buffer: a call, or a request that a door is still reading."""
 
-    held = 0
-    granted = 0  # the part of `held` that is set aside for one large payload from a worker
+    held: int = field(default=0, init=False)
+    # The part of `held` that is set aside for one large payload from a worker.
+    granted: int = field(default=0, init=False)
 
     def on_grant(self) -> None:
         """Its large payload may be sent now."""

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
@@ -87,77 +88,78 @@ class Carrier(Protocol):
     def has_started(self, call: "Call") -> bool: ...
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Call(Holder):
-    """The defaults live in the class, so that a small unary call sets only what it uses."""
+    """With slots, since a call's fields are read some hundred times on its way. Set the rest by name."""
 
-    # What the door says.
-    door = ""  # "http", "grpc", "temporal" or "admin"
-    method = ""  # for the access log, if it is not the door's usual one
-    client = ""  # the peer's address
+    kind: Kind
+    handler: str
+    payload: bytes
+    headers: bytes
+    key: str = ""
+    timeout: float = 0
+    number: int = field(init=False, default_factory=_numbers.__next__)
+    arrived: float = field(init=False, default_factory=monotonic)
+
+    # What else the door says.
+    door: str = ""  # "http", "grpc", "temporal" or "admin"
+    method: str = ""  # for the access log, if it is not the door's usual one
+    client: str = ""  # the peer's address
     request: wire.Request | None = None
     rpc: wire.Rpc | None = None  # who calls a servicer
-    more_body = False  # its client has more to send
+    more_body: bool = False  # its client has more to send
     on_change: Callable[[], None] | None = None  # for a door that has no task for each call
     on_head: Callable[[bytes], None] | None = None  # for a servicer's initial metadata
     on_progress: Callable[[bytes], None] | None = None
 
     # Where it is.
-    phase = Phase.NEW
-    route: Owner
+    phase: Phase = Phase.NEW
+    route: Owner = field(init=False)
     target: Target | None = None
     lane: Carrier | None = None
-    slot = 0
-    counted = False  # it has a place in max_calls
-    is_being_read = False  # its caller has items yet to read
-    ran_before = False
-    is_health_check = False
+    slot: int = 0
+    counted: bool = False  # it has a place in max_calls
+    is_being_read: bool = False  # its caller has items yet to read
+    ran_before: bool = False
+    is_health_check: bool = False
     span: Any = None
 
     # Its deadline. `limit` is the number of seconds that gave it.
-    declared = 0.0  # the timeout that its handler or `timeouts` gives
-    limit = 0.0
-    deadline = 0.0
-    until_first = False  # the deadline ends with the first item
+    declared: float = 0.0  # the timeout that its handler or `timeouts` gives
+    limit: float = 0.0
+    deadline: float = 0.0
+    until_first: bool = False  # the deadline ends with the first item
     timer: asyncio.TimerHandle | None = None
 
     # When things befell it, on the monotonic clock; 0 for never.
-    sent_at = 0.0  # a heartbeat or an upload sets this again
-    began_at = 0.0  # its first item came
-    stranded_at = 0.0
-    blocking_since = 0.0  # as a strand, it began to keep another call from its key
+    sent_at: float = 0.0  # a heartbeat or an upload sets this again
+    began_at: float = 0.0  # its first item came
+    stranded_at: float = 0.0
+    blocking_since: float = 0.0  # as a strand, it began to keep another call from its key
 
     # Its answer.
-    done = False
+    done: bool = False
     error: CallError | None = None
-    pause = 0.0  # before its caller hears of that error
-    label = ""  # what it was counted under
-    reply = b""
+    pause: float = 0.0  # before its caller hears of that error
+    label: str = ""  # what it was counted under
+    reply: bytes = b""
     head: Head | None = None
     trailers: bytes | None = None  # a servicer's metadata, if it gave its status itself
-    close_code = 0  # a WebSocket's
-    progress = b""
+    close_code: int = 0  # a WebSocket's
+    progress: bytes = b""
 
     # Flow control.
-    window = 0
-    credit = 0  # for what the client uploads
+    window: int = 0
+    credit: int = 0  # for what the client uploads
     left: tuple[int, bytes] | None = None  # a hosted app's client has gone, with this code and reason
-    _unread = _reading = _owed = 0
-    _large_unread = _large_reading = False
+    _unread: int = 0
+    _reading: int = 0
+    _owed: int = 0
+    _large_unread: bool = False
+    _large_reading: bool = False
     _items: list[bytes | str] | None = None
     _waiter: asyncio.Future[None] | None = None
     _uploader: asyncio.Future[None] | None = None
-
-    def __init__(
-        self, kind: Kind, handler: str, payload: bytes, headers: bytes, key: str = "", timeout: float = 0
-    ) -> None:
-        self.number = next(_numbers)
-        self.arrived = monotonic()
-        self.kind = kind
-        self.handler = handler
-        self.payload = payload
-        self.headers = headers
-        self.key = key
-        self.timeout = timeout
 
     @property
     def call_id(self) -> str:

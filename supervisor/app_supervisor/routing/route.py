@@ -91,7 +91,9 @@ class Route:
         size = len(call.payload) + len(call.headers)
         if (
             admission.taken >= settings.max_calls
-            or size > min(HEADERS_LIMIT, settings.max_message, buffer.limit - buffer.used)
+            or size > HEADERS_LIMIT
+            or size > settings.max_message
+            or size > buffer.limit - buffer.used
             or admission.closed
             or call.key
         ) and (error := admission.why_not(call, self._places_lent_to(call))):

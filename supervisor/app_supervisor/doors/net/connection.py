@@ -17,7 +17,7 @@ from app_supervisor.doors.net import limits
 
 log = logging.getLogger("app_supervisor")
 
-WRITE_SIZE = 256 << 10  # the most that one step writes
+WRITE_SIZE = 512 << 10  # the most that one step writes
 _READ_AHEAD = 64 << 10
 # Input is parsed in slices. They grow while they are quick, as a large body's are, and shrink when they are
 # full of small requests or messages.
@@ -29,6 +29,7 @@ class Speaker:
     """The protocol that a connection speaks: HTTP/1.1, HTTP/2 or WebSocket."""
 
     largest_slice = 64 << 10
+    body_left = 0  # bytes that are sure to be one body's, and so need no slicing
 
     def __init__(self, connection: "Connection") -> None:
         self.connection = connection
@@ -90,7 +91,7 @@ class Connection(asyncio.Protocol):
         self._read_from = 0  # in the first of those
         self._slice = 8 << 10
         self._eof = False
-        self._held = False
+        self.is_held = False
         self._feeding = False
         self._reading = True
         self._unsent: deque[memoryview] = deque()
@@ -117,9 +118,14 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self.closing:
             return
-        self._unread.append(data)
-        self._unread_size += len(data)
-        if not self._feeding and not self._held:
+        if len(data) <= _SMALLEST_SLICE and not (self._unread or self.is_held) and turns.is_free(self.group):
+            began = monotonic()
+            self._feed(data)  # as with most requests
+            turns.charge(self.group, monotonic() - began)
+        else:
+            self._unread.append(data)
+            self._unread_size += len(data)
+        if self._unread and not self._feeding and not self.is_held:
             self._feeding = True
             turns.take(self._feed_slice, self.group)
         if self._unread_size > _READ_AHEAD and self._reading and not self.closing:
@@ -138,10 +144,10 @@ class Connection(asyncio.Protocol):
 
     def hold(self) -> None:
         """Feed the speaker nothing more, until `release`."""
-        self._held = True
+        self.is_held = True
 
     def release(self) -> None:
-        self._held = False
+        self.is_held = False
         if self._unread and not self._feeding:
             self._feeding = True
             turns.later(self._feed_slice, self.group)
@@ -159,23 +165,23 @@ class Connection(asyncio.Protocol):
             speaker.warn(self.grace)
 
     def _feed_slice(self) -> bool:
-        try:
-            if self._unread and not self._held:
-                self._feed(self._next_slice())
-                if self._eof and not self._unread and not self.closing:
-                    self.speaker.on_eof()
-        except Exception:
-            log.exception("a connection failed in the front")
-            self.abort()
+        if self._unread and not self.is_held:
+            data, began = self._next_slice(), monotonic()
+            self._feed(data)
+            fits = int(len(data) * _SLICE_SECONDS / (monotonic() - began + 1e-6))
+            if len(data) >= _SMALLEST_SLICE:  # a shorter one says little
+                self._slice = max(_SMALLEST_SLICE, min(fits, 2 * self._slice, self.speaker.largest_slice))
+            if self._eof and not self._unread and not self.closing:
+                self.speaker.on_eof()
         if not self._reading and self._unread_size <= _READ_AHEAD and not (self.closing or self._eof):
             self._reading = True
             self.transport.resume_reading()
-        self._feeding = bool(self._unread) and not self._held
+        self._feeding = bool(self._unread) and not self.is_held
         return self._feeding
 
     def _next_slice(self) -> bytes:
         start = self._read_from
-        self._read_from += self._slice
+        self._read_from += max(self._slice, self.speaker.body_left)
         data = self._unread[0][start : self._read_from]
         if self._read_from >= len(self._unread[0]):
             self._unread.popleft()
@@ -184,13 +190,11 @@ class Connection(asyncio.Protocol):
         return data
 
     def _feed(self, data: bytes) -> None:
-        if len(data) <= _SMALLEST_SLICE and self._slice > _SMALLEST_SLICE:
+        try:
             self.speaker.feed(data)
-            return
-        began = monotonic()
-        self.speaker.feed(data)
-        fits = len(data) * _SLICE_SECONDS / (monotonic() - began + 1e-6)
-        self._slice = max(_SMALLEST_SLICE, min(int(fits), 2 * self._slice, self.speaker.largest_slice))
+        except Exception:
+            log.exception("a connection failed in the front")
+            self.abort()
 
     # Writing.
 

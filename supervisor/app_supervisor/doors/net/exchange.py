@@ -5,6 +5,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
 from email.utils import formatdate
 from typing import Any
 
@@ -30,39 +31,37 @@ def date() -> bytes:
     return _date_at(int(time.time()))
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Exchange:
-    """It is `closed` once its response has been written, or its client has gone. Writing then does nothing.
-
-    The defaults live in the class, so that a small request sets only what it uses.
-    """
+    """It is `closed` once its response has left, or its client has gone. Writing then does nothing."""
 
     # The request. Header names are in lower case.
     connection: Connection
-    method = b""
-    target = b""
-    version = "1.1"
-    headers: Headers
-    malformed = ""  # why it can't be understood
-    complete = False  # all of its body has arrived
-    unread = 0
-    window = 0  # how much unread body it can hold, beyond what its connection always may
-    asks_for_websocket = False
+    method: bytes = b""
+    target: bytes = b""
+    version: str = "1.1"
+    headers: Headers = field(init=False)
+    malformed: str = ""  # why it can't be understood
+    complete: bool = False  # all of its body has arrived
+    unread: int = 0
+    window: int = 0  # how much unread body it can hold, beyond what its connection always may
+    asks_for_websocket: bool = False
 
     # Set by the door.
-    app = ""  # once it is known to be a real one
-    call_id = b""
-    patience = limits.PATIENCE_SECONDS
-    pending = True  # it may yet become a call, so a drain waits for it
-    on_error: Callable[[Any, CallError], None]
+    app: str = ""  # once it is known to be a real one
+    call_id: bytes = b""
+    patience: float = limits.PATIENCE_SECONDS
+    pending: bool = True  # it may yet become a call, so a drain waits for it
+    on_error: Callable[[Any, CallError], None] = field(init=False)
     on_close: Callable[[], None] | None = None
 
-    started = False  # the response has
-    ended = False
-    closed = False
+    started: bool = False  # the response has
+    ended: bool = False
+    closed: bool = False
 
     _pieces: list[bytes] | None = None
-    _discards = False
-    _invited = False
+    _discards: bool = False
+    _invited: bool = False
     _reader: asyncio.Future[None] | None = None
     _writer: asyncio.Future[None] | None = None
     _watch: StallWatch | None = None

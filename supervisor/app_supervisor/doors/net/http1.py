@@ -2,6 +2,7 @@
 
 import socket
 from collections import deque
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from time import monotonic
 
@@ -10,28 +11,27 @@ import httptools
 from app_protos import turns
 from app_protos.headers import Headers
 from app_supervisor.doors.net import limits
-from app_supervisor.doors.net.connection import WRITE_SIZE, Connection, Speaker
+from app_supervisor.doors.net.connection import Connection, Speaker
 from app_supervisor.doors.net.exchange import Exchange, Serve, date
 
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {code: b"HTTP/1.1 %d %b\r\n" % (code, _PHRASES.get(code, b"")) for code in range(100, 600)}
 _FRAMING = (b"content-length", b"transfer-encoding")
 _NOTED = {*_FRAMING, b"connection", b"date"}
+_JOINED = 64 << 10  # a body up to this size goes in one write with its head
 _MOST_UNREAD = 256 << 10
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Http1Exchange(Exchange):
-    keep_alive = False
-    after_upgrade = b""  # what came behind a WebSocket's handshake
-    _head = b""
-    _has_body = True
-    _is_chunked = False
-    _ends_with_close = False
-
-    def __init__(self, speaker: "Http1") -> None:
-        self._speaker = speaker
-        self.connection = speaker.connection
-        self.headers = []
+    speaker: "Http1" = field(kw_only=True)
+    headers: Headers = field(init=False, default_factory=list)
+    keep_alive: bool = False
+    after_upgrade: bytes = b""  # what came behind a WebSocket's handshake
+    _head: bytes = b""
+    _has_body: bool = True
+    _is_chunked: bool = False
+    _ends_with_close: bool = False
 
     def start(self, status: int, headers: Headers) -> None:
         self.started = True
@@ -46,8 +46,10 @@ class Http1Exchange(Exchange):
             lines += (name, b": ", value, b"\r\n")
         if not has_date:
             lines += (b"date: ", date(), b"\r\n")
-        if says_close or status < 200 or not self.connection.keeps_alive or self._awaits_continue():
+        if says_close or status < 200 or not self.connection.keeps_alive:
             self.keep_alive = False
+        elif not (self.complete or self._invited) and any(name == b"expect" for name, _ in self.headers):
+            self.keep_alive = False  # its body may never come, and the next request would be taken for it
         if not self.keep_alive and not says_close and status != 101:
             lines.append(b"connection: close\r\n")
         if self.method == b"HEAD" or status < 200 or status in (204, 304):
@@ -59,10 +61,6 @@ class Http1Exchange(Exchange):
             lines.append(b"transfer-encoding: chunked\r\n")
         lines.append(b"\r\n")
         self._head = b"".join(lines)
-
-    def _awaits_continue(self) -> bool:
-        """If so, its body may never come, and the next request would be taken for it."""
-        return not (self.complete or self._invited) and any(name == b"expect" for name, _ in self.headers)
 
     def write(self, data: bytes) -> None:
         if not self.closed:
@@ -77,7 +75,7 @@ class Http1Exchange(Exchange):
         if self.connection.blocked:
             self.check_output()
         else:
-            self._speaker.on_answered()
+            self.speaker.on_answered()
 
     def _send(self, data: bytes, after: bytes) -> None:
         before, self._head = self._head, b""
@@ -85,11 +83,11 @@ class Http1Exchange(Exchange):
             data = b""
         elif self._is_chunked and data:
             before, after = b"%b%x\r\n" % (before, len(data)), b"\r\n" + after
-        if len(data) < WRITE_SIZE // 2:
-            self._speaker.write(before + data + after)
+        if len(data) < _JOINED:
+            self.speaker.write(before + data + after)
         else:
             for part in (before, data, after):
-                self._speaker.write(part)
+                self.speaker.write(part)
 
     def cut(self) -> None:
         if not self.closed:
@@ -102,11 +100,11 @@ class Http1Exchange(Exchange):
         self.connection.abort(reset=True)
 
     def _acknowledge(self, size: int) -> None:
-        self._speaker.read_on()
+        self.speaker.read_on()
 
     def _send_continue(self) -> None:
         if self.version != "1.0":
-            self._speaker.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.speaker.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _is_backed_up(self) -> bool:
         return self.connection.blocked
@@ -122,6 +120,7 @@ class Http1(Speaker):
         self._parser = self._new_parser()
         self._incoming: Http1Exchange | None = None  # the one that is being parsed
         self._in_body = False
+        self._knows_length = False  # until then, `body_left` counts down from 0
         self._queue: deque[Http1Exchange] = deque()  # those whose heads have come, and that wait their turn
         self._current: Http1Exchange | None = None
         self._overhead = 0  # bytes since the last that were a body's: a head, chunk sizes or trailers
@@ -150,6 +149,9 @@ class Http1(Speaker):
                 self._reject(f"this is not valid HTTP: {error}")
         if self._overhead > limits.HEAD_BYTES and self._takes_more:
             self._reject(f"the request's headers are past the limit of {limits.HEAD_BYTES} bytes")
+        if self._in_body and self._incoming and not self._knows_length:
+            self._knows_length = True
+            self.body_left += int(dict(self._incoming.headers).get(b"content-length", 0))
         if self._queue and not self._current:
             self._serve_next()
         if self._queue or not self._takes_more or (self._incoming and self._incoming.unread > _MOST_UNREAD):
@@ -160,12 +162,12 @@ class Http1(Speaker):
             self.connection.hold()
 
     def read_on(self) -> None:
-        if self._takes_more and not self._queue:
+        if self.connection.is_held and self._takes_more and not self._queue:
             self.connection.release()
 
     def on_url(self, piece: bytes) -> None:
         if self._incoming is None:
-            self._incoming = Http1Exchange(self)
+            self._incoming = Http1Exchange(self.connection, speaker=self)
         if not self._in_body:
             self._incoming.target += piece
 
@@ -188,12 +190,14 @@ class Http1(Speaker):
 
     def on_body(self, piece: bytes) -> None:
         self._overhead = 0
+        self.body_left -= len(piece)
         self._incoming.add_body(piece, False)  # type: ignore[union-attr]
 
     def on_message_complete(self) -> None:
         if not self._parser.should_upgrade():
             exchange, self._incoming, self._in_body, self._overhead = self._incoming, None, False, 0
             assert exchange
+            self.body_left, self._knows_length = 0, False
             exchange.add_body(b"", True)
             if exchange.closed and not exchange.keep_alive:
                 self.connection.close()
@@ -215,7 +219,7 @@ class Http1(Speaker):
 
     def _reject(self, why: str) -> None:
         """Nothing after this can be understood. The requests before it are still answered."""
-        exchange = self._incoming or Http1Exchange(self)
+        exchange = self._incoming or Http1Exchange(self.connection, speaker=self)
         exchange.malformed, exchange.keep_alive, self._takes_more = why, False, False
         if not self._in_body:
             self._queue.append(exchange)

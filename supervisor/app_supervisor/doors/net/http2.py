@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from time import monotonic
 
 from app_protos import turns
@@ -17,31 +18,29 @@ _STREAM_COST = 1024
 _FIELD_COST = 64
 _FRAME_SIZE = 16 << 10
 _LOOK_AHEAD = 16 << 10
-_STREAMS_A_STEP = 24
+_STREAMS_A_STEP = 12
 # A client may write a stream's head just behind its answer to our ping.
 _STRAGGLER_SECONDS = 0.02
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade"}
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Stream(Exchange):
     """`cost` is what it takes of its connection's allowance, until an app's caps cover it."""
 
-    version = "2"
-    window = INITIAL_WINDOW
-    cost = 0
+    session: "Http2" = field(kw_only=True)
+    number: int = field(kw_only=True)
+    fields: Fields = field(kw_only=True)
+    version: str = "2"
+    window: int = INITIAL_WINDOW
+    cost: int = 0
     on_drain: Callable[[], None] | None = None
     _head: Fields | None = None
-    _interleaved = False
-    _queued = 0  # all that it has given to the session
-
-    def __init__(self, session: "Http2", number: int, fields: Fields) -> None:
-        self._session = session
-        self.connection = session.connection
-        self.number = number
-        self.fields = fields
+    _interleaved: bool = False
+    _queued: int = 0  # all that it has given to the session
 
     def charge(self, cost: int) -> None:
-        self._session.allowance -= cost - self.cost
+        self.session.allowance -= cost - self.cost
         self.cost = cost
 
     def admitted(self) -> None:
@@ -52,30 +51,30 @@ class Stream(Exchange):
     def end_at_drain(self, end: Callable[[], None]) -> None:
         """For a stream that is no app's call, and could last for ever. `end` is called after the GOAWAY."""
         self.pending, self.on_drain = False, end
-        if self._session.warned:
+        if self.session.warned:
             end()
 
     def widen(self, window: int) -> None:
         if window > self.window and not self.complete:
             self.window = window
-            self._session.widen(self.number, window)
-            self._session.flush_soon()
+            self.session.widen(self.number, window)
+            self.session.flush_soon()
 
     def cut(self) -> None:
         if not self.closed:
-            self._session.reset(self.number, ErrorCode.CANCEL if self._watch else ErrorCode.INTERNAL_ERROR)
-            self._session.flush_soon()
+            self.session.reset(self.number, ErrorCode.CANCEL if self._watch else ErrorCode.INTERNAL_ERROR)
+            self.session.flush_soon()
             self.finish()
 
     def on_answered_early(self) -> None:
         """All of the response has left, so the rest of the request need not be sent."""
-        self._session.reset(self.number, ErrorCode.NO_ERROR)
-        self._session.flush_soon()
+        self.session.reset(self.number, ErrorCode.NO_ERROR)
+        self.session.flush_soon()
 
     def _send(self, data: bytes, end: bool, trailers: Fields | None = None) -> None:
         if self.closed or self.ended:
             return
-        session, head, self._head, self.ended = self._session, self._head, None, end
+        session, head, self._head, self.ended = self.session, self._head, None, end
         if not self._interleaved and (not end or len(data) > _FRAME_SIZE):
             self._interleaved = True
             session.interleave(self.number)
@@ -85,33 +84,33 @@ class Stream(Exchange):
         session.flush_soon()
 
     def _acknowledge(self, size: int) -> None:
-        self._session.acknowledge(self.number, size)
+        self.session.acknowledge(self.number, size)
         if not self.complete:
-            self._session.flush_soon()
+            self.session.flush_soon()
 
     def _send_continue(self) -> None:
-        self._session.send_continue(self.number)
-        self._session.flush_soon()
+        self.session.send_continue(self.number)
+        self.session.flush_soon()
 
     def _is_backed_up(self) -> bool:
-        return self.ended or self._session.unsent(self.number) > 0
+        return self.ended or self.session.unsent(self.number) > 0
 
     def _progress(self) -> object:
-        session = self._session
+        session = self.session
         sent = self._queued - session.unsent(self.number)
         # If it is the connection that is slow, this stream may only be waiting behind others.
         waits_its_turn = self.connection.blocked and session.has_window(self.number)
         return sent, waits_its_turn and self.connection.progress()
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class HttpStream(Stream):
     """A stream of the HTTP door, with its head as HTTP/1.1 would have it."""
 
-    _has_body = True
+    _has_body: bool = True
 
-    def __init__(self, session: "Http2", number: int, fields: Fields) -> None:
-        super().__init__(session, number, fields)
-        given = dict(fields)
+    def __post_init__(self) -> None:
+        given = dict(fields := self.fields)
         self.method, self.target = given[b":method"], given.get(b":path", b"")
         self.headers = [(b"host", given.get(b":authority") or given.get(b"host", b""))]
         self.headers += [
@@ -146,7 +145,7 @@ class HttpStream(Stream):
 
     def _reset_if_open(self) -> None:
         if not self.complete:
-            super().on_answered_early()
+            Stream.on_answered_early(self)
 
 
 class Http2(Session, Speaker):
@@ -223,7 +222,9 @@ class Http2(Session, Speaker):
             self.connection.release()
 
     def on_request(self, stream: int, fields: Fields, ended: bool) -> None:
-        self._streams[stream] = opened = self._kind(self, stream, fields)
+        self._streams[stream] = opened = self._kind(
+            self.connection, session=self, number=stream, fields=fields
+        )
         opened.complete = ended
         self._new.append(opened)
         self.connection.idle_since = 0

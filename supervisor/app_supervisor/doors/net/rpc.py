@@ -4,6 +4,7 @@ import re
 import zlib
 from base64 import b64encode
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from io import BytesIO
 from urllib.parse import quote
 
@@ -11,7 +12,7 @@ from app_protos import turns
 from app_protos.errors import CallError
 from app_protos.headers import Headers
 from app_protos.http2 import GRPC_PREFIX, Fields, grpc_message
-from app_supervisor.doors.net.http2 import Http2, Stream
+from app_supervisor.doors.net.http2 import Stream
 
 Admit = Callable[[int, bytes], None]
 """Is given a message's size and its first bytes, before it is read, and may raise CallError to refuse it.
@@ -34,24 +35,23 @@ _TIMEOUT = re.compile(rb"(\d{1,18})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 _FIRST_BYTES = 128
+_COPIED = 32 << 10  # a larger reply is sent from where it lies
 _INFLATED_STEP = 64 << 10
 _MESSAGES_A_STEP = 16
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Rpc(Stream):
     """One gRPC call. `headers` is its metadata, where the values of `-bin` names are still in base64."""
 
+    given: dict[bytes, bytes] = field(init=False)  # all its fields
     _rest: bytes | memoryview = b""  # taken from the stream, but not yet part of a message
-    _count = 0
+    _count: int = 0
 
-    def __init__(self, session: Http2, number: int, fields: Fields) -> None:
-        self._session = session
-        self.connection = session.connection
-        self.number = number
-        self.fields = fields
-        self.given = given = dict(fields)
+    def __post_init__(self) -> None:
+        self.given = given = dict(self.fields)
         self.target = given.get(b":path", b"")
-        self.headers = [pair for pair in fields if pair[0] not in _NOT_METADATA]
+        self.headers = [pair for pair in self.fields if pair[0] not in _NOT_METADATA]
 
     @property
     def authority(self) -> bytes:
@@ -75,7 +75,7 @@ class Rpc(Stream):
     def only_message(self) -> bytes | None:
         """The request, if it is one plain message that has all arrived. If not, use `read_message`."""
         data = self.take()
-        if len(data) == GRPC_PREFIX + int.from_bytes(data[:GRPC_PREFIX]):
+        if len(data) == GRPC_PREFIX + int.from_bytes(data[:GRPC_PREFIX]):  # a flag makes that far too large
             self._discards = True
             return data[GRPC_PREFIX:]
         self._rest = memoryview(data)
@@ -156,11 +156,16 @@ class Rpc(Stream):
             self.begin([])
         self._send(b"".join(map(grpc_message, messages)), False)
 
-    def reply(self, message: bytes) -> None:
-        """A last message, and the status OK."""
+    def reply(self, *parts: bytes) -> None:
+        """A last message, which is `parts` joined, and the status OK."""
         if not self.started:
             self.begin([])
-        self._send(grpc_message(message), True, _OK)
+        if (size := sum(map(len, parts))) < _COPIED:
+            self._send(b"".join((size.to_bytes(GRPC_PREFIX), *parts)), True, _OK)
+        else:
+            for part in (size.to_bytes(GRPC_PREFIX), *parts):
+                self._send(part, False)
+            self._send(b"", True, _OK)
 
     def close(self, code: int = 0, text: str = "", metadata: Fields = (), details: bytes = b"") -> None:
         """End it with a status, behind the messages that were sent. `details` is a google.rpc.Status."""

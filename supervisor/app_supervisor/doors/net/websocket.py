@@ -225,7 +225,10 @@ class WebSocket(Speaker):
         for timer in (self._timer, self._drain_timer):
             if timer:
                 timer.cancel()
+        # These are large, and would otherwise wait for the garbage collector.
         self._message.clear()
+        self._protocol.receive_eof()
+        self._protocol.extensions.clear()
         self._exchange.finish()
 
     def warn(self, grace: float) -> None:

@@ -1,0 +1,29 @@
+"""Give the kernel back the memory that a burst of calls took. glibc would keep most of it for good."""
+
+import asyncio
+import ctypes
+import gc
+from collections.abc import Callable
+
+import psutil
+
+_CHECK_SECONDS = 2
+_SLACK = 48 << 20  # steady traffic reuses about this much, and is faster for keeping it
+
+
+async def give_back_memory(buffered: Callable[[], int]) -> None:
+    """`buffered` gives the bytes that are rightly held for calls."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # other C libraries need no asking
+    front = psutil.Process()
+
+    def unexplained() -> int:
+        return front.memory_info().rss - buffered()
+
+    least = unexplained()
+    while trim:
+        await asyncio.sleep(_CHECK_SECONDS)
+        if unexplained() > least + _SLACK:
+            gc.collect()
+            trim(0)
+            least = unexplained()
+        least = min(least, unexplained()) if not buffered() else least
