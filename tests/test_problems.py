@@ -86,6 +86,14 @@ def test_most_calls_failing_but_not_those_that_the_app_refuses(serve):
     assert "own text" not in s.probes.get("/?open=shop").text
 
 
+def test_an_app_that_says_it_is_unavailable_is_failing(serve):
+    s = serve(SHOP)
+    for _ in range(3):
+        failure(s.call, "shop", "unavailable")
+    expect(s, "shop", "failing", "3 of its last 3 calls failed", "logs shop")
+    eventually(lambda: re.search("ERROR .* unavailable status=UNAVAILABLE", s.log()))
+
+
 def test_a_stop(serve):
     s = serve(SHOP)
     s.cli("stop", "shop")

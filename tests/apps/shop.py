@@ -34,6 +34,11 @@ async def refuse() -> None:
 
 
 @app.handler
+async def unavailable() -> None:
+    raise AppError("the database is down", code="UNAVAILABLE")
+
+
+@app.handler
 async def crash() -> None:
     os._exit(3)
 

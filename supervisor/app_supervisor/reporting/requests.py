@@ -4,6 +4,7 @@ import json
 import string
 from urllib.parse import quote_from_bytes
 
+from app_protos.errors import HTTP_STATUS
 from app_supervisor.reporting.text import escape
 from app_supervisor.routing.figures import BLAMELESS
 from app_supervisor.units import timestamp
@@ -34,8 +35,10 @@ class Outcome:
     ) -> None:
         self.app = app
         self.failed = failed
-        self.level = level = "ERROR" if failed and reason not in _CALLERS_OWN else "INFO"
-        self.path = quoted(f"/{app}/{route.lstrip('/')}".encode())  # for a handler's calls
+        is_5xx = (status if isinstance(status, int) else HTTP_STATUS.get(status, 200)) >= 500
+        self.level = level = "ERROR" if failed and (is_5xx or reason not in _CALLERS_OWN) else "INFO"
+        # For a call that is no web request. A servicer's method is a path already.
+        self.path = quoted((f"/{route.lstrip('/')}" if "/" in route else f"/{app}/{route}").encode())
         what = route if route.startswith(f"{method} ") else f"{method} {route}"
         self.text = escape(f"{what} status={status} reason={reason}").replace("\n", "\\n")
         self.prefix = f"{level:7} {app or 'front'}"
@@ -61,9 +64,7 @@ def message(request: Request) -> str:
 def as_text(requests: list[Request], time: float) -> str:
     """What `format_line` would give, in a fraction of its time."""
     when = timestamp(time)
-    lines = [
-        f"{when} {one[0].prefix} call={one[1].to_bytes(8).hex()}: {message(one)}\n" for one in requests
-    ]
+    lines = [f"{when} {one[0].prefix} call={one[1].to_bytes(8).hex()}: {message(one)}\n" for one in requests]
     return "".join(lines)
 
 

@@ -214,7 +214,10 @@ class Route:
         self.last_active = now = monotonic()
         if error or call.kind is not Kind.PROBE:
             label = call.label = self._label(call)
-            self.figures.tally(label).add(code, (call.began_at or now) - call.arrived)
+            tally = self.figures.tally(label)
+            tally.add(code, (call.began_at or now) - call.arrived)
+            if error and code == "app_error" and error.http_status >= 500:
+                tally.admitted_faults += 1
             for observer in self._observers:
                 observer.ended(call, self.name, code)
         call.wake()
