@@ -1,11 +1,26 @@
 """The shipped examples, as the README uses them."""
 
+import contextlib
+
 import grpc
+import httpx
 
 from harness import ROOT, background, eventually, failure
 
 EXAMPLES = ROOT / "examples"
 LISBON = {"text": "Lisbon"}
+
+
+def test_the_store_hangs_and_its_incident_names_the_line(serve):
+    s = serve((EXAMPLES / "store/apps.toml").read_text() + "hang_timeout = 1", directory=EXAMPLES / "store")
+    assert s.http.get("/store/stock/tray").status_code == 500
+
+    def ask():
+        with contextlib.suppress(httpx.TimeoutException):
+            return s.http.get("/store/stock/kettle", timeout=0.3).json()
+
+    eventually(lambda: ask() == 3 and s.app("store")["restarts"])
+    assert s.incident("store")["summary"].endswith("they wait in store.py:13 stock, on a lock")
 
 
 def test_the_geocoder_hangs_and_comes_back_while_orders_answers(serve):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from app_protos.blame import blame, find_culprit, is_suspect
+from app_protos.blame import blame, find_culprit, is_own, is_suspect
 from app_protos.report_pb2 import Incident, Stack, StackFrame
 
 _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]+).*|Stack \(most recent call first\):")
@@ -32,9 +32,10 @@ def parse_dump(dump: str, names: Mapping[int, str], fatal: bool) -> list[Stack]:
     return sorted(groups.values(), key=lambda stack: not fatal and stack.kind != "loop")
 
 
-def rank(stack: Stack) -> tuple[bool, bool, int]:
+def rank(stack: Stack, directory: str) -> tuple[bool, bool, bool, int]:
     """What a reader should see first."""
-    return not stack.stranded, not _has_suspect(stack), -stack.count
+    has_own = any(is_own(frame.file, directory) for frame in stack.frames)
+    return not stack.stranded, not has_own, not _has_suspect(stack), -stack.count
 
 
 def summarise(incident: Incident, lead: str, directory: str) -> str:

@@ -55,6 +55,7 @@ class Inspector:
     async def complete(self, incident: Incident, verdict: Verdict) -> Incident:
         """Harmless, unless the verdict is to kill the worker."""
         process, lead, snapshot = self._process, verdict.summary, None
+        directory = process.code.directory
         if not (verdict.kill and self._lane.is_late(monotonic())):
             snapshot = await self._snapshot(_BEFORE_A_KILL_SECONDS if verdict.kill else _HARMLESS_SECONDS)
         if snapshot is None:
@@ -62,13 +63,13 @@ class Inspector:
                 incident, await process.dump_stacks(_BEFORE_A_KILL_SECONDS) if verdict.kill else ""
             )
         else:
-            incident.stacks.extend(sorted(snapshot.stacks, key=evidence.rank))
+            incident.stacks.extend(sorted(snapshot.stacks, key=lambda stack: evidence.rank(stack, directory)))
             incident.pools.extend(snapshot.report.pools)
-            if verdict.calls and (place := where_calls_wait(snapshot, verdict.calls, process.code.directory)):
+            if verdict.calls and (place := where_calls_wait(snapshot, verdict.calls, directory)):
                 lead += f"; they wait in {place}"
         process.catch_up()
         incident.log.extend(self._logs.last_lines(self._app, process.pid))
-        incident.summary = evidence.summarise(incident, lead, process.code.directory)
+        incident.summary = evidence.summarise(incident, lead, directory)
         return incident
 
     async def look(self) -> Incident:
