@@ -186,8 +186,9 @@ def _patch_shutdown(executor: Any) -> None:
 
     @functools.wraps(shutdown)
     def shutdown_off_loop(self: Any, wait: bool = True, **options: Any) -> None:
-        call = current_call.get()
-        shutdown(self, wait and not (call and call.cancelled and _is_on_loop()), **options)
+        call, tally = current_call.get(), _tallies.get(id(self))
+        would_freeze = call and call.cancelled and tally and tally.strands and _is_on_loop()
+        shutdown(self, wait and not would_freeze, **options)
 
     executor.shutdown = shutdown_off_loop
 
