@@ -60,6 +60,7 @@ SAME = {
     "empty chunked": request("POST /", CHUNKED, body="0\r\n\r\n"),
     "large": request("PUT /", "Content-Length: 3000000", body="x" * 3_000_000),
     "unread body": request("PUT /?unread=1", "Content-Length: 3000000", body="x" * 3_000_000),
+    "a padded length": request("PUT /?size=1", f"Content-Length: {'0' * 5000}1", body="x"),
     "body on GET": request("GET /", "Content-Length: 1", body="x"),
     "expect, with the body": request("PUT /", "Expect: 100-continue", "Content-Length: 1", body="x"),
     "HEAD": request("HEAD /"),

@@ -8,6 +8,7 @@ import time
 import grpc
 import h2.events
 import pytest
+from h2.settings import SettingCodes
 
 from app_protos.gateway_pb2 import CallRequest
 from harness import background, eventually, failure
@@ -100,6 +101,18 @@ def test_a_reader_that_stops_is_cut_after_the_apps_timeout(s):
         eventually(lambda: s.app("hasty")["buffered_bytes"] == 0)
         assert len(read_to_end(whole)) < 30_000_000
         assert not read_to_end(streamed).endswith(b"0\r\n\r\n")
+
+
+def test_an_http2_client_that_reads_nothing_at_all_is_cut(s):
+    with Http2(s.listeners["grpc"]) as client:
+        client.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1 << 30})
+        client.h2.increment_flow_control_window(1 << 30)
+        client.open(
+            grpc_head(grpc_timeout="60S"), grpc_message(app="hasty", handler="sized", payload=b"30000000")
+        )
+        eventually(lambda: s.app("hasty")["buffered_bytes"] >= 30_000_000)
+        eventually(lambda: s.app("hasty")["buffered_bytes"] == 0)
+        assert len(read_to_end(client.socket)) < 30_000_000
 
 
 def test_a_reader_that_is_only_slow_is_not_cut(s):
@@ -215,6 +228,10 @@ def test_a_crowd_of_connections_leaves_descriptors_for_recovery(serve):
         stack.callback(kept.close)
         for address in [*s.listeners.values()] * 200:
             stack.enter_context(dial(address))
+        assert post_on(kept, "/one/pid") == old
+        for _ in range(250):
+            stack.enter_context(dial(s.listeners["http"], post("/one/raw", 9)))
+        kept.close()  # by now it may have made way
         assert s.http.post("/one/crash").status_code == 502
         assert post_on(kept, "/one/pid")[0] == 200
         assert s.call("one", "pid") != int(old[1])

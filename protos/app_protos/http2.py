@@ -45,7 +45,6 @@ class Session:
         configuration = ngh2.Configuration(
             auto_window_update=not shared,
             max_inbound_header_list_size=max_head,
-            max_inbound_header_count=max_head,
             max_send_header_block_length=max_head,
             # The defaults would close the connection of a client that cancels a few thousand calls.
             stream_reset_rate_limit=(1_000_000, 100_000),

@@ -9,7 +9,7 @@ from app_protos.errors import CallError
 from app_protos.headers import Headers
 from app_supervisor.doors import calls
 from app_supervisor.doors.calls import SMALL, Intake
-from app_supervisor.doors.net.exchange import Exchange
+from app_supervisor.doors.net.exchange import Exchange, content_length
 from app_supervisor.routing.call import Call
 from app_supervisor.routing.route import Route
 
@@ -17,13 +17,13 @@ log = logging.getLogger("app_supervisor")
 
 
 def relay(exchange: Exchange, route: Route, call: Call, given: dict[bytes, bytes]) -> None:
-    length = int(given.get(b"content-length", -1))
-    if max(length, exchange.unread) > route.settings.max_body:
+    length = content_length(given)
+    if max(length or 0, exchange.unread) > route.settings.max_body:
         _submit(exchange, route, call, _too_large(route))
     elif exchange.complete:
         call.payload = exchange.take()
         _submit(exchange, route, call)
-    elif 0 <= length <= SMALL and b"expect" not in given:
+    elif length is not None and length <= SMALL and b"expect" not in given:
         exchange.run(_read_small_body(exchange, route, call, length))
     else:
         exchange.run(_upload(exchange, route, call))

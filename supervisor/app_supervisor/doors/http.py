@@ -14,7 +14,7 @@ from app_supervisor.doors import calls, hosted, openapi
 from app_supervisor.doors.access import Access, host_name
 from app_supervisor.doors.conversations import Conversation
 from app_supervisor.doors.forwarded import Proxies
-from app_supervisor.doors.net.exchange import Exchange
+from app_supervisor.doors.net.exchange import Exchange, content_length
 from app_supervisor.doors.net.http1 import Http1Exchange
 from app_supervisor.doors.replies import JSON, TEXT, refuse, respond
 from app_supervisor.keeping.apps import Apps
@@ -159,7 +159,7 @@ def _call_handler(
         calls.submit(exchange, route, call)
         calls.deliver(exchange, call, _send_reply, _send_lines)
     else:
-        exchange.run(_read_payload(exchange, route, call, int(given.get(b"content-length", 0))))
+        exchange.run(_read_payload(exchange, route, call, content_length(given) or 0))
 
 
 async def _read_payload(exchange: Exchange, route: Route, call: Call, length: int) -> None:

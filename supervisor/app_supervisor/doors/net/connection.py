@@ -49,6 +49,10 @@ class Speaker:
     def on_lost(self) -> None:
         """Nothing more can be read or written."""
 
+    def is_dispensable(self) -> bool:
+        """Whether to close it would cut no call. A request that is still arriving is not one yet."""
+        return bool(self.connection.idle_since)
+
     # A drain: `warn`, then a wait while any connection `may_bring_calls`, then `seal`.
 
     def warn(self, grace: float) -> None:
@@ -263,7 +267,7 @@ class Connection(asyncio.Protocol):
         if self.closing:
             return
         self._stop()
-        if peer_is_done or self._eof:
+        if (peer_is_done or self._eof) and not self.is_secure:  # TLS would give a slow reader too little time
             self.transport.close()
         elif not self.transport.is_closing():
             self.transport.pause_reading()
@@ -276,7 +280,7 @@ class Connection(asyncio.Protocol):
             if left == undelivered and now > since + limits.CLOSING_SECONDS:
                 self.abort()
                 return
-            if not left:
+            if not left and not self.transport.is_closing():
                 self.transport.close()
             self._linger(min(2 * pause, 1), left, since if left == undelivered else now)
 

@@ -31,6 +31,11 @@ def date() -> bytes:
     return _date_at(int(time.time()))
 
 
+def content_length(given: dict[bytes, bytes]) -> int | None:
+    """The parsers have checked that it fits 64 bits, but they allow any number of zeros before it."""
+    return int(given[b"content-length"][-20:]) if b"content-length" in given else None
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Exchange:
     """It is `closed` once its response has left, or its client has gone. Writing then does nothing."""

@@ -12,7 +12,7 @@ from app_protos import turns
 from app_protos.headers import Headers
 from app_supervisor.doors.net import limits
 from app_supervisor.doors.net.connection import Connection, Speaker
-from app_supervisor.doors.net.exchange import Exchange, Serve, date
+from app_supervisor.doors.net.exchange import Exchange, Serve, content_length, date
 
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {code: b"HTTP/1.1 %d %b\r\n" % (code, _PHRASES.get(code, b"")) for code in range(100, 600)}
@@ -151,7 +151,7 @@ class Http1(Speaker):
             self._reject(f"the request's headers are past the limit of {limits.HEAD_BYTES} bytes")
         if self._in_body and self._incoming and not self._knows_length:
             self._knows_length = True
-            self.body_left += int(dict(self._incoming.headers).get(b"content-length", 0))
+            self.body_left += content_length(dict(self._incoming.headers)) or 0
         if self._queue and not self._current:
             self._serve_next()
         if self._queue or not self._takes_more or (self._incoming and self._incoming.unread > _MOST_UNREAD):
@@ -307,6 +307,9 @@ class Http1(Speaker):
         del self._parser  # it refers back to this
         if exchange:
             exchange.finish()
+
+    def is_dispensable(self) -> bool:
+        return self._current is None or (self._current.pending and not self._current.started)
 
     def warn(self, grace: float) -> None:
         if not grace and self.connection.has_served and not self._incoming:

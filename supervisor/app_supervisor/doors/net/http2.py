@@ -18,6 +18,7 @@ _STREAM_COST = 1024
 _FIELD_COST = 64
 _FRAME_SIZE = 16 << 10
 _LOOK_AHEAD = 16 << 10
+_MOST_SENT_UNREAD = 64 << 10
 _STREAMS_A_STEP = 12
 # A client may write a stream's head just behind its answer to our ping.
 _STRAGGLER_SECONDS = 0.02
@@ -64,7 +65,15 @@ class Stream(Exchange):
         if not self.closed:
             self.session.reset(self.number, ErrorCode.CANCEL if self._watch else ErrorCode.INTERNAL_ERROR)
             self.session.flush_soon()
-            self.finish()
+            if not self.connection.blocked:
+                self.finish()
+            else:  # its output is freed only as the reset leaves, so it stays on its app's account until then
+                self.ended = True
+                self.connection.loop.call_later(min(self.patience, limits.CLOSING_SECONDS), self._give_up)
+
+    def _give_up(self) -> None:
+        if not self.closed:
+            self.connection.abort(reset=True)
 
     def on_answered_early(self) -> None:
         """All of the response has left, so the rest of the request need not be sent."""
@@ -165,6 +174,8 @@ class Http2(Session, Speaker):
         self._streams: dict[int, Stream] = {}
         self._new: deque[Stream] = deque()  # not yet given to the door
         self._looked_ahead = 0
+        self._is_opening = False  # the rest of those wait for their turn
+        self._sent_unread = 0  # bytes, bodies apart, that have come since the connection was blocked
         self._backed_up: set[Stream] = set()
         self._will_flush = False
         self._is_over = False
@@ -179,12 +190,17 @@ class Http2(Session, Speaker):
 
     def feed(self, data: bytes) -> None:
         self.receive(data)
+        if self.connection.blocked:
+            self._sent_unread += len(data)
+            self._read_on()
         if self._new:
             # A request that has its body needs no task. Clients often write many heads, and then the bodies.
             self._looked_ahead += len(data)
-            if self._looked_ahead > _LOOK_AHEAD or not self.connection.has_unread:
+            connection = self.connection
+            if self._looked_ahead > _LOOK_AHEAD or not connection.has_unread or connection.is_held:
                 self._looked_ahead = 0
                 if self._open_some():
+                    self._is_opening = True
                     self.connection.hold()
                     turns.later(self._open_the_rest, self.connection.group)
         self.flush_soon()
@@ -196,7 +212,9 @@ class Http2(Session, Speaker):
             if stream.closed:  # cancelled already
                 continue
             if self.allowance < 0:
-                self._refuse(stream)
+                self.reset(stream.number, ErrorCode.REFUSED_STREAM)  # which a client may safely try again
+                self.flush_soon()
+                stream.finish()
                 continue
             stream.serve_with(self._serve)
             if (stream.pending or stream.on_drain) and not stream.closed:
@@ -205,20 +223,15 @@ class Http2(Session, Speaker):
         return bool(new)
 
     def _open_the_rest(self) -> bool:
-        if not (more := self._open_some()):
-            self._read_on()
-        return more
-
-    def _refuse(self, stream: Stream) -> None:
-        """A client may safely try such a stream again."""
-        self.reset(stream.number, ErrorCode.REFUSED_STREAM)
-        self.flush_soon()
-        stream.finish()
-        if self.connection.blocked:  # or even the refusals would pile up
-            self.connection.hold()
+        self._is_opening = self._open_some()
+        self._read_on()
+        return self._is_opening
 
     def _read_on(self) -> None:
-        if self.allowance >= 0 or not self.connection.blocked:
+        """A client that reads nothing may send only so many requests, or their answers would pile up."""
+        if self._sent_unread > _MOST_SENT_UNREAD:
+            self.connection.hold()
+        elif not self._is_opening:
             self.connection.release()
 
     def on_request(self, stream: int, fields: Fields, ended: bool) -> None:
@@ -230,6 +243,8 @@ class Http2(Session, Speaker):
         self.connection.idle_since = 0
 
     def on_data(self, stream: int, data: bytes, ended: bool) -> None:
+        if self.connection.blocked:
+            self._sent_unread -= len(data)
         if opened := self._streams.get(stream):
             opened.add_body(data, ended)
         else:
@@ -259,8 +274,8 @@ class Http2(Session, Speaker):
             self.connection.loop.call_soon(self._flush)
 
     def on_writable(self) -> None:
-        if not self._new:
-            self.connection.release()
+        self._sent_unread = 0
+        self._read_on()
         self.flush_soon()
 
     def _flush(self) -> None:
@@ -322,6 +337,9 @@ class Http2(Session, Speaker):
             self.on_stream_closed(stream)
         self.written.clear()
 
+    def is_dispensable(self) -> bool:
+        return all(one.pending and not one.started for one in self._streams.values())
+
     def warn(self, grace: float) -> None:
         self._go_away(max(grace, limits.CLOSING_SECONDS))
 
@@ -332,7 +350,7 @@ class Http2(Session, Speaker):
             self.flush_soon()
             self._set_timer(patience)
             for stream in list(self._streams.values()):
-                if stream.on_drain:
+                if stream.on_drain and not stream.closed:
                     stream.on_drain()
 
     def on_pong(self) -> None:

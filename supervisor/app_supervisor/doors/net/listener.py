@@ -41,19 +41,22 @@ class Capacity:
             self._warn_again_at = now + _WARNING_SECONDS
             log.warning("at the limit of %d connections, so idle ones are closed; raise `ulimit -n`", limit)
         if not self._idlest and now > self._search_again_at:
-            # Many at once, since the search is slow. Those that never sent a request go first.
-            idle = (connection for connection in self.connections if connection.idle_since)
-            self._idlest = heapq.nsmallest(
-                limit // 16 + 1, idle, lambda one: (one.has_served, one.idle_since)
-            )
+            # Many at once, since the search is slow.
+            spare = (connection for connection in self.connections if connection.speaker.is_dispensable())
+            self._idlest = heapq.nsmallest(limit // 16 + 1, spare, _worth)
             self._idlest.reverse()
             self._search_again_at = 0 if self._idlest else now + 0.1
         while self._idlest:
             connection = self._idlest.pop()
-            if connection.idle_since and (task := self.connections.pop(connection, None)):
+            if connection.speaker.is_dispensable() and (task := self.connections.pop(connection, None)):
                 task.cancel()
                 return True
         return now > self._search_again_at and self.make_room()
+
+
+def _worth(connection: Connection) -> tuple[bool, bool, float]:
+    """First to go are those that never sent a request, then the idle, and then those that are sending one."""
+    return not connection.idle_since, connection.has_served, connection.idle_since
 
 
 class Listener:
@@ -106,7 +109,6 @@ class Listener:
             else:
                 sock.close()
             await turns.wait(self)
-            await asyncio.sleep(0)  # the connection's own task starts it
 
     def _add(self, group: asyncio.TaskGroup, sock: socket.socket, client: tuple[str, int]) -> None:
         tls = self._tls()
