@@ -72,6 +72,7 @@ class Beats:
         if host.lingering:
             host.lingering = {call for call in host.lingering if not call.release_if_quiet()}
         if self._ledger.changed:
+            self._ledger.changed = False  # here, and not for a snapshot, which the front does not keep
             host.link.send(0, wire.REPORT, self.report().SerializeToString())
 
     def _check_background(self) -> None:

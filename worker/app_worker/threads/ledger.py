@@ -180,7 +180,6 @@ class Ledger:
 
     def report(self) -> Report:
         with self.lock:
-            self.changed = False
             pools = {name: PoolFigures(name=name, wait_seconds=self._waits[name]) for name in self._widths}
             wedged, blocked, queues = [], set[int](), []
             for tally in self._active:
