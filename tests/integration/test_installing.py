@@ -77,7 +77,7 @@ def test_it_installs_and_serves_beside_supervisord(serve, tmp_path, source, vers
 def test_apps_bring_their_own_pythons_and_conflicting_libraries(serve, tmp_path):
     oldest = ["grpcio==1.62.0", "protobuf==4.25.0", "pydantic==2.5.0", "six==1.15.0"]
     newest = ["grpcio", "protobuf", "pydantic", "six==1.17.0"]
-    environments = {"3.11": oldest, "3.12": [*oldest, "h2==3.2.0"], "3.13": newest}
+    environments = {"3.11": oldest, "3.12": [*oldest, "ngh2==0.3.0"], "3.13": newest}
     tables = ""
     for version, packages in environments.items():
         folder = tmp_path / version
