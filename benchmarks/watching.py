@@ -1,24 +1,27 @@
 """What it costs to watch: a log line for every call, and the status page of a large fleet."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
 
 from benchmarks import stacks
-from benchmarks.calls import ORDER, TOTAL, rate
-from benchmarks.load import check, fetch, http_target
+from benchmarks.calls import ORDER, SMALL, TOTAL, rate
+from benchmarks.load import Target, check, fetch, grpc_target, http_target
 from benchmarks.results import REPEATS, Row, compare
 
 
 def access_log() -> Iterator[Row]:
-    for what, module, form, path in (
-        ("JSON over HTTP", "typed", "text", "/app0/total"),
-        ("A FastAPI app", "routes", "json", "/app0/total"),
-    ):
-        server = f'access_log = "all"\nlog_format = "{form}"'
-        with stacks.supervisor(module, server=server) as logging, stacks.supervisor(module) as quiet:
-            ours, theirs = (rate([http_target(at.http, path, ORDER, TOTAL)]) for at in (logging, quiet))
-            work = f"{what}, 64 in flight, each logged as {form}"
-            yield compare(work, "calls/s", ours, theirs, "ours, logging only errors", 0.9, 3)
+    yield _logged("gRPC", "ours", "text", lambda at: grpc_target(at.grpc, "echo", SMALL))
+    yield _logged(
+        "A FastAPI app", "routes", "json", lambda at: http_target(at.http, "/app0/total", ORDER, TOTAL)
+    )
+
+
+def _logged(what: str, module: str, form: str, target: Callable[[stacks.Stack], Target]) -> Row:
+    server = f'access_log = "all"\nlog_format = "{form}"'
+    with stacks.supervisor(module, server=server) as logging, stacks.supervisor(module) as quiet:
+        ours, theirs = (rate([target(at)]) for at in (logging, quiet))
+        work = f"{what}, 64 in flight, each logged as {form}"
+        return compare(work, "calls/s", ours, theirs, "ours, logging only errors", 0.9, 3)
 
 
 def page() -> Iterator[Row]:

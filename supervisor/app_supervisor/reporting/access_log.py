@@ -16,12 +16,13 @@ _LONGEST_PATH = 1024
 _BURST = 100
 _LINES_A_SECOND = 10
 _NOTE_SECONDS = 1
-_REMEMBERED = 10_000  # outcomes, and clients
+_REMEMBERED = 10_000  # entries in each cache
 _DOOR_METHODS = {"http": "POST", "grpc": "gRPC", "temporal": "Temporal", "admin": "admin"}
 _METHODS = METHODS.union(_DOOR_METHODS.values())
 
 # A call's app, method, route, status and reason.
 _Key = tuple[str, str, str, int | str, str]
+_Parts = tuple[Outcome, str, str]  # with the path and the client, if those are logged
 
 
 class AccessLog:
@@ -38,7 +39,7 @@ class AccessLog:
         self._is_due = False
         self._batch: list[Request] = []
         self._outcomes: dict[_Key, Outcome] = {}
-        self._clients: dict[str, str] = {}
+        self._successes: dict[tuple[str, str, str, str], _Parts | None] = {}
         self._spent_until: dict[Outcome, float] = {}
         self._dropped: dict[Outcome, int] = {}
 
@@ -56,21 +57,32 @@ class AccessLog:
     def _describe_ended(self) -> None:
         ended, self._ended = self._ended, []
         for call, app, code, now in ended:
-            failed = code != "ok" and not (code == "cancelled" and call.began_at)  # as many streams end
-            if not failed and (call.is_health_check or not self._everything):
-                continue
-            key = _key(call, app, code)
-            outcome = self._outcomes.get(key) or self._new_outcome(key, failed)
-            ticks = int((now - call.arrived) * TICKS_A_SECOND) + 1
-            if self._everything:
-                if (request := call.request) is None:
-                    path, client = outcome.path, call.client
-                else:
-                    path, client = quoted(request.raw_path[:_LONGEST_PATH]), request.client_host
-                client = self._clients.get(client) or self._new_client(client)
+            if code == "ok" and call.request is None and not call.is_health_check:
+                # These calls are the quickest, and their lines differ only in id and duration.
+                alike = (app, call.label, call.door, call.client)
+                if (parts := self._successes.get(alike)) is None:
+                    if len(self._successes) > _REMEMBERED:
+                        self._successes.clear()
+                    parts = self._successes[alike] = self._describe(call, app, code)
+            else:
+                parts = self._describe(call, app, code)
+            if parts:
+                outcome, path, client = parts
+                ticks = int((now - call.arrived) * TICKS_A_SECOND) + 1
                 self._batch.append((outcome, call.number, ticks, path, client))
-            elif self._within_limit(outcome):
-                self._batch.append((outcome, call.number, ticks, "", ""))
+
+    def _describe(self, call: Call, app: str, code: str) -> _Parts | None:
+        """None if the call gets no line."""
+        failed = code != "ok" and not (code == "cancelled" and call.began_at)  # as many streams end
+        if not failed and (call.is_health_check or not self._everything):
+            return None
+        key = _key(call, app, code)
+        outcome = self._outcomes.get(key) or self._new_outcome(key, failed)
+        if not self._everything:
+            return (outcome, "", "") if self._within_limit(outcome) else None
+        if (request := call.request) is None:
+            return outcome, outcome.path, _client(call.client)
+        return outcome, quoted(request.raw_path[:_LONGEST_PATH]), _client(request.client_host)
 
     def refused(
         self, app: str, method: str, status: int | str, error: CallError, target: bytes, client: str
@@ -81,7 +93,7 @@ class AccessLog:
         self._write_soon()
         if self._everything:
             path = quoted(target.partition(b"?")[0][:_LONGEST_PATH]) or "-"
-            self._batch.append((outcome, number, 0, path, self._new_client(client)))
+            self._batch.append((outcome, number, 0, path, _client(client)))
         elif self._within_limit(outcome):
             self._batch.append((outcome, number, 0, "", ""))
 
@@ -108,12 +120,6 @@ class AccessLog:
         outcome = self._outcomes[key] = Outcome(*key, failed)
         return outcome
 
-    def _new_client(self, client: str) -> str:
-        if len(self._clients) > _REMEMBERED:
-            self._clients.clear()
-        text = self._clients[client[:100]] = quoted(client[:100].encode()) or "-"
-        return text
-
     def _within_limit(self, outcome: Outcome) -> bool:
         now = monotonic()
         spent_until = max(self._spent_until.get(outcome, -1e9), now - _BURST / _LINES_A_SECOND)
@@ -131,6 +137,11 @@ class AccessLog:
             self._logs.add(
                 outcome.level, outcome.app, 0, "", f"{count} more lines were dropped: {outcome.text}"
             )
+
+
+def _client(address: str) -> str:
+    """A proxy may pass on any text."""
+    return quoted(address[:100].encode()) or "-"
 
 
 def _key(call: Call, app: str, code: str) -> _Key:

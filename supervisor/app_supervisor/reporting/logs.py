@@ -103,7 +103,7 @@ class Logs(logging.Handler):
     def add_requests(self, batch: list[Request]) -> None:
         now = time.time()
         text = (requests.as_json if self.as_json else requests.as_text)(batch, now)
-        self._queue(Line(now, "", "", 0, "", mask(text), formatted=len(batch)))
+        self._queue(Line(now, "", "", 0, "", text, formatted=len(batch)))
         for follower in self._followers:
             for request in batch:
                 follower.offer(_request_line(now, request))
@@ -202,7 +202,7 @@ class Logs(logging.Handler):
 
 def _request_line(when: float, request: Request) -> Line:
     outcome, number = request[:2]
-    return Line(when, outcome.level, outcome.app, 0, format_call_id(number), mask(requests.message(request)))
+    return Line(when, outcome.level, outcome.app, 0, format_call_id(number), requests.message(request))
 
 
 def _with_note_of_loss(batch: Lines) -> list[Line]:

@@ -5,6 +5,7 @@ import string
 from urllib.parse import quote_from_bytes
 
 from app_protos.errors import HTTP_STATUS
+from app_supervisor.masking import mask
 from app_supervisor.reporting.text import escape
 from app_supervisor.routing.figures import BLAMELESS
 from app_supervisor.units import timestamp
@@ -41,7 +42,7 @@ class Outcome:
         self.path = quoted((f"/{route.lstrip('/')}" if "/" in route else f"/{app}/{route}").encode())
         what = route if route.startswith(f"{method} ") else f"{method} {route}"
         self.text = escape(f"{what} status={status} reason={reason}").replace("\n", "\\n")
-        self.prefix = f"{level:7} {app or 'front'}"
+        self.prefix = f"{level:7} {app or 'front'} call="
         fields = {"level": level, "app": app, "method": method, "route": route, "status": status}
         fields |= {"reason": reason, "message": self.text}
         self.json = json.dumps({name: value for name, value in fields.items() if value})[1:-1]
@@ -53,18 +54,21 @@ Request = tuple[Outcome, int, int, str, str]
 
 def quoted(text: bytes) -> str:
     """A caller's text, percent-encoded where it could pass for more than one field."""
-    return quote_from_bytes(text, _PLAIN) if text.translate(None, _PLAIN) else text.decode()
+    return mask(quote_from_bytes(text, _PLAIN) if text.translate(None, _PLAIN) else text.decode())
 
 
 def message(request: Request) -> str:
-    outcome, _, ticks, path, client = request
-    return f"{outcome.text} duration={_SECONDS[ticks]}s{path and f' path={path} client={client}'}"
+    return as_text([request], 0).partition(": ")[2][:-1]
 
 
 def as_text(requests: list[Request], time: float) -> str:
     """What `format_line` would give, in a fraction of its time."""
     when = timestamp(time)
-    lines = [f"{when} {one[0].prefix} call={one[1].to_bytes(8).hex()}: {message(one)}\n" for one in requests]
+    lines = [
+        f"{when} {outcome.prefix}{number.to_bytes(8).hex()}: {outcome.text} duration={_SECONDS[ticks]}s"
+        f"{path and ' path='}{path}{path and ' client='}{client}\n"
+        for outcome, number, ticks, path, client in requests
+    ]
     return "".join(lines)
 
 
