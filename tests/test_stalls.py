@@ -23,8 +23,8 @@ def stalling(serve):
 def ask(s, how, wait, seconds=0):
     """The pid that answered, or why none did."""
     try:
-        if how == "route":
-            response = s.http.get("/one/orders/7", timeout=wait)
+        if how in ("route", "download"):
+            response = s.http.get("/one/orders/7" if how == "route" else "/one/export", timeout=wait)
             return response.json() if response.is_success else response.json()["reason"]
         return s.call("one", how, seconds, timeout=wait)
     except httpx.TimeoutException:
@@ -60,7 +60,9 @@ def kept_its_worker(s, pid):
 
 
 @pytest.mark.parametrize("wait", [0.6, 20], ids=["callers give up", "callers wait"])
-@pytest.mark.parametrize(("how", "place"), [("on_loop", "on_loop"), ("plain", "query"), ("route", "query")])
+@pytest.mark.parametrize(
+    ("how", "place"), [("on_loop", "on_loop"), ("plain", "query"), ("route", "query"), ("download", "query")]
+)
 def test_a_stall_inside_the_process_is_cured_and_its_line_named(stalling, how, place, wait):
     s = stalling("threads = 40")
     healthy = background(s.call, "one", "unaffected", 4)
@@ -71,7 +73,7 @@ def test_a_stall_inside_the_process_is_cured_and_its_line_named(stalling, how, p
         eventually(lambda: answers[-3:] == [new["pid"]] * 3)
     incident = s.incident("one")
     assert (incident["reason"], incident["pid"], new["restarts"]) == ("stalled", old, 1)
-    assert ("GET /orders/{number}" if how == "route" else how) in incident["summary"]
+    assert {"route": "GET /orders/{number}", "download": "GET /export"}.get(how, how) in incident["summary"]
     assert "stalling.py:" in incident["summary"] and place in incident["summary"]
     assert healthy.result() == old
     assert len(s.notes("imports")) == 2  # the trial became the replacement

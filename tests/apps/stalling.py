@@ -5,6 +5,7 @@ import os
 import time
 
 from fastapi import BackgroundTasks, FastAPI, Response, WebSocket
+from fastapi.responses import StreamingResponse
 from scratch import note, path
 
 from app_worker import App
@@ -69,6 +70,16 @@ def order(number: int):
     note("running")
     query()
     return os.getpid()
+
+
+@api.get("/export")
+async def export():
+    def pieces():
+        yield " "
+        query()
+        yield str(os.getpid())
+
+    return StreamingResponse(pieces())
 
 
 @api.get("/healthz")

@@ -189,10 +189,11 @@ class KeptWorker:
         def is_worth_waiting_for(call: Call) -> bool:
             if not call.is_wanted or call.is_health_check:
                 return False
+            is_stalled = call.name in self.stalled and not (call.done or call.is_on_record)
+            if is_stalled and (call.left or call.may_run_again or self.state.hurried):
+                return False
             if call.done or (call.began_at and (call.left or not call.deadline)):
                 return patient
-            if call.name in self.stalled and not call.began_at:
-                return not (call.left or call.may_run_again or self.state.hurried)
             return not (call.number in blocked and call.may_run_again)
 
         return any(map(is_worth_waiting_for, self.lane.calls.values()))

@@ -35,7 +35,9 @@ class Vitals:
         facts.over_memory = clock.since(self._over_memory_at)
         facts.using_cpu = self._is_using_cpu(clock.now, facts.silent)
         if facts.silent >= settings.hang_timeout or is_over:
-            facts.has_wanted_call = any(call.is_wanted and lane.has_started(call) for call in calls)
+            facts.has_wanted_call = any(
+                call.is_wanted and not call.left and lane.has_started(call) for call in calls
+            )
         strands = [call.stranded_at for call in calls if call.stranded_at]
         facts.oldest_strand = clock.since(min(filter(None, [report.oldest_strand, *strands]), default=0))
         facts.wedged = max(clock.since(report.wedged_since), self._crowded_out(clock))

@@ -132,13 +132,14 @@ class Call(Holder):
     timer: asyncio.TimerHandle | None = None
 
     # When things befell it, on the monotonic clock; 0 for never.
-    sent_at: float = 0.0  # a heartbeat or an upload sets this again
+    sent_at: float = 0.0  # a heartbeat, an upload or an item sets this again
     began_at: float = 0.0  # its first item came
     stranded_at: float = 0.0
     blocking_since: float = 0.0  # as a strand, it began to keep another call from its key
 
     # Its answer.
     done: bool = False
+    is_on_record: bool = False  # its route's progress has counted it as answered, though a stream may go on
     error: CallError | None = None
     pause: float = 0.0  # before its caller hears of that error
     label: str = ""  # what it was counted under
@@ -176,8 +177,8 @@ class Call(Holder):
 
     @property
     def awaits_client(self) -> bool:
-        """The app has asked for more of its body, which has yet to come."""
-        return self.more_body and self.credit > 0
+        """The app has asked for more of its body, or its client has yet to read what the app has sent."""
+        return bool((self.more_body and self.credit > 0) or self._unread or self._reading or self.granted)
 
     @property
     def is_wanted(self) -> bool:

@@ -16,6 +16,7 @@ from app_supervisor.routing.progress import Progress
 _LATE_SECONDS = 0.25
 _BUSY_BEAT_SECONDS = 0.1  # a worker beats this often once it has a call
 _NO_SLOT = -1
+_EVENTS = b"text/event-stream"
 
 
 class Lane:
@@ -191,8 +192,9 @@ class Lane:
                     return
             elif frame.status:
                 call.head = Head(frame.status, frame.headers, frame.subprotocol)
+            if not call.is_on_record:
+                self._note_item(call)
             if not call.began_at:
-                self._note_answer(call)
                 call.route.on_first_item(call)
             if not frame.status:
                 call.add_item(payload.decode() if frame.text else payload, len(payload))
@@ -200,7 +202,7 @@ class Lane:
             call.credit += frame.size
             call.wake()
         elif frame.kind == wire.ASK:
-            if not call.began_at:  # it has its reply, and any further wait is for the front's buffer
+            if not call.is_on_record:  # it has its reply, and any further wait is for the front's buffer
                 self._note_answer(call)
             call.route.buffer.ask(call, frame.size)
         elif frame.kind == wire.PROGRESS:
@@ -215,7 +217,7 @@ class Lane:
             failure = frame.failure
             error = CallError(failure.reason, failure.message, code=failure.code, retryable=failure.retryable)
             error.details = failure.details
-            if not call.began_at:
+            if not call.is_on_record:
                 self._note_answer(call, error.http_status)
             call.route.finish(call, error)
             return
@@ -226,17 +228,26 @@ class Lane:
                 call.close_code = frame.status
         if call.left and call.request and not frame.status and not frame.completed:
             self._note_failure(call, gave_up=True)  # the app dropped it when its client left, as Django does
-        elif not call.began_at:
+        elif not call.is_on_record:
             self._note_answer(call)
+        elif call.kind is Kind.HTTP and call.began_at and call.target and not call.left:
+            call.target.pace.streams_end = True
         call.reply = payload
         call.route.finish(call, None)
 
     # The record of progress.
 
+    def _note_item(self, call: Call) -> None:
+        """A download can hang after its head, so it is judged to its end. An event stream may be quiet."""
+        if call.head and call.target and call.target.pace.streams_end and _EVENTS not in call.head.headers:
+            call.sent_at = monotonic()
+        else:
+            self._note_answer(call)
+
     def _note_answer(self, call: Call, status: int = 0) -> None:
         if (target := call.target) is None or call.is_health_check:
             return
-        if call.head:
+        if call.head and not status:
             status = call.head.status
         now = monotonic()
         if status < 400:
@@ -247,10 +258,11 @@ class Lane:
             self.progress[target.name].declined_at = now
         else:
             self._note_failure(call, gave_up=False)
+        call.is_on_record = True
 
     def _note_failure(self, call: Call, gave_up: bool) -> None:
         """A quick failure, or a caller who gives up at once, says nothing of a stall."""
-        if not call.target or call.began_at or call.is_health_check or call.awaits_client:
+        if not call.target or call.is_on_record or call.is_health_check or call.awaits_client:
             return
         waited = monotonic() - call.sent_at
         least = call.route.settings.hang_timeout / (100 if gave_up else 20)

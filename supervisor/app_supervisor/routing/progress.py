@@ -13,6 +13,7 @@ class Pace:
     def __init__(self) -> None:
         self.called_at = 0.0
         self.sampled_at = 0.0
+        self.streams_end = False  # a response that came in pieces has been seen to finish, as a download does
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
 
     def sample(self, seconds: float, now: float) -> None:
