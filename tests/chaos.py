@@ -1,6 +1,6 @@
 """Inject faults and operators' commands under load, then compare what ran with what callers were told.
 
-    .venv/bin/python tests/chaos.py --faults 1000 --seed 1
+    .venv/bin/python tests/chaos.py --faults 1000 --seed 1 [--fronts]
 
 The seed fixes the sequence of faults and jobs. How they interleave is up to the machine.
 """
@@ -55,6 +55,7 @@ FAULTS = (
     "stop",
     "reload",
 )
+FRONT_FAULTS = ("upgrade", "upgrade", "front killed")
 
 
 @dataclass
@@ -64,6 +65,7 @@ class Told:
     items: list = field(default_factory=list)
     answers: list = field(default_factory=list)  # "ok", or a reason
     from_supervisor: bool = True  # rather than from the client's own backstop
+    lost_its_front: bool = False
 
 
 def apps_file(revisions):
@@ -86,7 +88,11 @@ def release(folder, app, text="from chaotic import app"):
 
 
 class Run:
-    def __init__(self, supervisor, seed):
+    def __init__(self, supervisor, seed, fronts):
+        """With `fronts`, the front too is upgraded and killed."""
+        self._fronts = fronts
+        self._in_flight = set()
+        self._is_killing = False
         self.s = supervisor
         self.seed = seed
         self.told = {}
@@ -104,6 +110,8 @@ class Run:
                     await asyncio.sleep(dice.uniform(0, 0.4))
                     app = dice.choice(VICTIMS)
                     fault = dice.choice(("stall", "outage") if app == "stalling" else FAULTS)
+                    if self._fronts and dice.random() < 0.25:
+                        fault = dice.choice(FRONT_FAULTS)
                     trouble.create_task(self._inject(fault, app))
             done.set()
 
@@ -119,7 +127,8 @@ class Run:
 
     async def _call(self, app, handler, key, seconds, timeout):
         job = {"id": next(self._ids), "key": key, "seconds": seconds}
-        told = self.told[job["id"]] = Told(app, handler)
+        told = self.told[job["id"]] = Told(app, handler, lost_its_front=self._is_killing)
+        self._in_flight.add(job["id"])
         try:
             async for item in self._client.stream(app, handler, job, key=key, timeout=timeout):
                 told.items.append(item)
@@ -130,11 +139,29 @@ class Run:
             told.from_supervisor = bool(error.call_id) or (
                 error.reason == "deadline_exceeded" and timeout < 1
             )
+        self._in_flight.remove(job["id"])
+
+    async def _kill_front(self):
+        """Only calls that were made before their client could know may fail for it."""
+        if self._is_killing:
+            return
+        self._is_killing = True
+        try:
+            for number in self._in_flight:
+                self.told[number].lost_its_front = True
+            (front := random.choice(self.s.fronts())).kill()
+            while front.is_running():
+                await asyncio.sleep(0.02)
+            await asyncio.sleep(0.2)
+        finally:
+            self._is_killing = False
 
     async def _inject(self, fault, app):
         self.faults[fault] += 1
-        with contextlib.suppress(CallError, grpc.RpcError, psutil.NoSuchProcess):
-            if fault in IN_HANDLERS:
+        with contextlib.suppress(CallError, grpc.RpcError, psutil.NoSuchProcess, IndexError):  # no front
+            if fault == "front killed":
+                await self._kill_front()
+            elif fault in IN_HANDLERS:
                 await self._client.call(app, "fault", fault, timeout=1)
             elif fault == "strands":
                 await asyncio.gather(*(self._call(app, "plain", key, 1000, 0.2) for key in ("", "", "k1")))
@@ -156,7 +183,7 @@ class Run:
                 finally:
                     release(self.s.folder, app)
             elif fault == "descriptors":
-                front = self.s.front
+                front = await asyncio.to_thread(self._settled_front)
                 _, most = front.rlimit(resource.RLIMIT_NOFILE)
                 front.rlimit(resource.RLIMIT_NOFILE, (3, most))
                 await asyncio.sleep(0.3)
@@ -167,9 +194,16 @@ class Run:
                     self.s.write(apps_file(self._revisions))
                 await asyncio.to_thread(self._operate, fault, app)
 
+    def _settled_front(self):
+        """A fault in a front that is still starting `calm` would touch that app."""
+        if not self._fronts:
+            return self.s.front
+        status = eventually(lambda: (now := self.s.status())["apps"][-1]["state"] == "ready" and now)
+        return psutil.Process(status["front_pid"])
+
     def _operate(self, fault, app):
         s, request = self.s, admin_pb2.AppRequest(app=app)
-        children = {child.pid: child for child in s.front.children()}
+        children = {child.pid: child for child in self._settled_front().children()}
         if fault in ("sigkill", "sigstop"):
             pids = [worker["pid"] for worker in s.app(app)["workers"]]
             if worker := children.get(random.choice(pids or [0])):
@@ -178,6 +212,8 @@ class Run:
             for child in children.values():
                 if child.name() not in (*VICTIMS, "calm"):
                     child.kill()
+        elif fault == "upgrade":
+            s.upgrade()
         elif fault == "stop":
             s.admin("StopApp", request)
             s.admin("StartApp", request)
@@ -193,15 +229,17 @@ def check(told, executions, overlaps):
     for number, call in told.items():
         runs, outcome = executions.get(number, []), call.answers[0] if call.answers else None
         expected = [number, number + 1, number + 2] if call.handler == "stream" else [number]
+        cut_off = call.lost_its_front and outcome == "connection_failed"
         rules = {
-            "did not get exactly one answer": len(call.answers) != 1 or not call.from_supervisor,
-            "got an answer that it never should": outcome not in {"ok", *DID_NOT_RUN, *MAY_HAVE_RUN},
+            "did not get exactly one answer": len(call.answers) != 1 or not (call.from_supervisor or cut_off),
+            "got an answer that it never should": outcome not in {"ok", *DID_NOT_RUN, *MAY_HAVE_RUN}
+            and not cut_off,
             "got the wrong items": call.items != expected[: None if outcome == "ok" else len(call.items)],
             "succeeded without running": outcome == "ok" and not runs,
             "ran, and was told that it did not": outcome in DID_NOT_RUN and runs,
             "was repeated": len(runs) > (2 if call.handler in ("again", "stream") else 1)
             or len(set(runs)) < len(runs),
-            "failed on an app that nobody touched": call.app == "calm" and outcome != "ok",
+            "failed on an app that nobody touched": call.app == "calm" and outcome != "ok" and not cut_off,
         }
         problems += [
             f"call {number} {rule}: {call}, run by {runs}" for rule, broken in rules.items() if broken
@@ -209,16 +247,29 @@ def check(told, executions, overlaps):
     return problems
 
 
-def chaos(folder, faults, seed, command=(SUPERVISOR, "serve")):
+def _is_at_rest(s):
+    """An app's `start` may have met an upgrade, or a front that was killed."""
+    try:
+        for app in s.status()["apps"]:
+            if app["state"] == "stopped":
+                s.admin("StartApp", admin_pb2.AppRequest(app=app["name"]))
+    except grpc.RpcError:
+        return False
+    return len(s.fronts()) == 1
+
+
+def chaos(folder, faults, seed, command=(SUPERVISOR, "serve"), fronts=False):
     """Returns the problems, and a summary."""
     s = Supervisor(folder, apps_file(Counter()), directory=folder, env={"PYTHONPATH": str(APPS)})
     for app in (*VICTIMS, "calm"):
         release(folder, app)
     try:
         calm = s.start(command=command).app("calm")["pid"]
-        asyncio.run((run := Run(s, seed)).go(faults))
+        asyncio.run((run := Run(s, seed, fronts)).go(faults))
 
         def settled():
+            if fronts and not _is_at_rest(s):
+                return False
             for app, handler in itertools.product(VICTIMS, ("on_loop", "plain", "again")):
                 with contextlib.suppress(CallError):  # a stall is found only by calls
                     s.call(app, handler, {"id": 0, "key": "", "seconds": 0}, timeout=0.3)
@@ -236,12 +287,16 @@ def chaos(folder, faults, seed, command=(SUPERVISOR, "serve")):
     for number, pid in map(str.split, s.notes("executions")):
         executions[int(number)].append(pid)
     problems = check(run.told, executions, s.notes("overlaps"))
-    problems += ["the untouched app was restarted"] * (untouched["pid"] != calm)
+    problems += ["the untouched app was restarted"] * (
+        untouched["restarts"] if fronts else untouched["pid"] != calm
+    )
     problems += ["the front logged a traceback of its own"] * ("/app_supervisor/" in s.log())
     return problems, {
         "faults": run.faults.total(),
         "restarts": sum(app["restarts"] for app in victims),
         "stalls cured": s.log().count("incident (stalled)"),
+        "upgrades": s.log().count("a new front has taken over"),
+        "fronts lost": s.log().count("(front): incident"),
         "calls": len(run.told),
         "calls to the untouched app": sum(call.app == "calm" for call in run.told.values()),
         "run again": sum(len(runs) > 1 for runs in executions.values()),
@@ -253,8 +308,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--fronts", action="store_true", help="upgrade and kill the front too")
     arguments = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
-    problems, summary = chaos(folder, arguments.faults, arguments.seed)
+    problems, summary = chaos(folder, arguments.faults, arguments.seed, fronts=arguments.fronts)
     print(*problems[:50], summary, f"{len(problems)} problems; the log is in {folder}", sep=os.linesep)
     sys.exit(bool(problems))

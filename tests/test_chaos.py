@@ -22,6 +22,12 @@ def test_the_guarantees_hold_through_sixty_faults(tmp_path):
     assert summary["worker_lost"] > 0
 
 
+def test_they_hold_through_upgrades_and_the_loss_of_fronts(tmp_path):
+    problems, summary = chaos(tmp_path, faults=50, seed=3, fronts=True)
+    assert problems == []
+    assert summary["upgrades"] + summary["fronts lost"] > 1
+
+
 def test_the_checker_catches_planted_bugs(tmp_path):
     problems, _ = chaos(tmp_path, faults=30, seed=2, command=[sys.executable, "-c", PLANTED, "serve"])
     assert any("was repeated" in problem for problem in problems)

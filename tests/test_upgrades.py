@@ -304,6 +304,17 @@ def test_in_a_terminal_one_ctrl_c_drains_and_a_second_does_not(serve):
     os.close(terminal)
 
 
+def test_logs_are_followed_into_the_next_front(serve):
+    s = serve(ONE)
+    with subprocess.Popen([SUPERVISOR, "logs", "-f", "--apps", s.file], stdout=subprocess.PIPE) as follower:
+        follower.stdout.readline()
+        s.upgrade()
+        ready = b"worker %d is ready" % s.app("one")["pid"]
+        assert any(ready in line for line in follower.stdout)
+        s.stop()
+        assert follower.wait(60) == 1
+
+
 def test_the_parent_is_small(serve):
     s = serve(ONE)
     assert psutil.Process(s.process.pid).memory_full_info().pss < 10_000_000

@@ -12,7 +12,7 @@ from temporalio.client import WorkflowFailureError
 from workflows import Workflows, cause, temporal_server
 
 import certificates
-from harness import APPS, ROOT, eventually
+from harness import APPS, ROOT, alive, background, eventually
 
 
 @pytest.fixture(scope="module")
@@ -164,6 +164,20 @@ def test_a_restart_and_a_shutdown_let_an_activity_finish(polling, flows, queue):
     s.open_gate("gate")
     assert flows.wait(handle.result()) == ""
     assert s.process.wait(60) == 0
+
+
+def test_an_upgrade_lets_an_activity_finish_where_it_started_and_loses_none(polling, flows, run, queue):
+    s = polling()
+    handle = flows.start("wait", "gate", queue=queue, attempts=1, heartbeat=5)
+    (worker,) = s.noted("gate")
+    upgrading = background(lambda: [s.upgrade() for _ in range(3)])
+    while not upgrading.done():
+        assert run("double", 2, attempts=1, heartbeat=10) == 4
+    assert upgrading.result() and run("double", 2, attempts=1) == 4
+    assert alive(int(worker)) and s.app("one")["pid"] != int(worker)
+    s.open_gate("gate")
+    assert (flows.wait(handle.result()), s.notes("gate")) == ("", [worker])
+    eventually(lambda: len(s.fronts()) == 1)
 
 
 def test_an_outage_touches_no_other_door_and_polling_resumes(polling, queue, tmp_path):

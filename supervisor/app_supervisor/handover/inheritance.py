@@ -26,7 +26,7 @@ class Inheritance:
         else:
             self.config = load(apps_file)
             self.releases = {name: Release(settings) for name, settings in self.config.apps.items()}
-        self.state_dir = os.path.abspath(state_dir or self.config.server.state_dir)
+        self.state_dir = os.path.realpath(state_dir or self.config.server.state_dir)
         _claim_state(link, self.state_dir)
         self.sockets = Sockets(self.config.server, self.state_dir, link.inherited)
         self.locks = _open_locks(link)

@@ -6,6 +6,8 @@ import os
 import signal
 from collections.abc import Callable
 
+import anyio
+
 from app_supervisor.parent import protocol as say
 from app_supervisor.processes.memory_files import memory_file
 
@@ -20,6 +22,7 @@ class ParentLink:
         self.inherited = say.take_descriptors()  # whoever wants one pops it
         self.on_death: Callable[[], None] = lambda: None  # ends all that the front has started
         self._channel = say.Channel(self.inherited.pop(say.CHANNEL))
+        self._has_unsent = asyncio.Event()
         self._report = self.inherited.pop(say.REPORT, None)
         if (stderr := self.inherited.pop(say.STDERR, None)) is not None:
             os.dup2(stderr, 2)
@@ -36,6 +39,13 @@ class ParentLink:
 
     def send(self, *words: str, fd: int | None = None) -> None:
         self._channel.send(*words, fd=fd)
+        if self._channel.unsent:
+            self._has_unsent.set()
+
+    async def flush(self) -> None:
+        while self._channel.unsent:
+            await asyncio.sleep(0.002)
+            self._channel.flush()
 
     def keep(self, name: str, fd: int) -> None:
         """Have the parent hold a copy of `fd`, in place of any of that name."""
@@ -70,11 +80,11 @@ class ParentLink:
         loop.add_reader(self._channel.socket.fileno(), read)
         try:
             while True:
-                if self._channel.unsent:
-                    self._channel.flush()
-                else:
-                    self.send(say.BEAT, str(hang_timeout))
-                await asyncio.sleep(0.02 if self._channel.unsent else min(0.5, hang_timeout / 4))
+                self.send(say.BEAT, str(hang_timeout))
+                await self.flush()
+                self._has_unsent.clear()
+                with anyio.move_on_after(min(0.5, hang_timeout / 4)):
+                    await self._has_unsent.wait()
         finally:
             loop.remove_reader(self._channel.socket.fileno())
 

@@ -150,8 +150,11 @@ class Tenure:
         """Raises CallError. To cancel this does not cancel the upgrade."""
         self._front.check_can_change()
         self._record.save()
-        self._report = memory_file("report")
-        self._link.send(say.BEGIN_UPGRADE, fd=self._report)
+        try:
+            self._report = memory_file("report")
+            self._link.send(say.BEGIN_UPGRADE, fd=self._report)
+        except OSError as error:
+            raise CallError("app_unavailable", f"the upgrade can't begin: {error.strerror}") from None
         self._front.upgrading = True
         self._upgrade = asyncio.get_running_loop().create_future()
         failure, *about = await asyncio.shield(self._upgrade)
@@ -196,8 +199,10 @@ class Tenure:
         reason = mask(shorten(read_all(self._report).decode(errors="replace").strip(), 50_000))
         os.close(self._report)
         if failure:
-            outcome = failure if self._replaced.is_set() else "the old front goes on serving"
-            failure = f"the upgrade failed, and {outcome}:\n{reason or failure}"
+            if self._replaced.is_set():
+                failure = f"the upgrade failed: {failure}\n{reason}".strip()
+            else:
+                failure = f"the upgrade failed, and the old front goes on serving:\n{reason or failure}"
             log.error("%s", failure)
         self._front.upgrading = self._replaced.is_set()
         assert self._upgrade

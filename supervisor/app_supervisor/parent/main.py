@@ -77,7 +77,9 @@ class Parent:
         for front in self._living:
             front.channel.flush()
             if front.channel.is_open:
-                poll.register(front.channel.socket, select.POLLIN)
+                poll.register(
+                    front.channel.socket, select.POLLIN | select.POLLOUT * bool(front.channel.unsent)
+                )
         return [fd for fd, _ in poll.poll(1000 * _TICK_SECONDS)]
 
     def _tick(self, seconds: float) -> None:
@@ -126,6 +128,10 @@ class Parent:
                 front.kept[arguments[0]] = fd
             elif word == say.BEGIN_UPGRADE and fd is not None:
                 self._begin_upgrade(front, fd)
+            elif fd is not None:
+                if word == say.CONNECTION and self._serving in self._living:
+                    self._serving.channel.send(word, fd=fd)
+                os.close(fd)
             elif word == say.DROP:
                 front.drop(arguments[0])
             elif word == say.BEAT:

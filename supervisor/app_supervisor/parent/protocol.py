@@ -39,6 +39,9 @@ ROLL_BACK = "roll back"
 STOPPING = "stopping"
 NOTIFY = "notify"  # a message for systemd
 
+# Either way.
+CONNECTION = "connection"  # an idle client's, from a front that retires to the one that serves
+
 # From the parent.
 TAKE_OVER = "take over"
 RETIRE = "retire"  # what the new front said in READY

@@ -12,7 +12,7 @@ from app_protos.errors import shorten
 from app_supervisor.config.settings import TemporalSettings
 from app_supervisor.doors.temporal.attempts import Attempts, any_activity
 from app_supervisor.doors.temporal.connection import Connection
-from app_supervisor.doors.temporal.room import Room, should_poll
+from app_supervisor.doors.temporal.room import MOST_POLLS, Room, should_poll
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.states import backoff
@@ -20,7 +20,6 @@ from app_supervisor.keeping.states import backoff
 log = logging.getLogger("app_supervisor")
 
 _THROTTLE = timedelta(seconds=1)  # cancellation arrives only in the reply to a heartbeat
-_OPEN_POLLS = 16
 
 
 class TemporalDoor:
@@ -85,7 +84,7 @@ class TemporalDoor:
                 local_activity_supplier=unused,
                 nexus_supplier=unused,
             ),
-            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(_OPEN_POLLS),
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(MOST_POLLS),
             max_heartbeat_throttle_interval=_THROTTLE,
             default_heartbeat_throttle_interval=_THROTTLE,
             graceful_shutdown_timeout=timedelta(days=3650),  # it is the keeper that bounds a drain

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from time import monotonic
 
 from temporalio.worker import (
@@ -16,6 +17,11 @@ from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.states import State
 from app_supervisor.routing.call import Call
 
+# A task that finds a poll open costs the server far less than one that it must store first. So a queue has
+# one more poll open for each task that it has brought in the last second.
+_FEWEST_POLLS = 5
+MOST_POLLS = 128
+
 
 def should_poll(keeper: Keeper) -> bool:
     view = keeper.view
@@ -29,31 +35,45 @@ class Room(CustomSlotSupplier):
         self._keeper = keeper
         self._running = running
         self._permits: set[SlotPermit] = set()  # released from any thread
+        self._polls: set[SlotPermit] = set()  # those of them that have brought no task yet
+        self._arrivals: deque[float] = deque(maxlen=MOST_POLLS)
         self._loop = asyncio.get_running_loop()
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
 
     async def reserve_slot(self, ctx: SlotReserveContext) -> SlotPermit:
         async with self._turn:
-            while not self._has_room():
+            while not (self._wants_a_poll() and self._has_room()):
                 self._freed.clear()
                 with contextlib.suppress(TimeoutError):  # other doors' calls end without a word to us
                     await asyncio.wait_for(self._freed.wait(), 0.1)
             self._permits.add(permit := SlotPermit())
+            self._polls.add(permit)
             return permit
 
     def try_reserve_slot(self, ctx: SlotReserveContext) -> SlotPermit | None:
         return None
 
     def mark_slot_used(self, ctx: SlotMarkUsedContext) -> None:
-        """A poll that is open takes room as an activity does."""
+        self._polls.discard(ctx.permit)
+        self._arrivals.append(monotonic())
+        self._wake()
 
     def release_slot(self, ctx: SlotReleaseContext) -> None:
         self._permits.discard(ctx.permit)
+        self._polls.discard(ctx.permit)
+        self._wake()
+
+    def _wake(self) -> None:
         if self._turn.locked():
             self._loop.call_soon_threadsafe(self._freed.set)
 
+    def _wants_a_poll(self) -> bool:
+        extra = len(self._polls) - _FEWEST_POLLS
+        return extra < 0 or (extra < len(self._arrivals) and self._arrivals[-1 - extra] > monotonic() - 1)
+
     def _has_room(self) -> bool:
+        """A poll that is open takes room as an activity does."""
         keeper, route = self._keeper, self._keeper.route
         others = len(route.calls) - sum(not call.done for call in self._running)
         if others + len(self._permits) >= route.settings.max_calls:
