@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import pty
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,7 +17,8 @@ import grpc
 import psutil
 import pytest
 
-from harness import APPS, SUPERVISOR, alive, background, eventually, failure
+import certificates
+from harness import ANY_PORTS, APPS, SUPERVISOR, alive, background, eventually, failure
 
 ONE = '[apps.one]\napp = "sample:app"\n'
 PAIR = ONE + '[apps.other]\napp = "sample:app"\n'
@@ -118,6 +120,22 @@ def test_an_upgrade_deploys_every_app_and_loses_no_call_on_any_listener(versione
             eventually(lambda old=old, worker=worker: not alive(old.pid) and not alive(worker))
     assert s.status()["listeners"] == s.listeners and s.process.poll() is None
     assert s.json("incidents") == []
+
+
+def test_idle_keep_alive_connections_and_channels_carry_on_with_the_new_front(versioned):
+    s = versioned()
+    connections = [http.client.HTTPConnection(s.listeners["http"], timeout=60) for _ in range(400)]
+    for connection in connections:
+        connection.connect()
+    for version in (2, 3):  # the first time, they have yet to send a request
+        s.edit(version)
+        s.json("upgrade")
+        eventually(lambda: len(s.fronts()) == 1)
+        assert s.call("one", "version") == version and s.status()["front_pid"] == s.front.pid
+        for connection in connections:
+            connection.request("POST", "/one/version")
+            response = connection.getresponse()
+            assert (json.load(response), response.will_close) == (version, False)
 
 
 def test_long_calls_finish_in_the_old_front_and_keys_hold_across_both(serve):
@@ -258,6 +276,36 @@ def test_a_silent_or_crashed_front_leaves_its_stacks_and_no_process(serve, numbe
     assert "run_front" in [frame["function"] for stack in incident["stacks"] for frame in stack["frames"]]
     assert not any(map(psutil.pid_exists, pids))
     eventually(lambda: s.json("status")["apps"][0]["state"] == "ready")
+
+
+def test_a_recovery_keeps_credentials_that_are_no_longer_on_disk(serve, tmp_path):
+    certificates.make(tmp_path)
+    (tmp_path / "tokens").write_text("sesame")
+    files = {"tls_cert": "cert.pem", "tls_key": "key.pem", "token_file": "tokens"}
+    s = serve(ONE, server="\n".join(f'{key} = "{tmp_path / name}"' for key, name in files.items()))
+    (tmp_path / "key.pem").write_text("half a key")
+    (tmp_path / "tokens").unlink()
+    s.front.kill()
+    s.incident("(front)")
+    url = f"https://{s.listeners['http']}/one/echo"
+    assert s.http.post(url, json=1, headers={"authorization": "Bearer sesame"}).json() == 1
+    assert s.http.post(url, json=1).status_code == 401
+
+
+def test_an_upgrade_follows_a_link_to_a_new_release(serve, tmp_path):
+    for version in (1, 2):
+        (release := tmp_path / str(version)).mkdir()
+        (release / "versioned.py").write_text(VERSIONED.format(version=version, start="pass"))
+        (release / "apps.toml").write_text(f'[server]\n{ANY_PORTS}[apps.one]\napp = "versioned:app"')
+    (current := tmp_path / "current").symlink_to("1")
+    s = serve("", folder=tmp_path / "1", env={"PYTHONPATH": str(APPS)}, start=False)
+    shutil.copy(tmp_path / "2/apps.toml", s.file)
+    s.file = current / "apps.toml"
+    s.start()
+    current.unlink()
+    current.symlink_to("2")
+    s.json("upgrade")
+    assert s.call("one", "version") == 2 and s.json("status")["front_pid"] == s.front.pid
 
 
 def test_a_freeze_of_the_whole_tree_restarts_nothing(serve):

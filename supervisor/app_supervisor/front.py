@@ -18,7 +18,7 @@ from app_supervisor.config import ConfigError
 from app_supervisor.config.loading import load
 from app_supervisor.config.settings import Config, ServerSettings
 from app_supervisor.doors import listeners
-from app_supervisor.doors.access import Access, with_port
+from app_supervisor.doors.access import Access, Credentials, with_port
 from app_supervisor.doors.admin import Admin
 from app_supervisor.doors.admin_listener import ADMIN_SOCKET, AdminListener
 from app_supervisor.heap import give_back_memory
@@ -47,15 +47,16 @@ class Place(NamedTuple):
     apps_file: str
     state_dir: str
     server: ServerSettings  # with the addresses of any sockets that systemd has passed
+    last_credentials: Credentials | None = None
 
 
 class Front:
     """Within `services.running()`: start its `apps`, then `open`, `accept`, and `stop` or `retire`."""
 
     def __init__(self, place: Place, config: Config, launcher: Launcher, logs: Logs, locks: Locks) -> None:
-        self.apps_file, self.state_dir, self._server = apps_file, state_dir, server = place
+        self.apps_file, self.state_dir, self._server = apps_file, state_dir, server = place[:3]
         self.config = config  # as it was at the start
-        self.access = Access(server)
+        self.access = Access(server, place.last_credentials)
         self.logs = logs
         self._notifier = Notifier(config.server, os.path.dirname(apps_file))
         self.incidents = Incidents(state_dir, config.server.max_incidents, self._notifier.add)
@@ -111,6 +112,10 @@ class Front:
             self.services.start("admin listener", admin.serve)
         if self._temporal:
             self.services.start("Temporal door", self._poll_temporal)
+
+    def adopt(self, connection: int) -> None:
+        assert self._doors
+        self._doors.adopt(connection)
 
     def _make_temporal_door(self, config: Config) -> None:
         if self._temporal is None and any(app.task_queue for app in config.apps.values()):
@@ -204,11 +209,13 @@ class Front:
         await self._deliver_replies(max(0.3, give_up - monotonic()))
         await self.close()
 
-    async def retire(self, urgent: Collection[str], on_sealed: Callable[[], None]) -> None:
+    async def retire(
+        self, urgent: Collection[str], pass_on: Callable[[int], None], on_sealed: Callable[[], None]
+    ) -> None:
         """Another front accepts now. Drain as a replaced worker does, and then call `close`.
 
-        That front can't start the `urgent` apps until this one's workers are gone. `on_sealed` is called
-        once every new request goes there.
+        That front can't start the `urgent` apps until this one's workers are gone. `pass_on` gives it an idle
+        connection, and `on_sealed` is called once every new request goes there.
         """
         assert self._doors
         self.upgrading = True
@@ -216,7 +223,7 @@ class Front:
             self._temporal.close()
         async with asyncio.TaskGroup() as group:
             draining = [
-                group.create_task(self._doors.drain(self._longest_drain(), metrics_too=True)),
+                group.create_task(self._doors.drain(self._longest_drain(), pass_on)),
                 *(group.create_task(admin.drain()) for admin in self._admins),
             ]
             await asyncio.wait(draining, timeout=_GRACE_SECONDS)

@@ -8,9 +8,9 @@ import sys
 
 import psutil
 from programs import free_port, listens, sh, virtualenv
-from test_upgrades import PAIR, on_every_listener
 
 from harness import ROOT, SUPERVISOR, eventually
+from test_upgrades import PAIR, on_every_listener
 
 PACKAGED = ("pyproject.toml", "README.md", "LICENSE", "supervisor", "worker", "protos")
 
@@ -22,7 +22,9 @@ def wheel(folder, version):
     project = source / "pyproject.toml"
     project.write_text(re.sub(r'(?m)^version = ".*"', f'version = "{version}"', project.read_text()))
     errors = source / "protos/app_protos/errors.py"
-    errors.write_text(errors.read_text().replace("self.message = message", f'self.message = "{version}"'))
+    errors.write_text(
+        errors.read_text().replace("self.message = message", f'self.message = "{version} " + message')
+    )
     sh(sys.executable, "-m", "build", "--wheel", "--outdir", source, source)
     return next(source.glob("*.whl"))
 
@@ -35,7 +37,7 @@ def test_between_two_installed_releases_under_load(serve, tmp_path):
     s.may_log_front_stacks = True
 
     def release():
-        return s.http.post("/missing/handler").json()["error"]["message"]
+        return s.http.post("/missing/handler").json()["message"].split()[0]
 
     sh(python, "-m", "pip", "install", "-q", new)
     s.front.kill()

@@ -32,7 +32,7 @@ def status(arguments: Namespace) -> int:
         apps = [app for app in found.apps if arguments.app in ("", app.name)]
         if not apps:
             return CommandError(f"there is no app {arguments.app!r}", reason="unknown_app")
-        return ListAppsResponse(listeners=found.listeners, apps=apps)
+        return ListAppsResponse(listeners=found.listeners, front_pid=found.front_pid, apps=apps)
 
     while True:
         with ThreadPoolExecutor(32) as threads:

@@ -1,6 +1,5 @@
 """`serve`, in a process that the parent has started: one front."""
 
-import os
 import traceback
 from argparse import Namespace
 
@@ -10,7 +9,7 @@ from app_supervisor import folders
 from app_supervisor.cli import CommandError
 from app_supervisor.cli.running import forking, logging_to_stderr, run_loop, run_until_stopped
 from app_supervisor.config import ConfigError
-from app_supervisor.front import Front, Place
+from app_supervisor.front import Front
 from app_supervisor.handover.inheritance import Inheritance
 from app_supervisor.handover.link import ParentLink
 from app_supervisor.handover.tenure import Tenure
@@ -22,8 +21,7 @@ def run_front(arguments: Namespace) -> int:
 
     async def run() -> None:
         inheritance = Inheritance(link, arguments.apps, arguments.state_dir)
-        config, allowed = inheritance.config, cgroup_limit()
-        place = Place(os.path.abspath(arguments.apps), inheritance.state_dir, inheritance.sockets.server)
+        config, place, allowed = inheritance.config, inheritance.place, cgroup_limit()
         with folders.RunFolder(arguments.apps, place.state_dir) as run_folder:
             async with (
                 logging_to_stderr(arguments.json or config.server.log_format == "json") as logs,

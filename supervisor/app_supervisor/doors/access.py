@@ -5,26 +5,43 @@ import ipaddress
 import os
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 from app_protos.errors import CallError
 from app_supervisor.config import ConfigError
 from app_supervisor.config.loading import read_text
 from app_supervisor.config.settings import ServerSettings
 from app_supervisor.config.values import is_loopback, split_address
-from app_supervisor.doors.certificates import Certificates
+from app_supervisor.doors.certificates import Certificates, Pem
 
 Tokens = list[bytes]
 
 
+class Credentials(NamedTuple):
+    tokens: tuple[Tokens, Tokens]
+    pem: Pem | None
+
+
 class Access:
-    def __init__(self, server: ServerSettings) -> None:
-        """Raises ConfigError if a listener would be open wider than the file says."""
+    def __init__(self, server: ServerSettings, last: Credentials | None = None) -> None:
+        """Raises ConfigError if a listener would be open wider than the file says.
+
+        `last` are a lost front's. As after a reload that fails, they stay if the files are not fit to use.
+        """
         self._server = server
         self._names = {"localhost", *server.allowed_hosts}
-        self.door_tokens, self.admin_tokens = self.read_tokens()
-        self.tls = Certificates(server) if server.tls_cert else None
+        try:
+            self.door_tokens, self.admin_tokens = self.read_tokens()
+        except ConfigError:
+            if last is None:
+                raise
+            self.door_tokens, self.admin_tokens = last.tokens
+        self.tls = Certificates(server, last.pem if last else None) if server.tls_cert else None
         self._door_is_local = is_loopback(server.http)
         self._metrics_are_local = is_loopback(server.metrics)
+
+    def credentials(self) -> Credentials:
+        return Credentials((self.door_tokens, self.admin_tokens), self.tls.current.pem if self.tls else None)
 
     def read_tokens(self) -> tuple[Tokens, Tokens]:
         server, problems = self._server, []

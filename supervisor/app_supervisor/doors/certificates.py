@@ -1,6 +1,7 @@
 """The TLS certificate, its key and the client authority, kept as they are on disk."""
 
 import asyncio
+import contextlib
 import logging
 import ssl
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from app_supervisor.config import ConfigError
 from app_supervisor.config.settings import ServerSettings
+from app_supervisor.processes.memory_files import memory_file
 
 log = logging.getLogger("app_supervisor")
 
@@ -31,17 +33,23 @@ class Identity(NamedTuple):
 class Certificates:
     """A new connection is shown `current`. One that is open keeps what it was shown."""
 
-    def __init__(self, server: ServerSettings) -> None:
+    def __init__(self, server: ServerSettings, last: Pem | None = None) -> None:
+        """`last` was in use before, and stays so if the files are not fit to use."""
         assert server.tls_cert and server.tls_key
         self._chain, self._key, self._authority = server.tls_cert, server.tls_key, server.tls_client_ca
-        self.current = self.read()
+        try:
+            self.current = self.read()
+        except ConfigError:
+            if last is None:
+                raise
+            self.current = _identity_from_memory(last)
 
     def read(self) -> Identity:
         """Raises ConfigError."""
         while True:
             pem = self._read_pem()
             try:
-                identity = Identity(pem, self._context(["h2"]), self._context(["h2", "http/1.1"]))
+                identity = _identity(pem, self._chain, self._key, self._authority)
             except OSError as error:
                 message = f"server: the TLS files must be PEM, and the key the certificate's own: {error}"
                 raise ConfigError(message) from None
@@ -54,16 +62,6 @@ class Certificates:
             return Pem(Path(self._chain).read_bytes(), Path(self._key).read_bytes(), authority)
         except OSError as error:
             raise ConfigError(f"server: can't read the TLS file {error.filename}: {error.strerror}") from None
-
-    def _context(self, protocols: list[str]) -> ssl.SSLContext:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.options |= ssl.OP_NO_RENEGOTIATION  # which HTTP/2 forbids
-        context.set_alpn_protocols(protocols)
-        context.load_cert_chain(self._chain, self._key, password="")
-        if self._authority:
-            context.load_verify_locations(self._authority)
-            context.verify_mode = ssl.CERT_REQUIRED
-        return context
 
     def use(self, identity: Identity) -> None:
         if identity.pem != self.current.pem:
@@ -83,3 +81,30 @@ class Certificates:
                 problem, times = str(error), times + 1 if str(error) == problem else 1
                 if times == 2:  # the first time, it may be that only one of a pair has been replaced yet
                     log.error("keeping the old TLS certificate: %s", problem)
+
+
+def _identity(pem: Pem, chain: str, key: str, authority: str | None = None) -> Identity:
+    """The paths are those of files that hold `pem`."""
+
+    def context(*protocols: str) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.options |= ssl.OP_NO_RENEGOTIATION  # which HTTP/2 forbids
+        context.set_alpn_protocols(protocols)
+        context.load_cert_chain(chain, key, password="")
+        if authority:
+            context.load_verify_locations(authority)
+            context.verify_mode = ssl.CERT_REQUIRED
+        return context
+
+    return Identity(pem, context("h2"), context("h2", "http/1.1"))
+
+
+def _identity_from_memory(pem: Pem) -> Identity:
+    """Python's `ssl` loads a key only from a path."""
+    with contextlib.ExitStack() as files:
+        paths = []
+        for contents in filter(None, pem):
+            file = files.enter_context(open(memory_file("tls"), "wb", buffering=0))
+            file.write(contents)
+            paths.append(f"/proc/self/fd/{file.fileno()}")
+        return _identity(pem, *paths)

@@ -59,6 +59,7 @@ class Listeners:
                 lambda: tls.current.http if tls else None,
             ),
         ]
+        self._http = self._doors[1]
         # With connections of its own, so that a crowd at the doors fails no probe.
         self._metrics = Listener(
             sockets["metrics"], lambda connection: EitherHttp(connection, probes), Capacity(_most_probes)
@@ -83,14 +84,21 @@ class Listeners:
         for door in self._doors:
             door.stop_keeping_alive()
 
-    async def drain(self, grace: float = 0, metrics_too: bool = False) -> None:
+    async def drain(self, grace: float = 0, successor: Callable[[int], None] | None = None) -> None:
         """Stop accepting, and return once no new call can arrive: within `grace` seconds, or at least 1.
 
         Idle HTTP/1.1 clients have `grace` seconds for one more request, and WebSockets then close with 1012.
-        The metrics listener goes on answering, unless another front is there to take over from it.
+        The metrics listener goes on answering, unless there is a `successor`: a way to give another front the
+        descriptor of an idle connection.
         """
-        self._draining = [*self._doors, self._metrics] if metrics_too else self._doors
-        await asyncio.gather(*(listener.drain(grace) for listener in self._draining))
+        self._draining = [*self._doors, self._metrics] if successor else self._doors
+        await asyncio.gather(*(listener.drain(grace, successor) for listener in self._draining))
+
+    def adopt(self, fd: int) -> None:
+        """Take an idle connection of the last front's. It is closed if its address has been given up."""
+        sock = socket.socket(fileno=fd)
+        if not any(listener.adopt(sock) for listener in (self._http, self._metrics)):
+            sock.close()
 
     def seal(self) -> None:
         """During `drain`: end the grace of idle clients now. Uploads and WebSockets keep theirs."""

@@ -4,6 +4,7 @@ import os
 
 from app_supervisor import folders
 from app_supervisor.config.loading import load
+from app_supervisor.front import Place
 from app_supervisor.handover.link import ParentLink
 from app_supervisor.handover.record import Legacy
 from app_supervisor.handover.sockets import Sockets
@@ -21,14 +22,17 @@ class Inheritance:
         """`state_dir` is from the command line. Raises ConfigError or InUseError."""
         legacy = Legacy(link.inherited)
         self.before = legacy.apps  # as the last front had them
+        credentials = None
         if link.role in (say.RECOVERY, say.ROLLBACK):
+            credentials = legacy.credentials()
             self.config, self.releases = legacy.restore()
         else:
             self.config = load(apps_file)
             self.releases = {name: Release(settings) for name, settings in self.config.apps.items()}
-        self.state_dir = os.path.realpath(state_dir or self.config.server.state_dir)
-        _claim_state(link, self.state_dir)
-        self.sockets = Sockets(self.config.server, self.state_dir, link.inherited)
+        state_dir = os.path.realpath(state_dir or self.config.server.state_dir)
+        _claim_state(link, state_dir)
+        self.sockets = Sockets(self.config.server, state_dir, link.inherited)
+        self.place = Place(os.path.abspath(apps_file), state_dir, self.sockets.server, credentials)
         self.locks = _open_locks(link)
         link.close_inherited()
 

@@ -5,6 +5,7 @@ supervisor, so it can read pickles. An upgrade reads only the line of JSON that 
 """
 
 import asyncio
+import contextlib
 import importlib.util
 import io
 import json
@@ -15,6 +16,7 @@ import tarfile
 from typing import Any, NamedTuple
 
 from app_supervisor.config.settings import Config
+from app_supervisor.doors.access import Access, Credentials
 from app_supervisor.handover.link import ParentLink, read_all
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.states import Release
@@ -22,6 +24,7 @@ from app_supervisor.parent.protocol import DROP
 
 _PACKAGES = "supervisor's packages"
 _SETTINGS = "settings"
+_CREDENTIALS = "credentials"
 _APP = "app "
 _CHECK_SECONDS = 1
 _RECOVER = (
@@ -60,9 +63,15 @@ class Legacy:
             update={"apps": {name: one.settings for name, one in releases.items()}}
         ), releases
 
+    def credentials(self) -> Credentials:
+        found: Credentials = pickle.loads(read_all(self._inherited[_CREDENTIALS]))
+        return found
+
 
 class Record:
-    def __init__(self, link: ParentLink, apps: Apps) -> None:
+    def __init__(self, link: ParentLink, apps: Apps, access: Access) -> None:
+        self._access = access
+        self._credentials: Credentials | None = None
         self._link = link
         self._apps = apps
         self._saved: dict[str, tuple[Any, ...]] = {}
@@ -83,21 +92,25 @@ class Record:
         self._is_open = False
 
     def save(self) -> None:
-        if not self._is_open:
-            return
+        """Whatever has changed."""
+        if self._is_open:
+            with contextlib.suppress(OSError):  # out of descriptors, say; `keep_current` comes back to it
+                self._save_apps()
+                if (credentials := self._access.credentials()) != self._credentials:
+                    self._link.keep_bytes(_CREDENTIALS, pickle.dumps(credentials))
+                    self._credentials = credentials
+
+    def _save_apps(self) -> None:
         for name in self._saved.keys() - self._apps.keepers.keys():
             del self._saved[name], self._modules[name]
             self._link.send(DROP, _APP + name)
         for position, (name, keeper) in enumerate(self._apps.keepers.items()):
             view = keeper.view
             if self._saved.get(name) != (now := (position, view.closed, view.code, view.settings)):
+                modules = len(view.code.files()) if view.code else 0
                 summary = Summary(position, view.closed, view.settings.exclusive, view.code is not None)
-                try:
-                    modules = len(view.code.files()) if view.code else 0
-                    release = pickle.dumps(Release(view.settings, view.code))
-                    self._link.keep_bytes(_APP + name, b"%b\n%b" % (json.dumps(summary).encode(), release))
-                except OSError:  # out of descriptors, say; `keep_current` comes back to it
-                    return
+                release = pickle.dumps(Release(view.settings, view.code))
+                self._link.keep_bytes(_APP + name, b"%b\n%b" % (json.dumps(summary).encode(), release))
                 self._saved[name], self._modules[name] = now, modules
 
     async def keep_current(self) -> None:

@@ -35,7 +35,7 @@ class Tenure:
         self._sockets = inheritance.sockets
         self._releases = inheritance.releases
         self._before = inheritance.before
-        self._record = Record(link, front.apps)
+        self._record = Record(link, front.apps, front.access)
         self._starts: dict[str, Reply] = {}
         self._taken_over = asyncio.Event()
         self._replaced = asyncio.Event()
@@ -125,7 +125,11 @@ class Tenure:
     async def retire(self) -> None:
         log.info("a new front has taken over; this one (pid %d) drains", os.getpid())
         self._record.close()
-        await self._front.retire(self._urgent, self._sealed.set)
+        await self._front.retire(
+            self._urgent, lambda fd: self._link.send(say.CONNECTION, fd=fd), self._sealed.set
+        )
+        with anyio.move_on_after(1):
+            await self._link.flush()
         if self._upgrade:
             await asyncio.wait([self._upgrade])
         await self._front.close(patience=1)
@@ -186,6 +190,7 @@ class Tenure:
             say.TAKE_OVER: lambda *_: self._taken_over.set(),
             say.RETIRE: self._on_retire,
             say.UPGRADE_ENDED: self._on_upgrade_ended,
+            say.CONNECTION: self._on_connection,
             say.LOST: self._on_lost,
         }
         await self._link.run(self._front.config.server.hang_timeout, listeners)
@@ -207,6 +212,10 @@ class Tenure:
         self._front.upgrading = self._replaced.is_set()
         assert self._upgrade
         self._upgrade.set_result([failure, *about])
+
+    def _on_connection(self, _: list[str], fd: int | None) -> None:
+        if fd is not None:  # or we had no descriptor to spare
+            self._front.adopt(fd)
 
     def _on_lost(self, words: list[str], stacks: int | None) -> None:
         pid, exit_code, silence = words[:3]

@@ -61,6 +61,10 @@ class Speaker:
     def may_bring_calls(self) -> bool:
         return True
 
+    def is_between_requests(self) -> bool:
+        """Whether another process could carry on from here, knowing nothing of what came before."""
+        return False
+
     def seal(self) -> None:
         """Take no new request, and close once those under way are answered."""
         self.connection.close()
@@ -252,6 +256,14 @@ class Connection(asyncio.Protocol):
     def warn(self, grace: float) -> None:
         self.grace = grace
         self.speaker.warn(grace)
+
+    def pass_on(self, send: Callable[[int], None]) -> None:
+        """If it is idle, give its descriptor to `send` and let go of it. The client notices nothing."""
+        busy = self.closing or self.is_secure or self._eof or self._unread or self._unsent
+        if not busy and self.speaker.is_between_requests() and not self.transport.get_write_buffer_size():
+            with contextlib.suppress(OSError):
+                send(self.transport.get_extra_info("socket").fileno())
+                self.abort()
 
     def _check_idle(self) -> None:
         left = self.idle_since + self.idle_limit - monotonic() if self.idle_since else self.idle_limit

@@ -321,6 +321,9 @@ class Http1(Speaker):
             return True
         return exchange.started and exchange.keep_alive  # its client was not told that this is the last
 
+    def is_between_requests(self) -> bool:
+        return self._takes_more and not (self._overhead or self._incoming or self._queue or self._current)
+
     def seal(self) -> None:
         if self._current:
             self._current.keep_alive = False

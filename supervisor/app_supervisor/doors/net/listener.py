@@ -76,6 +76,7 @@ class Listener:
         self._tasks: dict[Connection, asyncio.Task[None]] = {}
         self._accepting: asyncio.Task[None] | None = None
         self._keeps_alive = True
+        self._adopted: asyncio.Queue[socket.socket] = asyncio.Queue()
         sock.setblocking(False)
 
     async def serve(self) -> None:
@@ -84,9 +85,26 @@ class Listener:
             async with asyncio.TaskGroup() as group:
                 if self._socket.fileno() >= 0:
                     self._accepting = group.create_task(self._accept(group))
-                await asyncio.Future()
+                while True:
+                    await self._take_adopted(group)
         finally:
             self._socket.close()
+
+    def adopt(self, sock: socket.socket) -> bool:
+        """Take an idle, plain connection of another process's, if it is one that this would have accepted."""
+        if self._socket.fileno() < 0 or self._tls():
+            return False
+        (host, port), (our_host, our_port) = sock.getsockname()[:2], self._socket.getsockname()[:2]
+        if fits := port == our_port and our_host in (host, "0.0.0.0", "::"):
+            self._adopted.put_nowait(sock)
+        return bool(fits)
+
+    async def _take_adopted(self, group: asyncio.TaskGroup) -> None:
+        sock = await self._adopted.get()
+        with contextlib.suppress(OSError):  # its client may have gone
+            if self._capacity.make_room():
+                return self._add(group, sock, sock.getpeername()[:2])
+        sock.close()
 
     async def _accept(self, group: asyncio.TaskGroup) -> None:
         loop, number, ready = asyncio.get_running_loop(), self._socket.fileno(), asyncio.Event()
@@ -150,11 +168,12 @@ class Listener:
         for connection in self._tasks:
             connection.keeps_alive = False
 
-    async def drain(self, grace: float = 0) -> None:
+    async def drain(self, grace: float = 0, pass_on: Callable[[int], None] | None = None) -> None:
         """Stop accepting, and return once no new call can arrive. Calls under way go on.
 
         An idle HTTP/1.1 client can be told to leave only in a reply, and may be sending a request as its
         connection closes. So it has `grace` seconds in which to make one more. WebSockets have as long.
+        Without TLS its descriptor goes to `pass_on` instead, if there is one.
         """
         if self._accepting:
             self._accepting.cancel()
@@ -166,6 +185,9 @@ class Listener:
         for connection in waiting:
             connection.warn(grace)
         while waiting and monotonic() < give_up:
+            if pass_on:
+                for connection in waiting:
+                    connection.pass_on(pass_on)
             await asyncio.sleep(_POLL_SECONDS + len(waiting) * 1e-5)
             waiting = [one for one in waiting if not one.closing and one.speaker.may_bring_calls()]
         self.seal()

@@ -23,3 +23,6 @@ class EitherHttp(Speaker):
         else:
             speaker = Http1(self.connection, self._serve)
         self.connection.switch_to(speaker, self._seen)
+
+    def is_between_requests(self) -> bool:
+        return not self._seen
