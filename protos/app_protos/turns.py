@@ -14,7 +14,7 @@ from time import monotonic
 Step = Callable[[], bool]
 """Does a little work, and says whether there is more."""
 
-_TURN_SECONDS = 0.0002
+_TURN_SECONDS = 0.0003
 _TASK_STEP_SECONDS = 0.00006
 
 _spent: dict[object, float] = {}  # by each group, on this pass

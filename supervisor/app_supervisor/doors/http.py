@@ -77,20 +77,11 @@ class HttpDoor:
         is_post = exchange.method == b"POST" and not exchange.asks_for_websocket
         if catalog.has_web_app and not (is_post and rest in catalog.handlers):
             if slash or exchange.asks_for_websocket:
-                self._relay(
-                    exchange,
-                    route,
-                    given,
-                    Request(root_path=app and f"/{app}", raw_path=raw_path, query=query),
-                )
+                request = Request(root_path=app and f"/{app}", raw_path=raw_path, query=query)
+                self._relay(exchange, route, given, request)
             else:
-                respond(
-                    exchange,
-                    307,
-                    TEXT,
-                    b"",
-                    (b"location", b"/%b/%b" % (app.encode(), query and b"?" + query)),
-                )
+                location = b"/%b/%b" % (app.encode(), query and b"?" + query)
+                respond(exchange, 307, TEXT, b"", (b"location", location))
             return
         if not checked:
             self._access.check_http(given, by_host)

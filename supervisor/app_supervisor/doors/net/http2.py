@@ -19,7 +19,7 @@ _FIELD_COST = 64
 _FRAME_SIZE = 16 << 10
 _LOOK_AHEAD = 16 << 10
 _MOST_SENT_UNREAD = 64 << 10
-_STREAMS_A_STEP = 12
+_STREAMS_A_STEP = 16
 # A client may write a stream's head just behind its answer to our ping.
 _STRAGGLER_SECONDS = 0.02
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade"}
