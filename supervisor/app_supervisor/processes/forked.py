@@ -28,7 +28,8 @@ class ForkedWorker(Worker):
         self.exited = child.exited
         self.token = secrets.token_hex(16)
         self.fork_error = ""
-        self.assigned = False
+        self.settings: AppSettings | None = None  # once it is assigned
+        self.has_begun = False
         self.forked: asyncio.Future[None] = loop.create_future()  # or its fork has failed
         self.linked: asyncio.Future[None] = loop.create_future()
         self.unlinked: asyncio.Future[None] = loop.create_future()
@@ -46,7 +47,8 @@ class ForkedWorker(Worker):
             raise StartError(self.fork_error or f"the new worker {how} before it had reached the front")
 
     def assign(self, assignment: Assignment, settings: AppSettings, code: Code, pinned: bool) -> None:
-        self.code, self.assigned = code, True
+        """It runs none of the app's code until `begin`."""
+        self.code, self.settings = code, settings
         self.child.output.app = assignment.name
         if settings.nice is not None:
             self._set_nice(settings.nice)
@@ -59,8 +61,12 @@ class ForkedWorker(Worker):
             socket.send_fds(self.child.channel, [message.encode()], [slate_fd, code_fd])
         finally:
             os.close(slate_fd)
-        self.child.channel.close()
         self.link.send(0, ASSIGN, assignment.SerializeToString())
+
+    def begin(self) -> None:
+        self.has_begun = True
+        with self.child.channel, contextlib.suppress(ConnectionError):  # its exit will say more
+            self.child.channel.send(b"{}")
 
     def _set_nice(self, nice: int) -> None:
         """The front does this, since an app's `user` may not raise its own priority."""

@@ -84,7 +84,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
                 break
             except BaseException as error:
                 # A spare or its template may have died just now, before the app had any part in it.
-                lost_blank = start.worker is not None and not start.worker.assigned
+                lost_blank = start.worker is not None and not start.worker.has_begun
                 blanks_lost += lost_blank
                 again = isinstance(error, StartError) and (
                     blanks_lost < 3
@@ -121,15 +121,20 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
             with anyio.fail_after(time_left):
                 if settings.preload_app:
                     template = await self._templates.preload_app(template, start)
-                worker = start.worker = self._spares.pop(template, None) or self._fork(template)
+                worker = start.worker = self._take_spare(template, settings) or self._fork(template)
                 try:
-                    await worker.wait_until_linked()
-                    assignment = start.assignment(self._children.make_tmp(worker.child))
-                    worker.assign(assignment, settings, start.code, start.pinned)
+                    await self._assign(worker, start, start.pinned)
+                    worker.begin()
                     await worker.ready()
                 finally:
-                    self._tasks.start_soon(self._make_spare, template)
+                    self._tasks.start_soon(self._keep_spare, template, start)
         return worker
+
+    async def _assign(self, worker: ForkedWorker, start: Start, pinned: bool) -> None:
+        await worker.wait_until_linked()
+        if worker.settings is None:
+            assignment = start.assignment(self._children.make_tmp(worker.child))
+            worker.assign(assignment, start.settings, start.code, pinned)
 
     @contextlib.asynccontextmanager
     async def _turn(self, start: Start) -> AsyncIterator[None]:
@@ -154,7 +159,15 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         finally:
             ended.set_result(None)
 
-    async def _make_spare(self, template: Template) -> None:
+    def _take_spare(self, template: Template, settings: AppSettings) -> ForkedWorker | None:
+        spare = self._spares.get(template)
+        if spare and spare.settings not in (None, settings):
+            spare.kill()
+            return None
+        return self._spares.pop(template, None)
+
+    async def _keep_spare(self, template: Template, start: Start) -> None:
+        """Until it is taken or dies. One that holds a preloaded app is assigned in advance."""
         await anyio.sleep(_SPARE_DELAY)
         if template in self._spares or template.failure or self._import_only:
             return
@@ -162,10 +175,17 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
             spare = self._spares[template] = self._fork(template)
         except OSError:  # the next start forks for itself, and says what is wrong
             return
-        await asyncio.wait([spare.exited, template.child.exited], return_when=asyncio.FIRST_COMPLETED)
+        with contextlib.suppress(StartError, OSError):
+            await spare.wait_until_linked()
+            if template.app and self._spares.get(template) is spare:
+                await self._assign(spare, start, pinned=True)
+            del start  # which holds the worker that it started, and that worker's code
+            await asyncio.wait([spare.exited, template.child.exited], return_when=asyncio.FIRST_COMPLETED)
         if self._spares.get(template) is spare:
             del self._spares[template]
             spare.kill()
+            await asyncio.wait([spare.gone])
+            spare.close()
 
     def _fork(self, template: Template) -> ForkedWorker:
         worker = ForkedWorker(self._children.new(template.recipe.user))

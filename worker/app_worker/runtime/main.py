@@ -14,6 +14,7 @@ from app_protos.link_pb2 import FAILED, Assignment
 from app_protos.slate import Slate
 from app_worker import forks
 from app_worker.app import App
+from app_worker.routes import frameworks
 from app_worker.runtime import dialling, loading, output, pinning, sharing
 from app_worker.runtime.worker import Worker
 from app_worker.threads import hooks
@@ -27,6 +28,7 @@ class Handover(NamedTuple):
     slate_fd: int
     pinned: bool  # it replaces or joins a worker of the same deploy
     directory: str  # as the settings give it
+    wait_for_go: Callable[[], None]  # blocks until the front wants the app's code to run
 
 
 def run(
@@ -43,18 +45,23 @@ def run(
     link = Link(lambda _, payload: assigned.set_result(payload))
     carrying = loop.create_task(_carry(link, address, token), name="link")
     assignment = Assignment.FromString(loop.run_until_complete(assigned))
-    slate_fd, pinned, directory = receive_handover()
-    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:  # what `top` shows
-        name.write(assignment.name)
+    slate_fd, pinned, directory, wait_for_go = receive_handover()
     pid, slate = os.getpid(), Slate(slate_fd)
     forks.guard(loop, link, address, slate)
     try:
         os.environ["TMPDIR"], tempfile.tempdir = assignment.env["TMPDIR"], None
         # Outside the loop, so that an app may call `asyncio.run` as it is imported.
         with pinning.starting(pinned), sharing.loading_app():
-            app = app or load(assignment, directory, loop)
-            forks.exit_unless(pid, None)
-            worker = Worker(app, assignment, loop, link, slate)
+            if app:  # a spare does all that it can without running the app, and then waits
+                worker = Worker(app, assignment, loop, link, slate)
+                frameworks.list_routes(app.wsgi or app.asgi)  # frameworks cache most of this work
+            wait_for_go()
+            with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:  # what `top` shows
+                name.write(assignment.name)
+            if not app:
+                app = load(assignment, directory, loop)
+                forks.exit_unless(pid, None)
+                worker = Worker(app, assignment, loop, link, slate)
         output.adopt_logging()
     except BaseException as error:
         link.send(0, FAILED, loading.describe_failure(error).encode())

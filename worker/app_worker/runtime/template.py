@@ -157,9 +157,13 @@ class Template:
     def _handover(self) -> main.Handover:
         """What the front sends a worker just before its assignment."""
         message, (slate_fd, code_fd) = self._receive()
-        self._control.close()
         pinning.use(code_fd)
-        return main.Handover(slate_fd, message["pinned"], message["directory"])
+        return main.Handover(slate_fd, message["pinned"], message["directory"], self._wait_for_go)
+
+    def _wait_for_go(self) -> None:
+        with self._control:
+            self._control.setblocking(True)  # a preloaded app may have set a default timeout
+            self._receive()
 
 
 def _import_libraries(setup: Message, fds: list[int]) -> None:
