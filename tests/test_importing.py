@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from app_protos.frameworks import FRAMEWORKS, IN_EVERY_TEMPLATE, NUMERIC
+from app_worker.runtime import survey
 from harness import alive, eventually
 
 SERVES_RESULT = """
@@ -22,6 +23,12 @@ def run(expression: str): return eval(expression)
 """
 
 
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
 @pytest.fixture
 def apps(serve, tmp_path):
     """Serve apps given as `name=(source, settings)`, each from a folder of its own."""
@@ -32,9 +39,7 @@ def apps(serve, tmp_path):
             (tmp_path / name).mkdir()
             (tmp_path / name / "main.py").write_text(textwrap.dedent(source) + SERVES_RESULT)
             table += f'[apps.{name}]\napp = "main:app"\ndirectory = "{tmp_path / name}"\n{settings}\n'
-        for name, text in (files or {}).items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
+        write(tmp_path, files or {})
         return serve(table)
 
     return start
@@ -122,6 +127,23 @@ def test_a_preloaded_app_is_imported_once_for_each_deploy(apps):
     s.restart("one")
     assert len(s.notes("imports")) == 2
     eventually(lambda: not alive(int(template)) and not os.path.exists(first[1]))
+
+
+def test_a_preloaded_app_may_have_several_workers_or_be_exclusive(apps):
+    locks = (
+        "import fcntl\nkept = open('lock', 'w')\nfcntl.flock(kept, fcntl.LOCK_EX | fcntl.LOCK_NB)\nresult = 1"
+    )
+    notes = (
+        "import os\nprint(os.getpid(), file=open(os.environ['SCRATCH'] + '/imports.notes', 'a'), flush=True)"
+    )
+    s = apps(
+        alone=(locks, "preload_app = true\nexclusive = true"), many=(notes, "preload_app = true\nworkers = 3")
+    )
+    for imports in (1, 2):
+        eventually(lambda: [one["state"] for one in s.app("many")["workers"]] == ["serving"] * 3)
+        assert (len(s.notes("imports")), s.call("alone", "get")) == (imports, 1)
+        s.restart("alone")
+        s.restart("many")
 
 
 def test_a_preloaded_app_that_is_unsafe_or_broken_is_named(apps):
@@ -217,6 +239,12 @@ def test_an_app_that_could_tell_the_difference_gets_its_own_import(apps):
             import requests, urllib3
             result = urllib3.util.ssl_.SSLContext is Context
         """,
+        "green": """
+            from gevent import monkey
+            monkey.patch_all(thread=False, queue=False, select=False, subprocess=False, os=False)
+            import requests, ssl, urllib3
+            result = urllib3.util.ssl_.SSLContext is ssl.SSLContext
+        """,
         "inner": """
             from django.utils import text
             text.slugify = str
@@ -251,6 +279,43 @@ def test_an_app_that_could_tell_the_difference_gets_its_own_import(apps):
     assert [name for name in sources if s.app(name)["shared"]] == ["own", "logs", "late"]
     assert "the app sets PANDAS_FUTURE_INFER_STRING" in s.log()
     assert all(app["restarts"] == 0 and not app["start_error"] for app in s.status()["apps"])
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"main.py": "from .x import y\nimport json, missing"}, set()),
+        (
+            {"main.py": "def make():\n    from web import (\n views)", "web/views.py": "import flask, numpy"},
+            {"flask"},
+        ),
+        (
+            {
+                "main.py": "from a.b import c",
+                "a/b.py": "from . import d",
+                "a/d.py": "import os, pandas as pd",
+            },
+            {"pandas"},
+        ),
+        ({"main.py": "import flask", "flask.py": "import httpx"}, {"httpx"}),
+        ({"main.py": "import s3transfer, nest_asyncio, asgiref"}, set()),
+        ({"main.py": "import library", "site-packages/library.py": "import sqlalchemy"}, {"sqlalchemy"}),
+        (
+            {
+                "main.py": "import django\nINSTALLED_APPS = ['shop.apps.Shop']",
+                "shop/models.py": "import numpy",
+            },
+            {"django", "numpy"},
+        ),
+        ({"main.py": "from django.contrib import admin\nadmin.site.site_header = ''"}, {"django"}),
+        ({"main.py": "import flask.json as fj, httpx\nsetattr(fj, 'dumps', str)"}, set()),
+        ({"main.py": "import os\nos.environ['OMP_NUM_THREADS'] = '1'\nimport flask, numpy"}, {"flask"}),
+    ],
+)
+def test_an_apps_frameworks_are_found_in_its_source(tmp_path, monkeypatch, files, expected):
+    write(tmp_path, files)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    assert survey.frameworks_of("main", str(tmp_path)) == expected
 
 
 def test_a_framework_that_cannot_be_shared_costs_the_others_nothing(serve, tmp_path):

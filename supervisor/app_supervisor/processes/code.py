@@ -56,7 +56,7 @@ class Code:
                     if zlib.crc32(file.read(size)) != checksum:
                         return False
                 self._unchanged[path] = stamp
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
+        except OSError:
             return False
         return True
 

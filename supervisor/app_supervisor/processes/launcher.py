@@ -179,7 +179,6 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
             await spare.wait_until_linked()
             if template.app and self._spares.get(template) is spare:
                 await self._assign(spare, start, pinned=True)
-            del start  # which holds the worker that it started, and that worker's code
             await asyncio.wait([spare.exited, template.child.exited], return_when=asyncio.FIRST_COMPLETED)
         if self._spares.get(template) is spare:
             del self._spares[template]

@@ -7,6 +7,7 @@ import os
 import stat
 from collections import defaultdict
 from pathlib import Path
+from time import monotonic
 from typing import NamedTuple
 
 import psutil
@@ -17,6 +18,9 @@ from app_supervisor.processes.child import Child
 from app_supervisor.processes.children import Children
 
 log = logging.getLogger("app_supervisor")
+
+_FILES_CHANGE = 4 << 20
+_FILES_SECONDS = 10  # at most between two looks, since one process may free what another takes
 
 _Files = dict[tuple[int, int], int]  # sizes by device and inode
 
@@ -34,7 +38,7 @@ class Meter:
         self._children = children
         self._pages: dict[int, _Pages] = {}  # by pid
         self._files: dict[int, _Files] = {}  # by mark
-        self._files_on_host = -1
+        self._files_on_host, self._files_due = 0, 0.0
         self._failing = False
         self._lock = asyncio.Lock()
 
@@ -63,12 +67,13 @@ class Meter:
         for pid, mark in family.items():
             members[mark].append(pid)
         # Looking at every descriptor is slow, so it waits until the host's count of such memory moves.
-        if (on_host := psutil.virtual_memory().shared) != self._files_on_host or exactly:
+        on_host = psutil.virtual_memory().shared
+        if exactly or abs(on_host - self._files_on_host) > _FILES_CHANGE or monotonic() > self._files_due:
             devices = _memory_devices()
             self._files = {
                 child.mark: _memory_files(child, members[child.mark], devices) for child in children
             }
-            self._files_on_host = on_host
+            self._files_on_host, self._files_due = on_host, monotonic() + _FILES_SECONDS
         figures = {}
         for child in children:
             pages = [self._pages[pid] for pid in members[child.mark]]

@@ -18,7 +18,7 @@ _PAGE = 4096
 def freeze() -> None:
     """The last thing that a template does before it forks."""
     # A worker's first lookups would evict the template's, and so write to each name that they hold.
-    getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     for name, sizes in _SIZES.items():
         for size in sizes:
             _fill_gaps(name, size)

@@ -10,11 +10,13 @@ from collections import deque
 from collections.abc import Iterator
 from functools import cache
 from importlib.machinery import PathFinder
+from typing import NamedTuple
 
 from app_protos.frameworks import FRAMEWORKS, NUMERIC, NUMERIC_VARIABLES
 from app_worker.runtime.pinning import is_own
 
-_MAX_FILES = 500
+_APP_FILES = 500
+_LIBRARY_FILES = 15
 _MAX_BYTES = 256 << 10  # of one file
 
 _IMPORT = re.compile(r"^([ \t]*)(?:from +([\w.]+) +)?import +(\([^)]*\)|[^\n#;]+)", re.MULTILINE)
@@ -25,36 +27,61 @@ _NUMERIC_VARIABLE = re.compile(rf"""["']({"|".join(NUMERIC_VARIABLES)})""")
 _PATCHERS = {"gevent", "eventlet"}
 
 
+class _Findings(NamedTuple):
+    imported: set[str]
+    unwanted: set[str]  # it must import these itself, since it sets something up for them first
+
+
 def frameworks_of(module: str, directory: str) -> set[str]:
-    """Of those that are installed. None if the app patches one, which must happen in the order it gives."""
-    find = cache(lambda name: _find(name, [directory, *sys.path]))
-    found, unwanted, seen = set[str](), set[str](), set[tuple[str, bool]]()
+    """Of those that are installed."""
+    imported, unwanted = _follow(module, [directory, *sys.path], whole_app=True)
+    return {name for name in imported - unwanted if PathFinder.find_spec(name)}
+
+
+@cache
+def _of_library(name: str) -> _Findings:
+    """An app may reach a framework only through a library, as with Flask-SQLAlchemy."""
+    return _follow(name, sys.path, whole_app=False)
+
+
+def _follow(module: str, folders: list[str], whole_app: bool) -> _Findings:
+    """Read a module and what it imports. Of a library, only the first few files that load with it."""
+    found, seen = _Findings(set(), set()), set[tuple[str, bool]]()
+    find, package = cache(lambda name: _find(name, folders)), module.partition(".")[0]
     # Each module with whether it is imported as the app starts, rather than inside a function.
     queue = deque([(module, True)])
-    while queue and len(seen) < _MAX_FILES:
-        name, at_start = queue.popleft()
+    while queue and len(seen) < (_APP_FILES if whole_app else _LIBRARY_FILES):
+        name, at_start = entry = queue.popleft()
         top = name.partition(".")[0]
+        if entry in seen or not (at_start or whole_app) or not (path := find(name)):
+            continue
         if top in _PATCHERS:
-            return set()
-        if top in FRAMEWORKS and not _find(top, [directory]):
-            found |= {top} if at_start or top not in NUMERIC else set()
-        elif (path := find(name)) and (name, at_start) not in seen:
-            # Of installed packages, only the one that is the app is read.
-            if top in sys.stdlib_module_names or not (is_own(path) or top == module.partition(".")[0]):
-                continue
-            seen.add((name, at_start))
-            source = _read(path)
-            package = name if path.endswith("/__init__.py") else name.rpartition(".")[0]
-            imports = list(_imports(source, package))
-            if _patches_a_framework(source, {bound: target for bound, target, _ in imports}):
-                return set()
-            if _NUMERIC_VARIABLE.search(source):
-                unwanted |= NUMERIC
-            queue.extend((target, at_start and at_top) for _, target, at_top in imports)
-            queue.extend((parent, at_start) for parent in [name.rpartition(".")[0]] if parent)
-            if "django" in source or "INSTALLED_APPS" in source:
-                queue.extend((named, at_start) for named in _named_modules(source))
-    return {name for name in found - unwanted if PathFinder.find_spec(name)}
+            found.unwanted.update(FRAMEWORKS)
+        elif top in FRAMEWORKS and not (whole_app and _find(top, folders[:1])):
+            found.imported.update({top} if at_start else {top} - NUMERIC)
+        elif top == package or (whole_app and is_own(path)):
+            seen.add(entry)
+            queue.extend((one, at_start and at_top) for one, at_top in _inspect(name, path, found))
+        elif whole_app and "-packages/" in path:
+            library = _of_library(top)
+            found.imported.update(library.imported if at_start else library.imported - NUMERIC)
+            found.unwanted.update(library.unwanted)
+    return found
+
+
+def _inspect(name: str, path: str, found: _Findings) -> Iterator[tuple[str, bool]]:
+    """The modules that one file leads to, each with whether it does so at its top level."""
+    source, parent = _read(path), name.rpartition(".")[0]
+    imports = list(_imports(source, name if path.endswith("/__init__.py") else parent))
+    if _patches_a_framework(source, {bound: target for bound, target, _ in imports}):
+        found.unwanted.update(FRAMEWORKS)
+    if _NUMERIC_VARIABLE.search(source):
+        found.unwanted.update(NUMERIC)
+    yield from ((target, at_top) for _, target, at_top in imports)
+    if parent:
+        yield parent, True
+    if is_own(path) and ("django" in source or "INSTALLED_APPS" in source):
+        yield from ((named, True) for named in _named_modules(source))
 
 
 def _imports(source: str, package: str) -> Iterator[tuple[str, str, bool]]:
