@@ -5,6 +5,7 @@ until a dead front's last worker is gone too: the parent keeps a copy until then
 """
 
 import asyncio
+import errno
 import fcntl
 import hashlib
 import struct
@@ -18,6 +19,7 @@ class Locks:
     def __init__(self, fd: int | None = None) -> None:
         """With no file, every lock is free."""
         self._fd = fd
+        self._command = _F_OFD_SETLK
         self._workers: Counter[str] = Counter()
 
     def take_key(self, app: str, key: str) -> bool:
@@ -42,10 +44,14 @@ class Locks:
         """False if another front is in the way. Fronts of different releases must agree on the byte."""
         if self._fd is not None:
             digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
+            byte = struct.pack("hhqqi4x", kind, 0, int.from_bytes(digest) >> 2, 1, 0)
             try:
-                fcntl.fcntl(
-                    self._fd, _F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, int.from_bytes(digest) >> 2, 1, 0)
-                )
+                fcntl.fcntl(self._fd, self._command, byte)
             except BlockingIOError:
                 return False
+            except OSError as error:
+                if error.errno != errno.EINVAL or self._command == fcntl.F_SETLK:
+                    raise
+                self._command = fcntl.F_SETLK  # gVisor has only these, which end with the front itself
+                return self._set(name, kind)
         return True
