@@ -22,7 +22,8 @@ _DUMP_POLL_SECONDS = 0.01  # a file gives no sign as it is written
 class Child:
     """It is made before its process, so that it can be killed at any moment."""
 
-    def __init__(self, mark: int, log: Log, uid: int) -> None:
+    def __init__(self, mark: int, log: Log, uid: int, minded: bool) -> None:
+        """If `minded`, it will not be our child, and its parent reports its exit."""
         loop = asyncio.get_running_loop()
         self.mark = mark
         self.uid = uid
@@ -48,18 +49,27 @@ class Child:
             self.channel, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             ours.enter_context(self.channel).setblocking(False)
             self.far_end = theirs.enter_context(far_end).fileno()
+            # What the template that forks it needs.
+            self.fds = [self.output.write_end, self._dump_fd, self.far_end]
+            self.minder: socket.socket | None = None
+            if minded:
+                self.minder, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+                ours.enter_context(self.minder)
+                self.fds.append(theirs.enter_context(far_end).fileno())
             self._ours, self._theirs = ours.pop_all(), theirs.pop_all()
-
-    @property
-    def fds(self) -> list[int]:
-        """For the template that forks it."""
-        return [self.output.write_end, self._dump_fd, self.far_end]
 
     def on_start(self, pid: int) -> None:
         self.pid = self.output.pid = pid
         self._theirs.close()
+        if self.minder:
+            asyncio.get_running_loop().add_reader(self.minder.fileno(), self._hear_minder, self.minder)
         if self._doomed:
             self.kill()
+
+    def _hear_minder(self, minder: socket.socket) -> None:
+        """If it was killed instead, the process has died with it."""
+        asyncio.get_running_loop().remove_reader(minder.fileno())
+        self.on_exit(int(minder.recv(16) or -signal.SIGKILL), 0)
 
     def on_exit(self, code: int, cpu_seconds: float) -> None:
         self.add_cpu(code, cpu_seconds)

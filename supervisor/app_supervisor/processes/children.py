@@ -32,10 +32,10 @@ class Children:
         self._output_log = output_log
         self._reaper = Reaper(self._find_owner)
 
-    def new(self, user: str | None) -> Child:
+    def new(self, user: str | None, forked: bool = True) -> Child:
         """The caller must `clear_up` after it, whether or not it starts."""
         uid = pwd.getpwnam(user).pw_uid if user else os.geteuid()
-        child = Child(next(self._next_marks), self._output_log, uid)
+        child = Child(next(self._next_marks), self._output_log, uid, forked and not self._reaper.adopts)
         self.by_mark[child.mark] = child
         return child
 
@@ -47,7 +47,8 @@ class Children:
         except BaseException:
             child.on_exit(1, 0)
             raise
-        self._reaper.watch(pid, began, child.on_exit)
+        if not child.minder:
+            self._reaper.watch(pid, began, child.on_exit)
         child.on_start(pid)
 
     def make_tmp(self, child: Child) -> str:
@@ -90,11 +91,14 @@ class Children:
         children, front = list(self.by_mark.values()), os.getpid()
         living = {child.pid: child.mark for child in children if not child.exited.done()}
         known = {child.mark for child in children} | self._unswept
-        marked = {
-            pid: mark
-            for pid, process in processes.items()
-            if process.parent == front and (mark := living.get(pid) or marks.mark_of_orphan(pid, known))
-        }
+        marked = {}
+        for pid, process in processes.items():
+            if process.parent == front:
+                mark = living.get(pid) or marks.mark_of_orphan(pid, known)
+            else:  # where we can't adopt orphans, they may be anyone's children
+                mark = 0 if self._reaper.adopts else living.get(pid) or marks.mark_of(pid, known)
+            if mark:
+                marked[pid] = mark
         return marks.with_descendants(marked, processes)
 
     def _find_owner(self, pid: int) -> OnExit | None:

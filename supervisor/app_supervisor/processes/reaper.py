@@ -27,7 +27,7 @@ class Reaper:
         self._watched: dict[int, OnExit] = {}
         # A worker can die before its template has told us its pid.
         self._unclaimed: deque[tuple[int, int, float]] = deque(maxlen=1000)
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self.adopts: bool = ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
         loop = asyncio.get_running_loop()
         # uvloop's own add_signal_handler forbids this signal.
         signal.signal(signal.SIGCHLD, lambda *_: loop.call_soon_threadsafe(self.reap))

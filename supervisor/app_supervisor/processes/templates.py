@@ -138,7 +138,7 @@ class Templates:
 
     def _start_base(self, recipe: Recipe, start: Start, code: Code | None) -> Template:
         self._children.restore_files()
-        template = Template(self._children.new(recipe.user), recipe, None, code)
+        template = Template(self._children.new(recipe.user, forked=False), recipe, None, code)
         setup = self._setup | {"preload": recipe.preload, "loop": recipe.loop, "pinned": code is start.code}
         setup["directory"] = recipe.directory if code else ""
 

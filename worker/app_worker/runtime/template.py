@@ -24,7 +24,18 @@ from app_protos.link_pb2 import Assignment
 from app_worker import forks
 from app_worker.app import App
 from app_worker.routes import frameworks
-from app_worker.runtime import faults, fork_safety, heap, main, output, pinning, sharing, survey, variables
+from app_worker.runtime import (
+    faults,
+    fork_safety,
+    heap,
+    main,
+    minding,
+    output,
+    pinning,
+    sharing,
+    survey,
+    variables,
+)
 from app_worker.runtime.loading import StartError, describe_failure
 from app_worker.threads import hooks
 
@@ -88,7 +99,7 @@ class Template:
             self._libraries = _library_files() | self._libraries  # before they are hidden
 
     def _receive(self) -> tuple[Message, list[int]]:
-        data, fds, _, _ = socket.recv_fds(self._control, 1 << 20, 3)
+        data, fds, _, _ = socket.recv_fds(self._control, 1 << 20, 4)
         if not data:
             raise EOFError
         for fd in fds:
@@ -108,24 +119,33 @@ class Template:
         The front then sees it exit, and losing this template does it no harm. Returns 0 if a fork failed.
         """
         reader, writer = os.pipe()
+        minder = fds[3:]  # a socket, if the front is no subreaper
+        with contextlib.suppress(OSError):
+            while minder and os.waitpid(-1, os.WNOHANG)[0]:  # earlier minders
+                pass
         with contextlib.suppress(OSError):
             if (middle := os.fork()) == 0:
                 try:
                     middle = os.getpid()
                     if (child := os.fork()) == 0:
-                        os.close(reader)
-                        os.close(writer)
-                        self._become(middle, request, *fds)
+                        for fd in (reader, writer, *minder):
+                            os.close(fd)
+                        self._become(middle, middle if minder else self._base["front"], request, *fds[:3])
                     os.write(writer, str(child).encode())
+                    if minder:
+                        minding.mind(child, *minder)
                 finally:
                     os._exit(0)
-            os.waitpid(middle, 0)
+            if not minder:
+                os.waitpid(middle, 0)
         for fd in (writer, *fds):
             os.close(fd)
         with open(reader, "rb", buffering=0) as pipe:
             return int(pipe.read(32) or 0)
 
-    def _become(self, middle: int, request: Message, pipe: int, dump: int, channel: int) -> NoReturn:
+    def _become(
+        self, middle: int, parent: int, request: Message, pipe: int, dump: int, channel: int
+    ) -> NoReturn:
         pid = os.getpid()
         try:
             self._control.close()
@@ -135,10 +155,10 @@ class Template:
             os.dup2(pipe, 1)
             os.dup2(pipe, 2)
             os.close(pipe)
-            while os.getppid() == middle:
+            while os.getppid() == middle != parent:
                 time.sleep(0.0002)
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            if os.getppid() != self._base["front"]:
+            if os.getppid() != parent:
                 os._exit(1)
             faults.report_to(dump)
             if not request["token"]:
