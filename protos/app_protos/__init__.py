@@ -1,1 +1,1 @@
-"""The `.proto` files, their generated code, and what both ends of a wire must agree on."""
+"""What the front and workers share: the `.proto` files, their generated code, and other formats."""

@@ -12,14 +12,15 @@ from typing import Any
 
 from app_protos import headers
 
-# The target that takes every activity type for which an app has no other.
+# The name of an app's dynamic activity, which takes every activity type that has no function of its own.
 DYNAMIC = "(dynamic)"
-PAYLOAD_LIMIT = 2 * 1024 * 1024 - 4096  # Temporal's, less room for what wraps it
+PAYLOAD_LIMIT = 2 * 1024 * 1024 - 4096  # Temporal's limit, less room for the message around a payload
 
 _ENCODED = "temporal_payloads"
 
 
 def dump_info(info: Any) -> str:
+    """Serialize an `activity.Info`, apart from the two fields that `ActivityTask` carries itself."""
     fields = _fields(info)
     del fields["task_token"], fields["heartbeat_details"]
     return json.dumps(fields, default=_tag)
@@ -43,7 +44,7 @@ def load_info(text: str, classes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def metadata(packed: bytes, info: dict[str, object]) -> headers.Metadata:
-    """`context().metadata`. An activity that no workflow started has no workflow ids."""
+    """Build an activity's `context().metadata`. One that no workflow started has no workflow ids."""
     return headers.unpack_metadata(packed) | {
         f"temporal-{name.replace('_', '-')}": str(info[name])
         for name in ("workflow_id", "workflow_run_id", "activity_id", "attempt")
@@ -52,17 +53,17 @@ def metadata(packed: bytes, info: dict[str, object]) -> headers.Metadata:
 
 
 def known_fields(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `values` that the dataclass `kind` has a field for."""
+    """Keep only the items of `values` that are fields of the dataclass `kind`."""
     return {field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in values}
 
 
 def dump_heartbeat(payloads: Iterable[bytes]) -> bytes:
-    """A call's progress, for details that the app's own data converter has encoded."""
+    """Wrap heartbeat details, already encoded by the app's data converter, as a call's JSON progress."""
     return json.dumps({_ENCODED: [base64.b64encode(payload).decode() for payload in payloads]}).encode()
 
 
 def load_heartbeat(progress: Any) -> list[bytes] | None:
-    """The payloads in parsed progress, or None if it came from `context().heartbeat()`."""
+    """Undo `dump_heartbeat`, given the parsed JSON. None if `context().heartbeat()` sent the progress."""
     if isinstance(progress, dict) and _ENCODED in progress:
         return [base64.b64decode(payload) for payload in progress[_ENCODED]]
     return None

@@ -1,4 +1,4 @@
-"""Pick the one line of a stack that its reader can do something about."""
+"""Pick the line of a stack that the app's author is most likely able to fix."""
 
 import os
 import re
@@ -8,7 +8,8 @@ from app_protos.report_pb2 import StackFrame
 
 _NOT_AT_FAULT = re.compile(r"^<|/app_(worker|protos)/|/lib(64)?/python3\.\d+/(?!\w+-packages/)")
 _PACKAGE = re.compile(r".*-packages/(\w+)")
-# Libraries that call an app's code. An app that is itself installed is the first package past these.
+# Libraries that call an app's code. If the app is itself an installed package, it is the first package in the
+# stack that is not one of these.
 _CALLERS = re.compile(
     "anyio|asgiref|channels|corsheaders|ddtrace|django|falcon|fastapi|flask|grpc|litestar|nest_asyncio|"
     "newrelic|ninja|opentelemetry|prometheus_fastapi_instrumentator|quart|rest_framework|sentry_sdk|"
@@ -17,28 +18,29 @@ _CALLERS = re.compile(
 
 
 def is_suspect(file: str) -> bool:
-    """Whether it is the app's or a library's, and not Python's or the worker's own."""
+    """Whether the file belongs to the app or a library, rather than to Python or the worker's runtime."""
     return not _NOT_AT_FAULT.search(file)
 
 
 def is_own(file: str, directory: str) -> bool:
-    """Whether it is in the app's folder, and not in a virtualenv there."""
+    """Whether the file is in the app's folder, and not in a virtualenv inside that folder."""
     return file.startswith(directory) and "-packages/" not in file and is_suspect(file)
 
 
 def start_of_job(functions: Sequence[str]) -> int:
-    """Where a thread's present job starts in its stack.
+    """The index of the frame at which a thread's current job starts.
 
-    asgiref runs a view's blocking calls on top of the middleware that waits for that view.
+    This is 0 except under asgiref, which runs a view's blocking calls on top of the frames of the middleware
+    that waits for that view.
     """
     return max((at for at, name in enumerate(functions) if name == "run_until_future"), default=0)
 
 
 def find_culprit(frames: Sequence[StackFrame], directory: str) -> tuple[int, int]:
-    """How likely the best frame is to be the app's, from 0 to 3, and that frame's index.
+    """Choose the frame to blame. Returns how likely it is to be the app's, from 0 to 3, and its index.
 
-    It is the innermost frame in the app's folder; failing that, in other code that is not installed;
-    failing that, in the package that the framework called.
+    The choice is the innermost frame in the app's folder (3); failing that, in other code that is not
+    installed (2); failing that, in the package that the framework called (1).
     """
     suspects = {at: frame.file for at, frame in enumerate(frames) if is_suspect(frame.file)}
     packages = {at: match[1] for at, file in suspects.items() if (match := _PACKAGE.match(file))}
@@ -54,7 +56,7 @@ def find_culprit(frames: Sequence[StackFrame], directory: str) -> tuple[int, int
 
 
 def blame(frames: Sequence[StackFrame], directory: str) -> str:
-    """Such as "orders.py:41 list_orders"."""
+    """Describe the frame that `find_culprit` chooses, as in "orders.py:41 list_orders"."""
     if not frames:
         return "code with no Python stack"
     frame = frames[find_culprit(frames, directory)[1]]

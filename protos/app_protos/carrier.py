@@ -1,4 +1,7 @@
-"""Which library carries a worker's link. This imports neither, so a template may ask it first of all."""
+"""Decide whether ngh2 or grpcio carries a worker's link.
+
+Importing this module imports neither, so a template can use it before it has checked its dependencies.
+"""
 
 
 def has_ngh2() -> bool:

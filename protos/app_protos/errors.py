@@ -44,7 +44,7 @@ _RETRYABLE = {"overloaded", "app_unavailable", "resource_exhausted"}
 class CallError(Exception):
     """A call's failure, as its caller sees it. `code` is the name of a gRPC status."""
 
-    details = b""  # the same failure in the form that its door sends, if the worker made one
+    details = b""  # this failure in its door's own format, such as Temporal's, if the worker built that
 
     def __init__(
         self, reason: str, message: str, *, code: str = "", retryable: bool | None = None, call_id: str = ""
@@ -88,12 +88,12 @@ def format_call_id(number: int) -> str:
 
 
 def shorten(text: str, limit: int) -> str:
-    """Cut the middle, since a traceback says most at its ends."""
+    """Cut text to about `limit` characters. The middle goes, since a traceback says most at its ends."""
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]} [{len(text) - limit} characters cut] {text[-limit // 2 :]}"
 
 
 def printable(text: str) -> str:
-    """Protobuf refuses lone surrogates, which file names and exceptions can hold."""
+    """Escape lone surrogates, which file names and exceptions can hold and protobuf refuses."""
     return text.encode(errors="backslashreplace").decode()

@@ -1,6 +1,7 @@
-"""The libraries that apps share without being asked to, and what both sides must know about them."""
+"""The frameworks that templates import by default, so that workers share their memory."""
 
-# What a template imports for each. None of these reads a setting, starts a thread or opens a connection.
+# Each framework, with the further modules that a template imports along with it. None of these imports reads
+# a setting, starts a thread or opens a connection.
 FRAMEWORKS = {
     "pydantic": [],
     "starlette": ["starlette.applications", "starlette.middleware.cors", "anyio._backends._asyncio"],
@@ -33,12 +34,12 @@ FRAMEWORKS = {
     "pandas": [],
 }
 
-# Typed handlers need it, so every template has it.
+# Typed handlers need pydantic, so every template imports it.
 IN_EVERY_TEMPLATE = frozenset({"pydantic"})
 
 # These can't be imported twice in one process, so only the apps that use one get a template that has it.
 NUMERIC = frozenset({"numpy", "pandas"})
-# Their native code reads variables with these prefixes as it loads.
+# The numeric libraries' native code reads environment variables with these prefixes as it loads.
 NUMERIC_VARIABLES = (
     "OMP_",
     "GOMP_",
@@ -53,5 +54,6 @@ NUMERIC_VARIABLES = (
     "ARROW_",
 )
 
-# The exit code of a process whose app needs an import of its own. It is started again without sharing.
+# A process exits with this code if its app needs to import a shared framework itself. The front then starts
+# it again without sharing.
 CANNOT_SHARE = 86

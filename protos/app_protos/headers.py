@@ -10,7 +10,7 @@ from itertools import chain
 Headers = list[tuple[bytes, bytes]]
 Metadata = dict[str, str | bytes]
 
-# As the first header, it says that a protobuf payload is in its JSON form.
+# If this is a call's first header, its protobuf payload is in JSON form.
 PROTOBUF_AS_JSON = b"payload-encoding\njson/protobuf\n"
 
 
@@ -41,6 +41,7 @@ def unpack_metadata(packed: bytes) -> Metadata:
 
 
 def binary_value(value: str) -> bytes:
+    """Decode the value of a `-bin` header: base64, with or without padding."""
     try:
         return b64decode(value + "==")
     except ValueError:  # an HTTP caller may send anything

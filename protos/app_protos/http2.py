@@ -23,9 +23,10 @@ INITIAL_WINDOW = 65_535  # what a peer may send on a stream before it has heard 
 GRPC_PREFIX = 5  # bytes before each gRPC message: a flag for compression, and its length
 
 LARGEST_WINDOW = (1 << 31) - 1
-# A peer's frames are all parsed before we hear of the first. So a stream, or the whole session, may
-# have ended already when we send on it. Its `on_stream_closed` or `on_closed` is then on its way.
-_GONE = (ngh2.StreamProtocolError, ngh2.ConnectionStateError)
+# ngh2 parses all the frames that it is given before it reports the first. So a stream, or the whole session,
+# may have ended by the time that we send on it. These errors are safe to ignore, because `on_stream_closed`
+# or `on_closed` is about to be called.
+_ALREADY_CLOSED = (ngh2.StreamProtocolError, ngh2.ConnectionStateError)
 _TAKES_TURNS = ngh2.Priority(3, True)
 
 
@@ -34,9 +35,9 @@ def grpc_message(message: bytes) -> bytes:
 
 
 class Session:
-    """One end of a connection, with no I/O: give it bytes with `receive`, and get its own from `output`.
+    """One end of a connection. It does no I/O: pass bytes in with `receive`, and take them from `output`.
 
-    Both call the `on_` methods, which a subclass overrides. Sending only queues.
+    Both of those call the `on_` methods, which a subclass overrides. The sending methods only queue data.
     """
 
     def __init__(self, *, dials: bool = False, max_streams: int = 1, max_head: int = 65_536) -> None:
@@ -58,7 +59,7 @@ class Session:
                 Setting.NO_RFC7540_PRIORITIES: 1,  # which `interleave` needs
             }
         )
-        # Only streams are held back. One that waits must not stop the others of its connection.
+        # Apply flow control to streams only, so that a stream that waits can't stop the others.
         self._h2.set_local_window_size(LARGEST_WINDOW)
 
     def on_request(self, stream: int, fields: Fields, ended: bool) -> None:
@@ -68,7 +69,7 @@ class Session:
         """A piece of the peer's body, which may be empty. Trailers come as an empty last piece."""
 
     def on_stream_closed(self, stream: int) -> None:
-        """Both sides have ended it, or one has reset it."""
+        """Both sides have ended the stream, or one has reset it."""
 
     def on_pong(self) -> None:
         """The peer has read all that was sent before `ping`."""
@@ -85,7 +86,7 @@ class Session:
             self._dispatch(self._h2.events())
 
     def output(self, limit: int) -> bytes:
-        """Fewer than `limit` bytes means that nothing else can be sent now."""
+        """Take up to `limit` bytes to write. Fewer means that nothing else can be sent now."""
         try:
             data = self._h2.data_to_send(limit)
         except ngh2.NGH2Error:
@@ -111,19 +112,20 @@ class Session:
             elif kind is ngh2.ConnectionClosed:
                 self.on_closed()
 
-    # Sending. `try` is used where each call passes, since `contextlib.suppress` costs more than the send.
+    # Sending. The methods on every call's path use `try`, since `contextlib.suppress` costs more than the
+    # send itself.
 
     def send_request(self, fields: Fields) -> int:
         return self._h2.send_request(fields)
 
     def send_continue(self, stream: int) -> None:
-        with contextlib.suppress(*_GONE):
+        with contextlib.suppress(*_ALREADY_CLOSED):
             self._h2.send_informational_response(stream, [(b":status", b"100")])
 
     def send(
         self, stream: int, head: Fields | None, data: bytes, end: bool = False, trailers: Fields | None = None
     ) -> None:
-        """Any of a response's head, a piece of its body, and its end. `trailers` go only with the end."""
+        """Queue any of a response's head, a piece of its body, and its end. `trailers` need `end`."""
         h2 = self._h2
         try:
             if head:
@@ -134,50 +136,50 @@ class Session:
             h2.send_data(stream, data, end_stream=end and not trailers)
             if trailers:
                 h2.send_trailers(stream, trailers)
-        except _GONE:
+        except _ALREADY_CLOSED:
             return
 
     def unsent(self, stream: int) -> int:
-        """Bytes of a body that wait for the peer's window, or for `output`."""
+        """How many bytes of the stream's body still wait for the peer's window, or for `output`."""
         return self._h2.queued_body_size(stream)
 
     def has_window(self, stream: int) -> bool:
         """Whether the peer would take more of this stream now."""
         try:
             return self._h2.stream_remote_window_size(stream) > 0
-        except _GONE:
+        except _ALREADY_CLOSED:
             return False
 
     def interleave(self, stream: int) -> None:
         """Have a long body share the connection. By default, the oldest stream goes first until it ends."""
-        with contextlib.suppress(*_GONE):
+        with contextlib.suppress(*_ALREADY_CLOSED):
             self._h2.set_stream_priority(stream, _TAKES_TURNS, ignore_client_signal=True)
 
     def acknowledge(self, stream: int, size: int) -> None:
-        """Let the peer send `size` more bytes. Each byte received must come here, stream closed or not."""
+        """Let the peer send `size` more bytes. Call this for all data received, even on a closed stream."""
         try:
             self._h2.acknowledge_received_data(size, stream)
-        except _GONE:
+        except _ALREADY_CLOSED:
             return
 
     def widen(self, stream: int, window: int) -> None:
-        with contextlib.suppress(*_GONE):
+        with contextlib.suppress(*_ALREADY_CLOSED):
             self._h2.set_local_window_size(window, stream_id=stream)
 
     def reset(self, stream: int, code: ErrorCode) -> None:
-        with contextlib.suppress(*_GONE):
+        with contextlib.suppress(*_ALREADY_CLOSED):
             self._h2.reset_stream(stream, code)
 
     def announce_shutdown(self) -> None:
-        """The first GOAWAY, which still lets in the streams that are on their way."""
-        with contextlib.suppress(*_GONE):
+        """Send the first GOAWAY, which still admits the streams that are on their way."""
+        with contextlib.suppress(*_ALREADY_CLOSED):
             self._h2.send_shutdown_notice()
 
     def ping(self) -> None:
-        with contextlib.suppress(*_GONE):
+        with contextlib.suppress(*_ALREADY_CLOSED):
             self._h2.ping()
 
     def refuse_new_streams(self) -> None:
-        """The last GOAWAY. The session closes once its open streams have."""
-        with contextlib.suppress(*_GONE):
+        """Send the final GOAWAY. The session closes once its open streams have closed."""
+        with contextlib.suppress(*_ALREADY_CLOSED):
             self._h2.send_goaway()

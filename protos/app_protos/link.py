@@ -1,7 +1,8 @@
 """One end of a link: many calls' frames, batched onto one gRPC stream.
 
-A gRPC message costs far more than a frame. So its carrier takes whatever has gathered
-since its last write, with no timer: a lone call goes at once, and a busy link batches itself.
+A gRPC message costs far more than a frame. So the carrier (the code that reads and writes the stream) takes
+all the frames that have gathered since its last write, with no timer. A lone call goes at once, and a busy
+link sends large batches.
 """
 
 import asyncio
@@ -20,8 +21,8 @@ FRAME_COST = 64
 
 # Payload bytes in one batch. A larger payload goes in parts, which take turns with other calls.
 _BATCH_BYTES = 256 << 10
-# The work in one batch: 24 calls opened or answered, or 240 other frames. If all went together, each end
-# would idle while the other worked, and one batch could hold the front's loop for long.
+# The most work in one batch: 24 calls opened or answered, or 240 other frames. Without a limit, each end
+# would idle while the other worked, and one batch could hold the front's loop for a long time.
 _BATCH_WORK = 240
 _CALL_WORK = 10
 
@@ -35,20 +36,21 @@ class Link:
 
     def __init__(self, receiver: Receiver) -> None:
         self.receiver = receiver
-        self.flush: Callable[[], None] | None = None  # from a carrier that can write at once
+        self.flush: Callable[[], None] | None = None  # set by a carrier that can write without awaiting
         self._batch = Batch()
         self._work = 0
-        self._last: Frame | None = None  # of that batch
-        self._full: deque[bytes] = deque()  # batches that go before that one
+        self._last: Frame | None = None  # the last frame of `_batch`
+        self._full: deque[bytes] = deque()  # serialized batches, which are sent before `_batch`
         self._room = _BATCH_BYTES
+        # By call: the frames whose payloads did not fit in a batch, and the frames queued behind those.
         self._backlog: OrderedDict[int, deque[tuple[memoryview, Frame]]] = OrderedDict()
-        self._parts: defaultdict[int, BytesIO] = defaultdict(BytesIO)  # whose value needs no copy
+        self._parts: defaultdict[int, BytesIO] = defaultdict(BytesIO)  # `getvalue` makes no copy
         self._on_more: Callable[[], object] | None = None
 
     def send(self, call: int, kind: Kind, payload: bytes = b"", **fields: Any) -> Frame:
         """Queue a frame. Its other fields may be set until the caller next sends or awaits."""
         if kind == RELEASE and not fields and (last := self._last) and last.call == call and last.kind == END:
-            last.lingers = last.working = False  # which says the same, as it does for most web requests
+            last.lingers = last.working = False  # an END that doesn't linger is also a RELEASE
             return Frame()
         if self._work >= _BATCH_WORK:
             self._full.append(self._seal())
@@ -70,11 +72,12 @@ class Link:
         return frame
 
     def discard(self, call: int) -> None:
-        """Forget a cancelled call's large payloads, both ways."""
+        """Drop a cancelled call's large payloads, whether partly sent or partly received."""
         self._backlog.pop(call, None)
         self._parts.pop(call, None)
 
     def deliver(self, batch: bytes) -> None:
+        """Pass each frame of a received batch to `receiver`, joining the payloads that came in parts."""
         parts = self._parts
         for frame in Batch.FromString(batch).frames:
             if frame.kind == PART:
@@ -86,7 +89,10 @@ class Link:
                 self.receiver(frame, frame.payload)
 
     def take(self, on_more: Callable[[], object]) -> bytes:
-        """The next batch. If there is none, `on_more` is called once, as the next frame is being made."""
+        """Take the next batch to send, or b"" if there is none.
+
+        In that case the next `send` calls `on_more`, once, before it has queued its frame.
+        """
         if self._full:
             return self._full.popleft()
         self._room = _BATCH_BYTES
@@ -103,7 +109,7 @@ class Link:
         return batch.SerializeToString()
 
     async def run(self, read: Read, write: Write) -> None:
-        """Carry frames until the stream ends, which may show as any exception, or as none."""
+        """Carry frames until the stream ends. Depending on `read`, this then returns or raises."""
         writer = asyncio.create_task(self._write(write), name="link writer")
         try:
             while isinstance(batch := await read(), bytes):

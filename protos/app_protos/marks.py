@@ -35,11 +35,12 @@ _TICKS = os.sysconf("SC_CLK_TCK")
 class Process(NamedTuple):
     parent: int
     dead: bool  # a zombie
-    cpu_seconds: float  # with that of the children that it has waited for
-    paging: tuple[bytes, bytes]  # changes whenever it touches or frees a page
+    cpu_seconds: float  # includes the children that it has waited for
+    paging: tuple[bytes, bytes]  # minor faults and resident size: these change as it uses memory
 
 
 def new_range() -> range:
+    """Choose the marks that one front gives to its processes."""
     start = (1 << 62) | secrets.randbits(30) << 32 | secrets.randbits(len(_SIGNALS))
     return range(start, start + (1 << 31))
 
@@ -48,14 +49,14 @@ def set_mark(mark: int) -> None:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
     os.environ[_VARIABLE] = str(mark)
-    if os.geteuid() == 0:  # nobody else can run `su` without a password, or kill what it starts
+    if os.geteuid() == 0:  # only root can run `su` without a password, or kill what `su` starts
         for bit, number in enumerate(_SIGNALS):
-            with contextlib.suppress(OSError):  # emulators keep some for themselves
+            with contextlib.suppress(OSError):  # emulators reserve some signals
                 signal.signal(number, signal.SIG_IGN if mark >> bit & 1 else signal.SIG_DFL)
 
 
 def mark_of(pid: int, marks: Container[int]) -> int:
-    """Which of `marks` any process on the host bears, or 0."""
+    """Which of `marks` the process has, or 0. It is safe to ask this of any process on the host."""
     for name, pattern in _PLACES.items():
         if (match := pattern.search(_read(pid, name))) and int(match[1]) in marks:
             return int(match[1])
@@ -63,7 +64,7 @@ def mark_of(pid: int, marks: Container[int]) -> int:
 
 
 def mark_of_orphan(pid: int, marks: Collection[int]) -> int:
-    """The same for a process that is known to descend from the front, so that low bits are proof enough."""
+    """Like `mark_of`, for a known descendant of the front. For those, the mark's low bits are enough."""
     if mark := mark_of(pid, marks):
         return mark
     match, mask = _IGNORED.search(_read(pid, "status")), (1 << len(_SIGNALS)) - 1
@@ -83,7 +84,7 @@ def list_processes() -> dict[int, Process]:
 
 
 def with_descendants(marked: Mapping[int, int], processes: Mapping[int, Process]) -> dict[int, int]:
-    """Extend `marked`, which gives marks by pid, to all that those processes have started."""
+    """Extend `marked`, which maps pids to marks, with the descendants of those processes."""
     children = defaultdict(list)
     for pid, process in processes.items():
         children[process.parent].append(pid)
@@ -97,7 +98,10 @@ def with_descendants(marked: Mapping[int, int], processes: Mapping[int, Process]
 
 
 def kill(choose: Callable[[dict[int, Process]], Collection[int]], patience: float = 5) -> list[int]:
-    """Kill what `choose` picks until none is left, since they may be forking. Returns the survivors."""
+    """Kill the processes that `choose` picks, repeatedly, since they may be forking.
+
+    Returns those that are still alive after `patience` seconds.
+    """
     give_up = time.monotonic() + patience
     while True:
         processes = list_processes()
@@ -111,7 +115,7 @@ def kill(choose: Callable[[dict[int, Process]], Collection[int]], patience: floa
 
 
 def kill_marked(marks: Container[int], patience: float = 5) -> None:
-    """Kill all on the host that bear one of `marks`, with their descendants."""
+    """Kill every process on the host that has one of `marks`, and its descendants."""
 
     def choose(processes: dict[int, Process]) -> Collection[int]:
         return with_descendants({pid: mark for pid in processes if (mark := mark_of(pid, marks))}, processes)
@@ -120,7 +124,10 @@ def kill_marked(marks: Container[int], patience: float = 5) -> None:
 
 
 def _read(pid: int, name: str) -> bytes:
-    """Raises OSError if we are out of descriptors, which must not be taken for the process's exit."""
+    """Read one of a process's files in /proc, or b"" if the process is gone or may not be read.
+
+    Running out of descriptors raises OSError, so that it is not mistaken for the process's exit.
+    """
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
             return file.readall()

@@ -1,4 +1,4 @@
-"""How a line of a worker's output says its level and its call. Lines without a tag are plain output."""
+"""The tag that gives a line of a worker's output its level and call id. Untagged lines are plain output."""
 
 import re
 
@@ -15,7 +15,10 @@ def tag(level: str, call_id: str) -> str:
 
 
 def parse(line: str) -> list[tuple[str, str, str]]:
-    """Level, call id and text. A line holds several if a writer left its own unfinished."""
+    """Split a line into records of level, call id and text.
+
+    A line holds several records if one writer began before another had ended its line.
+    """
     plain, *tagged = line.split(START, 16)
     records = [("", "", plain)] if plain else []
     for text in tagged:

@@ -1,4 +1,4 @@
-"""How a Python caller's values become payloads, and payloads values."""
+"""Convert between a Python caller's values and payloads."""
 
 import json
 from typing import Any

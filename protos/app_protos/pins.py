@@ -9,7 +9,8 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# The sizes of an entry's path, source and bytecode. It is repeated at the end, which shows a torn write.
+# The sizes of an entry's path, source and bytecode. They come both before and after the entry, so that a
+# reader can detect an incomplete write.
 _SIZES = struct.Struct("III")
 
 
@@ -17,7 +18,7 @@ class Entry(NamedTuple):
     """A module, or a folder. A folder's path ends in a slash, and its source is the names in it."""
 
     path: str
-    start: int  # of its source, which its bytecode follows
+    start: int  # the offset of the source; the bytecode follows that
     source_size: int
     bytecode_size: int
 
@@ -40,7 +41,7 @@ def append(fd: int, path: str, source: bytes, bytecode: bytes = b"") -> None:
 
 
 def read(fd: int, position: int) -> Iterator[Entry]:
-    """The whole entries from `position` on."""
+    """Yield the complete entries from `position` on."""
     while len(sizes := os.pread(fd, _SIZES.size, position)) == _SIZES.size:
         path_size, source_size, bytecode_size = _SIZES.unpack(sizes)
         start = position + _SIZES.size + path_size

@@ -3,8 +3,10 @@
 import signal
 
 DUMP_ALL_THREADS = signal.SIGRTMIN + 9
-# The first dump stops at 100 threads, before the main one. Linux gives a signal to that thread first.
+# A dump of all threads stops at 100, and may miss the main one. This signal dumps only the thread that
+# receives it, and Linux offers a signal to the main thread first.
 DUMP_ONE_THREAD = signal.SIGRTMIN + 10
 
-# Opens the dump file if the app has faulthandler write to a file of its own: then "OFFSET PATH" and a NUL.
+# The dump file starts with this if the app has pointed faulthandler at a file of its own. "OFFSET PATH" and a
+# NUL follow, which say where in that file a dump will be.
 DUMP_ELSEWHERE = b"elsewhere "

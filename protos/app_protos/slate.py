@@ -13,9 +13,10 @@ import struct
 _HEADER = 4096
 _SLOT = 16384
 _DUE = struct.Struct("d")
-_BARRED = _DUE.size
-_LOOP_SEEN = 16
-# A slot has two notes, labels and then the answer. Each opens with its call's number and its length.
+_BARRED = _DUE.size  # the offset of the flag that `bar` sets
+_LOOP_SEEN = 16  # the offset of a time, which is negated if the loop was stuck
+# A slot has two notes: the call's labels, and then its answer. Each starts with the call's number and the
+# note's length.
 _NOTE = struct.Struct("QI")
 _ANSWER = _HEADER + 2048
 LABELS_LIMIT = 2048 - _NOTE.size
@@ -23,7 +24,7 @@ ANSWER_LIMIT = _SLOT - 2048 - _NOTE.size
 
 
 class Slate:
-    """Pages cost memory only once they are written."""
+    """A mapping of one worker's slate. Unused slots are free, since a page costs memory only once written."""
 
     def __init__(self, fd: int) -> None:
         self._memory = mmap.mmap(fd, 0)
@@ -38,12 +39,12 @@ class Slate:
         self._memory.close()
 
     def detach(self) -> None:
-        """In a process that the app forked: write where the front does not look, and start no call."""
+        """For a child that the app forked: switch to private memory, and refuse to start calls."""
         self._memory = mmap.mmap(-1, len(self._memory), mmap.MAP_PRIVATE)
         self.bar()
 
     def beat(self, next_due: float) -> None:
-        # One copy of an aligned word. `pack_into` would show the reader a zero first.
+        # Write the aligned word in one step. `pack_into` zeroes it first, and the front could read that zero.
         self._memory[:8] = _DUE.pack(next_due)
 
     def beat_due(self) -> float:
@@ -51,27 +52,28 @@ class Slate:
         return due
 
     def note_loop(self, now: float, stuck: bool) -> None:
-        """From another thread, while a beat is late: whether the loop has stayed in one piece of work."""
+        """Record whether the loop is stuck in one piece of work. A thread calls this while a beat is late."""
         self._memory[_LOOP_SEEN : _LOOP_SEEN + _DUE.size] = _DUE.pack(-now if stuck else now)
 
     def loop_seen(self) -> tuple[float, bool]:
-        """The last `note_loop`'s time, and whether the loop was stuck."""
+        """When `note_loop` was last called, and whether the loop was stuck then."""
         (seen,) = _DUE.unpack(self._memory[_LOOP_SEEN : _LOOP_SEEN + _DUE.size])
         return abs(seen), seen < 0
 
     def bar(self) -> None:
-        """The one thing that the front writes: the worker may start no more calls."""
+        """Forbid the worker to start calls. This flag is the only thing that the front writes."""
         self._memory[_BARRED] = 1
 
     def unbar(self) -> None:
         self._memory[_BARRED] = 0
 
     def mark_started(self, slot: int, call: int) -> bool:
-        """False if the call must not start."""
+        """Record that a call is starting. Returns False if the worker is barred, and so must not start it."""
         if self._memory[_BARRED]:
             return False
         _NOTE.pack_into(self._memory, _ANSWER + slot * _SLOT, call, 0)
-        # The front may have barred us, found no mark and sent the call elsewhere, all since the first look.
+        # Check again. Since the first check, the front may have barred this worker, found the call unstarted,
+        # and sent it to another.
         if self._memory[_BARRED]:
             _NOTE.pack_into(self._memory, _ANSWER + slot * _SLOT, 0, 0)
             return False
@@ -82,7 +84,7 @@ class Slate:
             self._write(_ANSWER + slot * _SLOT, call, frame)
 
     def answer(self, slot: int, call: int) -> bytes | None:
-        """None if the call has not started; otherwise its END frame, or nothing if there is none."""
+        """The call's serialized END frame: None if it has not started, and b"" if no answer is stored."""
         return self._read(_ANSWER + slot * _SLOT, call)
 
     def keep_labels(self, slot: int, call: int, labels: bytes) -> None:
@@ -94,7 +96,7 @@ class Slate:
     def _write(self, at: int, call: int, note: bytes) -> None:
         body = at + _NOTE.size
         self._memory[body : body + len(note)] = note
-        self._memory[at:body] = _NOTE.pack(call, len(note))  # last, since a kill can come between
+        self._memory[at:body] = _NOTE.pack(call, len(note))  # last, so a kill leaves no partial note
 
     def _read(self, at: int, call: int) -> bytes | None:
         body = at + _NOTE.size

@@ -15,7 +15,7 @@ from app_protos import turns
 from app_protos.http2 import GRPC_PREFIX, Fields, Session, grpc_message
 from app_protos.link import METHOD, TOKEN_HEADER, Link
 
-_STREAM = 1  # a client's first, and here its only one
+_STREAM = 1  # the id of a client's first stream, which is a link's only one
 _GRPC = (b"content-type", b"application/grpc")
 _LARGE = 64 << 10
 _WRITE_SIZE = 1 << 20
@@ -31,14 +31,19 @@ def _keep_freed_memory() -> None:
 
 
 class Stream(Session, asyncio.Protocol):
-    """`closed` gets the exception that ended it, if one did, once every batch has been delivered."""
+    """Carries a link over one connection.
+
+    Once the connection has ended and every batch has been delivered, the future `closed` resolves to the
+    exception that ended it, or to None.
+    """
 
     def __init__(self, dials: bool) -> None:
         super().__init__(dials=dials)
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[Exception | None] = self._loop.create_future()
         self._link: Link | None = None
-        # What is arriving: a batch, or the prefix that gives its length.
+        # The state of the parser. `_pieces` are of a batch if `_in_batch`, and otherwise of the prefix that
+        # gives a batch's length. `_missing` more bytes will complete it.
         self._in_batch = False
         self._pieces: list[bytes] = []
         self._missing = GRPC_PREFIX
@@ -48,7 +53,7 @@ class Stream(Session, asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        # So that a large batch goes in one write, and wakes its reader once.
+        # A large buffer lets a large batch go in one write, which wakes its reader only once.
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _WRITE_SIZE)
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -82,7 +87,7 @@ class Stream(Session, asyncio.Protocol):
             and not self._in_batch
             and len(data) == GRPC_PREFIX + int.from_bytes(data[:GRPC_PREFIX])
         ):
-            self._batches.append(data[GRPC_PREFIX:])  # a small batch fills one frame exactly
+            self._batches.append(data[GRPC_PREFIX:])  # the usual case: exactly one whole message
             data = b""
         while len(data) >= self._missing:
             self._pieces.append(data[: self._missing])
@@ -111,6 +116,7 @@ class Stream(Session, asyncio.Protocol):
             pass
 
     def _deliver_one(self) -> bool:
+        """Deliver the oldest received batch, and return whether more are waiting."""
         if self._batches and self._link:
             try:
                 self._link.deliver(self._batches.popleft())
@@ -136,7 +142,7 @@ class Stream(Session, asyncio.Protocol):
                 if len(batch) > _LARGE:
                     _keep_freed_memory()
                     self.send(_STREAM, None, len(batch).to_bytes(GRPC_PREFIX))
-                    self.send(_STREAM, None, batch)  # apart, to save a copy
+                    self.send(_STREAM, None, batch)  # separately from its prefix, to save a copy
                 else:
                     self.send(_STREAM, None, grpc_message(batch))
             self._write()
@@ -156,14 +162,14 @@ class Dialling(Stream):
 
     def __init__(self, link: Link, token: str) -> None:
         super().__init__(dials=True)
-        self._mine, self._token = link, token
+        self._link_to_carry, self._token = link, token
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         request = {":method": "POST", ":scheme": "http", ":authority": "front", ":path": METHOD}
         request |= {"te": "trailers", TOKEN_HEADER: self._token}
         self.send_request([*((name.encode(), value.encode()) for name, value in request.items()), _GRPC])
-        self._carry(self._mine)
+        self._carry(self._link_to_carry)
 
 
 class Answering(Stream):

@@ -13,7 +13,7 @@ def wanted(env: Mapping[str, str] = os.environ) -> bool:
 
 
 def _exporters(env: Mapping[str, str]) -> list[str]:
-    """The names that their packages register them by."""
+    """The entry-point names of the trace exporters that `env` asks for."""
     endpoint = env.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or env.get("OTEL_EXPORTER_OTLP_ENDPOINT")
     chosen = env.get("OTEL_TRACES_EXPORTER") or ("otlp" if endpoint else "none")
     protocol = env.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or env.get("OTEL_EXPORTER_OTLP_PROTOCOL")
@@ -23,7 +23,10 @@ def _exporters(env: Mapping[str, str]) -> list[str]:
 
 
 def new_provider(service: str) -> "TracerProvider":
-    """`service` is its name unless a variable gives one. Raises ImportError if a package is missing."""
+    """Make a provider for the service named `service`, unless an OTEL_* variable names it otherwise.
+
+    Raises ImportError if the SDK or an exporter is not installed.
+    """
     from importlib.metadata import entry_points
 
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource

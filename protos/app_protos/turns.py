@@ -17,13 +17,13 @@ Step = Callable[[], bool]
 _TURN_SECONDS = 0.0003
 _TASK_STEP_SECONDS = 0.00006
 
-_spent: dict[object, float] = {}  # by each group, on this pass
+_spent: dict[object, float] = {}  # the seconds that each group has used on this pass
 _waiting: dict[object, deque[Step]] = {}
 _next_pass_is_set = False
 
 
 def is_free(group: object) -> bool:
-    """Whether a step may run at once. If it does, `charge` for it."""
+    """Whether the group may run a step at once. A caller that then runs one must `charge` for it."""
     return _spent.get(group, 0) < _TURN_SECONDS and group not in _waiting
 
 
@@ -42,7 +42,7 @@ def take(step: Step, group: object) -> None:
 
 
 def later(step: Step, group: object) -> None:
-    """As `take`, but nothing runs before this returns."""
+    """Like `take`, but never runs `step` before returning."""
     if group in _waiting:
         _waiting[group].append(step)
     else:
@@ -51,7 +51,10 @@ def later(step: Step, group: object) -> None:
 
 
 async def wait(group: object) -> None:
-    """For a task, before each of its steps. Those can't be timed, so each should take about 60 µs."""
+    """Wait for the group's turn. A task calls this before each of its steps.
+
+    A task's steps can't be timed, so each is charged as 60 µs and should take about that long.
+    """
     if is_free(group):
         charge(group, _TASK_STEP_SECONDS)
         return
@@ -96,5 +99,5 @@ def _next_pass() -> None:
                 del _waiting[group]
     finally:
         _next_pass_is_set = False
-        if _waiting or _spent:  # last, so that the writes that these steps asked for go first
+        if _waiting or _spent:  # scheduled last, so that the writes that these steps asked for run first
             _set_next_pass()

@@ -12,9 +12,10 @@ from app_protos.report_pb2 import StackFrame
 _LOCK, _POOL, _SOCKET, _CHILD = "a lock", "a pool", "a socket", "a child process"
 _SLEEP, _CLIENT = "a sleep", "its client"
 _DATABASE, _DATABASE_SOCKET = "the database", "a socket to the database"
-_OUTSIDE = (_SOCKET, _CHILD, _DATABASE, _DATABASE_SOCKET)
+_EXTERNAL_CAUSES = (_SOCKET, _CHILD, _DATABASE, _DATABASE_SOCKET)
 
-# Each pattern is tried on "FILE:FUNCTION". The innermost frame that fits one of these decides.
+# What a call waits on, by a pattern for "FILE:FUNCTION". The innermost frame that matches decides.
+# Some patterns name the worker's own files and functions, so keep them in step with those.
 _CAUSES = {
     _CLIENT: r"/app_worker/runtime/.*:(asgi_receive|make_room)$",
     _CHILD: r"/(base_|_)?subprocess(es)?\.py:|/multiprocessing/(process|pool|popen_\w+)\.py:"
@@ -31,7 +32,8 @@ _CAUSES = {
     r"|/redis/.*:(read_response|_read_from_socket|_connect)$",
     _LOCK: r"/logging/__init__\.py:acquire$|importlib\._bootstrap>:acquire$|/filelock/",
 }
-# General waits, which libraries build their own from. They count if nothing above fits: the outermost one.
+# General-purpose waits, from which libraries build their own. They count only if no frame matches `_CAUSES`,
+# and then the outermost match decides.
 _GENERAL = {
     _LOCK: r"/(threading|asyncio/locks|anyio/.*|multiprocessing/synchronize)\.py:(acquire|__a?enter__)$",
     "an event": r"/(threading|asyncio/locks)\.py:wait$",
@@ -40,7 +42,7 @@ _GENERAL = {
     "a future": r"/concurrent/futures/_base\.py:(result|wait|as_completed)$",
     _SOCKET: r"/selectors\.py:|/asyncio/streams\.py:|/asyncio/\w+_events\.py:(sock_|create_connection)",
     _SLEEP: r"/asyncio/tasks\.py:sleep$",
-    # These wait for another part of the same call, which says more.
+    # These wait for another part of the same call, whose stack shows the real cause.
     "": r"/asgiref/current_thread_executor\.py:run_until_future$|/anyio/streams/memory\.py:",
 }
 _BUILTINS = {
@@ -55,17 +57,19 @@ class _Finding(NamedTuple):
     """What one `Wait` shows."""
 
     wait: Wait
-    likelihood: int  # that `place` is the app's own line
+    likelihood: int  # how likely `place` is to be the app's own line, from 0 to 3
     place: str
     cause: str
 
     def rank(self) -> tuple[int, bool, bool, int]:
         # Of a call's parts, one that sleeps or listens for the client is seldom what holds it up.
-        telling = self.cause not in ("", _SLEEP, _CLIENT)
-        return self.likelihood, telling, self.wait.stack.kind != "cancelled", self.wait.depth
+        informative = self.cause not in ("", _SLEEP, _CLIENT)
+        return self.likelihood, informative, self.wait.stack.kind != "cancelled", self.wait.depth
 
 
 class _Spot(NamedTuple):
+    """A place and a cause, by which calls are counted."""
+
     likelihood: int
     place: str
     cause: str
@@ -98,43 +102,48 @@ def where_calls_wait(snapshot: Snapshot, calls: Iterable[int], directory: str) -
     if "" not in queues[most]:
         return f"{most}, which fills the pool {min(queues[most])} that they queue for"
     # Many may wait for a lock or a pool that a few hold while they wait for something else.
-    holder = next((spot for spot in others if spot.cause in _OUTSIDE), None)
+    holder = next((spot for spot in others if spot.cause in _EXTERNAL_CAUSES), None)
     if holder and most.cause in (_LOCK, _POOL):
         return f"{most} (and {votes[holder]} in {holder})"
     return str(most)
 
 
 def _explain(parts: Sequence[_Finding], everything: Sequence[_Finding]) -> tuple[_Finding, str]:
-    """The best finding for one call. If the call only queues, that of the pool's threads, and its name."""
+    """Choose the finding that best explains one call, from those for its tasks and threads.
+
+    If the call only queues for a pool, this returns the finding for the threads that fill the pool, and the
+    pool's name. Otherwise the name is empty.
+    """
     best = max(parts, key=_Finding.rank)
     queue = next((part.wait.stack.pool for part in parts if part.wait.queued), "")
-    if queue and not (_is_at_work(best.wait) and best.cause):
+    if queue and not (_is_running(best.wait) and best.cause):
         holders = [
-            found for found in everything if found.wait.stack.pool == queue and _is_at_work(found.wait)
+            found for found in everything if found.wait.stack.pool == queue and _is_running(found.wait)
         ]
         if holders:
             return max(holders, key=lambda found: (found.likelihood, found.wait.stack.count)), queue
         return best._replace(cause=_POOL), ""
-    if not best.cause:  # as when the app's line awaits a task or thread that runs only a library's code
-        inner = [part for part in parts if part.wait.depth > best.wait.depth or _is_at_work(part.wait)]
+    if not best.cause:  # the app's line may await a task or thread that runs only a library's code
+        inner = [part for part in parts if part.wait.depth > best.wait.depth or _is_running(part.wait)]
         causes = (part.cause for part in inner if part.cause not in ("", _CLIENT))
         best = best._replace(cause=next(causes, ""))
     return best, ""
 
 
-def _is_at_work(wait: Wait) -> bool:
+def _is_running(wait: Wait) -> bool:
     return wait.stack.kind in ("thread", "process") and not wait.queued
 
 
 def _examine(wait: Wait, directory: str) -> _Finding:
     frames = wait.stack.frames[start_of_job([frame.function for frame in wait.stack.frames]) :]
     likelihood, at = find_culprit(frames, directory)
-    # Frames outside the app's own line only led to it.
+    # Look for the cause from the app's own line inwards, since the frames above that only led to it.
     cause = _CHILD if wait.stack.kind == "process" else _cause(frames[at * (likelihood > 1) :], wait.builtin)
     return _Finding(wait, likelihood, blame(frames, directory), cause)
 
 
 def _cause(frames: Sequence[StackFrame], builtin: str) -> str:
+    """Name what a stack waits on, or return "". `builtin` is the C function that it is in, if any."""
     general = next((cause for cause, names in _BUILTINS.items() if re.fullmatch(names, builtin)), "")
     for frame in reversed(frames):
         where = f"{frame.file}:{frame.function}"
