@@ -229,7 +229,8 @@ def check(told, executions, overlaps):
     for number, call in told.items():
         runs, outcome = executions.get(number, []), call.answers[0] if call.answers else None
         expected = [number, number + 1, number + 2] if call.handler == "stream" else [number]
-        cut_off = call.lost_its_front and outcome == "connection_failed"
+        # With no front to answer, only the call's own client can end it.
+        cut_off = call.lost_its_front and not call.from_supervisor
         rules = {
             "did not get exactly one answer": len(call.answers) != 1 or not (call.from_supervisor or cut_off),
             "got an answer that it never should": outcome not in {"ok", *DID_NOT_RUN, *MAY_HAVE_RUN}

@@ -1,6 +1,7 @@
 """Give the kernel back the memory that a burst of calls took. glibc would keep most of it for good."""
 
 import asyncio
+import contextlib
 import ctypes
 import gc
 from collections.abc import Callable
@@ -22,8 +23,9 @@ async def give_back_memory(buffered: Callable[[], int]) -> None:
     least = unexplained()
     while trim:
         await asyncio.sleep(_CHECK_SECONDS)
-        if unexplained() > least + _SLACK:
-            gc.collect()
-            trim(0)
-            least = unexplained()
-        least = min(least, unexplained()) if not buffered() else least
+        with contextlib.suppress(OSError):  # out of descriptors, say; the next check will do
+            if unexplained() > least + _SLACK:
+                gc.collect()
+                trim(0)
+                least = unexplained()
+            least = min(least, unexplained()) if not buffered() else least

@@ -20,7 +20,6 @@ class Child:
         self.silence = 0.0  # counted only while the parent runs, so that a freeze of both adds nothing
         self.is_condemned = False
         self.has_served = False
-        self.is_settled = False
         self.is_alive = True
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours, theirs:

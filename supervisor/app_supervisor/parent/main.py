@@ -177,9 +177,7 @@ class Parent:
         self._report_losses()
 
     def _on_settled(self, front: Child, word_to_asker: list[str]) -> None:
-        front.is_settled = True
         if front is self._serving and not self._is_stopping:
-            self._failed_recoveries = 0
             self._systemd.notify("READY=1")
             if front.role == say.UPGRADE:
                 self._end_upgrade("", *word_to_asker)
@@ -249,10 +247,7 @@ class Parent:
             self._starting.signal(signal.SIGTERM)
             self._starting = None
         self._end_upgrade(f"{_describe(front, code)} as it took over, and is being recovered")
-        if front.is_settled:
-            self._recover_at = time.monotonic()
-        else:
-            self._retry_recovery(_describe(front, code))
+        self._recover_at, self._failed_recoveries = time.monotonic(), 0
 
     def _on_failed_start(self, role: str, how: str, code: int) -> None:
         if role == say.FIRST:
