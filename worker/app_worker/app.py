@@ -16,14 +16,17 @@ _NAME = re.compile(r"\w[\w.-]{0,127}")
 
 
 class App:
-    """`lifespan` is an async context manager, or a function that makes one from the app or from
-    nothing. What it yields is `context().state`. `asgi` or `wsgi` adds that app's routes to the worker.
+    """One app: its handlers, and optionally a web app, Temporal activities and gRPC servicers.
 
-    `activities` are Temporal's, with the `data_converter` and `activity_interceptors` that its own worker
-    would be given. A lifespan may add to `app.activities`, and may set `app.temporal_client`.
+    `lifespan` is an async context manager, or a function that returns one and takes the app or no argument.
+    What it yields is `context().state`. `asgi` or `wsgi` is a web app for the worker to serve as well.
 
-    `grpc` adds servicers to the server that it is given, once the lifespan has started. It may be async.
-    `grpc_interceptors` are those that grpcio's own server would be given.
+    `activities` are Temporal activity functions. `data_converter` and `activity_interceptors` are what you
+    would pass to Temporal's own worker. A lifespan may add to `app.activities`, and may set
+    `app.temporal_client`.
+
+    `grpc` is a function, plain or async, that adds servicers to the server that it is given. It is called
+    once the lifespan has started. `grpc_interceptors` are what you would pass to grpcio's own server.
     """
 
     def __init__(
@@ -54,7 +57,7 @@ class App:
         self.pools: dict[str, Pool] = {}
 
     def pool(self, name: str, threads: int = 8) -> Pool:
-        """Give one dependency threads of its own, so that it can't take another's when it hangs."""
+        """Make a thread pool for one dependency, so that if it hangs it can't use up another's threads."""
         if name == DEFAULT.name:
             raise ValueError("the name 'default' is taken; `threads` in apps.toml sets that pool's width")
         _check_name("pool", name, self.pools)

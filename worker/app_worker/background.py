@@ -17,11 +17,11 @@ from app_worker.threads.threads import Threads
 log = logging.getLogger("app_worker")
 
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.1, 30.0
-_MOMENT_SECONDS = 1.0  # for an async task to reach its next heartbeat, and for clean-up
+_MOMENT_SECONDS = 1.0  # for an async task to reach its next heartbeat, and again for its clean-up
 
 
 class Background(NamedTuple):
-    """What the app declared."""
+    """A background task, as the app declared it."""
 
     name: str
     func: Callable[[], Any]
@@ -38,7 +38,7 @@ class BackgroundCall(Call):
         self.progress_timeout = declared.progress_timeout
         self._func = func = declared.func
         self._plain = not any(map(inspect.iscoroutinefunction, (func, inspect.unwrap(func))))
-        # A thread of its own, since it would hold a slot in a pool for ever.
+        # A plain function gets a thread of its own, since it would hold a pool's slot for ever.
         self._thread = Threads(Ledger(quiet=True), "background", f"{app}-{declared.name}", 1)
         self._running = False
         self._heartbeats = bool(self.progress_timeout)
@@ -55,7 +55,7 @@ class BackgroundCall(Call):
         return bool(limit and self._running and not self.ended and now > self.progressed_at + limit)
 
     async def keep_running(self) -> None:
-        """Until it returns, or is told to stop."""
+        """Run the task until it returns or is told to stop. If it raises, start it again after a delay."""
         current_call.set(self)
         backoff = _FIRST_BACKOFF
         while not self.ended:
@@ -82,14 +82,14 @@ class BackgroundCall(Call):
                 result = await self._thread.submit(self._func, self._func, ()).result
             else:
                 result = self._func()
-            if inspect.isawaitable(result):  # also from a lambda, or an object with an async `__call__`
+            if inspect.isawaitable(result):  # a lambda or a callable object may return one too
                 self._plain = False
                 await result
         finally:
             self._running = False
 
     def tell_to_stop(self) -> None:
-        """Its heartbeats raise from now on. A coroutine is cancelled too, since it may be idle for good."""
+        """Make the task's heartbeats raise. A coroutine is cancelled too, since it may never send one."""
         if self.task and not self.ended:
             self.ended = self.cancelled = True
             if not (self._plain and self._running):
@@ -97,13 +97,14 @@ class BackgroundCall(Call):
                 self.task.get_loop().call_later(delay, self.task.cancel)
 
     async def wait_to_stop(self, deadline: float) -> None:
+        """Wait for the task to end: until `deadline` at most, and less if it is unlikely to stop."""
         assert self.task
         now = time.monotonic()
         if not self._plain:
             deadline = min(deadline, now + 2 * _MOMENT_SECONDS)
         elif self.progress_timeout:
             deadline = min(deadline, self.progressed_at + self.progress_timeout)
-        elif not self._heartbeats:  # it may never look
+        elif not self._heartbeats:  # with no heartbeats, it may never learn that it should stop
             deadline = min(deadline, now + _MOMENT_SECONDS)
         await asyncio.wait([self.task], timeout=max(0.05, deadline - now))
         if self.task.cancel():
@@ -112,11 +113,11 @@ class BackgroundCall(Call):
 
 
 class BackgroundTasks:
-    """An app's, in one worker."""
+    """All of an app's background tasks in one worker."""
 
     def __init__(self, app: str) -> None:
         self.calls: list[BackgroundCall] = []
-        self.patience = 10.0  # how long the end of the lifespan waits for them, at most
+        self.patience = 10.0  # the longest that the end of the lifespan waits for the tasks
         self._app = app
 
     @contextlib.asynccontextmanager

@@ -19,26 +19,27 @@ class Work:
 
     thread = 0
     in_child = False
-    awaited = False  # the call has waited for it, so it is not background work that the call let go
+    awaited = False  # the call has waited for this work, so it is not fire-and-forget
     unwanted = False  # nothing waits for it any more
 
     def __init__(self) -> None:
         self.since = time.monotonic()
 
     def has_ended(self) -> bool:
-        """For work that can't remove itself from its call."""
+        """Whether the work is over. Only work that can't remove itself from its call overrides this."""
         return False
 
     def strand(self) -> None:
+        """Note that nothing waits for this work any more."""
         self.unwanted = True
 
     def withdraw(self) -> bool:
-        """Take it out of its queue. False if it has started, or its pool does not allow that."""
+        """Take the work out of its queue. False if it has started, or its pool does not allow that."""
         return False
 
 
 class Unpooled(Work):
-    """A thread of no pool, or a child process if `thread` is None."""
+    """A thread that belongs to no pool, or a child process if `thread` is None."""
 
     def __init__(self, runs: Callable[[], bool], thread: int | None = None) -> None:
         super().__init__()
@@ -53,19 +54,20 @@ class Unpooled(Work):
 class Call:
     """One run of a handler, a route or other app code. A subclass says where its output goes."""
 
-    ended = False  # nobody waits for it any more
+    ended = False  # nobody waits for the call any more
     cancelled = False
-    answered = False  # what still runs of it is background work
-    completed = False  # a strand of its returned without an error
-    # Its task, or the future of its thread if it needs none. None once it has finished.
+    answered = False  # the answer has been sent, so whatever still runs is background work
+    completed = False  # one of the call's strands went on to return without an error
+    # The call's task, or its thread's future if it needs no task. None once that has finished.
     task: asyncio.Future[Any] | None = None
-    # The tasks that it has started and that still run, each with when it was started.
+    # The tasks that the call has started and that still run, each with its start time.
     subtasks: dict[asyncio.Task[Any], float] | None = None
     progressed_at = 0.0
     details = b""
     labels: dict[str, str] | None = None
     metadata: headers.Metadata | None = None
-    # The work that runs the whole call, as for a plain `def` handler. Until it starts, the call hasn't.
+    # The offload that runs the whole call, as for a plain `def` handler. While it is queued, the call has not
+    # started.
     own_offload: Work | None = None
 
     def __init__(
@@ -84,7 +86,7 @@ class Call:
         return format_call_id(self.number)
 
     def live_tasks(self) -> list[tuple[asyncio.Task[Any], float]]:
-        """Its own task and its subtasks, oldest first."""
+        """The call's own task and its subtasks, oldest first, each with its start time."""
         own = [(self.task, 0.0)] if isinstance(self.task, asyncio.Task) else []
         return [*own, *(self.subtasks or {}).copy().items()]
 
@@ -92,13 +94,13 @@ class Call:
         self.offloads.difference_update([work for work in list(self.offloads) if work.has_ended()])
 
     def begin(self) -> None:
-        """The app's code is about to run, on this thread."""
+        """Called just before the app's code runs, on the thread that will run it."""
 
     def progressed(self) -> None:
-        """`details` has changed, on any thread."""
+        """Called after each heartbeat, on any thread."""
 
     def labelled(self) -> None:
-        """`labels` has changed, on any thread."""
+        """Called when `labels` has changed, on any thread."""
 
     async def emit(self, item: bytes) -> None:
         """Hand over a stream's item, waiting while its reader is behind."""
@@ -136,7 +138,7 @@ class Context:
         return self._call.cancelled or self.time_remaining() == 0
 
     def label(self, **labels: object) -> None:
-        """Name the work, for whoever reads of its strand or its incident."""
+        """Attach labels to the call. They appear in the log lines about its strands, and in incidents."""
         added = {name: " ".join(str(value)[:200].splitlines()) for name, value in labels.items()}
         self._call.labels = {**(self._call.labels or {}), **added}
         self._call.labelled()

@@ -8,10 +8,10 @@ log = logging.getLogger("app_worker")
 
 
 def report(error: BaseException, name: str, call_id: str = "") -> None:
-    """To the log, and to Sentry if the app uses it. `name` is the handler, route or task that raised.
+    """Log the error, and send it to Sentry if the app uses that.
 
-    Sentry hooks web frameworks by itself, but knows nothing of handlers. It drops a second report of one
-    exception.
+    `name` is the handler, route or task that raised. Sentry hooks web frameworks by itself, but knows nothing
+    of handlers. It drops a second report of the same exception, so none is counted twice.
     """
     if sentry := sys.modules.get("sentry_sdk"):
         with contextlib.suppress(Exception):  # the call must still get its answer

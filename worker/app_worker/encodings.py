@@ -1,4 +1,4 @@
-"""An annotation chooses how a payload is read or written."""
+"""Decode requests and encode replies as bytes, protobuf or JSON, according to a handler's annotations."""
 
 import codecs
 import json
@@ -19,7 +19,7 @@ _QUALIFIERS = re.compile(r"<class '|'>|(\w+\.)+(<locals>\.)?")
 
 
 class Encoding:
-    """Bytes, passed through."""
+    """The base class, and the encoding for `bytes`, which pass through unchanged."""
 
     kind = gateway_pb2.BYTES
 
@@ -30,7 +30,7 @@ class Encoding:
         return payload
 
     def decode_json(self, payload: bytes) -> Any:
-        """For a caller that can send a protobuf message only in its JSON form, as Temporal's do."""
+        """Decode a protobuf message from its JSON form, which is how Temporal's clients send one."""
         return self.decode(payload)
 
     def encode(self, value: Any) -> bytes:
@@ -115,7 +115,7 @@ class _Json(Encoding):
         return encoded
 
     def _lost_a_float(self, value: Any, encoded: bytes) -> bool:
-        """Whether pydantic wrote null for an infinity or a NaN, as it does with no error."""
+        """Whether pydantic wrote null for an infinity or a NaN, which it does silently."""
         try:
             plain = self._serializer.to_python(value, mode=self._exact_mode, warnings=False)
             exact = self._to_json(plain, inf_nan_mode="constants")
@@ -126,7 +126,11 @@ class _Json(Encoding):
 
     @cached_property
     def _exact_mode(self) -> str:
-        """JSON mode loses the floats in untyped fields, but only it runs an app's JSON serializers."""
+        """The `to_python` mode that `_lost_a_float` should use.
+
+        JSON mode loses the floats in untyped fields, but it is the only mode that runs an app's JSON-only
+        serializers. So it is used only for types that have such a serializer.
+        """
         return "json" if "'when_used': 'json" in repr(self._adapter.core_schema) else "python"
 
     def describe(self, schema: Literal["validation", "serialization"] | None = None) -> Payload:
@@ -159,6 +163,7 @@ class _Json(Encoding):
 
 
 def _safe_message(problem: Mapping[str, Any]) -> str:
+    """The message for one of pydantic's errors, replaced by a general one if it could quote the input."""
     kind, message, value = problem["type"], str(problem["msg"]), problem["input"]
     if kind == "union_tag_invalid":
         return f"the tag should be one of {problem['ctx']['expected_tags']}"

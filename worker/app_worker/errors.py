@@ -43,8 +43,11 @@ class ProcessDiedError(Exception):
 
 
 class RefusalError(CallError):
-    """The runtime's own word on a payload. Unlike a CallError from a client that the handler used,
-    it goes to the caller."""
+    """The runtime has rejected a request or a reply.
+
+    This reaches the caller as written, unlike a plain CallError, which may come from a client that the
+    handler used.
+    """
 
 
 PUBLIC_ERRORS = (AppError, ResourceExhaustedError, RefusalError)

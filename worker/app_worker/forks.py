@@ -15,7 +15,10 @@ from app_protos.slate import Slate
 
 
 def exit_unless(pid: int, error: BaseException | None) -> None:
-    """`pid` is the one that called the app's code. A child exits as a script that raised `error` would."""
+    """Exit if this is a fork of `pid`, the process that called the app's code.
+
+    The exit code and the output are those of a script that raised `error`, or that returned if it is None.
+    """
     if os.getpid() == pid:
         return
     code = error.code if isinstance(error, SystemExit) else 1 if error else 0
@@ -43,12 +46,13 @@ def guard(loop: asyncio.AbstractEventLoop, link: Link, address: str, slate: Slat
             while sockets:
                 os.dup2(nothing.fileno(), sockets.pop(), inheritable=False)
         with contextlib.suppress(RuntimeError):
-            loop.call_soon(leave)  # for a child that awaits
+            loop.call_soon(leave)  # in case the child goes back to the event loop
 
     os.register_at_fork(after_in_child=in_child)
 
 
 def _connected_to(address: str) -> list[int]:
+    """The descriptors of this process that are connected to the abstract socket `address`."""
     found = []
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):

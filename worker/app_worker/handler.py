@@ -38,7 +38,8 @@ class Handler:
         self.progress_timeout = progress_timeout
         self.idempotent = idempotent
         self.pool = pool or DEFAULT
-        # A decorator's wrapper may be a plain function that hands back what the wrapped one made.
+        # Look inside decorators too: a plain wrapper may return the wrapped function's coroutine or
+        # generator.
         forms = (func, inspect.unwrap(func), type(func).__call__)
         self.streams = not inspect.iscoroutinefunction(func) and any(
             inspect.isasyncgenfunction(form) or inspect.isgeneratorfunction(form) for form in forms
@@ -80,6 +81,7 @@ class Handler:
         )
 
     def stalled(self, call: Call, now: float) -> CallError | None:
+        """The error for a call that has missed its `progress_timeout`, or None."""
         if self.progress_timeout and 0 < call.progressed_at < now - self.progress_timeout:
             message = (
                 f"the handler's progress_timeout of {self.progress_timeout:g} s passed with no heartbeat"
@@ -88,7 +90,7 @@ class Handler:
         return None
 
     async def run(self, call: Call, payload: bytes) -> bytes:
-        """Returns the reply. A stream's items go to `call.emit` instead."""
+        """Run the handler and return its encoded reply. A stream's items go to `call.emit` instead."""
         if self.plain:
             if self.streams:
                 await self._stream_from_thread(call, payload)
@@ -109,7 +111,7 @@ class Handler:
         return b""
 
     def _start(self, call: Call, payload: bytes) -> Any:
-        # Before decoding: validators are the app's code too, and may be what hangs.
+        # Begin before decoding, since validators are the app's code too, and may be what hangs.
         call.begin()
         if self.request is None:
             if payload.strip() not in (b"", b"null", b"{}"):
@@ -124,8 +126,11 @@ class Handler:
         return self.reply.encode(self._start(call, payload))
 
     async def _stream_from_thread(self, call: Call, payload: bytes) -> None:
-        """The generator keeps one thread throughout, as a SQLite connection demands. While its reader
-        is behind, it gives up its slot, so that unread streams can't fill the pool."""
+        """Run a plain generator on a pool's thread, and emit its items.
+
+        The generator keeps one thread throughout, as a SQLite connection requires. While its reader is
+        behind, it gives up its slot, so that unread streams can't fill the pool.
+        """
         loop = asyncio.get_running_loop()
         threads = self.pool.threads_here()
         inbox: asyncio.Queue[bytes | Job | asyncio.Future[Any]] = asyncio.Queue()

@@ -14,7 +14,7 @@ log = logging.getLogger("app_worker")
 
 @asynccontextmanager
 async def running(app: App) -> AsyncIterator[tuple[Any, dict[str, Any]]]:
-    """Yields `context().state`, and the state for ASGI scopes."""
+    """Run the app's lifespans. Yields `context().state`, and the state for ASGI scopes."""
     for handler in app.handlers.values():
         handler.prepare()
     async with AsyncExitStack() as stack:
@@ -44,7 +44,7 @@ async def _asgi_lifespan(asgi: Callable[..., Any], state: dict[str, Any]) -> Asy
         try:
             await asgi(scope, inbox.get, replies.put)
         except Exception:
-            # Before its start-up, this is how the ASGI specification lets an app say that it has no lifespan.
+            # The ASGI specification lets an app with no lifespan raise during start-up, so that is no error.
             if serving:
                 log.exception("the ASGI app's lifespan failed while it was serving")
         finally:

@@ -24,7 +24,7 @@ _IDLE_SECONDS = 60
 
 
 class _Child:
-    """A fresh interpreter, not a fork: the worker has threads, and live connections."""
+    """One child process. It is spawned rather than forked, since the worker has threads and connections."""
 
     def __init__(self) -> None:
         spawn = multiprocessing.get_context("spawn")
@@ -34,12 +34,12 @@ class _Child:
             self.process.start()
 
     def exchange(self, request: bytes) -> bytes | None:
-        """Blocks. None if the child died."""
+        """Send a request and block until its reply comes. Returns None if the child died."""
         from multiprocessing.connection import wait
 
         with contextlib.suppress(EOFError, OSError):
             self.pipe.send_bytes(request)
-            # Not by the pipe's end alone: a process that the child started may hold it open.
+            # Check the child as well as the pipe, since a process that it started may hold the pipe open.
             while not wait([self.pipe], 0.5) and self.process.is_alive():
                 pass
             if self.pipe.poll():
@@ -50,12 +50,16 @@ class _Child:
 
 
 class _Children:
-    """As many as the default pool has threads. One that has answered stays a while, with its imports."""
+    """One loop's child processes, at most as many as the default pool has threads.
+
+    A child that has answered is kept for a while, so that later work reuses its imports.
+    """
 
     def __init__(self, width: int) -> None:
         self.room = asyncio.Semaphore(width)
         self.idle: dict[_Child, asyncio.TimerHandle] = {}
-        # They only wait on pipes, and return when a child is killed, so they are on no app's accounts.
+        # These threads only wait on pipes, and return when a child is killed. So they have a ledger of their
+        # own, and never count as the app's strands.
         self.waiters = Threads(Ledger(quiet=True), "run_in_process", "run_in_process", 2 * width)
 
     def take(self) -> _Child:
@@ -82,9 +86,9 @@ _children: WeakKeyDictionary[asyncio.AbstractEventLoop, _Children] = WeakKeyDict
 
 
 async def run_in_process(func: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """`func`, its arguments and its result must pickle. Cancelling the caller kills that one child.
+    """Call `func` in a child process. `func`, its arguments and its result must pickle.
 
-    Raises ProcessDiedError if the child exits without an answer.
+    Cancelling the caller kills that one child. Raises ProcessDiedError if the child exits without an answer.
     """
     try:
         request = pickle.dumps((func, args, kwargs), pickle.HIGHEST_PROTOCOL)

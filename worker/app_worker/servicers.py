@@ -57,7 +57,7 @@ class Servicers:
         return method
 
     def find_handler(self, details: CallDetails) -> Any:
-        """The end of the interceptors' chain."""
+        """Look up a method's handler. This is the last step in the chain of interceptors."""
         method = self.methods.get(details.method)
         return method and method.handler
 
@@ -70,7 +70,7 @@ class Servicers:
             _, service_name, name = path.split("/", 2)
             if (service := _descriptor(service_name)) and (declared := service.methods_by_name.get(name)):
                 _add_file(service.file, files)
-                # The front keeps no copy of a client's stream, so that can't be sent again.
+                # The front keeps no copy of a client's stream, so such a call can't be sent again.
                 described.idempotent = (
                     bool(declared.GetOptions().idempotency_level) and not method.takes_stream
                 )
@@ -78,7 +78,7 @@ class Servicers:
 
 
 def _paths_of(generic: Any) -> list[str]:
-    """The front routes by method, so it has to know them all. grpcio has no public way to list them."""
+    """List a generic handler's methods, since the front routes by method. grpcio has no public way to."""
     if (paths := getattr(generic, "_method_handlers", None)) is not None:
         return list(paths)
     if service := hasattr(generic, "service_name") and _descriptor(generic.service_name()):
@@ -90,7 +90,7 @@ def _paths_of(generic: Any) -> list[str]:
 
 
 def _descriptor(service: str) -> Any:
-    """None for a service that has no .proto file."""
+    """The service's protobuf descriptor, or None if it has no .proto file."""
     try:
         return descriptor_pool.Default().FindServiceByName(service)
     except KeyError:

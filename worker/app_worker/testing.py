@@ -38,10 +38,12 @@ class _TestCall(Call):
 
 
 class TestClient:
-    """Use it in a `with` block, which runs the lifespan and background tasks. Outside one, each call does.
+    """Calls an app's handlers in this process.
 
-    Payloads are encoded and checked as they are in production. A handler's exception is raised as
-    it is; a refusal or a timeout is a CallError with the reason that a caller would get.
+    A `with` block runs the lifespan and background tasks. Outside one, each call starts and stops them.
+
+    Payloads are encoded and checked as they are in production. A handler's exception is raised as it is; a
+    refusal or a timeout is a CallError with the reason that a caller would get.
     """
 
     __test__ = False  # not for pytest to collect
@@ -120,7 +122,7 @@ class TestClient:
         metadata: Mapping[str, str | bytes] | None = None,
         response_type: Any = None,
     ) -> Iterator[Any]:
-        """Closing the iterator cancels the call."""
+        """Yield a stream's decoded items, or the one reply. Closing the iterator cancels the call."""
         found = self._app.handlers.get(handler)
         if found is None:
             raise CallError("unknown_handler", f"the app has no handler {handler!r}")

@@ -1,4 +1,7 @@
-"""Find the framework behind an app's middleware, and read its routes. Imports none that the app has not."""
+"""Find the framework behind an app's middleware, and read its routes.
+
+This imports no framework that the app has not already imported.
+"""
 
 import contextlib
 import functools
@@ -17,15 +20,15 @@ from app_worker.routes import templates
 
 log = logging.getLogger("app_worker")
 
-# A template, with its methods. None means any.
+# Path templates, each with its HTTP methods. None means any method.
 Routes = Iterator[tuple[str, Iterable[str] | None]]
 
-_MAX_OBJECTS = 2000  # looked at in the search for a framework
+_MAX_OBJECTS = 2000  # the most objects to examine in the search for a framework
 _ANGLED = re.compile(r"<(?:(\w+)(\(.*?\))?:)?(\w+)>")  # Django's and Flask's parameters
 
 
 def list_routes(app: object) -> list[HttpRoute]:
-    """In the order in which the framework tries them. Empty if it is none that we know."""
+    """The app's routes, in the order in which its framework tries them. Empty for an unknown framework."""
     try:
         return [
             HttpRoute(path=printable(path), methods=sorted(methods or ())) for path, methods in _find(app)
@@ -36,7 +39,11 @@ def list_routes(app: object) -> list[HttpRoute]:
 
 
 def import_django_urls() -> None:
-    """Call this outside the event loop, where a URLconf may use the database as it is imported."""
+    """Import Django's URLconf, if the app uses Django.
+
+    Call this outside the event loop: a URLconf may query the database as it is imported, which Django forbids
+    while a loop runs.
+    """
     if (registry := sys.modules.get("django.apps")) and registry.apps.ready:
         with contextlib.suppress(Exception):  # `list_routes` reports it
             importlib.import_module("django.urls").get_resolver().url_patterns  # noqa: B018
@@ -57,12 +64,12 @@ def _find(app: object) -> Routes:
 
 
 def _classes(value: object) -> list[str]:
-    """Not by `isinstance`, which would wake a lazy proxy."""
+    """The full names of a value's class and its bases. `isinstance` would evaluate a lazy proxy."""
     return [f"{kind.__module__}.{kind.__name__}" for kind in type(value).__mro__]
 
 
 def _wrapped(value: Any) -> Iterator[object]:
-    """What a piece of middleware may pass its requests to."""
+    """The objects that a piece of middleware refers to, and so may pass its requests to."""
     kind = type(value)
     if kind is dict:  # such as the apps of Channels' ProtocolTypeRouter
         yield from (item for item in list(value.values())[:16] if callable(item))
@@ -72,7 +79,7 @@ def _wrapped(value: Any) -> Iterator[object]:
         yield from (value.func, *value.args, *value.keywords.values())
     elif kind is FunctionType:
         for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # it is empty
+            with contextlib.suppress(ValueError):  # the cell is empty
                 yield cell.cell_contents
         yield from map(value.__globals__.get, value.__code__.co_names)
     elif not issubclass(kind, type):
@@ -90,7 +97,8 @@ def _under(prefix: str, routes: Routes) -> Routes:
 def _mounted(prefix: str, app: object) -> Routes:
     inner = list(_find(app))
     yield from _under(prefix, iter(inner))
-    # An unknown app at the root is left to the front, which tells its paths apart.
+    # An unknown app at the root gets no catch-all route, so that the front still guesses routes from its
+    # paths.
     if not inner and (prefix or "starlette.staticfiles.StaticFiles" in _classes(app)):
         yield f"{prefix}/{{path:path}}", None
 
@@ -98,7 +106,7 @@ def _mounted(prefix: str, app: object) -> Routes:
 def _starlette(app: Any) -> Routes:
     routes = list(_starlette_routes(app))
     yield from routes
-    if root := getattr(app, "root_path", ""):  # FastAPI serves its routes both with that and without
+    if root := getattr(app, "root_path", ""):  # FastAPI serves its routes with and without this prefix
         yield from _under(root.rstrip("/"), iter(routes))
 
 
@@ -157,7 +165,7 @@ def _flask(app: Any) -> Routes:
 
 
 def _vagueness(path: str) -> list[tuple[bool, bool, bool, bool]]:
-    """Flask tries the most specific rule first, in whatever order they were declared."""
+    """A sort key for Flask's rules. Flask tries the most specific first, whatever order they came in."""
     return [
         ("{" in text, ":path}" in text, text.startswith("{") and text.endswith("}"), ":" not in text)
         for text in [*path.split("/"), "{end:path}"]

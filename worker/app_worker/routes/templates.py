@@ -1,6 +1,7 @@
 """Turn a framework's regular expressions into the plain templates of `HttpRoute.path`.
 
-A template may fit a few paths that its expression would not. In return the front runs no app's expression.
+A template may match a few paths that its expression would not. That is the price of never running an app's
+regular expression in the front.
 """
 
 import itertools
@@ -16,7 +17,7 @@ _UUID = "123e4567-e89b-42d3-a456-426614174000"
 
 
 def parameter(name: str, regex: str) -> str:
-    """`{name}`, with the kind of value that `regex` takes, found by trying it."""
+    """Return `{name}` or `{name:kind}`. The kind is found by trying `regex` on sample values."""
 
     def takes(*samples: str) -> bool:
         return any(re.fullmatch(regex, sample) for sample in samples)
@@ -39,9 +40,9 @@ def _bare(regex: str) -> str:
 
 
 def from_regex(regex: str, is_endpoint: bool) -> list[str]:
-    """One template for each way through its optional parts and alternatives."""
+    """Return one template for each way through the optional parts and alternatives of `regex`."""
     found = _alternatives(regex)
-    if is_endpoint and not regex.endswith(("$", r"\Z")):  # it takes whatever follows
+    if is_endpoint and not regex.endswith(("$", r"\Z")):  # unanchored, so any suffix matches
         found += [f"{text}{{path:path}}" for text in found if not text.endswith(":path}")]
     return found
 
@@ -81,6 +82,6 @@ def _variants(atom: str, quantifier: str) -> list[str]:
             return _alternatives(inside) + optional
         value = f"(?:{inside}){quantifier}" if repeats else inside
         return [parameter(group["name"] or "arg", value), *optional * (not repeats)]
-    if not repeats and re.fullmatch(r"\\\W|[^\\\[]", atom):  # a lone dot is nearly always meant as one
+    if not repeats and re.fullmatch(r"\\\W|[^\\\[]", atom):  # a bare dot is nearly always meant literally
         return [atom[-1], *optional]
     return [parameter("arg", atom + quantifier)]

@@ -17,6 +17,8 @@ _IDLE_SECONDS = 0.75  # hundreds of idle workers should cost almost nothing
 
 
 class Beats:
+    """Writes each beat to the slate. Each beat also relays progress, checks timeouts and reports pools."""
+
     def __init__(self, host: Host, hang_timeout: float) -> None:
         self.report_blocking = True
         self._host = host
@@ -36,7 +38,7 @@ class Beats:
             LoopWatch(self._host.slate, self._host.directory, self._hang_timeout).start()
 
     def quicken(self) -> None:
-        """A call has come to an idle worker."""
+        """Switch to the busy interval, because a call has come to an idle worker."""
         self._busy = True
         if self._host.beat_interval != _BUSY_SECONDS and self._timer:
             self._timer.cancel()
@@ -72,7 +74,7 @@ class Beats:
         if host.lingering:
             host.lingering = {call for call in host.lingering if not call.release_if_quiet()}
         if self._ledger.changed:
-            self._ledger.changed = False  # here, and not for a snapshot, which the front does not keep
+            self._ledger.changed = False  # not in `report`, since the front does not keep a snapshot's report
             host.link.send(0, wire.REPORT, self.report().SerializeToString())
 
     def _check_background(self) -> None:

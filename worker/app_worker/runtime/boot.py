@@ -11,11 +11,12 @@ import re
 import socket
 import sys
 
-# The link takes either grpcio or ngh2.
+# Module, package and oldest version. grpcio is needed only where ngh2 is missing.
 NEEDS = [("grpc", "grpcio", (1, 62)), ("google.protobuf", "protobuf", (4, 25))]
 
 
 def _lacks() -> str:
+    """Say what this interpreter lacks and how to install it, or return ""."""
     if sys.version_info < (3, 11):  # noqa: UP036
         return f"{sys.executable} is Python {sys.version.split()[0]}; an app needs 3.11 or later"
     from app_protos.carrier import has_ngh2
@@ -36,11 +37,14 @@ def _lacks() -> str:
 
 
 def _start() -> None:
-    gc.disable()  # until the fork: each hole that it left in a shared page would have workers copy that page
+    # No collections until the fork. They would leave holes in shared pages, and a worker that filled a hole
+    # would have to copy its page.
+    gc.disable()
     # The folder above holds only app_worker and app_protos, so nothing else of the supervisor's leaks in.
     here = os.path.dirname(os.path.abspath(__file__))
     path = [os.path.dirname(os.path.dirname(here)), *(folder for folder in sys.path if folder != here)]
-    # For now the standard library comes first, since PYTHONPATH may hold a module named like one of its.
+    # Put the standard library first while the runtime is imported, since PYTHONPATH may hold a module with
+    # the name of a standard one.
     standard = os.path.dirname(os.__file__)
     sys.path[:] = [standard, os.path.join(standard, "lib-dynload"), *path]
     control = socket.socket(fileno=int(sys.argv.pop()))

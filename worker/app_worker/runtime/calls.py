@@ -64,21 +64,22 @@ class Host:
         self.background = BackgroundTasks(self.name)
         self.draining = False
         self.beat_interval = 0.0
-        self.calls: dict[int, LinkCall] = {}  # until they are released
+        self.calls: dict[int, LinkCall] = {}  # each stays until it is released
         # Calls that the next beat attends to.
-        self.progressed: set[LinkCall] = set()  # has a heartbeat to relay; added to by any thread
-        self.watched: dict[LinkCall, Handler] = {}  # has a progress_timeout
-        self.lingering: set[LinkCall] = set()  # waits for its threads to return
+        self.progressed: set[LinkCall] = set()  # those with a heartbeat to relay; any thread may add one
+        self.watched: dict[LinkCall, Handler] = {}  # those with a progress_timeout
+        self.lingering: set[LinkCall] = set()  # those that wait for their threads to return
 
     def alive(self) -> None:
-        """Tell the front that the loop is turning."""
+        """Tell the front that the loop is running, by moving the time at which the next beat is due."""
         self.slate.beat(time.monotonic() + self.beat_interval)
 
 
 class LinkCall(Call):
     released = False
     failure = ""
-    # It runs on one thread, as under a threaded server, and sees no context variable from the app's import.
+    # True if the call runs wholly on one thread, as under a threaded server. It then sees none of the context
+    # variables that the app set as it was imported.
     is_threaded = False
     _entered = False
     _emitted = False
@@ -98,7 +99,7 @@ class LinkCall(Call):
         raise NotImplementedError
 
     def start(self, wrap: Callable[["LinkCall"], Coroutine[Any, Any, None]] | None = None) -> None:
-        """Run it in a copy of the current context. `wrap` must await `run`."""
+        """Start the call's task, in a copy of the current context. `wrap`, if given, must await `run`."""
         task = self.host.loop.start_call(wrap(self) if wrap else self.run())
         self.task = None if task.done() else task  # an app's eager task factory may have finished it
 
@@ -128,7 +129,7 @@ class LinkCall(Call):
             self._wind_up()
 
     def _crashed(self, error: BaseException) -> None:
-        if isinstance(error, CallEndedError):  # it saw its deadline pass; the front's word is on its way
+        if isinstance(error, CallEndedError):  # it saw its deadline pass; the front's CANCEL is on its way
             return
         crashes.report(error, self.name, self.call_id)
         name = type(error).__name__
@@ -137,13 +138,14 @@ class LinkCall(Call):
         )
 
     def _wind_up(self) -> None:
+        """Release a call whose task has ended, or let it linger while its threads or processes run."""
         if not self.answered and not self.cancelled:
-            return  # its CANCEL brings us back here
+            return  # `cancel` calls this again when the front's CANCEL comes
         if not self.offloads:
             self.release()
             return
         for work in list(self.offloads):
-            if work.awaited or self.failure == "handler_error":  # or it may be background work, let go
+            if work.awaited or self.failure == "handler_error":  # other work may be fire-and-forget
                 work.strand()
         self.host.link.send(self.number, wire.RELEASE, lingers=True)
         self.host.lingering.add(self)
@@ -156,7 +158,7 @@ class LinkCall(Call):
             raise _TooLate
 
     def withdraw_if_draining(self) -> None:
-        """Hand the call back, since it would join a queue that the drain has just emptied."""
+        """During a drain, hand the call back rather than let it join a queue that was just emptied."""
         if self.host.draining:
             raise _TooLate
 
@@ -176,7 +178,7 @@ class LinkCall(Call):
         self.host.progressed.add(self)
 
     def labelled(self) -> None:
-        if self.labels and not (self.released or self.answered):  # then the slot may be another call's
+        if self.labels and not (self.released or self.answered):  # after that, another call may have the slot
             pairs = [[text.encode(errors="replace") for text in pair] for pair in self.labels.items()]
             self.host.slate.keep_labels(self.slot, self.number, headers.pack(pairs))
 
@@ -204,7 +206,7 @@ class LinkCall(Call):
             self.interrupt()
 
     def interrupt(self) -> None:
-        """Cancel its task. Its threads and child processes that run on are strands."""
+        """Cancel the call's task. Its threads and child processes that still run become strands."""
         if self.task:
             self.task.cancel()
         for work in list(self.offloads):
@@ -222,6 +224,7 @@ class LinkCall(Call):
             self._changed = None
 
     async def changed(self) -> None:
+        """Wait until a frame comes for this call, or something else calls `wake`."""
         if self._changed is None:
             self._changed = asyncio.Event()
         await self._changed.wait()
@@ -242,7 +245,10 @@ class LinkCall(Call):
         self.host.link.send(self.number, DATA, item, **fields)
 
     async def make_room(self, size: int) -> None:
-        """Credit may be overdrawn by one item. An item larger than the whole window must ask first."""
+        """Wait until an item of `size` bytes may be sent.
+
+        Any credit is enough, so one item may overdraw it. An item larger than the whole window needs a GRANT.
+        """
         if size > self.host.max_message:
             limit = self.host.max_message
             raise RefusalError("handler_error", f"the reply has {size} bytes, and max_message is {limit}")
@@ -259,12 +265,13 @@ class LinkCall(Call):
             self.host.link.send(self.number, wire.PROGRESS, self.details)
 
     async def reply(self, payload: bytes = b"", **fields: Any) -> None:
-        """`answer`, for a payload of any size."""
+        """Like `answer`, but first wait for room if the payload is large."""
         if len(payload) > self.window or len(payload) > self.host.max_message:
             await self.make_room(len(payload))
         self.answer(payload, **fields)
 
     def answer(self, payload: bytes = b"", working: bool = False, **fields: Any) -> None:
+        """Send the call's END, once. `working` means that useful work goes on after the answer."""
         if self.answered or self.cancelled:
             return
         self.answered = True
@@ -274,8 +281,8 @@ class LinkCall(Call):
             self.relay_progress()
         frame = host.link.send(self.number, END, payload, **fields)
         if not self._emitted and len(payload) < ANSWER_LIMIT:
-            # The next call in this batch may block the loop, or crash, before this one's answer leaves.
-            frame.payload = payload  # a frame that waits for room has none yet
+            # Copy the answer to the slate, since the next call may block the loop or crash before it leaves.
+            frame.payload = payload  # a frame in the link's backlog has no payload yet
             host.slate.keep_answer(self.slot, self.number, frame.SerializeToString())
         if self.offloads:
             self.forget_ended_work()
@@ -289,7 +296,10 @@ class LinkCall(Call):
         self.answer(working=working, failure=error.as_failure())
 
     def release_if_quiet(self) -> bool:
-        """A call holds its key while its strands run, but not for background work that it let go."""
+        """Release the call unless it has strands, and return whether it is released.
+
+        A call holds its key while its strands run, but not while fire-and-forget work does.
+        """
         self.forget_ended_work()
         if not self.released and not any(
             self.cancelled or offload.unwanted for offload in list(self.offloads)
@@ -311,5 +321,5 @@ class LinkCall(Call):
         if not self.released:
             self.released = True
             del self.host.calls[self.number]
-            # One turn of the loop can end many calls and run no timer, so each is a sign of life.
+            # One turn of the loop can end many calls without running a timer, so each end counts as a beat.
             self.host.alive()

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from app_worker.runtime import pinning
 
-# Python servers import these before any app, so an app's file of the same name has never been loaded.
+# The names that an app's module can't take over. Other Python servers also import these before any app, so no
+# working app relies on a module of its own with such a name.
 _TAKEN = frozenset(
     """
     abc array ast asyncio base64 binascii bisect bz2 calendar codecs collections concurrent configparser
@@ -21,7 +22,10 @@ _TAKEN = frozenset(
 
 
 def make_way() -> None:
-    """Forget each module that one of the app's would hide. The runtime keeps its own references."""
+    """Remove from `sys.modules` each module that has the name of one of the app's.
+
+    The runtime goes on using its own references to them.
+    """
     if names := set(hidden_modules()) - _TAKEN:
         for module in [module for module in sys.modules if module.partition(".")[0] in names]:
             del sys.modules[module]

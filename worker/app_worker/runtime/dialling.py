@@ -17,7 +17,7 @@ _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
     ("grpc.enable_channelz", 0),
-    # Its probes are pings, which a front that is stopped or starved of CPU would fail to answer.
+    # Bandwidth probes are pings, which a front that is stopped or starved of CPU would fail to answer.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 4 << 20),
     ("grpc.http2.max_frame_size", 4 << 20),
@@ -25,7 +25,7 @@ _OPTIONS = [
 
 
 async def carry(link: Link, name: str, token: str) -> None:
-    """Until the stream ends. `name` is that of the front's abstract socket."""
+    """Connect to the front's abstract socket `name`, and carry the link's frames until the stream ends."""
     if _HAS_NGH2:
         (sock := socket.socket(socket.AF_UNIX)).connect(f"\0{name}")  # uvloop can't dial an abstract name
         _, own = await asyncio.get_running_loop().create_unix_connection(

@@ -22,12 +22,12 @@ def report_to(fd: int) -> None:
     _enable(fd)
     faulthandler.register(DUMP_ALL_THREADS, fd)
     faulthandler.register(DUMP_ONE_THREAD, fd, all_threads=False)
-    # Apps often enable it themselves, and it writes to only one file.
+    # Apps often enable faulthandler themselves, and it writes to only one file, so intercept their calls.
     faulthandler.enable, faulthandler.disable = _enable_for_app, _disable_for_app
 
 
 def disown() -> None:
-    """In a forked child, whose faults and signals are not its parent's."""
+    """Stop reporting, in a forked child, so that its faults and signals aren't taken for its parent's."""
     global _dump_fd
     if _dump_fd >= 0:
         _disable()
@@ -40,8 +40,11 @@ def disown() -> None:
 
 @functools.wraps(_enable)
 def _enable_for_app(file: Any = None, *args: Any, **kwargs: Any) -> None:
-    """A dump meant for standard error goes to the incident. A file of the app's own gets its dump, and
-    the front is told where to find it."""
+    """Stands in for `faulthandler.enable`.
+
+    If the app names a regular file, dumps go there, and the front is told where to find them. Otherwise, as
+    for standard error, they still go to the front.
+    """
     _enable(sys.stderr if file is None else file, *args, **kwargs)
     if _dump_fd < 0:
         return

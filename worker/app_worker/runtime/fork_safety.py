@@ -14,12 +14,15 @@ _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 
 
 def open_descriptors() -> set[int]:
-    # One of those listed is the listing's own, which is closed by now.
+    # The listing includes the descriptor that was used to read it, which is closed by now.
     return {int(fd) for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")}
 
 
 def of_library(before: set[int]) -> str:
-    """A phrase for the first one found, or nothing. `before` is what `open_descriptors` gave earlier."""
+    """Describe a thread or socket that an import left behind, or return "" if there is none.
+
+    `before` is what `open_descriptors` returned before the import.
+    """
     for thread in threading.enumerate():
         if thread is not threading.current_thread():
             return f"a thread running ({thread.name})"
@@ -27,7 +30,10 @@ def of_library(before: set[int]) -> str:
 
 
 def of_app(before: set[int]) -> str:
-    """Stricter, since the forks of an app run side by side, and use all that it opened."""
+    """Like `hazard_from_library`, but also look for databases and native threads.
+
+    The check is stricter because an app's forks run side by side, and use everything that it opened.
+    """
     gc.collect()
     database = next(filter(None, map(_database, open_descriptors() - before)), "")
     return of_library(before) or database or _native_thread()
@@ -46,7 +52,10 @@ def _socket(fd: int) -> str:
 
 
 def _database(fd: int) -> str:
-    """SQLite and its kind open a file to read and write. Logs append, and shared memory has no name."""
+    """Describe `fd` if it looks like a database: a named file that is open to read and write.
+
+    That leaves out logs, which are opened to append, and shared memory, which has no name.
+    """
     status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
     if stat.S_ISREG(status.st_mode) and status.st_nlink and flags & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR:
         return f"a database or another file open for writing ({os.readlink(f'/proc/self/fd/{fd}')})"
@@ -54,7 +63,10 @@ def _database(fd: int) -> str:
 
 
 def _native_thread() -> str:
-    """Some libraries, such as OpenBLAS, end their threads for a fork. So this forks once before it looks."""
+    """Describe a native thread that is unsafe to fork, or return "".
+
+    Some libraries, such as OpenBLAS, end their threads before a fork. So this forks once before it looks.
+    """
     if len(os.listdir("/proc/self/task")) > 1:
         if (child := os.fork()) == 0:
             os._exit(0)

@@ -16,18 +16,22 @@ _PAGE = 4096
 
 
 def freeze() -> None:
-    """The last thing that a template does before it forks."""
-    # A worker's first lookups would evict the template's, and so write to each name that they hold.
+    """Call this last, just before the template starts to fork."""
+    # Empty the method cache. Otherwise a worker's first lookups would evict the template's entries, and so
+    # write to the reference count of each name in them.
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     for name, sizes in _SIZES.items():
         for size in sizes:
             _fill_gaps(name, size)
-    gc.freeze()  # or each worker's collector would write to every object
+    gc.freeze()  # otherwise each worker's collector would write to every object
 
 
 def _fill_gaps(allocator: str, size: int) -> None:
-    """Imports leave small gaps all over the heap, and a worker would scatter its new objects among them.
-    So take those gaps for good, until the allocator's blocks come packed on unused pages."""
+    """Allocate blocks of `size`, and never free them, until they come packed together on unused pages.
+
+    Imports leave small gaps all over the heap. A worker would scatter its new objects among them, and so copy
+    many pages.
+    """
     allocate = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)((allocator, ctypes.pythonapi))
     for _ in range(_MOST_BATCHES):
         pages = {address // _PAGE for address in map(allocate, itertools.repeat(size, _BATCH_BYTES // size))}

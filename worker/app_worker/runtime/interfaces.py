@@ -8,7 +8,7 @@ from app_worker.app import App
 
 
 def as_app(found: Callable[..., Any]) -> App | None:
-    """None if it is neither, as a factory is."""
+    """Wrap an ASGI or WSGI callable in an `App`. None if it is neither, as with a factory."""
     signature = inspect.signature(found)
     takes = {count for count in (0, 2, 3) if _binds(signature, count)}
     if any(map(inspect.iscoroutinefunction, (found, type(found).__call__))):
@@ -29,8 +29,11 @@ def _binds(signature: inspect.Signature, count: int) -> bool:
 
 
 def _wraps_asgi(wrapper: Callable[..., Any]) -> bool:
-    """For a plain wrapper that takes `*args`. The app inside does not run: a WSGI app refuses a third
-    argument, and an ASGI app's coroutine is closed before it starts."""
+    """Whether a plain wrapper that takes `*args` holds an ASGI app. This calls the wrapper to find out.
+
+    The app inside does not run: a WSGI app refuses a third argument, and an ASGI app's coroutine is closed
+    before it starts.
+    """
     try:
         result = wrapper({"type": "lifespan"}, None, None)
     except Exception:

@@ -1,5 +1,8 @@
-"""What an app leaves running when its lifespan ends. As at Python's own exit, tasks are cancelled, and
-executors and threads that are not daemons are waited for. Unlike it, the wait has an end."""
+"""Stop the tasks and threads that an app leaves running when its lifespan ends.
+
+As at Python's own exit, tasks are cancelled, and executors and non-daemon threads are waited for. Unlike
+Python's, this wait has a deadline.
+"""
 
 import asyncio
 import logging
@@ -17,7 +20,10 @@ _TASK_SECONDS = 1  # for cancelled tasks to clean up
 
 
 async def finish(ledger: Ledger, own_tasks: set[asyncio.Task[object]], deadline: float) -> None:
-    """`deadline` is when the front will kill the worker. `own_tasks` are the runtime's, and go on."""
+    """Cancel tasks other than `own_tasks`, the runtime's, and then wait for threads.
+
+    `deadline` is when the front will kill the worker.
+    """
     strands = {offload for offload in ledger.running() if offload.unwanted}
     deadline -= _EXIT_SECONDS
     if tasks := asyncio.all_tasks() - own_tasks - {asyncio.current_task()}:
@@ -25,7 +31,8 @@ async def finish(ledger: Ledger, own_tasks: set[asyncio.Task[object]], deadline:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks, timeout=min(_TASK_SECONDS, deadline - time.monotonic()))
-    # These tell idle executors to end their threads, and then join them, which a strand would block.
+    # These exit hooks tell executors to end their idle threads, and then join all their threads. A strand
+    # would block that, so each hook gets a thread of its own.
     for end_executors in threading._threading_atexits:  # type: ignore[attr-defined]
         threading.Thread(target=end_executors, daemon=True).start()
     if jobs := await _wait(ledger, strands, min(deadline, time.monotonic() + _QUIET_SECONDS)):
@@ -36,7 +43,7 @@ async def finish(ledger: Ledger, own_tasks: set[asyncio.Task[object]], deadline:
 
 
 async def _wait(ledger: Ledger, strands: set[Offload], until: float) -> list[str]:
-    """Returns the names of the jobs that still run."""
+    """Wait for every job but `strands`. Returns the names of those that still run at the time `until`."""
     pause = 0.001
     while (jobs := _jobs(ledger, strands)) and time.monotonic() < until:
         await asyncio.sleep(pause)

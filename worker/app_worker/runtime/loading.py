@@ -18,13 +18,16 @@ _CLASH = "the app's module {!r} has the name of one that the worker uses; rename
 
 
 class StartError(Exception):
-    """Its message says all; a traceback would add nothing."""
+    """A failure to start whose message is enough, so that it is shown with no traceback."""
 
 
 def load(assignment: Assignment, given_directory: str) -> App:
-    """`assignment.directory` is where `given_directory` led at the deploy. It may be gone by now."""
+    """Import the app.
+
+    `assignment.directory` is what `given_directory` resolved to at the deploy. It may be gone by now.
+    """
     os.environ.update(assignment.env)
-    tempfile.tempdir = None  # it caches TMPDIR
+    tempfile.tempdir = None  # tempfile caches TMPDIR here
     os.chdir(next(filter(os.path.isdir, (assignment.directory, given_directory, "/"))))
     sys.path.insert(0, assignment.directory)
     clashes.make_way()
@@ -67,7 +70,7 @@ def _import(target: str) -> Any:
 
 
 def describe_failure(error: BaseException) -> str:
-    """The traceback, from the first frame that is the app's."""
+    """Format an error for the app's author, with a traceback that starts at the app's first frame."""
     if isinstance(error, StartError):
         return str(error)
     trace = error.__traceback__

@@ -1,4 +1,4 @@
-"""A worker's life: dial the front, be assigned an app, load it, serve it, and leave."""
+"""A worker's life: dial the front, be assigned an app, load it, serve it, and exit."""
 
 import asyncio
 import atexit
@@ -23,10 +23,10 @@ from app_worker.threads.pool import Pools
 
 
 class Handover(NamedTuple):
-    """What a worker needs beside its assignment."""
+    """What a worker needs besides its assignment. It comes over the control socket, not the link."""
 
     slate_fd: int
-    pinned: bool  # it replaces or joins a worker of the same deploy
+    pinned: bool  # the worker replaces or joins another of the same deploy
     directory: str  # as the settings give it
     wait_for_go: Callable[[], None]  # blocks until the front wants the app's code to run
 
@@ -34,11 +34,12 @@ class Handover(NamedTuple):
 def run(
     address: str, token: str, loop_setting: str, receive_handover: Callable[[], Handover], app: App | None
 ) -> NoReturn:
-    """`app` is the one that the template imported, under `preload_app`."""
+    """Be a worker until exit. `app` is given only if the template imported it, under `preload_app`."""
     if app is None:
         output.capture()
     loop = new_loop(Pools.fallback, loop_setting)
-    # An import may use the current loop and then close it, as a script would. The worker's lasts until exit.
+    # An app may use the current loop and close it as it is imported, like a script. Ignore that, since the
+    # worker needs this loop until it exits.
     loop.close = lambda: None  # type: ignore[method-assign]
     asyncio.set_event_loop(loop)
     assigned: asyncio.Future[bytes] = loop.create_future()
@@ -52,7 +53,7 @@ def run(
         os.environ["TMPDIR"], tempfile.tempdir = assignment.env["TMPDIR"], None
         # Outside the loop, so that an app may call `asyncio.run` as it is imported.
         with pinning.starting(pinned), sharing.loading_app():
-            if app:  # a spare does all that it can without running the app, and then waits
+            if app:  # preloaded, so a spare can do this much before it is needed
                 worker = Worker(app, assignment, loop, link, slate)
                 frameworks.list_routes(app.wsgi or app.asgi)  # frameworks cache most of this work
             wait_for_go()
@@ -70,7 +71,7 @@ def run(
             loop.run_until_complete(worker.finish_leftovers())
             _leave(0)
     sys.stdout.flush()
-    loop.run_until_complete(carrying)  # the front has the traceback once it kills us
+    loop.run_until_complete(carrying)  # the front kills this process once it has the traceback
     _leave(1)
 
 
@@ -109,7 +110,7 @@ async def _carry(link: Link, address: str, token: str) -> None:
 
 
 def _leave(code: int) -> NoReturn:
-    """Not by the usual exit, which would wait for every thread, stranded ones included."""
+    """Exit without Python's usual wait for every thread, which a strand would block."""
     atexit._run_exitfuncs()
     sys.stdout.flush()
     sys.stderr.flush()

@@ -1,6 +1,7 @@
-"""For kernels without subreapers, such as older gVisors, where a worker can't become the front's child.
+"""The minder: a worker's parent on kernels without subreapers, such as older releases of gVisor.
 
-The process that forked the worker stays as its parent, and tells the front of its exit over a socket.
+There a worker can't become the front's child. So the process that forked the worker stays as its parent, and
+reports its exit to the front over a socket.
 """
 
 import contextlib
@@ -11,7 +12,10 @@ from typing import NoReturn
 
 
 def mind(child: int, socket_fd: int) -> NoReturn:
-    """Until the front closes the socket, or dies. Only then is the child reaped, and its pid freed."""
+    """Report the child's exit code over the socket. Kill the child once the front closes it, or dies.
+
+    The child is reaped only then, so that its pid is not reused while the front knows it.
+    """
     os.closerange(3, socket_fd)
     os.closerange(socket_fd + 1, 1024)
 

@@ -20,7 +20,7 @@ class _TaggedStream(io.TextIOWrapper):
 
     def __init__(self, fd: int) -> None:
         super().__init__(io.FileIO(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
-        # By thread, since `print` writes its text and its line end apart.
+        # Kept for each thread, since `print` writes its text and its line end separately.
         self._unfinished = threading.local()
 
     def write(self, text: str) -> int:
@@ -64,19 +64,20 @@ def _write(fd: int, line: str) -> None:
 
 
 class _OwnLogger(logging.Logger):
-    """Can't be disabled, as `dictConfig` does to every logger that it finds."""
+    """A logger that can't be disabled. By default `dictConfig` disables every logger that it finds."""
 
     disabled = property(lambda _: False, lambda *_: None)
 
 
 class _Level(int):
-    """A level that we set, and not the app."""
+    """Marks a log level as set by the runtime, so that it can be told from one that the app set."""
 
 
 class _RootHandlers(list[logging.Handler]):
-    """The root logger's handlers, which show INFO and above until the app adds one of its own.
+    """The root logger's list of handlers. Until the app adds one, a stand-in shows INFO and above.
 
-    The stand-in is in no count, so `basicConfig` and `hasHandlers` find logging as yet unconfigured.
+    The stand-in is seen only by iterating. The list still counts as empty, so `basicConfig` and `hasHandlers`
+    find logging unconfigured.
     """
 
     def __init__(self) -> None:
@@ -97,7 +98,8 @@ class _RootHandlers(list[logging.Handler]):
 
 
 def capture() -> None:
-    # The dunder names keep the streams open for an app that wraps `sys.stdout.buffer` anew.
+    # Setting `__stdout__` and `__stderr__` keeps these streams from being collected, and so closed, when an
+    # app replaces `sys.stdout` with a new wrapper around its buffer.
     sys.stdout = sys.__stdout__ = _TaggedStream(1)  # type: ignore[misc]
     sys.stderr = sys.__stderr__ = _TaggedStream(2)  # type: ignore[misc]
     own = logging.getLogger("app_worker")
@@ -108,7 +110,10 @@ def capture() -> None:
 
 
 def adopt_logging() -> None:
-    """Call this after the app's import. The app's own set-up wins, whether it came before or comes later."""
+    """Show the app's logs from INFO up, unless it configures logging itself, now or later.
+
+    Call this after the app's import.
+    """
     if not logging.root.handlers:
         logging.root.handlers = _RootHandlers()
         if logging.root.level == logging.WARNING:

@@ -1,4 +1,4 @@
-"""Read where a thread or a task stands. Never its variables, and no file is read."""
+"""Read the backtrace of a thread or a task. It holds no variable's value, and no source file is read."""
 
 import asyncio
 import dis
@@ -24,12 +24,13 @@ _LINKS = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_y
 
 
 def thread_path(frame: FrameType | None) -> Path:
+    """The backtrace of a thread whose innermost frame is `frame`."""
     inward = itertools.islice(traceback.walk_stack(frame), _DEPTH) if frame else ()
     return tuple((frame.f_code, line) for frame, line in inward)[::-1]
 
 
 def task_path(task: asyncio.Task[Any]) -> Path:
-    """Of a task that is suspended."""
+    """The backtrace of a suspended task, found by following what each coroutine awaits."""
     return tuple(_await_path(task.get_coro()))[-_DEPTH:]
 
 
@@ -65,7 +66,8 @@ def _callee(code: CodeType, offset: int) -> str:
         return "__enter__"
     if not (done and "CALL" in done[-1].opname and (call := done[-1].positions)):
         return ""
-    # The function's expression starts where the call's does, and its last name is the last to be loaded.
+    # The called expression starts at the same position as the call. Of the loads that start there, the last
+    # gives the function's own name: `recv` in `self.sock.recv(...)`.
     start = (call.lineno, call.col_offset)
     for step in reversed(done):
         at = step.positions

@@ -32,10 +32,10 @@ _LOADERS = (
 
 
 class _Pins:
-    """This process's view of the file."""
+    """This process's index of the file of pinned modules."""
 
     fd = -1
-    # While a replacement starts, files that are new on disk are hidden from it too.
+    # True while a replacement worker starts. Files that have appeared since the deploy are then hidden.
     hiding = False
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ _pins = _Pins()
 
 
 def use(fd: int) -> None:
-    """From now on, import the app's modules through this file. It replaces any that a template used."""
+    """Import the app's modules through the pin file `fd` from now on, in place of any earlier one."""
     if _pins.fd >= 0:
         os.close(_pins.fd)
     else:
@@ -75,7 +75,7 @@ def use(fd: int) -> None:
 
 
 def use_parents() -> None:
-    """In a child that `multiprocessing` spawned."""
+    """In a child that `multiprocessing` spawned, use the same pin file as the parent."""
     with contextlib.suppress(KeyError, OSError):
         if os.readlink(os.environ[_VARIABLE]).startswith("/memfd:supervisor-code"):
             use(os.open(os.environ[_VARIABLE], os.O_RDWR | os.O_APPEND))
@@ -83,6 +83,7 @@ def use_parents() -> None:
 
 @contextlib.contextmanager
 def starting(pinned: bool) -> Iterator[None]:
+    """Wrap an app's import. If `pinned`, files that have appeared since the deploy are hidden from it."""
     _pins.hiding = pinned
     try:
         yield
@@ -99,7 +100,7 @@ def is_pinned(path: str) -> bool:
 
 
 def names_in(folder: str) -> list[str]:
-    """Of the files in one of the app's folders: as they were at the deploy, while a replacement starts."""
+    """List one of the app's folders. While a replacement starts, list it as it was at the deploy."""
     if _pins.hiding and (entry := _pins.get(f"{folder}/")):
         return os.fsdecode(entry.source(_pins.fd)).split("\0")
     try:
@@ -141,7 +142,7 @@ class _Finder(FileFinder):
         return spec
 
     def list_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
-        """For `pkgutil.iter_modules`, by which apps find their plugins, and Django its commands."""
+        """Serve `pkgutil.iter_modules`, which apps use to find plugins, and Django to find commands."""
         for name in sorted({file.partition(".")[0] for file in names_in(self.path)} - {"", "__init__"}):
             if (spec := self.find_spec(name)) and spec.loader:
                 yield prefix + name, spec.submodule_search_locations is not None
@@ -165,7 +166,7 @@ class _Loader(SourceFileLoader):
             if bytecode.startswith(magic):
                 return None, marshal.loads(memoryview(bytecode)[len(magic) :])
             return None, self.source_to_code(entry.source(_pins.fd), self.path)
-        while True:  # until the file stays the same while its bytecode is read
+        while True:  # read again if the file changed while its bytecode was being loaded
             source, code = self.get_data(self.path), super().get_code(self.name)
             if source == self.get_data(self.path):
                 return source, code
@@ -175,21 +176,24 @@ class _Loader(SourceFileLoader):
         return entry.source(_pins.fd) if entry else super().get_data(path)
 
     def set_data(self, *args: Any, **kwargs: Any) -> None:
-        """Python takes cached bytecode as current if its source's size and whole second match. So cache
-        nothing for a file changed just now: a second edit within that second would go unseen."""
+        """Cache bytecode on disk, unless the source has only just changed.
+
+        Python takes cached bytecode as current if the source's size and its time, in whole seconds, match. A
+        second edit within the same second would go unseen.
+        """
         if time.time() - self.path_stats(self.path)["mtime"] > 2:
             super().set_data(*args, **kwargs)
 
 
 def _show_pinned_source() -> None:
-    """Tracebacks and `inspect` read source through linecache, which would show what is on disk."""
+    """Make tracebacks and `inspect` show pinned source, by patching linecache, which reads the disk."""
     read_from_disk = linecache.updatecache
 
     def updatecache(filename: str, module_globals: dict[str, Any] | None = None) -> list[str]:
         if not (entry := _pins.get(filename)) or not entry.bytecode_size:
             return read_from_disk(filename, module_globals)
         lines = [f"{line}\n" for line in util.decode_source(entry.source(_pins.fd)).split("\n")]
-        linecache.cache[filename] = (entry.source_size, None, lines, filename)  # no time, so it never expires
+        linecache.cache[filename] = (entry.source_size, None, lines, filename)  # no mtime: never expires
         return lines
 
     linecache.updatecache = updatecache

@@ -24,7 +24,7 @@ from app_worker.runtime import clashes, variables
 
 log = logging.getLogger("app_worker")
 
-# What gevent, truststore, freezegun and their like patch.
+# The standard modules that gevent, truststore, freezegun and the like patch.
 _PATCHED = (
     "socket",
     "ssl",
@@ -44,13 +44,13 @@ class _Package:
     """A top-level package that the template imported."""
 
     modules: dict[str, ModuleType]
-    variables: dict[str, str | None]  # that its import read, with their values
+    variables: dict[str, str | None]  # the environment variables that its import read, with their values
     imports: set[str]  # the top-level names that it imported, or tried to
     loggers: list[logging.Logger] = field(default_factory=list)
 
 
 class _Shelf:
-    """The hidden packages. It is first on `sys.meta_path`, where it hands them out."""
+    """The packages that templates imported. As the first finder on `sys.meta_path`, it hands them out."""
 
     def __init__(self) -> None:
         self.packages: dict[str, _Package] = {}
@@ -67,12 +67,12 @@ class _Shelf:
             return None
         spec = PathFinder.find_spec(name)
         if spec is None or spec.origin != getattr(self.modules[name], "__file__", None):
-            return None  # the app has its own of that name
+            return None  # the app has its own module of that name
         spec.loader = _Loader(name, spec.origin or "")
         return spec
 
     def hand_out(self, name: str) -> bool:
-        """Put a package into `sys.modules` with all that it needs. False if the app must import it afresh."""
+        """Put a package, and all that it needs, into `sys.modules`. False if it must be imported afresh."""
         needed = self._needed_by(name)
         if problem := self._difference(needed):
             if self.loading:
@@ -96,7 +96,7 @@ class _Shelf:
         return set(needed)
 
     def _difference(self, needed: set[str]) -> str:
-        """How importing these now would differ from the template's import, if it would."""
+        """Say how importing these packages now would differ from the template's import, or return ""."""
         if sys.meta_path[0] is not self:
             return "the app has an import hook"
         if logging.getLoggerClass() is not self.logger_class:
@@ -123,7 +123,7 @@ class _Shelf:
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        """The import system returns whatever is in `sys.modules` afterwards."""
+        """Replace `module` in `sys.modules`. The import system returns whatever is there afterwards."""
         del sys.modules[self.name]
         if self.name not in _shelf.hidden:  # another thread has handed it out
             sys.modules[self.name] = _shelf.modules[self.name]
@@ -140,7 +140,10 @@ _shelf = _Shelf()
 
 @contextlib.contextmanager
 def shelving() -> Iterator[None]:
-    """Around a template's calls of `import_framework`. A template's fork may add more."""
+    """Wrap a template's calls of `import_framework`, and hide the packages afterwards.
+
+    A template that is forked from this one may use this again, to add more.
+    """
     for package in _shelf.packages.values():
         sys.modules.update(package.modules)
     _shelf.hidden.clear()
@@ -149,7 +152,8 @@ def shelving() -> Iterator[None]:
     _shelf.environment = dict(os.environ)
     _shelf.standard = {name: _callables(sys.modules[name]) for name in _PATCHED if name in sys.modules}
     for name in [name for name in sys.modules if _top(name) in _shelf.packages]:
-        # A copy of each name, so that handing them out writes to a few pages and not to hundreds.
+        # Copy each name, so that the names lie together. Handing the modules out changes the names' reference
+        # counts, which then dirties a few pages rather than hundreds.
         _shelf.packages[_top(name)].modules[name.encode().decode()] = sys.modules.pop(name)
     for name, logger in logging.root.manager.loggerDict.items():
         if _top(name) in _shelf.packages and isinstance(logger, logging.Logger):
@@ -175,6 +179,7 @@ def import_framework(name: str) -> None:
 
 @contextlib.contextmanager
 def loading_app() -> Iterator[None]:
+    """Wrap the app's import. Within it, a package that can't be shared makes the process start over."""
     _shelf.loading = True
     try:
         yield
@@ -190,7 +195,7 @@ def module(name: str) -> ModuleType | None:
 
 @contextlib.contextmanager
 def _noting_imports() -> Iterator[defaultdict[str, set[str]]]:
-    """Which top-level names each package asks for, those that were already loaded included."""
+    """Record the top-level names that each package imports, including those that are already loaded."""
     imports, plain = defaultdict[str, set[str]](set), builtins.__import__
 
     def noting(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
@@ -210,7 +215,7 @@ def _callables(module: ModuleType) -> dict[str, Any]:
 
 
 def _can_hide(name: str) -> bool:
-    """Not the standard library, nor a lone extension module."""
+    """Whether `name` is a top-level module that is neither standard nor a lone extension module."""
     if "." in name or name in sys.stdlib_module_names:
         return False
     contents = getattr(sys.modules[name], "__dict__", {})

@@ -12,10 +12,10 @@ Traced = Callable[[LinkCall], Coroutine[Any, Any, None]]
 
 
 def start(app: str) -> Traced | None:
-    """Returns what to run in place of `call.run`, if traces are wanted.
+    """Set up tracing, and return a wrapper for `call.run`. None if traces are off or can't be set up.
 
-    Call this after the lifespan has started. A process's tracer provider can be set only once, and the
-    app's own should be the one.
+    Call this after the lifespan has started. A process's tracer provider can be set only once, and the app's
+    own must win.
     """
     if not tracing.wanted():
         return None
@@ -33,7 +33,8 @@ def start(app: str) -> Traced | None:
     tracer = trace.get_tracer("app_worker")
 
     async def traced(call: LinkCall) -> None:
-        # The caller's span and baggage. Each call has its own copy of the context, so nothing detaches.
+        # Adopt the caller's span and baggage. Each call has its own copy of the context, so there is no need
+        # to detach.
         context.attach(propagate.extract(headers.unpack_metadata(call.headers)))
         attributes = {"supervisor.app": app, "supervisor.call_id": call.call_id}
         with tracer.start_as_current_span(call.name, attributes=attributes) as span:

@@ -1,4 +1,4 @@
-"""Where a responsive worker's threads and tasks stand, and which calls they belong to."""
+"""Take the stacks of a responsive worker's threads and tasks, and find the calls that they belong to."""
 
 import asyncio
 import sys
@@ -22,11 +22,13 @@ from app_worker.threads.ledger import Ledger, Offload, unwrap
 WATCH_THREAD = "loop-watch"
 
 _EXAMPLES = 8  # names and call ids that a reader is shown for each stack
-# Cancelled calls are remembered in this many places, this many in each, for this long.
+# Limits on the record of cancelled calls: how many places, how many calls in each, and for how long.
 _PLACES, _CALLS_IN_PLACE, _MEMORY_SECONDS = 64, 1024, 300
 
 
 class _Place(NamedTuple):
+    """Where a task, thread or child process is. Those with equal places are reported as one group."""
+
     kind: str
     path: Path
     pool: str = ""
@@ -54,7 +56,7 @@ class Stacks:
         ledger.on_strand = lambda strand: self._remember_waiter(strand, strand.call)
 
     def remember(self, call: Call) -> None:
-        """Keep where a call waits. It is about to be cancelled, which leaves no stack behind."""
+        """Record where a call waits. Call this before cancelling it, which leaves no stack behind."""
         for work in list(call.offloads):
             if work.thread:
                 self._remember_waiter(work, call)
@@ -68,11 +70,11 @@ class Stacks:
             self._cancelled.popitem(last=False)
 
     def _remember_waiter(self, work: Work, call: Call | None) -> None:
-        """Keep the app's line that awaits it, since `to_thread(sock.recv)` leaves none on the thread."""
+        """Record the app's line that awaits `work`. A thread for `to_thread(sock.recv)` has no app frame."""
         if call and work not in self._awaited_in:
             running = paths.thread_path(sys._getframe())
             waiting = [paths.task_path(task) for task, _ in reversed(call.live_tasks())]
-            # The task that is running now has no await path, so its frames are this thread's.
+            # The task that is running now awaits nothing, so its frames are on this thread's stack.
             for path in (running, *waiting):
                 if own := self._own(path):
                     self._awaited_in[work] = own[-1:]
@@ -82,7 +84,7 @@ class Stacks:
         return tuple(entry for entry in path if is_own(entry[0].co_filename, self._directory))
 
     def snapshot(self, calls: Iterable[Call]) -> Snapshot:
-        """Of the whole worker."""
+        """A snapshot of the whole worker, including the calls that were recently cancelled."""
         parts = list(self._everything(list(calls)))
         snapshot = Snapshot(stacks=_for_reader(parts), waits=_as_waits(parts))
         for place, (at, numbers) in self._cancelled.items():
@@ -151,7 +153,7 @@ class Stacks:
 
 
 def _for_reader(parts: Iterable[_Part]) -> Iterable[Stack]:
-    """With identical stacks grouped."""
+    """The stacks that people are shown, with identical ones grouped."""
     groups: dict[_Place, Stack] = {}
     for place, name, call in parts:
         if place.path:

@@ -29,23 +29,23 @@ _PATCHERS = {"gevent", "eventlet"}
 
 class _Findings(NamedTuple):
     imported: set[str]
-    unwanted: set[str]  # it must import these itself, since it sets something up for them first
+    unwanted: set[str]  # the app must import these itself, since it patches or configures them first
 
 
 def frameworks_of(module: str, directory: str) -> set[str]:
-    """Of those that are installed."""
+    """The installed frameworks that a template should import for the app in `module`."""
     imported, unwanted = _follow(module, [directory, *sys.path], whole_app=True)
     return {name for name in imported - unwanted if PathFinder.find_spec(name)}
 
 
 @cache
 def _of_library(name: str) -> _Findings:
-    """An app may reach a framework only through a library, as with Flask-SQLAlchemy."""
+    """Survey a library, since an app may use a framework only through one, as with Flask-SQLAlchemy."""
     return _follow(name, sys.path, whole_app=False)
 
 
 def _follow(module: str, folders: list[str], whole_app: bool) -> _Findings:
-    """Read a module and what it imports. Of a library, only the first few files that load with it."""
+    """Read a module and those that it imports. For a library, read only the first few that load with it."""
     found, seen = _Findings(set(), set()), set[tuple[str, bool]]()
     find, package = cache(lambda name: _find(name, folders)), module.partition(".")[0]
     # Each module with whether it is imported as the app starts, rather than inside a function.
@@ -70,7 +70,10 @@ def _follow(module: str, folders: list[str], whole_app: bool) -> _Findings:
 
 
 def _inspect(name: str, path: str, found: _Findings) -> Iterator[tuple[str, bool]]:
-    """The modules that one file leads to, each with whether it does so at its top level."""
+    """Yield the modules that one file may import, each with whether it does so at its top level.
+
+    Frameworks that the file patches or configures are added to `found.unwanted`.
+    """
     source, parent = _read(path), name.rpartition(".")[0]
     imports = list(_imports(source, name if path.endswith("/__init__.py") else parent))
     if _patches_a_framework(source, {bound: target for bound, target, _ in imports}):
@@ -102,7 +105,7 @@ def _named_modules(source: str) -> Iterator[str]:
 
 
 def _patches_a_framework(source: str, bound: dict[str, str]) -> bool:
-    """Whether it sets a name in a framework's module, which that framework's other modules may copy."""
+    """Whether `source` sets a name in a framework's module, which the rest of the framework may copy."""
     for owner in {by_call or by_sign for by_call, by_sign in _ASSIGNED.findall(source)}:
         first, dot, rest = owner.partition(".")
         name = bound.get(first, first) + dot + rest

@@ -46,7 +46,7 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 class Template:
-    """A fork that becomes another template goes on with its copy of this object."""
+    """Serves the front's requests. A fork that becomes another template reuses its copy of this object."""
 
     def __init__(self, control: socket.socket) -> None:
         self._control = control
@@ -55,7 +55,10 @@ class Template:
         self._preloaded: App | None = None
 
     def serve(self) -> None:
-        """Returns if the set-up fails, or the front dies."""
+        """Import what the first message asks for, then answer requests until the front dies.
+
+        If an import fails, this reports the error and returns.
+        """
         setup, fds = self._receive()
         reads: set[str] = set()
         reply: Message = {}
@@ -96,7 +99,7 @@ class Template:
                 sharing.import_framework(name)
                 if what := fork_safety.of_library(before):
                     raise StartError(f"importing it leaves {what}")
-            self._libraries = _library_files() | self._libraries  # before they are hidden
+            self._libraries = _library_files() | self._libraries  # before the frameworks leave sys.modules
 
     def _receive(self) -> tuple[Message, list[int]]:
         data, fds, _, _ = socket.recv_fds(self._control, 1 << 20, 4)
@@ -146,6 +149,10 @@ class Template:
     def _become(
         self, middle: int, parent: int, request: Message, pipe: int, dump: int, channel: int
     ) -> NoReturn:
+        """Turn a new fork into a worker, or into another template if the request has no token.
+
+        `middle` is the process that forked this one, and `parent` the one that it must end up a child of.
+        """
         pid = os.getpid()
         try:
             self._control.close()
@@ -175,7 +182,7 @@ class Template:
             os._exit(1)
 
     def _handover(self) -> main.Handover:
-        """What the front sends a worker just before its assignment."""
+        """Receive what the front sends a worker just before its assignment."""
         message, (slate_fd, code_fd) = self._receive()
         pinning.use(code_fd)
         return main.Handover(slate_fd, message["pinned"], message["directory"], self._wait_for_go)
@@ -211,7 +218,8 @@ def _warm_up() -> None:
     """Do here, once, the imports that every worker would otherwise do for itself."""
     hooks.install()
     os.register_at_fork(after_in_child=faults.disown)
-    # This one copies the whole environment, which would count against each library that imports it.
+    # This module copies the whole environment. Imported later, it would make each library that uses it seem
+    # to read every variable.
     importlib.import_module("wsgiref.handlers")
     for module in ("concurrent.futures.thread", "encodings.idna", "encodings.latin_1", "linecache"):
         importlib.import_module(module)
@@ -241,15 +249,15 @@ def _import_app(setup: Message, code_fd: int) -> App:
 
 
 def _reseed() -> None:
-    """Or every worker would draw the template's numbers. Python does this itself for `random`."""
+    """Reseed numpy, or every worker would draw the same numbers. Python does this itself for `random`."""
     if numpy_random := sharing.module("numpy.random"):
         numpy_random.seed()
 
 
 def _library_files() -> dict[str, object]:
-    """What a new template would load differently if it changed: modules, and installed packages."""
+    """Stamp the loaded libraries' files and the package folders. If one changes, the template is stale."""
     folders = [path for path in sys.path if path.endswith("-packages")]
-    # Not by getattr, which would wake a module that imports lazily.
+    # Avoid getattr, which would make a lazy module import itself.
     files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     modules = [
         path

@@ -9,7 +9,7 @@ ALL = "*"
 
 @contextlib.contextmanager
 def watching(note: Callable[[str], object]) -> Iterator[None]:
-    """Calls `note` with each name that Python code looks up, and with ALL if it lists them."""
+    """Call `note` with each name that Python code looks up in `os.environ`, or with ALL if it iterates."""
     plain = type(os.environ)
 
     class Watched(plain):  # type: ignore[misc, valid-type]

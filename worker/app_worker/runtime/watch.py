@@ -15,8 +15,8 @@ log = logging.getLogger("app_worker")
 
 _BLOCKED_SECONDS = 1.0
 _LOOK_SECONDS = 0.02
-# Busy threads delay this thread as much as the loop's. So if it has had this many turns at the GIL
-# while the loop stayed in one piece of work, the loop is not merely waiting for its own turn.
+# Busy threads delay this thread as much as they delay the loop. So if this thread has had the GIL this many
+# times while the loop stayed in one piece of work, the loop is not merely waiting for the GIL.
 _TURNS = 16
 
 
@@ -34,6 +34,7 @@ class LoopWatch:
         threading.Thread(target=self._watch, name=WATCH_THREAD, daemon=True).start()
 
     def _watch(self) -> None:
+        """The front leaves this thread out of its stack dumps by this function's name, so keep the name."""
         while True:
             due = self._slate.beat_due()
             time.sleep(max(0.25, due + min(_BLOCKED_SECONDS, self._hang_timeout / 4) - time.monotonic()))
@@ -61,7 +62,7 @@ class LoopWatch:
 
 
 def _outermost_work(innermost: FrameType) -> FrameType:
-    """The frame that stays the same for as long as the loop is in one callback or step of a task."""
+    """The outermost frame of app or library code. It stays the same throughout one callback or task step."""
     found, frame = innermost, innermost.f_back
     while frame:
         if is_suspect(frame.f_code.co_filename):

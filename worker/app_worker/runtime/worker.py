@@ -31,7 +31,7 @@ async def _no_lifespan(*_: object) -> None:
 
 
 def _refuse_green_threads() -> None:
-    """Their pool would never run: the worker's loop does not yield to gevent's hub, or to eventlet's."""
+    """Refuse green threads, which would never run: the worker's loop doesn't yield to their hub."""
     if threading.get_ident.__module__.startswith(("gevent", "eventlet")):
         raise StartError(
             "the app has made threads green, with gevent or eventlet, and requests here run on real ones. "
@@ -45,7 +45,7 @@ class Worker(Host):
         self.beats = Beats(self, assignment.hang_timeout)
         self.traced: spans.Traced | None = None
         self._stop = asyncio.Event()
-        self._killed_at = math.inf  # STOP says when
+        self._killed_at = math.inf  # when the front will kill this process, as its STOP frame says
         self._own_tasks = asyncio.all_tasks(loop)
         # Calls see the variables that the app set as it was imported, and none of one another's.
         self._context = contextvars.copy_context()
@@ -59,7 +59,7 @@ class Worker(Host):
         link.receiver = self._receive
 
     async def serve(self) -> bool:
-        """Returns when told to stop, or with False if the app failed to start."""
+        """Serve until told to stop. Returns whether the app started."""
         ready = False
         try:
             async with (
@@ -73,7 +73,7 @@ class Worker(Host):
                 await self._stop.wait()
                 self.background.tell_to_stop()
                 await self._cancel_calls()
-                if self._killed_at < math.inf:  # the rest is for the lifespan
+                if self._killed_at < math.inf:  # leave a quarter of the time for the lifespan
                     self.background.patience = 0.75 * (self._killed_at - time.monotonic())
         except BaseException as error:
             if ready:
@@ -83,11 +83,11 @@ class Worker(Host):
         return ready
 
     async def finish_leftovers(self) -> None:
-        """After `serve`, in a process that is the app's alone."""
+        """Call this after `serve`, but not under `supervisor dev`, where the front shares the process."""
         await leftovers.finish(self.loop.pools.ledger, self._own_tasks, self._killed_at)
 
     async def _cancel_calls(self) -> None:
-        """And give them a moment to clean up, while what the lifespan opened is still open."""
+        """Cancel all calls, and give them a moment to clean up before the lifespan closes its resources."""
         for call in list(self.calls.values()):
             call.cancel()
         if tasks := [call.task for call in self.calls.values() if call.task]:
@@ -126,7 +126,7 @@ class Worker(Host):
             (contextvars.Context() if call.is_threaded else self._context).run(call.start, self.traced)
         elif frame.call in self.calls:
             self.calls[frame.call].receive(frame, payload)
-        elif kind == wire.CANCEL:  # it has ended here, but its answer may still be queued
+        elif kind == wire.CANCEL:  # the call has ended here, but its answer may still be queued
             self.link.discard(frame.call)
             self.link.send(frame.call, wire.RELEASE)
         elif kind == wire.DRAIN and not frame.call:

@@ -1,8 +1,8 @@
-"""Count the threads and child processes of code that never heard of us. Every patch to a library is here.
+"""Patch executors, anyio and joins, to count the threads and processes of code that doesn't use our pools.
 
-These pools are counted, never capped. In an executor, a strand is a running future that was cancelled,
-or that a call waited for in vain. anyio's threads wait out a cancellation and give no such sign, so
-there it is a thread whose call was cancelled.
+These pools are counted, never capped. In an executor, a strand is a running future that was cancelled, or
+that a call waited for in vain. anyio's threads wait out a cancellation and give no such sign, so there a
+strand is a thread whose call was cancelled.
 """
 
 import asyncio
@@ -27,6 +27,8 @@ from app_worker.threads.pool import Pools
 
 
 class _Foreign(Offload):
+    """Work in a pool that a library or the app made, rather than in one of the worker's."""
+
     # Keeps the pool alive, and so its id unique, for as long as its tally is.
     pool: object
 
@@ -44,7 +46,7 @@ _tallies: WeakValueDictionary[int, Tally] = WeakValueDictionary()
 
 @functools.cache
 def install() -> None:
-    """Call this before any library has taken its own reference to what is patched."""
+    """Apply the patches. Call this before any library has taken its own reference to what is patched."""
     _patch_thread_pools()
     _patch_process_pools()
     _patch_futures()
@@ -66,7 +68,7 @@ def strand_anyio_threads(call: Call) -> None:
 
 
 def _renew_lock() -> None:
-    """Another thread may have held it at the fork, and the child may use an executor too."""
+    """Give a forked child a new lock. Another thread may have held the old one at the fork."""
     Pools.fallback.ledger.lock = threading.RLock()
 
 
@@ -93,8 +95,8 @@ def _run(ledger: Ledger, offload: Offload, func: Callable[..., Any], /, *args: A
         offload.succeeded = True
         return result
     except asyncio.CancelledError:
-        # asgiref raises this in a cancelled request's thread once the view has returned, or at once if
-        # the view was async.
+        # asgiref raises this in a cancelled request's thread: after the view has returned if the view is
+        # plain, or at once if it is async. So a delay since the cancellation means that the view finished.
         offload.succeeded = 0 < offload.stranded_at < time.monotonic() - 0.1
         raise
     finally:
@@ -126,7 +128,10 @@ def _patch_thread_pools() -> None:
 
 
 def _patch_process_pools() -> None:
-    """A child can't say when it starts a job. The pool takes them in order, so the oldest are running."""
+    """Count a ProcessPoolExecutor's jobs.
+
+    A child can't report that it has started a job. But jobs start in order, so the oldest count as running.
+    """
     submit: Callable[..., Any] = ProcessPoolExecutor.submit
 
     def start_oldest(tally: Tally) -> None:
@@ -178,9 +183,9 @@ def _patch_futures() -> None:
 
 
 def _patch_shutdown(executor: Any) -> None:
-    """A cancelled call must not join its stuck thread on the loop, which would freeze every other call.
+    """Keep a cancelled call from joining its stuck thread on the loop, which would freeze every other call.
 
-    `with ThreadPoolExecutor()` in a coroutine does that, and so does asgiref 3.11 under Django.
+    `with ThreadPoolExecutor()` in a coroutine would do that, and so would asgiref 3.11 under Django.
     """
     shutdown = executor.shutdown
 
@@ -201,14 +206,14 @@ def _is_on_loop() -> bool:
 
 
 def _patch_wait(kind: Any, method: str, runs: Callable[[Any], bool]) -> None:
-    """A thread or process that a call waits for is that call's work, even once the wait has timed out."""
+    """Count a thread or process that a call waits for as that call's work, even after the wait times out."""
     wait = getattr(kind, method)
 
     @functools.wraps(wait)
     def counted_wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not (call := current_call.get()):
             return wait(self, *args, **kwargs)
-        waiting = True  # asking after a child meanwhile could reap it from under its waiter
+        waiting = True  # no polling during the wait, which could reap the child before its waiter does
         work = Unpooled(lambda: waiting or runs(self), self.ident if kind is threading.Thread else None)
         work.awaited = True
         call.offloads.add(work)

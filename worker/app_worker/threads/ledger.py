@@ -1,8 +1,8 @@
-"""The accounts of all work given to threads.
+"""The accounts of all work given to threads. Each piece of such work is an offload.
 
-An offload is queued, then running, then finished. If its caller gives up while it is queued, it
-never starts. If its caller gives up while it runs, it is stranded, and it keeps its slot until its
-thread returns. Every step takes the one lock and may be repeated, so that races settle either way.
+An offload is queued, then running, then finished. If its caller gives up while it is queued, it never starts.
+If its caller gives up while it runs, it is stranded, and it keeps its slot until its thread returns. Every
+step takes the ledger's lock and is safe to repeat, so either order of a race is correct.
 """
 
 import contextvars
@@ -20,12 +20,13 @@ from app_worker.call import Work, current_call
 log = logging.getLogger("app_worker")
 
 _MAX_NAMES = 64  # pool names become metric labels
-# Calls that came together expire in any order, so those that queued may go just before the last strand.
+# Calls that arrived together expire in any order, so queued ones may give up just before the last running one
+# is stranded. Work that gave up this recently still counts as wanting a slot.
 _BURST_SECONDS = 0.25
 
 
 class Tally:
-    """One pool's accounts."""
+    """The offloads that are queued, running and stranded in one pool."""
 
     def __init__(self, name: str, width: int, capped: bool, ledger: "Ledger") -> None:
         self.ledger = ledger
@@ -54,18 +55,20 @@ class Offload(Work):
 
 
 class Ledger:
+    """The accounts of a set of pools. `cap` is `max_offloads`, or 0. A `quiet` ledger reports no strands."""
+
     def __init__(self, cap: int = 0, quiet: bool = False) -> None:
         # Re-entrant: the garbage collector can cancel a future on a thread that holds it.
         self.lock = threading.RLock()
         self.cap = cap
         self.offloads = 0  # running plus queued, in capped pools
         self.refused_at = 0.0
-        self.waiting = 0  # maps that wait for room under the cap
+        self.waiting = 0  # calls of `Pool.map` that wait for room under the cap
         self.changed = True
         self.on_strand: Callable[[Offload], None] = lambda _: None
         self._quiet = quiet
         self._active: set[Tally] = set()
-        # By name. They outlive the pools, so that gauges show zero rather than vanish.
+        # By pool name. Entries outlive their pools, so that gauges show zero rather than vanish.
         self._widths: dict[str, int] = {}
         self._waits: dict[str, float] = {}
 
@@ -80,7 +83,7 @@ class Ledger:
         return Tally(name, width, capped, self)
 
     def has_room(self) -> bool:
-        """Asking in vain counts as work refused."""
+        """Whether the cap allows another offload. If not, this records that work was refused."""
         if self.cap and self.offloads >= self.cap:
             self.refused_at = time.monotonic()
             self.changed = True
@@ -98,14 +101,14 @@ class Ledger:
             self.changed = True
 
     def requeue(self, offload: Offload) -> None:
-        """It had lent out its slot, and wants one again."""
+        """Queue a paused offload, which gave up its slot and now needs one again."""
         with self.lock:
             offload.since = time.monotonic()
             offload.tally.queued[offload] = None
             self._active.add(offload.tally)
 
     def start(self, offload: Offload) -> bool:
-        """False if it has already been written off."""
+        """Mark an offload as running. False if it is no longer queued, and so must not run."""
         tally = offload.tally
         with self.lock:
             if offload not in tally.queued:
@@ -116,12 +119,12 @@ class Ledger:
             self._waits[tally.name] += now - offload.since
             offload.since = now
             self.changed = True
-        if offload.unwanted:  # it could not be taken out of its queue
+        if offload.unwanted:  # its caller gave up, but its pool could not dequeue it
             self.strand(offload)
         return True
 
     def strand(self, offload: Offload) -> None:
-        """Nothing waits for it any more. If it is queued, it becomes a strand when it starts."""
+        """Note that nothing waits for an offload. If it is queued, it becomes a strand when it starts."""
         tally = offload.tally
         with self.lock:
             offload.unwanted = True
@@ -142,7 +145,7 @@ class Ledger:
             )
 
     def finish(self, offload: Offload) -> None:
-        """Its thread has returned, or it will never start."""
+        """Remove an offload whose function has returned, or that will never start."""
         tally = offload.tally
         with self.lock:
             if offload.finished:
@@ -165,7 +168,7 @@ class Ledger:
             self.changed = True
 
     def announce_return(self, offload: Offload) -> None:
-        """Apart from `finish`, so that no thread logs while it holds the lock."""
+        """Log that a strand has returned. This is not in `finish`, whose callers may hold the lock."""
         if offload.stranded_at and not self._quiet:
             log.info(
                 "%s returned after %.1f s as a strand in pool %s%s",
@@ -211,7 +214,10 @@ class Ledger:
 
 
 def _waits_for_others(offload: Offload) -> bool:
-    """False if it waits only for its own call's work, as in the executor that Django gives each request."""
+    """Whether a queued offload waits behind another call's work.
+
+    It may wait only behind its own call's, as in the executor that Django gives each request.
+    """
     return (
         not offload.call
         or not offload.tally.running
@@ -247,7 +253,7 @@ def unwrap(func: object) -> object:
 
 
 def name_of(func: object) -> str:
-    """Never by `repr`, which shows a partial's arguments."""
+    """A function's name, for the log. `repr` won't do, since it shows a partial's arguments."""
     func = unwrap(func)
     return func if isinstance(func, str) else str(getattr(func, "__qualname__", type(func).__qualname__))
 

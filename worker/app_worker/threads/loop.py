@@ -25,15 +25,17 @@ else:
 
 log = logging.getLogger("app_worker")
 
-# A task that fails is logged if nothing has taken its exception by then.
+# A failed task is logged if nothing has retrieved its exception after this long.
 _UNCLAIMED_SECONDS = 0.1
 
 
 class _Additions(_AnyLoop):
-    """Sends `asyncio.to_thread` to the default pool, and name resolution to threads of its own.
+    """What the worker adds to an event loop.
 
-    Plain asyncio puts both in one executor, where a stuck driver stops every new connection.
-    It also tells each call of the tasks and child processes that the call starts.
+    `asyncio.to_thread` goes to the default pool, and name resolution to threads of its own. Plain asyncio
+    puts both in one executor, where a stuck driver stops every new connection.
+
+    The tasks and child processes that a call starts are recorded on that call.
     """
 
     def __init__(self, pools: Pools) -> None:
@@ -52,7 +54,7 @@ class _Additions(_AnyLoop):
         return task
 
     def start_call(self, coro: Any) -> asyncio.Task[Any]:
-        """Make a call's own task, which reports its own failure."""
+        """Create a call's own task. It is not tracked as a subtask, and it reports its own failure."""
         return super().create_task(coro)
 
     def _task_done(self, call: Call | None, task: asyncio.Task[Any]) -> None:
@@ -62,7 +64,10 @@ class _Additions(_AnyLoop):
             self.call_later(_UNCLAIMED_SECONDS, self._log_if_unclaimed, call, task)
 
     def _log_if_unclaimed(self, call: Call | None, task: asyncio.Task[Any]) -> None:
-        """asyncio says nothing until the task is collected, and a lifespan keeps its tasks to the end."""
+        """Log a failed task that nothing awaits.
+
+        asyncio logs one only when it is collected, and a lifespan keeps its tasks until the worker stops.
+        """
         if not _is_unclaimed(task):
             return
         if call and not (call.answered or call.ended):  # the call may yet await it
@@ -110,7 +115,7 @@ def new_loop(pools: Pools, setting: str) -> Loop:
 
 
 def _note_child(started: tuple[asyncio.SubprocessTransport, Any]) -> Any:
-    """Cancelling a wait for a child process leaves the child running, so its call must linger."""
+    """Record a child process on its call, which must linger: cancelling the wait leaves the child running."""
     if call := current_call.get():
         call.forget_ended_work()
         call.offloads.add(Unpooled(lambda: started[0].get_returncode() is None))
@@ -118,5 +123,5 @@ def _note_child(started: tuple[asyncio.SubprocessTransport, Any]) -> Any:
 
 
 def _is_unclaimed(task: asyncio.Task[Any]) -> bool:
-    """Whether it failed and nothing has asked for its exception. asyncio has no public way to tell."""
+    """Whether the task failed and its exception was never retrieved. asyncio has no public way to tell."""
     return bool(getattr(task, "_log_traceback", False))

@@ -35,7 +35,8 @@ class Pool:
         """
         threads = self.threads_here()
         ledger = threads.ledger
-        # Twice the width keeps the threads fed, but under a cap queued work would crowd out other calls.
+        # Submitting twice the pool's width keeps its threads busy. Under `max_offloads`, though, the queued
+        # half would crowd out other calls.
         window = threads.width if ledger.cap else 2 * threads.width
         pending: deque[asyncio.Future[T]] = deque()
         try:
@@ -78,7 +79,8 @@ async def run_in_thread(func: Callable[P, T], /, *args: P.args, **kwargs: P.kwar
 class Pools:
     """One worker's pools, at the widths that apps.toml gives them."""
 
-    # For loops that the app runs itself, and for use outside any worker.
+    # The pools for code that is not on the worker's loop: on a loop that the app runs itself, or outside any
+    # worker. A worker sets this to its own pools.
     fallback: ClassVar["Pools"]
 
     def __init__(self, app: str, threads: int, widths: Mapping[str, int], max_offloads: int) -> None:

@@ -1,7 +1,7 @@
 """One pool's threads.
 
-Not a ThreadPoolExecutor: that joins its threads at exit, which a strand would block for ever, and
-it keeps cancelled work queued, which behind strands would grow without bound.
+ThreadPoolExecutor won't do. It joins its threads at exit, which a strand would block for ever. It also keeps
+cancelled work queued, so behind strands its queue would grow without bound.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue  # now, since gevent may replace it with one that threads can't share
+from queue import SimpleQueue  # imported early, since gevent may swap in one that threads can't share
 from typing import Any, cast
 
 from app_worker import forks
@@ -20,7 +20,7 @@ from app_worker.threads.ledger import Ledger, Offload
 
 
 class _Result(asyncio.Future[Any]):
-    """Cancelling it gives the job up at once, not on a later turn of the loop."""
+    """A job's future. Cancelling it gives the job up at once, rather than on a later turn of the loop."""
 
     give_up: Callable[[], None] | None = None
 
@@ -55,7 +55,11 @@ class Job(Offload):
 
 
 class _PoolThread(threading.Thread):
-    """A daemon, so that no strand blocks an exit. The threads that its jobs start don't inherit that."""
+    """A daemon thread, so that no strand blocks an exit.
+
+    A new thread inherits `daemon` from the thread that creates it. So this one tells its own jobs that it is
+    no daemon, and the threads that they start are ordinary ones.
+    """
 
     _serving = False
 
@@ -69,6 +73,8 @@ class _PoolThread(threading.Thread):
 
 
 class Threads:
+    """Runs at most `width` jobs at once, on threads that it starts as they are needed."""
+
     def __init__(self, ledger: Ledger, name: str, thread_name: str, width: int) -> None:
         self.width = width
         self.ledger = ledger
@@ -86,6 +92,10 @@ class Threads:
         args: tuple[Any, ...],
         kwargs: dict[str, Any] | None = None,
     ) -> Job:
+        """Queue a call of `func`. Logs and stacks name the job after `shown_as`.
+
+        Raises ResourceExhaustedError at `max_offloads`.
+        """
         job = Job(self._tally, shown_as)
         job.work = (contextvars.copy_context(), func, args, kwargs or {})
         job.result = _Result()
@@ -99,7 +109,7 @@ class Threads:
         return job
 
     def withdraw(self, job: Offload) -> bool:
-        """True if the job had not started. Then it never will."""
+        """Take a job out of the queue, so that it never starts. False if it has already started."""
         with self.ledger.lock:
             if job not in self._tally.queued or job.thread:
                 return False
@@ -107,7 +117,10 @@ class Threads:
             return True
 
     def pause(self, announce: Callable[[Job], object]) -> None:
-        """From a job's own thread: lend out its slot, and block until `resume` has won it another."""
+        """Give up the current job's slot, and block until `resume` has got it another.
+
+        Call this on the job's own thread. `announce` is passed the job, and must arrange for that `resume`.
+        """
         job: Job = self._current.job
         resumed = threading.Event()
         with self.ledger.lock:
@@ -145,7 +158,7 @@ class Threads:
         job.strand()
 
     def _dispatch(self) -> None:
-        """With the lock held: fill the free slots."""
+        """Start queued jobs in the free slots. The caller must hold the ledger's lock."""
         tally = self._tally
         while tally.queued and len(tally.running) < self.width:
             job = cast(Job, next(iter(tally.queued)))
@@ -170,7 +183,10 @@ class Threads:
             pass
 
     def _run(self, job: Job | None) -> bool:
-        """Whether this thread should stay. In a frame of its own, so that an idle thread holds no data."""
+        """Run one job, and return whether this thread should wait for another.
+
+        This is a function of its own so that an idle thread holds no reference to its last job's data.
+        """
         if job is None:
             return False
         context, func, args, kwargs = job.work

@@ -73,7 +73,7 @@ async def fail_with(call: LinkCall, error: BaseException, data: DataConverter) -
 
 
 class Activities:
-    """An app's activities, read once its lifespan has started."""
+    """An app's activity definitions. Create this only after the lifespan, which may add more, has started."""
 
     def __init__(self, app: App) -> None:
         self.converter = converter_of(app)
@@ -95,7 +95,7 @@ class Activities:
             self.definitions[name] = definition
 
     async def client(self, address: str, namespace: str) -> Client | None:
-        """For `activity.client()`. It connects only if an activity uses it."""
+        """The client for `activity.client()`. Unless the app set one, it connects only when it is used."""
         if self._client is None and address:
             self._client = await Client.connect(
                 address, namespace=namespace, data_converter=self.converter, lazy=True
@@ -107,8 +107,11 @@ activities_of = functools.cache(Activities)
 
 
 class ActivityCall(LinkCall):
-    """Temporal's cancellation is a request, which comes as DISCONNECT: the activity may clean up, or
-    return a result after all. CANCEL means that nobody waits for it any more."""
+    """One attempt at an activity.
+
+    Temporal's cancellation is only a request, and comes as DISCONNECT: the activity may clean up, or return a
+    result after all. CANCEL means that nobody waits for the activity any more.
+    """
 
     _interrupted = False
     _heartbeat_error: Exception | None = None
@@ -141,7 +144,7 @@ class ActivityCall(LinkCall):
                     await self._sending
             (payload,) = await self._converter.encode([result])
         except _COMPLETE_ASYNC:
-            self.answer()  # a result is never empty, so this says that another process will give it
+            self.answer()  # an empty answer, which no result is, says that another process completes it
         except PUBLIC_ERRORS:
             raise
         except (Exception, asyncio.CancelledError) as error:
@@ -164,7 +167,7 @@ class ActivityCall(LinkCall):
             raise exceptions.ApplicationError(
                 "Failed decoding heartbeat details", non_retryable=True
             ) from error
-        if nexus := fields.get("nexus_serialization_context"):  # whatever goes back is for a Nexus caller
+        if nexus := fields.get("nexus_serialization_context"):  # the outcome goes to a Nexus caller
             self._converter = self._registry.converter.with_context(nexus)
         client = await self._registry.client(task.address, namespace) if self._definition.is_async else None
         self._on_loop = environment = ActivityEnvironment(client)
@@ -232,7 +235,7 @@ class ActivityCall(LinkCall):
                     raise exceptions.CancelledError
                 return self._on_thread.run(func, *request.args)
             finally:
-                self._thread_is_done.acquire()  # no exception may be thrown into the pool's own code
+                self._thread_is_done.acquire()  # so that no cancellation is raised in the pool's code
 
         self._thread_is_done = threading.Lock()  # an interceptor may run the function more than once
         return await self.run_on_thread(run)
@@ -256,7 +259,7 @@ class ActivityCall(LinkCall):
                 self._sending = self.host.loop.create_task(self._send_heartbeats())
 
     async def _send_heartbeats(self) -> None:
-        """One at a time, so that a slow codec can't put an older heartbeat after a newer one."""
+        """Encode heartbeats one at a time, so that a slow codec can't put an older one after a newer one."""
         try:
             while (details := self._unsent) is not None:
                 self._unsent = None
@@ -306,7 +309,7 @@ class ActivityCall(LinkCall):
 
 
 def _while_a_thread_may_leave() -> contextlib.AbstractContextManager[None]:
-    """An environment loops over the set of its running activities, which a thread changes as it ends."""
+    """Ignore "set changed size": an environment iterates over its activities, and a thread may end then."""
     return contextlib.suppress(RuntimeError)
 
 

@@ -1,4 +1,4 @@
-"""ASGI requests and WebSockets, as calls on the link. Where ASGI leaves a choice, it is uvicorn's."""
+"""ASGI requests and WebSockets, as calls on the link. Where ASGI leaves a choice, this follows uvicorn."""
 
 import asyncio
 import re
@@ -28,8 +28,11 @@ class ClientDisconnected(OSError):
 
 
 class _PrefixedScope(dict[str, Any]):
-    """The scope of a request under `/APP/`. An app that sets a `root_path` of its own, as
-    `FastAPI(root_path=...)` does, could not strip our prefix from the path, so it is stripped then."""
+    """The scope of a request under `/APP/`.
+
+    An app may overwrite `root_path`, as `FastAPI(root_path=...)` does. It could then no longer strip our
+    prefix from the path, so this class strips it at that moment.
+    """
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "root_path" and not (value and self["path"].startswith(f"{value}/")):
@@ -44,7 +47,7 @@ def _strip_prefix(scope: dict[str, Any]) -> None:
 
 
 def _django_has_own_prefix() -> bool:
-    """Django reads FORCE_SCRIPT_NAME in place of `root_path`."""
+    """Whether Django has FORCE_SCRIPT_NAME set, which it reads in place of `root_path`."""
     settings = getattr(sys.modules.get("django.conf"), "settings", None)
     return settings is not None and settings.configured and bool(settings.FORCE_SCRIPT_NAME)
 
@@ -108,7 +111,7 @@ class _AsgiCall(ReceivingCall):
             return
         if self._responding:  # nothing else tells anyio's threads that their stream has no reader
             hooks.strand_anyio_threads(self)
-        else:  # some frameworks cancel the view now
+        else:  # some frameworks now cancel the view, which would lose its stack
             self.host.stacks.remember(self)
 
     def _start_response(self, message: Message) -> None:
@@ -140,10 +143,10 @@ class _AsgiCall(ReceivingCall):
             head, self._head = self._head or {}, None
             self._finish(disconnect, bytes(body), **head)
         elif self._gone:
-            await asyncio.sleep(0)  # an app that sends for ever must not take the loop with it
+            await asyncio.sleep(0)  # so that an app that sends for ever can't block the loop
 
     def _finish(self, disconnect: Message, payload: bytes, **fields: Any) -> None:
-        """The app may go on, with background tasks."""
+        """Send the end of the response. The app may go on afterwards, with background tasks."""
         self._inbox.clear()
         self._disconnect = self._disconnect or disconnect
         self.answer(payload, working=True, **fields)
@@ -169,8 +172,11 @@ class HttpCall(_AsgiCall):
             raise RuntimeError(f"ASGI callable returned without {step} response.")
 
     def interrupt(self) -> None:
-        """An app that listens for a disconnect is first told of one. Django then cancels its view and
-        closes its connections, whereas a cancellation would leave the view's task running."""
+        """Cancel the call, but first send a disconnect to an app that is listening for one.
+
+        Django then cancels its view and closes its connections. Cancellation alone would leave the view's
+        task running.
+        """
         if self._has_body and not self._disconnect:
             self._disconnect = {"type": "http.disconnect"}
             if self._changed:
@@ -186,7 +192,7 @@ class HttpCall(_AsgiCall):
             self._has_body = not frame.more_body
             self.deadline = self.deadline and frame.deadline  # each piece starts the timeout again
         elif frame.kind == wire.DISCONNECT:
-            if self._entered:  # if its client left while it waited for a worker, it still gets its body
+            if self._entered:  # a call that has not begun still gets its body, though its client left
                 self._inbox.clear()
             self._client_left({"type": "http.disconnect"})
         super().receive(frame, payload)

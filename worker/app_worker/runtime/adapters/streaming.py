@@ -1,4 +1,4 @@
-"""What calls that stream both ways share: credit for what comes in, and streams for code on a thread."""
+"""Base classes for calls that stream both ways: credit for input, and streams for code on a thread."""
 
 import asyncio
 import threading
@@ -15,7 +15,7 @@ from app_worker.runtime.calls import Host, LinkCall
 from app_worker.threads.pool import DEFAULT
 
 T = TypeVar("T")
-_Entry = tuple[bytes, dict[str, Any]] | Callable[[], None]  # an item with its fields, or a step
+_Entry = tuple[bytes, dict[str, Any]] | Callable[[], None]  # an item with its fields, or a callback
 
 _AHEAD_BYTES = 256 * 1024  # how far a thread's output may run ahead of the loop
 _SLOW_CLIENT_SECONDS = 0.25
@@ -29,14 +29,16 @@ class ReceivingCall(LinkCall):
     _owed = 0
 
     def invite(self) -> None:
-        """The front reads no more from the client until now. So a call that never started can go
-        whole to another worker, and `100 Continue` waits for the app to ask."""
+        """Give the front its first credit, without which it reads no more from the client.
+
+        Until then, a call that never started can go whole to another worker, and `100 Continue` is not sent.
+        """
         if not self.invited:
             self.invited = True
             self.host.link.send(self.number, wire.CREDIT, size=self.window)
 
     def consumed(self, cost: int) -> None:
-        """The app has taken input that used this much credit."""
+        """Note that the app has read input worth `cost`. Credit is returned half a window at a time."""
         self._owed += cost
         if self._owed > self.window // 2:
             self.host.link.send(self.number, wire.CREDIT, size=self._owed)
@@ -46,7 +48,7 @@ class ReceivingCall(LinkCall):
 class DuplexCall(ReceivingCall):
     """Input and output for app code that runs on the loop, or on a thread of the default pool."""
 
-    cooperates = False  # its thread streams or watches, so it will notice by itself when the call ends
+    cooperates = False  # the call's thread streams or polls, so it will notice when the call ends
     _thread = 0  # the pool thread that runs the app's code
     _inbox: list[tuple[bytes, bool]] | None = None  # each payload, and whether more follows
     _outbox: "_Outbox | None" = None
@@ -65,7 +67,7 @@ class DuplexCall(ReceivingCall):
         super().receive(frame, payload)
 
     async def take_input(self) -> list[bytes]:
-        """All that has come, once something has. The last frame of the input is included, even if empty."""
+        """Wait for input, and return all that has come. The input's last frame is included, even if empty."""
         while not self._inbox:
             if self.ended or self.answered:
                 raise CallEndedError(f"call {self.call_id} has ended")
@@ -78,7 +80,7 @@ class DuplexCall(ReceivingCall):
 
     def answer(self, payload: bytes = b"", working: bool = False, **fields: Any) -> None:
         LinkCall.answer(self, payload, working, **fields)
-        self.wake()  # a reader that the app left behind
+        self.wake()  # in case the app left a reader waiting
 
     def cancel(self) -> None:
         super().cancel()
@@ -95,7 +97,7 @@ class DuplexCall(ReceivingCall):
         if self._outbox and (sending := self._outbox.sending) and not self.ended:
             await asyncio.wrap_future(sending)
 
-    # For threads.
+    # The rest is called from the app's threads.
 
     def claim_thread(self) -> None:
         self._thread = threading.get_ident()
@@ -105,7 +107,7 @@ class DuplexCall(ReceivingCall):
         return self._wait(asyncio.run_coroutine_threadsafe(step, self.host.loop))
 
     def emit_from_thread(self, item: bytes, **fields: Any) -> None:
-        """Blocks only while the client is far behind. Raises CallEndedError once the call has ended."""
+        """Queue an item, blocking only if the client is far behind. Raises CallEndedError after the end."""
         if self.ended:
             raise CallEndedError(f"call {self.call_id} has ended")
         if self._outbox is None:
@@ -123,8 +125,11 @@ class DuplexCall(ReceivingCall):
             self.host.loop.call_soon_threadsafe(step)
 
     def _wait(self, step: Future[T]) -> T:
-        """A thread that waits for a slow client lends out its slot, so that such clients can't fill the
-        pool. A pool of one thread keeps it: that is how an app says that it is not thread-safe."""
+        """Block this thread until `step` is done.
+
+        If that takes long, the thread gives up its slot meanwhile, so that slow clients can't fill the pool.
+        In a pool of one thread it keeps the slot, since that is how an app says that it is not thread-safe.
+        """
         threads = self.threads
         may_lend = threads.width > 1 and threading.get_ident() == self._thread
         if may_lend and wait([step], _SLOW_CLIENT_SECONDS).not_done:
@@ -133,7 +138,7 @@ class DuplexCall(ReceivingCall):
 
 
 class _Outbox:
-    """Items on their way from a thread to the link. Those that gather cost one hop between them."""
+    """Items on their way from a thread to the link. Those that gather share one wake-up of the loop."""
 
     def __init__(self, call: LinkCall) -> None:
         self.sending: Future[None] | None = None  # stays set if it fails, for the thread to find

@@ -1,4 +1,4 @@
-"""Calls from Temporal. A handler can answer one with no Temporal SDK, so that is imported only at need."""
+"""Calls from Temporal. Handlers can answer them without Temporal's SDK, so it is imported only if needed."""
 
 import sys
 
@@ -27,7 +27,7 @@ def open_call(host: Host, frame: Frame, payload: bytes) -> LinkCall:
 
 
 def describe(host: Host, manifest: Manifest) -> None:
-    """Add the app's activities, and how many calls from Temporal it could run at once."""
+    """Add to the manifest the app's activities, and how many calls from Temporal it can run at once."""
     handlers = host.app.handlers.values()
     pools = {handler.pool for handler in handlers}
     all_plain = all(handler.plain for handler in handlers)
@@ -43,6 +43,8 @@ def describe(host: Host, manifest: Manifest) -> None:
 
 
 class HandlerAsActivity(LinkCall):
+    """An `@app.handler` function that Temporal calls as an activity."""
+
     async def serve(self) -> None:
         self.withdraw_if_draining()
         handler = self.host.app.handlers[self.handler]

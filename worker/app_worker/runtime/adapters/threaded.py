@@ -1,4 +1,7 @@
-"""Calls that run whole on one thread of the default pool. A small one needs no task, only a hop each way."""
+"""Calls that run wholly on one thread of the default pool.
+
+A small call needs no task: it is handed to the thread, and a callback on the loop sends its answer.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -13,11 +16,11 @@ class ThreadedCall(DuplexCall):
     _job: asyncio.Future[bytes] | None = None
 
     def run_app(self) -> bytes:
-        """On the thread. It must call `begin` first."""
+        """Run the app's code, on the pool's thread. An override must call `begin` first."""
         raise NotImplementedError
 
     def try_to_finish(self, reply: bytes) -> bool:
-        """Answer with what `run_app` returned, unless that could mean waiting or failing."""
+        """Answer with what `run_app` returned. False if that could wait or fail, and so needs `finish`."""
         return True
 
     async def finish(self, reply: bytes) -> None:
@@ -32,7 +35,8 @@ class ThreadedCall(DuplexCall):
         await self.finish(reply)
 
     def outcome(self) -> Awaitable[bytes]:
-        job, self._job = self._job, None  # an exception in it would refer back to this call
+        """An awaitable for the result of `run_app`, which this submits to the pool unless it has run."""
+        job, self._job = self._job, None  # an exception in the job would form a cycle with this call
         if job is None:
             self.withdraw_if_draining()
             self.own_offload = offload = self.threads.submit(self.name, self.run_app, ())
@@ -49,7 +53,7 @@ class ThreadedCall(DuplexCall):
             super().start(wrap)
 
     def _on_return(self, job: asyncio.Future[bytes]) -> None:
-        """Whatever is less simple than a small reply is left to a task, which takes up the job's outcome."""
+        """Send a small reply at once. For anything else, start a task that takes over the job's outcome."""
         error = None if job.cancelled() else job.exception()
         if self.ended or (error is None and not self.cooperates and self.try_to_finish(job.result())):
             self._end()

@@ -1,4 +1,4 @@
-"""WSGI requests, each on a thread of the default pool. Where PEP 3333 leaves a choice, it is gunicorn's."""
+"""WSGI requests, each on a thread of the default pool. Where PEP 3333 is silent, this follows gunicorn."""
 
 import contextlib
 import contextvars
@@ -59,13 +59,13 @@ class WsgiCall(ThreadedCall):
         super().receive(frame, payload)
 
     def _respond(self, body: bytes, head: dict[str, Any]) -> None:
-        """The response does not wait for `close`, which may be slow."""
+        """End the response without waiting for the app's `close`, which may be slow."""
         self.answer(body, working=bool(self.offloads), **head)
 
     # The rest runs on the request's thread.
 
     def run_app(self) -> bytes:
-        """In the thread's own lasting context, where Django keeps its cache connections."""
+        """Call the app in a context that lasts as long as the thread. Django keeps its caches there."""
         self.begin()
         self.claim_thread()
         _this_thread.context.run(self._call_app, contextvars.copy_context())
@@ -161,7 +161,7 @@ class WsgiCall(ThreadedCall):
             self._write(b"")
 
     def _write(self, chunk: bytes) -> None:
-        """A small response whose length is known crosses to the loop whole. All else is streamed."""
+        """Send a piece of the body. A small response of known length goes whole, and others are streamed."""
         if not isinstance(chunk, bytes):
             raise TypeError(f"a WSGI app's body must be bytes, not {type(chunk).__name__}")
         if not self._status:
@@ -199,7 +199,7 @@ class WsgiCall(ThreadedCall):
 
 
 class _Upload(io.RawIOBase):
-    """A request body that is still coming. One that is cut short raises, and never just ends."""
+    """A request body that is still arriving. If it is cut short, reading raises rather than ends."""
 
     def __init__(self, call: WsgiCall, start: bytes) -> None:
         self._call = call
@@ -220,7 +220,10 @@ class _Upload(io.RawIOBase):
 
 @functools.lru_cache(512)
 def _environ_key(name: str) -> str:
-    """Empty for a name with an underscore, which could pass for a header that a proxy has vouched for."""
+    """A header's key in `environ`, or "" to drop the header.
+
+    A name with an underscore is dropped, since it could pass for a header that a proxy has vouched for.
+    """
     if "_" in name:
         return ""
     key = name.upper().replace("-", "_")
@@ -229,7 +232,7 @@ def _environ_key(name: str) -> str:
 
 @functools.lru_cache(512)
 def _response_name(name: str) -> str:
-    """In lower case, or empty for a header that is the door's to send."""
+    """Check a header's name and return it in lower case, or "" if only the door may send that header."""
     if not _TOKEN.fullmatch(name):
         raise ValueError(f"{name!r} is not a valid header name")
     lowered = name.lower()

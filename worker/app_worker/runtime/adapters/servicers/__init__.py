@@ -1,4 +1,4 @@
-"""Calls to gRPC servicers. Where gRPC leaves a choice, it is that of grpcio's own two servers."""
+"""Calls to gRPC servicers. Where gRPC leaves a choice, this follows grpcio's threaded and asyncio servers."""
 
 import functools
 import importlib
@@ -10,5 +10,5 @@ from app_worker.runtime.calls import Host, LinkCall
 
 @functools.cache
 def adapter() -> Callable[[Host, Frame, bytes], LinkCall]:
-    """Imported on first use, so that an app with no servicer doesn't pay for grpcio."""
+    """Import `ServicerCall` on first use, so that an app with no servicer doesn't load grpcio."""
     return importlib.import_module(f"{__name__}.calls").ServicerCall  # type: ignore[no-any-return]

@@ -42,12 +42,13 @@ class ServicerCall(Rpc):
 
     def fail(self, error: CallError, working: bool = False) -> None:
         if self._raised:
-            with contextlib.suppress(RefusalError, TypeError, ValueError):  # from its trailing metadata
+            # The trailing metadata may be invalid.
+            with contextlib.suppress(RefusalError, TypeError, ValueError):
                 self.send_status(error.reason)
         super().fail(error, working)
 
     def _set_failure(self, error: Exception, code: grpc.StatusCode, text: str) -> None:
-        """The caller gets this status once the exception has been logged."""
+        """Set the status for an exception that the servicer raised. `fail` sends it, after it is logged."""
         if not isinstance(error, (*PUBLIC_ERRORS, CallEndedError)):
             self._raised, self.status_text = True, text
             if self.code in (None, grpc.StatusCode.OK):
@@ -161,5 +162,5 @@ class ServicerCall(Rpc):
                 self.metadata_sent = True
                 self.emit_from_thread(context.serialize(message))
         finally:
-            if inspect.isgenerator(messages):  # here, so that its clean-up runs on its own thread
+            if inspect.isgenerator(messages):  # close it now, so that its clean-up runs on its own thread
                 messages.close()

@@ -18,7 +18,7 @@ from app_worker.threads.threads import Threads
 log = logging.getLogger("app_worker")
 
 _NO_DEADLINE = float(1 << 63)  # what grpcio's threaded server gives
-# Not the default pool: a callback is often what wakes that pool's threads.
+# Callbacks don't use the default pool, since that pool's threads are often waiting for one.
 _callback_threads = Threads(Ledger(quiet=True), "grpc-callbacks", "grpc-callbacks", 4)
 
 
@@ -27,7 +27,7 @@ class RpcEndedError(grpc.RpcError, CallEndedError):
 
 
 class BadMessageError(Exception):
-    """A plain method's request could not be parsed, or its reply written. Its text is the status's."""
+    """A plain method's request could not be parsed, or its reply serialized. The caller gets this text."""
 
 
 class _Context:
@@ -62,10 +62,10 @@ class _Context:
         return self.auth_context().get(self.peer_identity_key() or "")
 
     def set_compression(self, compression: object) -> None:
-        """Replies are not compressed."""
+        """Does nothing, since replies are never compressed."""
 
     def disable_next_message_compression(self) -> None:
-        """Likewise."""
+        """Does nothing, since replies are never compressed."""
 
     def set_code(self, code: Any) -> None:
         self._rpc.code = code
@@ -142,7 +142,7 @@ class PlainContext(_Context, grpc.ServicerContext):
 
     @property
     def _state(self) -> SimpleNamespace:
-        """Private in grpcio, yet the usual metrics and tracing interceptors read it."""
+        """Imitates a private attribute of grpcio's, which the usual metrics and tracing interceptors read."""
         client = "cancelled" if self._rpc.cancelled else "open"
         return SimpleNamespace(
             client=client, code=self.code(), details=self.details(), aborted=self._rpc.aborted
@@ -162,7 +162,7 @@ class PlainContext(_Context, grpc.ServicerContext):
 
 
 class PlainRequests:
-    """Not a generator: a servicer may hand it to a stub, which reads it on another thread."""
+    """A plain method's requests. Not a generator, since a servicer may pass it to another thread's stub."""
 
     def __init__(self, rpc: Rpc, context: PlainContext) -> None:
         self._rpc = rpc

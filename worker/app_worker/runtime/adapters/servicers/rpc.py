@@ -22,7 +22,7 @@ from app_worker.runtime.calls import Host
 Metadata = Iterable[tuple[str, str | bytes]]
 
 _KEY = re.compile(r"[0-9a-z_.-]+")
-# The door's to send, or not allowed in HTTP/2.
+# Metadata keys that only the door may send, or that HTTP/2 forbids.
 _RESERVED = {
     *(
         "content-type",
@@ -49,7 +49,7 @@ class Rpc(ThreadedCall):
     trailing_metadata: Metadata | None = None
     aborted = False
     metadata_sent = False
-    streams = False  # the method that was called does, whatever an interceptor puts in its place
+    streams = False  # whether the called method streams, even if an interceptor replaces it
     _on_end: list[Callable[[], object]] | None = None
 
     def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
@@ -89,7 +89,7 @@ class Rpc(ThreadedCall):
             self._send_head(102, b"")
 
     def start_metadata(self, metadata: Metadata) -> Callable[[], None]:
-        """Returns the step that sends it, for the loop."""
+        """Check and pack the initial metadata. Returns a callback that sends it, to be run on the loop."""
         packed, self.metadata_sent = _pack(metadata), True
         return functools.partial(self._send_head, 200, packed)
 
@@ -118,7 +118,7 @@ class Rpc(ThreadedCall):
             await self.reply(reply)
 
     def send_status(self, reason: str) -> None:
-        """A status other than OK."""
+        """End the call with the servicer's status, which is not OK."""
         error = CallError(reason, self.status_text or "", code=getattr(self.code, "name", "UNKNOWN"))
         self.failure = reason
         self.answer(failure=error.as_failure(), status=200, headers=_pack(self.trailing_metadata))
