@@ -17,7 +17,7 @@ Metadata = Mapping[str, str | bytes]
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
-    # Or a new client would inherit another's back-off from a supervisor that was not yet up.
+    # A shared pool would give a new client another's back-off from before the supervisor was up.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2000),

@@ -28,7 +28,7 @@ class InUseError(Exception):
 
 
 def claim_state(folder: str) -> int:
-    """Returns the descriptor that holds the lock."""
+    """Create and lock the state folder. Returns the descriptor that holds the lock."""
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
         os.chmod(folder, 0o700)
@@ -58,14 +58,17 @@ def front_socket(pid: int, kind: str) -> str:
 
 
 def remove_sockets(state_dir: str, of_front: int | None = None) -> None:
-    """All of the supervisor's, or one front's."""
+    """Remove the sockets of the front with pid `of_front`, or all of the supervisor's sockets."""
     names = [front_socket(of_front, "*")] if of_front else [_SOCKET, "front-*-*.sock"]
     for path in [path for name in names for path in Path(state_dir).glob(name)]:
         path.unlink(missing_ok=True)
 
 
 class RunFolder:
-    """A context manager. A cleaner of old temporary files may remove any part of it, so it can `restore`."""
+    """The run folder, as a context manager.
+
+    A cleaner of old temporary files may remove any part of it, so `restore` can rebuild it from memory.
+    """
 
     def __init__(self, apps_file: str, state_dir: str | None) -> None:
         for stale in _run_folders(apps_file):
@@ -88,8 +91,11 @@ class RunFolder:
             _remove(self.path)
 
     def copy_runtime(self) -> Path:
-        """A copy of the worker's packages, so that no other package of ours is on an app's path, and an
-        upgrade on disk can't give this front a worker from another release."""
+        """Copy the worker's packages into the folder, and return their path.
+
+        The copy keeps our other packages off an app's path, and keeps an upgrade on disk from changing this
+        front's workers.
+        """
         for package in ("app_worker", "app_protos"):
             spec = find_spec(package)
             assert spec and spec.origin
@@ -101,7 +107,7 @@ class RunFolder:
         return self.path / "lib"
 
     def restore(self) -> None:
-        """Raises OSError if it can't."""
+        """Recreate whatever is missing from the folder. Raises OSError."""
         self._restore_top()
         for name, (contents, changed_at) in self._files.items():
             if not os.path.exists(name):
@@ -115,7 +121,7 @@ class RunFolder:
                 draft.replace(file)
 
     def make_tmp(self, name: str, uid: int) -> Path:
-        """One process's TMPDIR, by a path that leaves room for the name of a socket in it."""
+        """Create one process's TMPDIR, and return a path to it that is short enough to hold a socket."""
         self._restore_top()
         (tmp := self.path / name).mkdir(0o700, exist_ok=True)
         if uid != os.geteuid():
@@ -140,7 +146,11 @@ class RunFolder:
 
 
 def running_state_dirs(apps_file: str) -> list[str]:
-    """Of the supervisors that serve this file, whatever it says now, and whatever --state-dir said."""
+    """Return the state folders of the running supervisors that serve `apps_file`.
+
+    They are found through the run folders, since the file may have changed or --state-dir may have overridden
+    it.
+    """
     found = set()
     for folder in _run_folders(apps_file):
         if (fd := _lock(folder, fcntl.LOCK_SH)) is not None:
@@ -151,7 +161,7 @@ def running_state_dirs(apps_file: str) -> list[str]:
 
 
 def _run_folders(apps_file: str) -> list[Path]:
-    """Both paths are resolved now, since a deploy may have swapped a link on the way to the file."""
+    """Return the run folders for `apps_file`. Paths are resolved now, as a deploy may swap a symlink."""
     wanted = os.path.realpath(apps_file)
     folders = filter(_is_ours, Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"))
     return [one for one in folders if not one.is_symlink() and os.path.realpath(one / "apps") == wanted]

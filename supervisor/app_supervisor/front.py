@@ -51,7 +51,10 @@ class Place(NamedTuple):
 
 
 class Front:
-    """Within `services.running()`: start its `apps`, then `open`, `accept`, and `stop` or `retire`."""
+    """The front's parts.
+
+    Inside `services.running()`, start `apps`, call `open` and `accept`, and end with `stop` or `retire`.
+    """
 
     def __init__(self, place: Place, config: Config, launcher: Launcher, logs: Logs, locks: Locks) -> None:
         self.apps_file, self.state_dir, self._server = apps_file, state_dir, server = place[:3]
@@ -80,7 +83,7 @@ class Front:
         self._temporal_ended = asyncio.Event()
 
     async def open(self, sockets: Mapping[str, socket.socket]) -> None:
-        """Make ready to accept, so that whatever can fail does so before the last front retires."""
+        """Build the listeners without accepting, so that any failure comes before the old front retires."""
         server, apps = self._server, self.apps
         self._doors = listeners.Listeners(
             sockets, server, apps, self.incidents, self.access, lambda: not self.stopping
@@ -136,7 +139,7 @@ class Front:
         self.check_not_upgrading()
 
     def check_not_upgrading(self) -> None:
-        """The new front has read which apps there are, and would not see a change."""
+        """Refuse a change during an upgrade: the new front has already read the apps, and would miss it."""
         if self.upgrading:
             raise CallError("app_unavailable", "an upgrade is under way; try again when it has ended")
 
@@ -152,7 +155,7 @@ class Front:
             return await asyncio.to_thread(load, self.apps_file)
 
     async def restart(self, name: str, force: bool = False) -> Reply:
-        """With the app's settings as they are on disk, unless a mistake there would stand in the way."""
+        """Restart an app with its settings from disk, or with its current ones if the file is invalid."""
         config = None
         try:
             config = await self.read_config()
@@ -166,7 +169,7 @@ class Front:
         )
 
     async def reload(self, dry_run: bool = False) -> admin_pb2.ReloadResponse:
-        """Raises ConfigError, having changed nothing."""
+        """Apply apps.toml, tokens and certificates from disk. On ConfigError, nothing has changed."""
         config = await self.read_config()
         tokens, tls = self.access.read_tokens(), self.access.tls
         identity = await asyncio.to_thread(tls.read) if tls else None
@@ -212,7 +215,7 @@ class Front:
     async def retire(
         self, urgent: Collection[str], pass_on: Callable[[int], None], on_sealed: Callable[[], None]
     ) -> None:
-        """Another front accepts now. Drain as a replaced worker does, and then call `close`.
+        """Drain after another front has taken over. Call `close` afterwards.
 
         That front can't start the `urgent` apps until this one's workers are gone. `pass_on` gives it an idle
         connection, and `on_sealed` is called once every new request goes there.
@@ -239,7 +242,7 @@ class Front:
         return max((keeper.view.settings.drain_timeout for keeper in self.apps.everyone()), default=0)
 
     async def _deliver_replies(self, seconds: float) -> None:
-        """Slow readers have that long."""
+        """Wait up to `seconds` for clients to read their last replies."""
         if self._doors and self._is_accepting:
             with anyio.move_on_after(seconds):
                 await self._doors.wait_closed()
@@ -247,7 +250,7 @@ class Front:
                     await self._temporal_ended.wait()
 
     async def close(self, patience: float = 0) -> None:
-        """Operators' commands have `patience` seconds to get their replies."""
+        """Flush reports and stop the Admin service, giving its open commands `patience` seconds to finish."""
         with anyio.move_on_after(patience):
             for admin in self._admins:
                 await admin.wait_closed()
@@ -264,5 +267,8 @@ async def _refuse_upgrade() -> admin_pb2.UpgradeResponse:
 
 
 def _receive_limit(config: Config) -> int:
-    """With room to spare, so that a payload a little too large gets our error rather than gRPC's."""
+    """Return the Admin service's message limit.
+
+    It is above max_message, so that a payload that is slightly too large gets our error rather than gRPC's.
+    """
     return max(64 * _MIB, *(app.max_message for app in config.apps.values())) + _MIB

@@ -34,7 +34,7 @@ class Services:
             raise failure
 
     def start(self, name: str, service: Callable[[], Awaitable[object]]) -> None:
-        """`service` blocks until it is cancelled, or has no more to do."""
+        """Run `service` in the background. It should block until it is cancelled or has no more to do."""
         self._tasks.start_soon(self._keep_running, name, service, name=name)
 
     def broken(self) -> list[str]:

@@ -9,10 +9,11 @@ from google.rpc import error_details_pb2, status_pb2
 from app_protos.errors import CallError, shorten
 
 _DETAILS = "grpc-status-details-bin"
-# Trailers fail at random past 8 KB. The text goes twice, once percent-encoded, and the message once.
+# gRPC clients start to reject trailers past 8 KB. The short text is sent twice, once percent-encoded, and the
+# full message once.
 _TEXT_BYTES = 700
 _MESSAGE_BYTES = 2600
-# For a status that gRPC made itself.
+# The reasons for statuses that gRPC made itself, which carry no ErrorInfo.
 _REASONS = {
     "DEADLINE_EXCEEDED": "deadline_exceeded",
     "RESOURCE_EXHAUSTED": "too_large",
@@ -21,7 +22,7 @@ _REASONS = {
 
 
 def status_of(error: CallError, limit: int = 0) -> Any:
-    """A google.rpc.Status. `limit` is for the bytes of the error's message."""
+    """Convert `error` to a google.rpc.Status, with its message cut to `limit` bytes if that is given."""
     message = _fit(error.message, limit or _MESSAGE_BYTES)
     fields = {"message": message, "retryable": str(error.retryable).lower(), "call_id": error.call_id}
     status = status_pb2.Status(code=grpc.StatusCode[error.code].value[0], message=_fit(message, _TEXT_BYTES))
@@ -32,7 +33,7 @@ def status_of(error: CallError, limit: int = 0) -> Any:
 
 
 def set_status(context: Any, error: CallError, limit: int = 0) -> None:
-    """For a grpcio servicer."""
+    """Set `error` as the status of a grpcio servicer's call."""
     status = status_of(error, limit)
     context.set_code(grpc.StatusCode[error.code])
     context.set_details(status.message)

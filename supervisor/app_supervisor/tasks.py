@@ -1,4 +1,4 @@
-"""Share the front's loop."""
+"""Keep long work on the front's event loop from delaying calls."""
 
 import asyncio
 from time import monotonic

@@ -25,12 +25,13 @@ class Apps:
         self.surroundings = surroundings
         self.router = Router()
         self.keepers: dict[str, Keeper] = {}
-        # Removed, but still draining. One that comes back keeps its keys, and stays exclusive.
+        # Apps that were removed and are still draining. If one is added again, its keeper is reused, so that
+        # its keys and `exclusive` still hold.
         self.leaving: dict[str, Keeper] = {}
-        self.most_workers = 0  # that serve at once, in all
+        self.most_workers = 0  # the sum of every app's largest number of workers
         self.observers: list[Callable[[], None]] = []  # told of every new view
         self.services = services
-        self._admitted: dict[str, Catalog] = {}  # each app's newest
+        self._admitted: dict[str, Catalog] = {}  # the catalog of each app's most recently admitted worker
         self._scopes: dict[str, anyio.CancelScope] = {}
 
     def keeper(self, name: str) -> Keeper:
@@ -53,7 +54,7 @@ class Apps:
         return plan
 
     def apply(self, wanted: dict[str, AppSettings]) -> dict[str, Reply]:
-        """Returns at once, with the replies to the starts that it set off."""
+        """Add, remove and restart apps to match `wanted`. Returns at once, with a reply for each start."""
         plan, replies = self.plan(wanted), {}
         for name in plan.removed:
             self._admitted.pop(name, None)
@@ -68,7 +69,7 @@ class Apps:
         return replies
 
     def resume(self, releases: dict[str, Release], stopped: Container[str]) -> dict[str, Reply]:
-        """As a first `apply`, for apps that an earlier front may have run, or that an operator stopped."""
+        """Add apps at start-up, each from its given release. Those in `stopped` are left stopped."""
         replies = {}
         for name, release in releases.items():
             keeper = self._new_keeper(name, release)
@@ -80,7 +81,7 @@ class Apps:
         return replies
 
     def admit(self, name: str, settings: AppSettings, manifest: Manifest) -> str:
-        """Why a worker that has just started may not serve, if there is a reason."""
+        """Admit a worker that has just started. Returns why it may not serve, or "" if it may."""
         catalog = Catalog(manifest, settings, None)
         # Another app's worker may have been admitted, and be about to serve.
         others = [(other, self._admitted.get(other)) for other in self.keepers]
@@ -93,14 +94,18 @@ class Apps:
     async def stop(self) -> None:
         if stops := [keeper.stop("is shutting down", bounded=True) for keeper in self.everyone()]:
             longest = max(keeper.view.settings.drain_timeout for keeper in self.everyone())
-            await asyncio.wait(stops, timeout=longest + 2)  # a process in the kernel's hands may never die
+            await asyncio.wait(stops, timeout=longest + 2)  # a process in uninterruptible sleep may never die
 
     async def retire(self, urgent: Container[str]) -> None:
-        """No new call will come. Those that have are served however long they take, unless `urgent`."""
+        """Stop every app after an upgrade.
+
+        Admitted calls may take as long as they need, except in `urgent` apps, which get drain_timeout.
+        """
 
         async def retire(keeper: Keeper) -> None:
             calls = keeper.route.calls.values()
-            # A stop gives calls only drain_timeout to start, which a wait for a key may outlast.
+            # Wait for every call to start first. A stop allows only drain_timeout for that, and a call may
+            # wait longer for its key.
             while keeper.name not in urgent and not all(
                 one.lane and one.lane.has_started(one) for one in calls
             ):

@@ -38,6 +38,7 @@ class Checks:
         self._quick_recyclings = 0
 
     def run(self, app: AppState, workers: list[KeptWorker], clock: Clock) -> tuple[Trouble, ...]:
+        """Check every worker once, send the keeper any events, and return the app's current troubles."""
         watched = [worker for worker in workers if worker.process.judged and not worker.stopping]
         well = [worker for worker in watched if worker.state.phase is Phase.SERVING and not worker.verdict]
         trial = next((worker for worker in watched if worker.state.phase is Phase.TRIAL), None)
@@ -58,7 +59,7 @@ class Checks:
         return (*self._blocked_keys(), *self._trials.troubles(clock.now))
 
     def tell_if_all_started(self) -> None:
-        """Only the slate shows that a call has started, so there is no event to wait for."""
+        """Send AllStarted if every admitted call has started. This is polled, as only the slate shows it."""
         if all(call.lane and call.lane.has_started(call) for call in self._route.calls.values()):
             self._tell(ev.AllStarted())
 
@@ -66,12 +67,13 @@ class Checks:
         facts = self._vitals[worker].read(clock)
         facts.left_to_trial = self._trials.is_testing(worker, clock.now)
         verdict = judge(facts, worker.settings)
-        # A trial's strands are expected, and a replaced worker's lesser faults change nothing.
+        # Only a verdict to kill applies to a trial, whose strands are expected, or to a worker that is
+        # already being replaced.
         if verdict and (verdict.kill or worker.state.phase is Phase.SERVING):
             worker.condemn(verdict)
 
     def _free_calls(self, worker: KeptWorker, now: float) -> None:
-        """What is stuck in one worker must not keep calls from another."""
+        """Free the calls and max_calls places that a stuck worker holds, for other workers to use."""
         lane, is_draining = worker.lane, worker.state.phase is Phase.DRAINING
         others = (other for other in self._route.dispatcher.lanes if other is not lane)
         lane.recall_if_late(now, has_alternative=any(other.is_open(now) for other in others))
@@ -81,6 +83,7 @@ class Checks:
             worker.wake()  # a client may have left, or a call come to wait behind strands
 
     def _count(self, app: AppState, well: list[KeptWorker], now: float) -> int:
+        """Return how many workers the app should have, given its load."""
         fewest, most = app.release.settings.workers
         if fewest == most or len(well) != app.count:
             return app.count
@@ -93,7 +96,7 @@ class Checks:
         return count
 
     def _recycle(self, well: list[KeptWorker], now: float) -> None:
-        """One worker at a time."""
+        """Replace at most one worker that is past recycle_after or recycle_memory."""
         settings = self._route.settings
         for worker in well:
             age, memory = now - worker.started_at, worker.process.memory

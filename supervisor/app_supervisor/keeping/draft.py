@@ -9,7 +9,7 @@ from app_supervisor.keeping.states import AppState, Mode, Phase, Reply, WorkerSt
 
 class Draft:
     def __init__(self, app: AppState, now: float, actions: list[ev.Action]) -> None:
-        """It changes `app`, and adds to `actions`."""
+        """The steps change `app` in place, and append to `actions`."""
         self.app = app
         self.now = now
         self.actions = actions

@@ -6,7 +6,7 @@ from app_supervisor.config.settings import AppSettings
 from app_supervisor.keeping.states import Release, Reply
 from app_supervisor.processes.code import Code
 
-# Commands. Each has its own reply, so that nothing of one leaks into the next.
+# Commands. Each carries its own reply, so that no caller gets another command's result.
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,17 @@ class Stop:
     reply: Reply
     why: str  # completes the refusal "APP ..."
     force: bool = False
-    bounded: bool = False  # all of it takes at most drain_timeout
+    bounded: bool = False  # the whole stop takes at most drain_timeout
 
 
 @dataclass(frozen=True)
 class Wake:
-    """An idle app is wanted. Unlike Start, this leaves a stopped one stopped."""
+    """Start an idle app. Unlike Start, this leaves a stopped app stopped."""
 
     reply: Reply | None = None
 
 
-# What befalls a worker.
+# Events in a worker's life.
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,17 @@ class StartFailed:
 
 @dataclass(frozen=True)
 class Unfit:
+    """A serving worker should be replaced, and then drained."""
+
     worker: int
     reason: str
-    sick: bool = True  # if not, it is only due for recycling
+    sick: bool = True  # False if the worker is only due for recycling
     urgent: bool = False
 
 
 @dataclass(frozen=True)
 class Lost:
-    """It has exited, or must be killed."""
+    """The worker has exited, or must be killed."""
 
     worker: int
     reason: str
@@ -72,7 +74,7 @@ class Lost:
 
 @dataclass(frozen=True)
 class Gone:
-    """Nothing of it is left. This is the last event of every worker."""
+    """The worker and its descendants are dead and cleaned up. This is every worker's last event."""
 
     worker: int
 
@@ -82,6 +84,8 @@ class Gone:
 
 @dataclass(frozen=True)
 class Need:
+    """The app needs `count` serving workers, and a trial worker if `trial`."""
+
     count: int
     trial: bool
 
@@ -104,14 +108,14 @@ class Timer:
 Command = Start | Restart | Stop | Wake
 Event = Command | Started | StartFailed | Unfit | Lost | Gone | Need | Rest | AllStarted | Timer
 
-# Actions. To drain or kill a worker is no action, since each worker follows its own state.
+# Actions. There is none to drain or kill a worker, since each worker's task follows its WorkerState.
 
 
 @dataclass(frozen=True)
 class Launch:
     worker: int
     release: Release
-    as_of: float | None  # its libraries must be no older than this; None for a start that can't wait
+    as_of: float | None  # the template's libraries must be as new as this time; None takes any template
     must_be_healthy: bool
 
 
@@ -124,7 +128,7 @@ class Answer:
 @dataclass(frozen=True)
 class CountRestart:
     reason: str
-    replaced: int | None  # the worker, if it was for a fault of its own
+    replaced: int | None  # the number of the worker, if it was replaced for a fault of its own
 
 
 @dataclass(frozen=True)

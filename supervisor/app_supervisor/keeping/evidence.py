@@ -1,4 +1,4 @@
-"""Turn what a worker left, or said, into an incident's stacks and its leading sentence."""
+"""Turn a worker's stack dump or snapshot into an incident's stacks and its summary."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -33,13 +33,13 @@ def parse_dump(dump: str, names: Mapping[int, str], fatal: bool) -> list[Stack]:
 
 
 def rank(stack: Stack, directory: str) -> tuple[bool, bool, bool, int]:
-    """What a reader should see first."""
+    """A sort key that puts strands first, then stacks in the app's own code, then the most common."""
     has_own = any(is_own(frame.file, directory) for frame in stack.frames)
     return not stack.stranded, not has_own, not _has_suspect(stack), -stack.count
 
 
 def summarise(incident: Incident, lead: str, directory: str) -> str:
-    """One sentence: `lead`, which is what the front saw, with the place that the stacks point to."""
+    """Return the incident's summary: `lead`, the symptom that the front saw, plus the code to blame."""
     stacks = incident.stacks
     if incident.reason in ("stranded", "") and any(stack.stranded for stack in stacks):
         return _summarise_strands(incident, directory)
@@ -51,7 +51,7 @@ def summarise(incident: Incident, lead: str, directory: str) -> str:
 
 
 def _summarise_strands(incident: Incident, directory: str) -> str:
-    """A cancelled task that waits for its thread says less than that thread does."""
+    """Describe the most telling strand. A thread is preferred to the cancelled task that waits for it."""
     stack = max(
         (stack for stack in incident.stacks if stack.stranded),
         key=lambda stack: (_is_apps(stack, directory), stack.kind != "task", stack.count),

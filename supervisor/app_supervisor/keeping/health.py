@@ -1,4 +1,4 @@
-"""Check one worker's `health`, with a call like any other, though no metric or cap counts it."""
+"""Run one worker's `health` check. It is an ordinary call, except that no metric or cap counts it."""
 
 import asyncio
 import contextlib
@@ -27,12 +27,12 @@ def why_not_checkable(settings: AppSettings, manifest: Manifest) -> str:
 
 
 class Health:
-    """Times are 0 for never."""
+    """Checks one worker's health, and holds the results. A time of 0 means never."""
 
     error = ""  # how the last check failed
     failing_since = 0.0
     failed_at = 0.0  # when the last check that failed was sent
-    passed_at = 0.0  # likewise, of the last that passed
+    passed_at = 0.0  # when the last check that passed was sent
 
     def __init__(self, app: str, settings: AppSettings, lane: Lane) -> None:
         self._settings = settings
@@ -47,7 +47,7 @@ class Health:
 
     async def keep_checking(self) -> None:
         while True:
-            if not self._lane.is_late(monotonic()):  # a silent loop has a rule of its own
+            if not self._lane.is_late(monotonic()):  # a silent loop is judged in verdicts.py instead
                 await self._check()
             self._wanted.clear()
             await anyio.sleep(min(_RETRY_SECONDS, self._settings.health_interval))
@@ -55,7 +55,7 @@ class Health:
                 await self._wanted.wait()
 
     async def wait_to_pass(self) -> str:
-        """Give a new worker hang_timeout to warm up. Returns how it failed, if it did."""
+        """Check until the worker passes, for up to hang_timeout. Returns the last error, or "" on a pass."""
         give_up = monotonic() + self._settings.hang_timeout
         await self._check()
         while self.error and monotonic() < give_up:

@@ -1,4 +1,7 @@
-"""Test the cure for a failing `health` check: a worker is sick if it fails again after another has passed."""
+"""Decide whether a failing `health` check is the worker's fault.
+
+A worker is sick only if it fails again after another worker has passed.
+"""
 
 from app_supervisor.keeping.health import Health
 from app_supervisor.keeping.kept_worker import KeptWorker
@@ -12,13 +15,14 @@ _EXCLUSIVE_RETRY = 6  # times hang_timeout
 class HealthCase:
     def __init__(self) -> None:
         self.wants_trial = False
-        self.no_better = False
+        self.no_better = False  # a fresh worker failed the check too
         self._failing: dict[KeptWorker, Health] = {}
         self._proof_at: dict[KeptWorker, float] = {}  # when another worker was seen to pass
 
     def advance(
         self, now: float, serving: list[KeptWorker], trial: KeptWorker | None, may_try: bool
     ) -> dict[KeptWorker, Verdict]:
+        """Update the case from the latest checks. Returns a verdict for each worker that is proven sick."""
         healths = {worker: worker.health for worker in (*serving, trial) if worker and worker.health}
         self._failing = {one: health for one, health in healths.items() if health.error and one is not trial}
         passing = [health for health in healths.values() if health.passed_at and not health.error]
@@ -51,7 +55,7 @@ class HealthCase:
         return None
 
     def _is_sick(self, worker: KeptWorker, health: Health, passing: list[Health], now: float) -> bool:
-        if worker.settings.exclusive:  # it can have no trial, so its replacement is the test
+        if worker.settings.exclusive:  # an exclusive app can have no trial, so the replacement is the test
             self.no_better = not health.passed_at
             if self.no_better:
                 return now - worker.started_at > _EXCLUSIVE_RETRY * worker.settings.hang_timeout

@@ -15,8 +15,8 @@ from app_supervisor.routing.call import Call
 from app_supervisor.routing.lane import Lane
 from app_supervisor.units import timestamp
 
-_BEFORE_A_KILL_SECONDS = 0.1  # for each of two ways to get stacks; the kill waits for them
-_HARMLESS_SECONDS = 1
+_BEFORE_A_KILL_SECONDS = 0.1  # a kill waits this long for a snapshot, and as long again for a dump
+_HARMLESS_SECONDS = 1  # the wait for a snapshot when no kill is pending
 _CALLS_SHOWN = 200
 _NO_ANSWER = "the loop did not answer"
 
@@ -53,7 +53,7 @@ class Inspector:
         return incident
 
     async def complete(self, incident: Incident, verdict: Verdict) -> Incident:
-        """Harmless, unless the verdict is to kill the worker."""
+        """Add stacks, pools, log lines and a summary. The worker is signalled only if it is to be killed."""
         process, lead, snapshot = self._process, verdict.summary, None
         directory = process.code.directory
         if not (verdict.kill and self._lane.is_late(monotonic())):
@@ -82,7 +82,7 @@ class Inspector:
         return view
 
     async def locate(self, calls: tuple[int, ...]) -> str:
-        """Where these calls wait, if the worker can say."""
+        """Return the place in the code where these calls wait, or "" if the worker can't say."""
         snapshot = await self._snapshot(_HARMLESS_SECONDS)
         return where_calls_wait(snapshot, calls, self._process.code.directory) if snapshot else ""
 

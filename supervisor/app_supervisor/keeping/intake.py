@@ -1,4 +1,4 @@
-"""The first half of the plan: record what a command asks for, or what has befallen a worker."""
+"""The first half of the plan: record what a command asks for, or what has happened to a worker."""
 
 import math
 from typing import assert_never
@@ -80,7 +80,8 @@ class Intake(Draft):
                 app.release = Release(command.settings)
                 return
             replies = ()
-        # A start that is loading from disk would answer too early, and one that is failing would delay us.
+        # Abandon the starts that this deploy supersedes. One that is already loading from disk could miss the
+        # newest code, and one that keeps failing would only delay the deploy.
         superseded = [app.next_deploy]
         for worker in app.in_phase(Phase.STARTING):
             if (command.force and not worker.release.code) or (app.failures and not worker.deploy):
@@ -117,7 +118,7 @@ class Intake(Draft):
 
     def _started(self, worker: WorkerState, event: ev.Started) -> None:
         app = self.app
-        if worker.phase is not Phase.STARTING:  # it was given up a moment ago
+        if worker.phase is not Phase.STARTING:  # the keeper abandoned this start before the event arrived
             return
         if worker.for_trial:
             self._move(worker, Phase.TRIAL)
@@ -148,7 +149,7 @@ class Intake(Draft):
             serving = app.in_phase(Phase.SERVING)
             next_step = "the old worker goes on serving" if serving else "going back to the code that it ran"
         else:
-            if worker.deploy:  # there is nothing to go back to
+            if worker.deploy:  # no earlier release has ever started, so keep trying this one
                 app.release = worker.release
             app.failures += 1
             delay = backoff(app.failures, app.release.settings.max_backoff)
@@ -183,7 +184,7 @@ class Intake(Draft):
         self._move(worker, Phase.ENDING)
 
     def _owe_replacement(self, worker: WorkerState, reason: str) -> None:
-        """A worker counts as one restart, for the first fault that it had."""
+        """Note that the worker needs replacing. It counts as one restart, under its first fault."""
         if not worker.sick_since:
             others = tuple(entry for entry in self.app.unreplaced if entry[0] != worker.number)
             self.app.unreplaced = (*others, (worker.number, reason))

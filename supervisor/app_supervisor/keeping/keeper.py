@@ -43,7 +43,7 @@ class Keeper:
         why_not_admit: Callable[[AppSettings, Manifest], str],
         on_change: Callable[[View, View], None],
     ) -> None:
-        """It is stopped until it is told to start. `on_change` gets the last view and the new one."""
+        """The app is stopped until `start`. `on_change` is called with the previous view and the new one."""
         self.name = name
         self.route = Route(
             name, release.settings, self._on_demand, surroundings.observers, surroundings.locks
@@ -61,7 +61,7 @@ class Keeper:
         self._checks = Checks(self.route, self._inbox.put_nowait, self._start_task)
         self._tasks: TaskGroup
 
-    # Commands. The work is the keeper's, so to give up waiting for a reply changes nothing.
+    # Commands. The keeper's task does the work, so cancelling the wait for a reply does not cancel it.
 
     def start(self, lazily: bool = False) -> Reply:
         return self._command(lambda reply: ev.Start(reply, lazily))
@@ -94,7 +94,7 @@ class Keeper:
     # The task.
 
     async def run(self) -> None:
-        """Until it is cancelled, which kills the app's workers."""
+        """Handle the inbox until cancelled. Cancellation kills the app's workers."""
         async with anyio.create_task_group() as self._tasks:
             timer_at = math.inf
             while True:
@@ -141,7 +141,7 @@ class Keeper:
                     anyio.CancelScope(),
                 )
                 self._tasks.start_soon(run_worker, post, action, name=f"worker of {self.name}")
-            case ev.Answer() if not action.reply.done():  # if it is, whoever asked has gone
+            case ev.Answer() if not action.reply.done():  # a cancelled reply is already done
                 action.reply.set_result(action.error)
             case ev.CountRestart():
                 summary = self._summaries.get(action.replaced or 0) or Summary()
@@ -178,6 +178,7 @@ class Keeper:
             del self._summaries[number]
 
     def _route_calls(self) -> None:
+        """Give the route the lanes that should take calls now, or the reason to refuse calls."""
         app, settings = self._app, self._app.release.settings
         serving = app.in_phase(Phase.SERVING)
         well = [state for state in serving if not state.sick_since]

@@ -36,7 +36,7 @@ _LEAST_STOP_SECONDS = 0.3
 
 @dataclass
 class Post:
-    """A worker's link with its keeper. The keeper writes `state`, and the worker's task follows it."""
+    """What a worker's task shares with its keeper. The keeper writes `state`, and the task follows it."""
 
     state: WorkerState
     route: Route
@@ -49,13 +49,17 @@ class Post:
 
 @dataclass
 class Summary:
-    """Why a worker was replaced. An incident's sentence may come after the next worker has begun to serve."""
+    """Why a worker was replaced.
+
+    It is mutable because the incident that supplies the text may be finished after the restart has been
+    recorded.
+    """
 
     text: str = ""
 
 
 async def run_worker(post: Post, launch: ev.Launch) -> None:
-    """When this returns, the worker and all that it started are dead. Cancelling it kills the worker."""
+    """Start a worker and keep it until it and its descendants are dead. Cancellation kills the worker."""
     number, release, name = launch.worker, launch.release, post.route.name
     held = contextlib.ExitStack()
     try:
@@ -81,7 +85,7 @@ async def run_worker(post: Post, launch: ev.Launch) -> None:
 
 
 class KeptWorker:
-    """A worker that has started."""
+    """A started worker, with its process, lane, health check and verdict."""
 
     def __init__(self, post: Post, process: Worker, start_seconds: float) -> None:
         route, settings = post.route, post.state.release.settings
@@ -111,16 +115,17 @@ class KeptWorker:
         return self._post.state
 
     def wake(self) -> None:
-        """Its state or its calls have changed."""
+        """Make the worker's task look again at its state and its calls."""
         self._changed.set()
 
     def give_up_places(self) -> None:
-        """Its stuck calls no longer count towards max_calls, which would keep calls from its replacement."""
+        """Stop counting stuck calls towards max_calls, so that this worker's replacement can take calls."""
         for call in self.lane.calls.values():
             if call.counted and (call.done or (call.name in self.stalled and self.lane.has_started(call))):
                 call.route.free_place(call)
 
     def condemn(self, verdict: Verdict) -> None:
+        """Have the worker killed or replaced. The first verdict stands, unless a later one is to kill."""
         first = self.verdict is None
         if first or verdict.kill:
             self.verdict = verdict
@@ -128,7 +133,7 @@ class KeptWorker:
             self._post.tell(ev.Lost(self.number, verdict.reason))
         elif first:
             log.warning("worker %d: %s; it will drain", self.pid, verdict.summary, extra=self._for_log)
-            if verdict.reason != "unresponsive":  # a silent one gives its stacks only as it is killed
+            if verdict.reason != "unresponsive":  # a silent worker's stacks are dumped only when it is killed
                 self._report(verdict)
             self._post.tell(ev.Unfit(self.number, verdict.reason, urgent=verdict.urgent))
         self.wake()
@@ -152,7 +157,7 @@ class KeptWorker:
             )
 
     async def _prove(self, must_be_healthy: bool) -> str:
-        """Returns why it may not serve."""
+        """Admit the worker, after a health check if asked. Returns why it may not serve, or ""."""
         if problem := self._post.why_not_admit(self.settings, self.process.manifest):
             return problem
         if self.health and must_be_healthy:
@@ -174,7 +179,7 @@ class KeptWorker:
             checks.cancel_scope.cancel()
 
     async def _drain(self) -> None:
-        """Calls with a deadline have until then, and all other work has drain_timeout."""
+        """Wait for running calls: until its deadline for a call that has one, and drain_timeout otherwise."""
         self.lane.on_fewer = self.wake
         patient_until = monotonic() + self.settings.drain_timeout
         while self.state.phase is Phase.DRAINING and (now := monotonic()) < self.state.cutoff:
@@ -183,6 +188,7 @@ class KeptWorker:
             await self._wait(min(self.state.cutoff, patient_until if now < patient_until else math.inf))
 
     def has_work(self, patient: bool) -> bool:
+        """Whether any call is worth waiting for. Work without a deadline counts only while `patient`."""
         # A call that waits behind strands is better off run again, if it may be.
         blocked = set(self.process.report.blocked_calls) if self.verdict else ()
 
@@ -199,7 +205,10 @@ class KeptWorker:
         return any(map(is_worth_waiting_for, self.lane.calls.values()))
 
     async def _stop(self) -> None:
-        """Let the app's lifespan end. This returns only if the worker must be killed."""
+        """Ask the worker to exit, so that the app's lifespan ends.
+
+        The worker's exit cancels this, so it returns only if the worker must be killed.
+        """
         if verdict := self.verdict:
             if self.lane.is_late(monotonic()):
                 self.verdict = verdict = verdict._replace(kill=True)
@@ -220,7 +229,10 @@ class KeptWorker:
             await self._wait(kill_at())
 
     async def _clear_up(self) -> None:
-        """Not shielded: only the front's own exit cancels this, and the kill comes before the first wait."""
+        """Kill the worker, settle its calls, and file its incident.
+
+        This needs no shield: only the front's own exit cancels it, and the kill comes before the first await.
+        """
         process, crash = self.process, None
         was_serving = self.has_been_admitted and not self.stopping
         unasked = process.exited.done() and was_serving and not (self.verdict and self.verdict.kill)
@@ -246,7 +258,7 @@ class KeptWorker:
         process.close()
 
     def _report(self, verdict: Verdict) -> asyncio.Event:
-        """A worker has one incident, whatever else befalls it. The event is set once that is filed."""
+        """File the worker's incident, at most once. Returns an event that is set once it is filed."""
         if self._reported is None:
             self._reported = asyncio.Event()
             self._tasks.start_soon(self._file, self.inspector.begin(verdict.reason), verdict)

@@ -31,12 +31,14 @@ def decide(app: AppState, event: ev.Event, now: float) -> tuple[AppState, list[e
 
 
 def next_timer(app: AppState, now: float) -> float:
-    """When `decide` next needs a Timer."""
+    """Return the time at which `decide` next needs a Timer event, or infinity."""
     times = (app.retry_at, app.stop_at if app.mode is Mode.STOPPING else 0)
     return min((time for time in times if time > now), default=math.inf)
 
 
 class _FollowUp(Draft):
+    """The second half of the plan: start, promote and retire workers until they match what is wanted."""
+
     def run(self) -> None:
         app = self.app
         if app.mode is Mode.STOPPING and self.now >= app.stop_at:
@@ -58,7 +60,7 @@ class _FollowUp(Draft):
         self._keep_trial()
 
     def _finish_stopping(self) -> None:
-        """A stopped app forgets its code, so that its next start loads what is on disk."""
+        """Mark the app stopped, and forget its pinned code so that its next start loads what is on disk."""
         app = self.app
         for deploy in (app.next_deploy, app.deploying and app.deploying.deploy):
             app.awaiting_start += deploy.replies if deploy else ()
@@ -78,7 +80,7 @@ class _FollowUp(Draft):
             app.awaiting_stop = ()
 
     def _promote_trial(self) -> None:
-        """A trial runs the right code, so it is the quickest way to a worker that is missing."""
+        """Use a trial in place of a missing worker, which is quicker than starting another."""
         for worker in self._trials():
             if worker.release is self.app.release and self._missing() > 0:
                 self.app.wants_trial = False
@@ -112,11 +114,12 @@ class _FollowUp(Draft):
             self._launch(Release(deploy.settings), deploy.asked_at, deploy=deploy)
 
     def _fill(self) -> None:
+        """Start workers until the app has as many as it needs."""
         app = self.app
         if self.now < app.retry_at:
             return
         serving = app.in_phase(Phase.SERVING)
-        # A deploy brings its own worker. Only a recovery goes on beside it, in case the deploy fails.
+        # A deploy starts its own worker. Only a lost worker is replaced meanwhile, in case the deploy fails.
         if self._has_deploy() and (not app.unreplaced or not app.release.code or self._is_exclusive()):
             return
         while self._missing() > 0 and (app.release.code or not self._is_loading_from_disk()):
@@ -139,7 +142,10 @@ class _FollowUp(Draft):
             self._launch(app.release, None, for_trial=True)
 
     def _has_room(self, draining_each: int) -> bool:
-        """If not, sick workers stop waiting for their stalled calls, which may make some."""
+        """Whether few enough workers are draining for another to start.
+
+        If too many are, tell them to stop waiting for their stalled calls.
+        """
         draining = self.app.in_phase(Phase.DRAINING)
         if len(draining) < draining_each * self.app.count:
             return True
@@ -148,7 +154,10 @@ class _FollowUp(Draft):
         return False
 
     def _is_clear_to_start(self, force: bool) -> bool:
-        """An exclusive app's workers must all be gone first. This sends them on their way."""
+        """Whether a worker may start now.
+
+        An exclusive app's workers must be gone first, so this retires them.
+        """
         app = self.app
         if not self._is_exclusive() or not app.workers:
             return True
@@ -162,7 +171,7 @@ class _FollowUp(Draft):
                 self._move(worker, Phase.ENDING)
         return False
 
-    # Small questions and steps.
+    # Helpers.
 
     def _is_loading_from_disk(self) -> bool:
         return any(not worker.release.code for worker in self.app.in_phase(Phase.STARTING))

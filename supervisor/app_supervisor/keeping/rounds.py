@@ -1,4 +1,4 @@
-"""The front's two clocks: one looks at each app, and one at memory."""
+"""The front's two periodic tasks: one checks each app's workers, and one checks memory."""
 
 import asyncio
 import itertools
@@ -58,12 +58,12 @@ def _let_go_of_unused_templates(apps: Apps) -> None:
 
 
 async def check_memory(apps: Apps, limit: int | None) -> None:
-    """Each keeper judges its own app's figure. The limit on all of them together is applied here."""
+    """Measure memory, and enforce the server's `limit`. Each keeper enforces its own app's limits."""
     launcher = apps.surroundings.launcher
     front_at_rest = 0
 
     async def measure(exactly: bool) -> int:
-        """To kill a worker would not shrink the front, so what the front has grown by is left out."""
+        """Return the total memory, less the front's own growth, which killing a worker would not free."""
         nonlocal front_at_rest
         total = await launcher.measure(exactly)
         front_at_rest = front_at_rest or launcher.front_memory
@@ -77,7 +77,7 @@ async def check_memory(apps: Apps, limit: int | None) -> None:
         if not limit and not any(app.max_memory or app.recycle_memory for app in settings):
             continue
         total = await measure(exactly=False)
-        # A share of a page changes as others come and go, so only a fresh count may condemn.
+        # A process's share of shared pages changes as others come and go, so measure exactly before a kill.
         if not limit or total <= limit or (total := await measure(exactly=True)) <= limit:
             continue
         workers = [one.worker for keeper in apps.everyone() for one in keeper.view.workers]

@@ -15,14 +15,14 @@ _COMFORTABLE = 0.6
 
 
 class Load(NamedTuple):
-    """Of all of an app's workers together."""
+    """The load on all of an app's workers together."""
 
     demand: float  # how many workers' CPU or threads are in use
-    calls_wait: bool  # for those, rather than for something that the app depends on
+    calls_wait: bool  # calls wait for CPU or threads, rather than for something that the app depends on
 
 
 class Scaler:
-    """It does no I/O, and is given the time."""
+    """Turns load samples into a number of workers. It does no I/O, and is given the time."""
 
     def __init__(self) -> None:
         self._waits: deque[bool] = deque(maxlen=_SAMPLES_TO_GROW)
@@ -36,7 +36,7 @@ class Scaler:
             self._waits.clear()
             return count + 1
         if now - self._crowded_at > _CALM_SECONDS:
-            self._crowded_at = now - _CALM_SECONDS * 0.8  # the next may follow soon, if all stays calm
+            self._crowded_at = now - _CALM_SECONDS * 0.8  # shrink again sooner if the load stays low
             return count - 1
         return count
 
@@ -47,7 +47,7 @@ class LoadMeter:
         self._cpu: dict[KeptWorker, float] = {}
 
     def read(self, workers: list[KeptWorker], calls: int, now: float) -> Load | None:
-        """None if it is too soon for another sample."""
+        """Sample the load, or return None if it is too soon after the last sample."""
         if (elapsed := now - self._read_at) < _SAMPLE_SECONDS:
             return None
         before, self._read_at = self._cpu, now
@@ -61,19 +61,22 @@ class LoadMeter:
 
 
 def _has_moving_queue(worker: KeptWorker, now: float) -> bool:
-    """Threads that are all stuck on a dependency have a queue too, but no more workers would shorten it."""
+    """Whether calls queue for threads that are making progress.
+
+    Threads that are stuck on a dependency have a queue too, but more workers would not shorten it.
+    """
     lane, within = worker.lane, 2 * _SAMPLE_SECONDS
     is_answering = any(now - progress.answered_at < within for progress in lane.progress.values())
     return any(
         is_healthy(worker, number, now, within)
         if number in lane.calls
-        else is_answering  # it ended since the beat
+        else is_answering  # the call has ended since the worker's report
         for queue in worker.process.report.queues
         for number in queue.holding_calls
     )
 
 
 def _share_of_threads(worker: KeptWorker) -> float:
-    """Of its fullest pool, among those that calls could queue for."""
+    """Return the busy share of the worker's fullest thread pool, not counting strands."""
     pools = [pool for pool in worker.process.report.pools if pool.threads] if worker.lane.load else []
     return max((min(1, (pool.busy - pool.stranded) / pool.threads) for pool in pools), default=0)

@@ -1,4 +1,4 @@
-"""Test the cure for one stalled handler or route.
+"""Decide whether one stalled handler or route would do better in a fresh worker.
 
 A restart helps only if the cause is inside the process. So new calls go round the stalled worker, to the
 app's other workers or to a trial. Once those answer, one call probes the stalled worker again. It is sick
@@ -15,13 +15,13 @@ from app_supervisor.keeping.verdicts import Verdict
 from app_supervisor.routing.dispatch import Detour
 from app_supervisor.units import duration
 
-_TRIAL_CALLS = 2  # unanswered at once in a trial, so that an outage takes few more connections
-_CONVINCING = 3  # so many answers elsewhere, and so many calls unanswered here, are no coincidence
+_TRIAL_CALLS = 2  # the most unanswered calls in a trial, so that it adds little load in an outage
+_CONVINCING = 3  # this many answers elsewhere, with as many calls unanswered here, rule out chance
 _LEAST_PROBE_SECONDS = 0.3
 _START_MARGIN_SECONDS = 2
-# In hang_timeouts:
-_UNCALLED_TRIAL = 3  # a trial that gets no call is let go
-_THIN_EVIDENCE = 5  # a few answers elsewhere are enough, if nothing else has come
+# These two are multiples of hang_timeout.
+_UNCALLED_TRIAL = 3  # how long a trial is kept without getting a call
+_THIN_EVIDENCE = 5  # after this long, fewer than _CONVINCING answers elsewhere are enough
 
 
 class StallCase:
@@ -38,12 +38,15 @@ class StallCase:
         self._awaits_last_probe = False
         self._answers_before: dict[KeptWorker, int] = {}
         if any(stall.calls for stall in stalls.values()):
-            self.wants_trial = True  # if none is left in the worker, the trial can wait for the next call
+            self.wants_trial = True  # with no call stuck in the worker, the trial waits for the next call
 
     def advance(
         self, clock: Clock, peers: list[KeptWorker], trial: KeptWorker | None, may_try: bool
     ) -> dict[KeptWorker, Verdict]:
-        """`peers` are the serving workers where it is not stalled. Returns the workers that are sick."""
+        """Update the detour, and return a verdict for each worker that is proven sick.
+
+        `peers` are the serving workers in which this handler or route is not stalled.
+        """
         now, detour = clock.now, self.detour
         detour.stalled_calls = sum(call.counted for stall in self.stalls.values() for call in stall.calls)
         if peers:
@@ -64,7 +67,8 @@ class StallCase:
             self._await_answer(helpers[0], clock)
         elif self.wants_trial:
             detour.hold_until = self._round_began + self._start_allowance
-            # A lifespan may wait for the same dependency as the calls do.
+            # A trial that is slow to start counts as no better: its lifespan may be waiting for the same
+            # dependency as the calls.
             self.no_better = self.no_better or clock.since(detour.hold_until) > self._hang_timeout / 2
         if not is_cured:
             detour.probes.clear()
@@ -83,13 +87,16 @@ class StallCase:
         self._answers_before.clear()
 
     def is_live(self, now: float) -> bool:
-        """Whether calls still come, so that trials can settle it."""
+        """Whether calls are still arriving, without which a trial can prove nothing."""
         quiet_for = now - self._called_at
         is_testing = self._first_call_at and not self._cured_at
         return bool(is_testing) or quiet_for < self._hang_timeout * (6 if self.no_better else 0.5)
 
     def has_cure(self, now: float) -> bool:
-        """For long enough that calls which only waited for a dependency's return would have finished too."""
+        """Whether another worker has been answering for a while.
+
+        By then, calls that were only waiting for a dependency to come back would have finished too.
+        """
         return bool(self._cured_at) and now - self._cured_at > max(
             _LEAST_PROBE_SECONDS, self._hang_timeout / 10
         )
@@ -116,7 +123,7 @@ class StallCase:
         return _START_MARGIN_SECONDS + 1.5 * max(worker.start_seconds for worker in self.stalls)
 
     def _await_call(self, now: float, may_try: bool) -> None:
-        """A trial that may start does so for the next call, which waits for it."""
+        """If another trial is allowed, ask for one when the next call comes, and hold that call for it."""
         self.detour.hold_until = now + self._start_allowance if may_try else 0
         if may_try and self.detour.held:
             self.wants_trial, self._round_began = True, now
@@ -137,7 +144,7 @@ class StallCase:
         detour.budget = detour.hold_until = 0
         self.no_better = True
         trial.stalled.add(self.name)
-        # While a caller waits for the trial, it can't go, and a late answer would still be news.
+        # Keep the trial while a caller waits for it, since a late answer would still count.
         if not any(call.is_wanted and not call.left for call in calls):
             self.end_round(failed=True)
 
@@ -151,9 +158,10 @@ class StallCase:
         stuck_since = max(last_answer, min(filter(None, [oldest, progress.missing_since]), default=clock.now))
         return last_answer > self._round_began and clock.since(stuck_since) < self._hang_timeout
 
-    # Once one has.
+    # After another worker has answered.
 
     def _is_sick(self, worker: KeptWorker, helpers: list[KeptWorker], clock: Clock) -> bool:
+        """Whether the stall is proven to be this worker's own fault. If not yet, this may ask for a probe."""
         stall, detour, now = self.stalls[worker], self.detour, clock.now
         patience = max(_LEAST_PROBE_SECONDS, self._hang_timeout / 10, 2 * stall.pace.too_long)
         probe = detour.probed.get(worker.lane)
@@ -163,7 +171,7 @@ class StallCase:
             self._keeps_up(helper, now, max(patience / 2, stall.pace.too_long)) for helper in helpers
         )
         if queues_behind_healthy_work(worker, now, set(stall.numbers)):
-            return False  # that is overload, and the trial takes the overflow
+            return False  # the worker is only overloaded, and the trial takes the overflow
 
         cured_for = clock.since(self._cured_at)
         given_up = sum(bool(call.done or call.left) for call in stall.calls)
@@ -185,7 +193,10 @@ class StallCase:
         return False
 
     def _let_go_of_cured_trial(self) -> None:
-        """Calls are too rare to keep a process for. The next one probes, and alone decides."""
+        """Give up a trial that answered but gets too few calls.
+
+        The next call probes the stalled worker, and its result alone decides.
+        """
         self.wants_trial, self._awaits_last_probe = False, True
         self.detour.to, self.detour.hold_until = [], 0
         self.detour.probes = [worker.lane for worker in self.stalls]
@@ -203,7 +214,10 @@ class StallCase:
         return sick
 
     def _keeps_up(self, helper: KeptWorker, now: float, seconds: float) -> bool:
-        """Under overload, and with long polls, calls wait in any worker."""
+        """Whether `helper` answers promptly.
+
+        Under overload or with long polls, calls wait in every worker.
+        """
         waits = (now - call.sent_at for call in unanswered(helper)[self.name] if call.is_wanted)
         return not helper.lane.progress[self.name].misses and all(wait < seconds for wait in waits)
 

@@ -12,14 +12,14 @@ from app_supervisor.routing.progress import Pace, Progress
 
 @dataclass
 class Stall:
-    """One handler or route, in one worker. None of its calls has been answered since `since`."""
+    """A stall of one handler or route in one worker: no call to it has been answered since `since`."""
 
     since: float
     count: int  # calls that have gone unanswered for longer than is usual
-    calls: list[Call]  # those of which something is still in the worker
+    calls: list[Call]  # the unanswered calls that are still queued or running in the worker
     progress: Progress
     pace: Pace
-    is_blocked: bool  # it queues behind strands
+    is_blocked: bool  # its calls queue behind strands
 
     @property
     def numbers(self) -> tuple[int, ...]:
@@ -27,7 +27,7 @@ class Stall:
 
 
 def unanswered(worker: KeptWorker) -> dict[str, list[Call]]:
-    """By handler or route. A call that waits for its own client is not the worker's fault."""
+    """Return the worker's unanswered calls by handler or route, except those waiting for their client."""
     found = defaultdict(list)
     for call in worker.lane.calls.values():
         if (call.error or not call.done) and not (
@@ -38,7 +38,7 @@ def unanswered(worker: KeptWorker) -> dict[str, list[Call]]:
 
 
 def find_stalls(worker: KeptWorker, clock: Clock, is_on_trial: bool) -> dict[str, Stall]:
-    """Those whose oldest unanswered call has waited hang_timeout, and far longer than is usual.
+    """Find the targets whose oldest unanswered call has waited hang_timeout, and far longer than usual.
 
     If a stalled route's strands have filled a pool for that long, calls that queue behind them count at once.
     """
@@ -56,7 +56,7 @@ def find_stalls(worker: KeptWorker, clock: Clock, is_on_trial: bool) -> dict[str
     for name in names | calls.keys():
         progress, pace = lane.progress[name], lane.catalog.paces[name]
         if not calls[name] and progress.declined_at > progress.last_miss_sent_at:
-            progress.forget_misses()  # nothing is stuck, and its latest word was an answer of a kind
+            progress.forget_misses()  # nothing is stuck, and the app has since answered, if only with a 4xx
         waiting = [call for call in calls[name] if not call.done]
         recent = [call for call in waiting if call.sent_at > progress.answered_at]
         since = min(filter(None, [progress.missing_since, *(call.sent_at for call in recent)]), default=0)
@@ -81,7 +81,7 @@ def queues_behind_healthy_work(worker: KeptWorker, now: float, calls: Container[
 
 
 def is_healthy(worker: KeptWorker, number: int, now: float, within: float) -> bool:
-    """Whether that call's route has answered `within` the last seconds, or may well take this long."""
+    """Whether call `number` looks healthy: its target answered `within` seconds ago, or may be this slow."""
     call = worker.lane.calls.get(number)
     if not call or not call.target or call.name in worker.stalled or call.done:
         return False

@@ -12,14 +12,14 @@ import psutil
 
 from app_protos.slate import Slate
 
-_PATIENCE = 6  # times hang_timeout, with no word from inside the worker
+_PATIENCE = 6  # how many hang_timeouts to wait if the worker's watching thread is silent too
 _SAMPLE_SECONDS = 0.2
 # A thread that only waits for the GIL uses less of a core than this, and at most one tick of the clock.
 _BUSY_SHARE, _BUSY_SECONDS = 0.005, 0.025
 
 
 class Starvation:
-    """For one worker."""
+    """Watches one worker's threads for as long as its loop is silent."""
 
     def __init__(self, pid: int, slate: Slate, hang_timeout: float) -> None:
         self._pid = pid
@@ -28,7 +28,7 @@ class Starvation:
         self._samples: deque[tuple[float, dict[int, float]]] = deque()
 
     def explains(self, silent: float, now: float) -> bool:
-        """Whether a loop that has been silent for this long is only starved. Ask throughout a silence."""
+        """Whether GIL starvation explains `silent` seconds of silence. Call this on every check."""
         if silent < self._hang_timeout / 4:
             self._samples.clear()
             return False
@@ -41,7 +41,7 @@ class Starvation:
         return busy > 1 and unseen < _PATIENCE * self._hang_timeout
 
     def _count_busy_threads(self, now: float) -> int:
-        """Those beside the loop's that have used CPU in the last `hang_timeout`."""
+        """Count the threads, other than the loop's, that have used CPU in the last `hang_timeout`."""
         samples = self._samples
         if not samples or now - samples[-1][0] > _SAMPLE_SECONDS:
             used = {}

@@ -8,7 +8,7 @@ from enum import Enum, StrEnum, auto
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes.code import Code
 
-Reply = asyncio.Future[str]  # to a command: why it failed, or nothing
+Reply = asyncio.Future[str]  # a command's result: why it failed, or "" for success
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class WorkerState:
     release: Release
     phase: Phase
     since: float  # when it entered that phase
-    deploy: Deploy | None = None  # the one that it is starting for
+    deploy: Deploy | None = None  # the deploy that this worker is starting for
     for_trial: bool = False
     unfit: str = ""  # why it is to be replaced
     sick_since: float = 0  # 0 if it is well, though it may be due for recycling
@@ -69,7 +69,7 @@ class State(StrEnum):
     STARTING = auto()  # calls wait
     READY = auto()
     RESTARTING = auto()  # a healthy worker serves while its successor starts
-    REPLACING = auto()  # so does a sick one
+    REPLACING = auto()  # a sick worker serves while its successor starts
     DEGRADED = auto()  # a sick worker serves, since its successor failed to start
     FAILED = auto()  # no worker; waiting to try again
     RETRYING = auto()  # no worker; trying again
@@ -77,7 +77,7 @@ class State(StrEnum):
 
 @dataclass
 class AppState:
-    """`plan.decide` changes only its own copy, so nobody else sees one change."""
+    """All of a keeper's state. `plan.decide` changes a copy, so other code may treat this as immutable."""
 
     # What is wanted.
     release: Release  # for every worker but a deploy's first
@@ -86,7 +86,7 @@ class AppState:
     wants_trial: bool = False
     next_deploy: Deploy | None = None
 
-    # What there is. Workers are by number, oldest first.
+    # What exists. Workers are keyed by number, oldest first.
     workers: dict[int, WorkerState] = field(default_factory=dict)
     launched: int = 0
     unreplaced: tuple[tuple[int, str], ...] = ()  # each lost or unfit worker's number, and the reason
@@ -99,7 +99,7 @@ class AppState:
     start_error: str = ""
     deploy_error: str = ""  # of a deploy that left the earlier release in force
 
-    # Commands in hand.
+    # Commands that are in progress.
     awaiting_start: tuple[Reply, ...] = ()
     awaiting_stop: tuple[Reply, ...] = ()
     closed: str = "is stopped"  # why calls are refused while it is stopping or stopped
@@ -115,12 +115,12 @@ class AppState:
 
     @property
     def newest_settings(self) -> AppSettings:
-        """Those of the last deploy that was asked for, unless it has failed."""
+        """The settings of the latest deploy that has not failed, or else those in force."""
         return (self.next_deploy or (self.deploying or self).release).settings
 
     @property
     def fit(self) -> list[WorkerState]:
-        """The serving workers that nothing is to replace."""
+        """The serving workers that run the current release and are not due for replacement."""
         serving = self.in_phase(Phase.SERVING)
         return [worker for worker in serving if worker.release is self.release and not worker.unfit]
 

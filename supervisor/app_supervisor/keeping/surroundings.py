@@ -1,4 +1,4 @@
-"""What all keepers share. Reporting provides most of it, so keeping names only what it needs."""
+"""The dependencies that all keepers share. Those from `reporting` are protocols, to keep imports one-way."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

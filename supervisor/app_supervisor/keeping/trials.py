@@ -29,7 +29,7 @@ class Trials:
         self._stalls: dict[str, StallCase] = {}
         self._stalled_at: dict[KeptWorker, float] = {}  # when each last had a stall
         self._health = HealthCase()
-        self._asked = False  # for a trial
+        self._asked = False  # whether the last review asked for a trial
         self._failures = 0  # trials in a row that did no better
         self._next_trial_at = 0.0
 
@@ -45,7 +45,7 @@ class Trials:
         `granted` is whether the keeper still means to run the trial that was last asked for.
         """
         self._open_and_close_cases(clock, serving)
-        if self._asked and not granted:  # it failed to start, died, or now serves
+        if self._asked and not granted:  # the trial failed to start, died, or was promoted
             for case in self._cases:
                 case.end_round(failed=case.wants_trial)
         is_due = clock.now >= self._next_trial_at and not trial and not self._asked
@@ -70,9 +70,9 @@ class Trials:
         return wanted
 
     def is_testing(self, worker: KeptWorker, now: float) -> bool:
-        """Whether it is still open if a fresh worker would do better than this one."""
+        """Whether a trial has yet to show if a fresh worker would do better than this one."""
         cases = [case for case in self._stalls.values() if worker in case.stalls]
-        if not cases:  # just after an outage, its last report still shows the strands that have returned
+        if not cases:  # just after an outage, the worker's last report may still list finished strands
             return now - self._stalled_at.get(worker, -math.inf) < _REPORT_SECONDS
         return any(case.is_live(now) for case in cases) and not any(case.has_cure(now) for case in cases)
 
@@ -83,7 +83,7 @@ class Trials:
     def _open_and_close_cases(self, clock: Clock, serving: list[KeptWorker]) -> None:
         found: defaultdict[str, dict[KeptWorker, Stall]] = defaultdict(dict)
         for worker in serving:
-            # A silent loop has rules of its own, and an exclusive app can have no trial.
+            # A silent loop is judged in verdicts.py instead, and an exclusive app can have no trial.
             is_silent = clock.since(worker.process.slate.beat_due()) > worker.settings.hang_timeout / 2
             if worker.settings.exclusive or is_silent:
                 stalls = {}
@@ -113,7 +113,7 @@ class Trials:
     async def _locate_and_rescue(self, case: StallCase) -> None:
         await self._locate(case)  # first, while the queued calls still show what they queue for
         for worker, stall in case.stalls.items():
-            # If it has never answered, it may just be slow, and its queue is best left where it is.
+            # A target that has never answered may just be slow, so its queued calls stay where they are.
             for call in stall.calls if stall.pace.is_known or stall.is_blocked else ():
                 worker.lane.rescue(call)
 

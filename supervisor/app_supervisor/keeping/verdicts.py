@@ -1,4 +1,4 @@
-"""When is a worker sick, with no need for a trial? Pure functions of what the front has seen."""
+"""The rules that find a worker sick without a trial. They are pure functions of what the front has seen."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,13 +14,13 @@ _MEMORY_MARGIN = 1.25
 
 @dataclass
 class Facts:
-    """Each time is for how many seconds the thing has been so, and 0 if it is not."""
+    """What the front has seen of one worker. Each float is how many seconds a condition has held, or 0."""
 
     silent: float = 0
     using_cpu: bool = False
-    has_wanted_call: bool = False  # one that it has started
+    has_wanted_call: bool = False  # it has started a call whose caller still waits
     wedged: float = 0  # strands fill a pool or a cap that other work wants
-    oldest_strand: float = 0  # or call that ignores its cancellation
+    oldest_strand: float = 0  # the age of the oldest strand, or of a call that ignores its cancellation
     key_blocked: float = 0
     memory: int = 0
     over_memory: float = 0
@@ -31,12 +31,13 @@ class Facts:
 class Verdict(NamedTuple):
     reason: str
     summary: str
-    kill: bool = False  # at once; if not, it is replaced and then drains
+    kill: bool = False  # kill it at once, instead of replacing it and letting it drain
     urgent: bool = False  # other calls can't be served until it is replaced
     calls: tuple[int, ...] = ()  # the stalled calls, whose place the incident names
 
 
 def judge(facts: Facts, app: AppSettings) -> Verdict | None:
+    """Return a verdict on the worker, or None if it is well. A verdict to kill wins over the others."""
     verdicts = [
         verdict for rule in (_silence, _memory, _strands, _background) if (verdict := rule(facts, app))
     ]

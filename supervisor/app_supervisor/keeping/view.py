@@ -36,7 +36,7 @@ class WorkerView(NamedTuple):
 class View:
     state: State
     settings: AppSettings  # in force
-    newest_settings: AppSettings  # those of a deploy that is under way, if one is
+    newest_settings: AppSettings  # the settings of a deploy that is under way, or else those in force
     code: Code | None = None
     workers: tuple[WorkerView, ...] = ()  # oldest first, from when each is ready until it is gone
     closed: bool = True  # it is stopped, or stopping

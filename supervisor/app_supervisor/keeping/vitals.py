@@ -48,7 +48,7 @@ class Vitals:
         return facts
 
     def _crowded_out(self, clock: Clock) -> float:
-        """For how long calls that nobody waits for have filled this worker's share of max_calls."""
+        """Return how long abandoned calls have filled this worker's share of max_calls, or 0."""
         admission, worker = self._route.admission, self._worker
         if admission.taken < admission.settings.max_calls or not admission.full_at:
             return 0

@@ -14,7 +14,11 @@ log = logging.getLogger("app_supervisor")
 
 
 async def watch(apps: Apps, apps_file: str, reload: Callable[[], Coroutine[None, None, None]]) -> None:
-    """An event is only a hint: to swap a link, as a ConfigMap does, changes files that it never names."""
+    """Watch the apps' folders and settings until cancelled.
+
+    File events only prompt a comparison, because swapping a symlink, as a ConfigMap does, changes files that
+    no event names.
+    """
     stamps = _stamps(_settings_files(apps, apps_file))
     async with anyio.create_task_group() as reloads:
         while True:
@@ -50,7 +54,7 @@ def _settings_files(apps: Apps, apps_file: str) -> set[str]:
 
 
 def _stamps(paths: set[str]) -> dict[str, object]:
-    """A file that is missing, as it is for a moment while an editor saves it, has none."""
+    """Return a change stamp for each file that exists. An editor may remove a file briefly as it saves."""
     statuses = {path: os.stat(path) for path in paths if os.path.exists(path)}
     return {path: (status.st_ino, status.st_mtime_ns, status.st_size) for path, status in statuses.items()}
 
@@ -70,7 +74,11 @@ async def _restart_affected(apps: Apps, changed: set[str]) -> None:
 
 
 def _is_affected(view: View, changed: set[str]) -> bool:
-    """Apps may share a folder, so what each has loaded decides. If it failed to load, its folder does."""
+    """Whether a change affects this app.
+
+    Apps may share a folder, so compare the files that the app has loaded. If it has not loaded, any change in
+    its folder counts.
+    """
     folder = os.path.join(os.path.realpath(view.settings.directory), "")
     if view.code is None or view.deploy_error or view.starting_since:
         return any(path.startswith(folder) for path in changed)

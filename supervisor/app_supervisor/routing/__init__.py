@@ -1,1 +1,1 @@
-"""From a door to a worker and back. Admission, deadlines, keys and redelivery exist once, here."""
+"""Carry calls from a door to a worker and back: admission, deadlines, keys and redelivery for all doors."""

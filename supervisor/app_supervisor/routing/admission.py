@@ -20,7 +20,8 @@ _FLOOD_PAUSE_SECONDS = (0.02, 0.1)
 class Admission:
     def __init__(self, app: str, settings: AppSettings, buffer: Buffer) -> None:
         self.settings = settings
-        # Places in max_calls. A call keeps its place until nothing of it runs, background tasks apart.
+        # How many places in max_calls are taken. A call keeps its place until all of its work has ended,
+        # except for background tasks.
         self.taken = 0
         self.full_at = 0.0  # when a call was last refused for want of a place
         self.closed = ""  # why new calls are refused, if they are
@@ -29,6 +30,7 @@ class Admission:
         self._spent_until = -math.inf
 
     def why_not(self, call: Call, extra_places: int) -> CallError | None:
+        """Return the error with which to refuse `call`, or None. `extra_places` raises max_calls for it."""
         if len(call.headers) > HEADERS_LIMIT or len(call.key) > _KEY_LIMIT:
             return CallError(
                 "too_large", f"headers may take {HEADERS_LIMIT} bytes, and a key {_KEY_LIMIT} characters"
@@ -43,7 +45,7 @@ class Admission:
         return None
 
     def check_size(self, size: int, held: int = 0) -> CallError | None:
-        """Whether a payload of `size` bytes fits, of which `held` are in the buffer already."""
+        """Return an error unless a payload of `size` bytes fits. `held` of them are in the buffer already."""
         if size > self.settings.max_message:
             return CallError(
                 "too_large", f"the payload is larger than max_message, {self.settings.max_message} bytes"
@@ -57,7 +59,7 @@ class Admission:
         return CallError("overloaded", f"{self._app} is at its max_calls of {self.settings.max_calls}")
 
     def pause_for_refusal(self, now: float) -> float:
-        """Counts one more refusal against the allowance."""
+        """Count a refusal, and return the seconds by which to delay it: 0 unless refusals are flooding."""
         spent_until = max(self._spent_until, now - _SAVED_REFUSALS / _REFUSALS_A_SECOND)
         self._spent_until = min(now, spent_until + 1 / _REFUSALS_A_SECOND)
         return random.uniform(*_FLOOD_PAUSE_SECONDS) if self._spent_until == now else 0

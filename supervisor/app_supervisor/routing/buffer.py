@@ -17,7 +17,7 @@ class Holder:
     granted: int = field(default=0, init=False)
 
     def on_grant(self) -> None:
-        """Its large payload may be sent now."""
+        """Called when the buffer has set aside the room that this holder asked for with `Buffer.ask`."""
 
 
 class Buffer:
@@ -34,7 +34,10 @@ class Buffer:
         return None
 
     def window(self, calls: int) -> int:
-        """Credit for a new call. It shrinks as calls add up, so that all the windows together fit."""
+        """Return a new call's flow-control window.
+
+        Windows shrink as calls add up, so that all of them fit.
+        """
         share = (self.limit - self.used) // (8 * calls + 8)
         return _LARGEST_WINDOW if share > _LARGEST_WINDOW else max(share, _SMALLEST_WINDOW)
 
@@ -43,7 +46,7 @@ class Buffer:
         self.used += size
 
     def release(self, holder: Holder, size: int, granted: int = 0) -> None:
-        """`granted` is how much of `size` came from a grant."""
+        """Give back `size` bytes, of which `granted` came from a grant."""
         holder.held -= size
         self.used -= size
         if granted:
@@ -61,7 +64,11 @@ class Buffer:
         self._asking.pop(holder, None)
 
     def _grant(self) -> None:
-        """One grant is always allowed. Otherwise requests that fill the buffer could never be answered."""
+        """Grant room to the waiting holders that fit.
+
+        One grant is allowed even when the buffer is full, or the requests that fill it could never be
+        answered.
+        """
         for holder, size in list(self._asking.items()):
             if not holder.granted and not (self._granted and self.check_room(size)):
                 del self._asking[holder]

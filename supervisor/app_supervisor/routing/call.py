@@ -17,12 +17,13 @@ from app_supervisor.config.settings import AppSettings
 from app_supervisor.routing.buffer import Buffer, Holder
 from app_supervisor.routing.target import Target
 
-# Far above the numbers that a worker's own questions use, and unlike any other run's.
+# Call numbers start far above those of a worker's own requests to the front. The random part keeps call ids
+# from repeating across fronts.
 _numbers = itertools.count(1 << 62 | secrets.randbits(30) << 32)
 
 
 def new_call_id() -> str:
-    """For a request that is answered without becoming a call."""
+    """Return an id for a request that is answered without becoming a call."""
     return format_call_id(next(_numbers))
 
 
@@ -37,7 +38,7 @@ class Kind(Enum):
     UNARY = auto()  # to a handler, from a caller that takes one reply
     STREAM = auto()  # to a handler, from a caller that takes one reply or a stream
     HTTP = auto()  # to a hosted web app; it has a `request`, and no handler
-    WEBSOCKET = auto()  # likewise
+    WEBSOCKET = auto()  # to a hosted web app, as for HTTP
     ACTIVITY = auto()  # from Temporal, to an activity or a handler; its payload is an ActivityTask
     RPC = auto()  # to a method of a gRPC servicer
     PROBE = auto()  # only waits until the app's handlers are known
@@ -90,7 +91,11 @@ class Carrier(Protocol):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Call(Holder):
-    """With slots, since a call's fields are read some hundred times on its way. Set the rest by name."""
+    """One request, from its door to its answer.
+
+    It has slots because its fields are read about a hundred times for each call. Pass the fields up to
+    `timeout` by position, and set the others by name.
+    """
 
     kind: Kind
     handler: str
@@ -101,7 +106,7 @@ class Call(Holder):
     number: int = field(init=False, default_factory=_numbers.__next__)
     arrived: float = field(init=False, default_factory=monotonic)
 
-    # What else the door says.
+    # Optional fields that the door sets.
     door: str = ""  # "http", "grpc", "temporal" or "admin"
     method: str = ""  # for the access log, if it is not the door's usual one
     client: str = ""  # the peer's address
@@ -112,37 +117,37 @@ class Call(Holder):
     on_head: Callable[[bytes], None] | None = None  # for a servicer's initial metadata
     on_progress: Callable[[bytes], None] | None = None
 
-    # Where it is.
+    # Routing state.
     phase: Phase = Phase.NEW
     route: Owner = field(init=False)
     target: Target | None = None
     lane: Carrier | None = None
-    slot: int = 0
+    slot: int = 0  # its index in the worker's slate
     counted: bool = False  # it has a place in max_calls
     is_being_read: bool = False  # its caller has items yet to read
-    ran_before: bool = False
+    ran_before: bool = False  # a worker started it and then died
     is_health_check: bool = False
-    span: Any = None
+    span: Any = None  # its OpenTelemetry span, if calls are traced
 
-    # Its deadline. `limit` is the number of seconds that gave it.
+    # The deadline, on the monotonic clock. `limit` is the timeout, in seconds, from which it was set.
     declared: float = 0.0  # the timeout that its handler or `timeouts` gives
     limit: float = 0.0
     deadline: float = 0.0
     until_first: bool = False  # the deadline ends with the first item
     timer: asyncio.TimerHandle | None = None
 
-    # When things befell it, on the monotonic clock; 0 for never.
+    # Times on the monotonic clock; 0 means that the event has not happened.
     sent_at: float = 0.0  # a heartbeat, an upload or an item sets this again
-    began_at: float = 0.0  # its first item came
+    began_at: float = 0.0  # when its first item came
     stranded_at: float = 0.0
-    blocking_since: float = 0.0  # as a strand, it began to keep another call from its key
+    blocking_since: float = 0.0  # when, as a strand, it began to keep another call from its key
 
-    # Its answer.
+    # The answer.
     done: bool = False
-    is_on_record: bool = False  # its route's progress has counted it as answered, though a stream may go on
+    is_on_record: bool = False  # stall detection has counted it as answered, though its stream may go on
     error: CallError | None = None
-    pause: float = 0.0  # before its caller hears of that error
-    label: str = ""  # what it was counted under
+    pause: float = 0.0  # seconds to wait before the caller is told of `error`
+    label: str = ""  # the handler or route under which the metrics counted it
     reply: bytes = b""
     head: Head | None = None
     trailers: bytes | None = None  # a servicer's metadata, if it gave its status itself
@@ -150,13 +155,13 @@ class Call(Holder):
     progress: bytes = b""
 
     # Flow control.
-    window: int = 0
-    credit: int = 0  # for what the client uploads
+    window: int = 0  # how many bytes the worker may send ahead of the reader
+    credit: int = 0  # how many more bytes the client may upload
     left: tuple[int, bytes] | None = None  # a hosted app's client has gone, with this code and reason
-    _unread: int = 0
-    _reading: int = 0
-    _owed: int = 0
-    _large_unread: bool = False
+    _unread: int = 0  # bytes of items that the door has not taken
+    _reading: int = 0  # bytes of items that the door has taken, and is writing
+    _owed: int = 0  # credit that has yet to be returned to the worker
+    _large_unread: bool = False  # an item is larger than the window, and so has a grant
     _large_reading: bool = False
     _items: list[bytes | str] | None = None
     _waiter: asyncio.Future[None] | None = None
@@ -168,7 +173,7 @@ class Call(Holder):
 
     @property
     def name(self) -> str:
-        """Its handler or HTTP route, if the app has one of that name."""
+        """The name of the call's handler or HTTP route, or "" if the app has no such target."""
         return self.target.name if self.target else ""
 
     @property
@@ -177,17 +182,18 @@ class Call(Holder):
 
     @property
     def awaits_client(self) -> bool:
-        """The app has asked for more of its body, or its client has yet to read what the app has sent."""
+        """Whether the call is waiting for its client, to send more of the body or to read the response."""
         return bool((self.more_body and self.credit > 0) or self._unread or self._reading or self.granted)
 
     @property
     def is_wanted(self) -> bool:
-        """Whether to end it now would cut something short."""
+        """Whether the call still has useful work: it is unanswered, or its background task is running."""
         return not self.done or self.phase is Phase.BACKGROUND
 
     # For the door.
 
     def changed(self) -> asyncio.Future[None]:
+        """Return a future that resolves at the call's next change. Only one task may wait at a time."""
         self._waiter = asyncio.get_running_loop().create_future()
         return self._waiter
 
@@ -201,7 +207,10 @@ class Call(Holder):
             raise self.error
 
     async def items(self) -> list[bytes | str]:
-        """What has arrived, or nothing at the end. To ask again is to say that the last were written."""
+        """Wait for items and return them, or [] at the end of the stream.
+
+        Each call returns the credit for the previous batch, so write that batch first.
+        """
         self.return_credit()
         while not self._items and not self.done:
             await self.changed()
@@ -214,7 +223,7 @@ class Call(Holder):
         return bool(self._items)
 
     def take_items(self) -> list[bytes | str]:
-        """What has arrived, without waiting. Call `return_credit` once it has been written."""
+        """Return the items that have arrived, without waiting. Call `return_credit` once they are written."""
         items, self._items = self._items or [], None
         self._reading, self._unread = self._reading + self._unread, 0
         self._large_reading, self._large_unread = self._large_reading or self._large_unread, False
@@ -231,7 +240,7 @@ class Call(Holder):
             self._owed = 0
 
     async def invited(self) -> bool:
-        """Wait until the app wants more from its client. False if it never will."""
+        """Wait until the app wants more from its client. Returns False if the call has ended."""
         while self.credit <= 0 and not self.done:
             self._uploader = asyncio.get_running_loop().create_future()
             await self._uploader
@@ -248,7 +257,10 @@ class Call(Holder):
             )
 
     def disconnect(self, code: int = 0, reason: str = "") -> None:
-        """A hosted app's client has gone. Its call goes on, since only the app knows what that means."""
+        """Tell a hosted app that its client has gone.
+
+        The call goes on, since the app decides how to react.
+        """
         if not self.left:
             self.left = (code, reason.encode())
             if self.lane and not self.done:
@@ -256,7 +268,10 @@ class Call(Holder):
                 self.route.on_client_left(self)
 
     def close(self) -> None:
-        """The door is finished with it. If it has no answer yet, this cancels it."""
+        """Release the call's buffer space, and cancel it if it has no answer yet.
+
+        The door calls this last.
+        """
         if not self.done:
             self.route.cancel(self)
         if self.held:
@@ -265,7 +280,7 @@ class Call(Holder):
     # For its route and its lane.
 
     def add_item(self, item: bytes | str, size: int) -> None:
-        if size > self.window:  # in the buffer since its grant
+        if size > self.window:  # the buffer has counted this item since it was granted room
             self._large_unread = True
         else:
             self._unread += size + FRAME_COST
@@ -277,7 +292,7 @@ class Call(Holder):
             self._items.append(item)
 
     def drop_payload(self) -> None:
-        """It will never be sent again."""
+        """Free the request's payload, once the call can no longer be sent to another worker."""
         if self.held and self.payload:
             self.route.buffer.release(self, len(self.payload))
         self.payload = b""

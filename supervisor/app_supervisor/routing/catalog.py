@@ -20,7 +20,7 @@ def service_of(method: str) -> str:
 
 class Catalog:
     def __init__(self, manifest: Manifest, settings: AppSettings, previous: "Catalog | None") -> None:
-        """It carries on what `previous` had learnt of the app's paths and paces."""
+        """Paths and paces that the `previous` version had learnt are carried over."""
         self.manifest = manifest
         self.settings = settings
         self.has_web_app = manifest.asgi

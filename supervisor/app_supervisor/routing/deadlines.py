@@ -9,12 +9,13 @@ from app_protos.errors import CallError
 from app_protos.link_pb2 import Request
 from app_supervisor.routing.call import Call, Kind, Phase
 
-# A timer for each call is costly, and most calls never need theirs. So one is set only this near its time.
+# A timer for each call is costly, and most calls end long before their deadline. So a call gets a timer only
+# once its deadline is this near.
 _NEAR_SECONDS = 0.3
 
 
 def set_deadline(call: Call) -> None:
-    """From the call's arrival, once its target has been looked up."""
+    """Set the deadline, counted from the call's arrival. Look up `call.target` first."""
     settings = call.route.settings
     if call.request is None:
         declared = call.target.timeout if call.target else 0
@@ -31,25 +32,30 @@ def set_deadline(call: Call) -> None:
 
 
 def limit_unattended(call: Call) -> None:
-    """A stream or WebSocket whose client has gone has the app's timeout to notice, and to end."""
+    """Give a stream or WebSocket whose client has gone the app's `timeout` in which to end."""
     call.limit = call.route.settings.timeout
     call.deadline = monotonic() + call.limit
 
 
 def set_near_timers(calls: Iterable[Call], now: float) -> None:
-    """To be called several times within _NEAR_SECONDS."""
+    """Start timers for the calls whose deadlines are near. Call this several times per _NEAR_SECONDS."""
     for call in calls:
         if 0 < call.deadline < now + _NEAR_SECONDS and not call.timer:
             _set_timer(call)
 
 
 def has_passed(call: Call) -> bool:
-    """Or all but: a client that keeps the deadline too may hang up a moment before the timer fires."""
+    """Whether the deadline has passed, or is about to.
+
+    A client that enforces the same deadline may hang up just before our timer fires, and that should count as
+    a timeout.
+    """
     unattended = call.left and call.began_at
     return not unattended and 0 < call.deadline < monotonic() + min(0.05, call.limit / 10)
 
 
 def too_late(call: Call, key_holder: Call | None) -> CallError:
+    """Build the deadline_exceeded error, naming the limit that passed and what the call was waiting for."""
     if call.limit == call.timeout:
         whose = "the caller's timeout"
     elif call.declared and (call.request or call.handler in call.route.settings.timeouts):
@@ -69,7 +75,7 @@ def too_late(call: Call, key_holder: Call | None) -> CallError:
 
 
 def describe_holder(call: Call) -> str:
-    """Completes "a key, which ..."."""
+    """Describe the call that holds a key, in words that complete "a key, which ..."."""
     text = f"call {call.call_id} to {call.name or 'a handler'} holds"
     if call.lane and call.phase is Phase.STRANDED:
         remedy = f"`supervisor restart {call.route.name} --force` ends it"

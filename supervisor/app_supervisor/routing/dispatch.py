@@ -10,15 +10,16 @@ from app_supervisor.routing.lane import Lane
 
 @dataclass
 class Detour:
-    """Where new calls to a stalled handler or route go. The keeper sets it, as it tests the cure."""
+    """Where new calls to a stalled handler or route go, while the keeper tests for a better worker."""
 
     to: list[Lane] = field(default_factory=list)
     budget: float = 0  # how many more calls those lanes may be given
-    hold_until: float = 0  # till then, a call that they can't take waits rather than join the stalled ones
+    # Until this time, a call that `to` can't take waits instead of going to a stalled lane.
+    hold_until: float = 0
     probes: list[Lane] = field(default_factory=list)  # stalled lanes that are each to get one call
-    probed: dict[Lane, Call] = field(default_factory=dict)  # the last such call to each
-    stalled_calls: int = 0  # their places in max_calls are lent to the calls that go round them
-    held: dict[int, Call] = field(default_factory=dict)
+    probed: dict[Lane, Call] = field(default_factory=dict)  # the last probe that was sent to each lane
+    stalled_calls: int = 0  # how many places in max_calls the stalled calls lend to detoured ones
+    held: dict[int, Call] = field(default_factory=dict)  # the calls that wait for this detour, by number
 
     def is_open(self, now: float) -> bool:
         return bool(self.probes or (self.to and self.budget > 0)) or now < self.hold_until
@@ -26,9 +27,9 @@ class Detour:
 
 class Dispatcher:
     def __init__(self, send: Callable[[Call, Lane, float], None], turn_back: Callable[[Call], bool]) -> None:
-        """`turn_back` sees each call that a detour could not take. It returns True if it has refused it."""
+        """`turn_back` is given each call that a detour could not take, and returns True if it refused it."""
         self.lanes: list[Lane] = []
-        self.hold_until = 0.0  # calls wait for a replacement, though the lanes would take them
+        self.hold_until = 0.0  # until this time, calls wait for a replacement instead of using `lanes`
         self.detours: dict[str, Detour] = {}
         self.waiting: dict[int, Call] = {}
         self._send = send
@@ -57,7 +58,11 @@ class Dispatcher:
         self.dispatch()
 
     def dispatch(self) -> None:
-        """Sending a call can fail it, and so come back here with the next call for its key."""
+        """Send waiting calls to open lanes.
+
+        This must be reentrant: a call that fails as it is sent releases its key, which dispatches the next
+        call with that key.
+        """
         now = monotonic()
         for detour in list(self.detours.values()):
             self._follow(detour, now)
@@ -86,7 +91,7 @@ class Dispatcher:
 
 
 def _least_loaded(lanes: Iterable[Lane], now: float) -> Lane | None:
-    """Lanes with equal loads take turns."""
+    """Return the open lane with the fewest calls, or None. Lanes with equal loads take turns."""
     best = None
     for lane in lanes:
         if (best is None or (lane.load, lane.sent_at) < (best.load, best.sent_at)) and lane.is_open(now):

@@ -34,7 +34,7 @@ class Sample(NamedTuple):
         return self.errors / (self.calls or 1)
 
     def latency(self, quantile: float) -> float:
-        """Estimated by a straight line within the bucket, which ends early at the slowest call."""
+        """Estimate a latency quantile by linear interpolation in its bucket, capped at the slowest call."""
         rank, low = quantile * self.calls, 0.0
         for high, count in zip(BUCKETS, self.buckets, strict=False):
             if count and rank <= count:
@@ -60,7 +60,7 @@ class _Minute:
 
     def __init__(self) -> None:
         self._closed: deque[Sample] | None = None  # None while all are empty, as an idle app's are
-        self._at_restart = _NOTHING  # the totals then
+        self._at_restart = _NOTHING  # the totals at the last restart
 
     def _open(self) -> Sample:
         raise NotImplementedError
@@ -69,7 +69,7 @@ class _Minute:
         raise NotImplementedError
 
     def _has_recovered(self) -> bool:
-        """Whether the last few calls went well wherever earlier ones failed, as they do after an outage."""
+        """Whether each target that had faults has since answered several calls in a row successfully."""
         raise NotImplementedError
 
     def _close(self, sample: Sample) -> None:
@@ -79,7 +79,7 @@ class _Minute:
             self._closed = closed if any(one.calls for one in closed) else None
 
     def latest(self, calls: float = float("inf")) -> Sample:
-        """The last minute, or as little of its end as holds this many calls."""
+        """Sum the newest samples, going back until they hold `calls` calls or cover the last minute."""
         taken = []
         for sample in (self._open(), *(self._closed or ())):
             taken.append(sample)
@@ -88,7 +88,7 @@ class _Minute:
         return _sum(taken)
 
     def failures(self, calls: int) -> tuple[int, int]:
-        """The faults, and the calls, among about this many of the latest since the last restart."""
+        """Return (faults, calls) for roughly the latest `calls` calls since the last restart."""
         if not (latest := self.latest(calls)).faults or self._has_recovered():
             return 0, latest.calls
         now, then = self.totals(), self._at_restart
@@ -106,7 +106,7 @@ class Tally(_Minute):
         self.admitted_faults = 0  # app errors whose status blames the app, as UNAVAILABLE does
         self._ok_at_last_error = 0
         self._slowest = -1.0  # in the open sample; negative while that is empty
-        self._before = _NOTHING  # the totals when that opened
+        self._before = _NOTHING  # the totals when the open sample began
 
     def add(self, code: str, seconds: float) -> None:
         self.codes[code] = self.codes.get(code, 0) + 1
@@ -151,6 +151,8 @@ class Point(NamedTuple):
 
 
 class Figures(_Minute):
+    """One app's counts: a tally for each target, its restarts, and an hour of points for the status page."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tallies: dict[str, Tally] = {}
@@ -158,7 +160,7 @@ class Figures(_Minute):
         # By pool, the time that work waited in workers that are gone.
         self.past_waits = {"default": 0.0}
         self._samples = 0
-        self._points = array("f")  # an hour's, packed, from the first that was not all zeros
+        self._points = array("f")  # up to an hour of Points, flattened; empty until one is not all zeros
 
     def tally(self, handler: str) -> Tally:
         if handler not in self.tallies:
@@ -191,14 +193,14 @@ class Figures(_Minute):
 
     @property
     def minute_seconds(self) -> float:
-        """What "the last minute" covers, to within half a sample."""
+        """How many seconds "the last minute" really covers, to within half a sample."""
         return (min(self._samples + 1, _MINUTE) - 0.5) * SAMPLE_SECONDS
 
     def last_minute(self) -> tuple[Sample, float]:
         return self.latest(), self.minute_seconds
 
     def points(self, seconds: float) -> list[Point]:
-        """Oldest first, over this much time or the app's life. Empty if the app has never been called."""
+        """Return the points of the last `seconds`, oldest first, or [] if the app has never been called."""
         count, width = min(int(seconds / SAMPLE_SECONDS), self._samples, _HOUR), len(Point._fields)
         values: Iterator[float] = iter(self._points[-count * width :])
         found = list(map(Point, *[values] * width))

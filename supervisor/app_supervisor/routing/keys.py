@@ -11,7 +11,7 @@ class Keys:
     def __init__(self, app: str = "", locks: Locks | None = None) -> None:
         self._app = app
         self._locks = locks or Locks()
-        self._elsewhere: set[str] = set()  # keys that another front holds, so that a whole line waits
+        self._elsewhere: set[str] = set()  # keys that another front holds; all of our calls for them wait
         self._lines: dict[str, dict[Call, None]] = {}
         self._next: deque[Call] = deque()
 
@@ -19,7 +19,7 @@ class Keys:
         return len(self._lines)
 
     def take(self, call: Call) -> bool:
-        """False if the call must wait its turn."""
+        """Queue the call for its key. Returns True if it holds the key now, and False if it must wait."""
         line = self._lines.setdefault(call.key, {})
         line[call] = None
         if len(line) == 1 and not self._locks.take_key(self._app, call.key):
@@ -52,8 +52,9 @@ class Keys:
                     self._next.popleft()
 
     def holder(self, key: str) -> Call | None:
-        """None if it is another front's."""
+        """Return the call that holds `key`, or None if another front holds it."""
         return None if key in self._elsewhere else next(iter(self._lines[key]))
 
     def holders_in_the_way(self) -> Iterator[Call]:
+        """Return the calls that hold a key for which another call is waiting."""
         return (holder for key, line in self._lines.items() if len(line) > 1 and (holder := self.holder(key)))

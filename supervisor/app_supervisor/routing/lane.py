@@ -20,7 +20,7 @@ _EVENTS = b"text/event-stream"
 
 
 class Lane:
-    """A call stays here, with its key, until nothing of it runs in the worker."""
+    """The calls that were sent to one worker. Each stays, and keeps its key, until all its work ends."""
 
     def __init__(self, pid: int, link: Link, slate: Slate, catalog: Catalog) -> None:
         self.pid = pid
@@ -31,23 +31,24 @@ class Lane:
         self.load = 0  # calls that have a slot: all but background tasks
         self.sent_at = 0.0
         self.progress: defaultdict[str, Progress] = defaultdict(Progress)
-        self.on_fewer: Callable[[], None] | None = None  # a call is no longer wanted, or has left
-        self._free: list[int] = []  # last in, first out, so that few of the slate's pages are touched
+        self.on_fewer: Callable[[], None] | None = None  # called when a call is stranded or leaves the lane
+        self._free: list[int] = []  # free slots; reused last in, first out, to touch few of the slate's pages
         self._retired = False
-        self._barred = False
+        self._barred = False  # the slate forbids the worker to start calls
         self._recalled: set[int] = set()  # calls that were taken back, and that the worker may still have
-        self._idle_beat = 0.0  # the beat that was due when it was last given a call while idle
+        self._idle_beat = 0.0  # the beat that was due when the idle worker was last given a call
         self._woken_at = 0.0
         self._not_a_call, link.receiver = link.receiver, self._receive
 
     def is_late(self, now: float) -> bool:
+        """Whether the worker's heartbeat is overdue, which suggests that its loop is blocked."""
         due = self.slate.beat_due()
-        if due == self._idle_beat:  # it has yet to show that it has read that call
+        if due == self._idle_beat:  # no beat since that call, so expect one at a busy worker's interval
             due = min(due, self._woken_at + _BUSY_BEAT_SECONDS)
         return now > due + _LATE_SECONDS
 
     def is_open(self, now: float) -> bool:
-        """A call that is sent to a blocked loop would only have to be taken back."""
+        """Whether to send new calls here. Those sent to a blocked loop would only have to be taken back."""
         return not self._barred and self.load < self.slate.slots and not self.is_late(now)
 
     def has_started(self, call: Call) -> bool:
@@ -95,14 +96,17 @@ class Lane:
     # Getting calls back.
 
     def retire(self) -> None:
-        """From now on the worker starts no call, and hands back those that wait for a thread."""
+        """Tell the worker to start no more calls, and to hand back those that wait for a thread."""
         if not self._retired:
             self._retired = self._barred = True
             self.slate.bar()
             self.link.send(0, wire.DRAIN)
 
     def rescue(self, call: Call) -> None:
-        """Ask for a stalled call back if it still waits for a thread. If not, free what it can spare."""
+        """Ask for a stalled call back if it has not started.
+
+        Otherwise free its payload, unless it may rerun.
+        """
         if call.done or call.lane is not self:
             return
         if not self.has_started(call):
@@ -112,9 +116,10 @@ class Lane:
             call.drop_payload()
 
     def recall_if_late(self, now: float, has_alternative: bool) -> None:
-        """Take back the calls that a blocked loop has not started. Call this again and again.
+        """Take back the calls that a blocked loop has not started. Call this on every check.
 
-        One round bars the worker from starting any, and the next reads which it had started by then.
+        It takes two checks, so as not to race the worker: the first bars it from starting calls, and the
+        second reads which ones it had already started.
         """
         if not self.is_late(now):
             if self._barred and not self._retired and not self._recalled:
@@ -130,7 +135,7 @@ class Lane:
             self.slate.bar()
 
     def save_calls(self) -> None:
-        """The worker is dead: pass on what it never started, and deliver what it had answered."""
+        """After the worker's death, requeue the calls that it never started and deliver its saved answers."""
         self._retired = self._barred = True
         for call in list(self.calls.values()):
             answer = b"" if call.slot == _NO_SLOT else self.slate.answer(call.slot, call.number)
@@ -162,7 +167,8 @@ class Lane:
             self._not_a_call(frame, payload)
         elif kind == END:
             if not call.done:
-                if not frame.lingers or frame.working:  # first, since its caller may call again at once
+                # Free the place first, since the caller may call again at once.
+                if not frame.lingers or frame.working:
                     call.route.free_place(call)
                 self._answer(call, frame, payload)
             if not frame.lingers:
@@ -176,8 +182,8 @@ class Lane:
         elif kind == wire.RELEASE:
             if frame.lingers:
                 self._strand(call)
-            elif call.done:  # if not, STOP cancelled it, and `settle` decides
-                if frame.completed:  # too late for its caller, but the work does get done
+            elif call.done:  # an unanswered call was cancelled by STOP, and is left to `settle`
+                if frame.completed:  # the work finished, though too late for its caller, so it is progress
                     self.progress[call.name].answer(monotonic())
                 self._release(call)
         elif not call.done:
@@ -202,7 +208,7 @@ class Lane:
             call.credit += frame.size
             call.wake()
         elif frame.kind == wire.ASK:
-            if not call.is_on_record:  # it has its reply, and any further wait is for the front's buffer
+            if not call.is_on_record:  # the reply is ready, so any further wait is the front's doing
                 self._note_answer(call)
             call.route.buffer.ask(call, frame.size)
         elif frame.kind == wire.PROGRESS:
@@ -235,10 +241,14 @@ class Lane:
         call.reply = payload
         call.route.finish(call, None)
 
-    # The record of progress.
+    # Recording progress, for stall detection.
 
     def _note_item(self, call: Call) -> None:
-        """A download can hang after its head, so it is judged to its end. An event stream may be quiet."""
+        """Record a streamed item.
+
+        A download can hang after its head, so it counts as answered only at its end. Any other stream may
+        rightly go quiet, so its first item counts as the answer.
+        """
         if call.head and call.target and call.target.pace.streams_end and _EVENTS not in call.head.headers:
             call.sent_at = monotonic()
         else:
@@ -261,7 +271,7 @@ class Lane:
         call.is_on_record = True
 
     def _note_failure(self, call: Call, gave_up: bool) -> None:
-        """A quick failure, or a caller who gives up at once, says nothing of a stall."""
+        """Record a miss, if the call waited unusually long. A quick failure is no evidence of a stall."""
         if not call.target or call.is_on_record or call.is_health_check or call.awaits_client:
             return
         waited = monotonic() - call.sent_at

@@ -49,7 +49,11 @@ class _Template:
 
     @cached_property
     def pattern(self) -> re.Pattern[bytes]:
-        """Takes linear time: each parameter ends at the first place where the text after it fits."""
+        """The route's regular expression.
+
+        It matches in linear time, because each parameter ends at the first place where the text after it
+        fits.
+        """
         first, *rest = _PARAMETER.split(self._path)
         pattern = re.escape(first)
         for at in range(0, len(rest), 3):
@@ -62,8 +66,8 @@ class _Template:
         return re.compile(pattern.encode(), re.DOTALL)
 
 
-# Templates whose literal segments are at the same positions: what reads those positions from a path,
-# and the templates, with their labels, by what it reads.
+# A group of templates whose literal segments are at the same positions. It pairs a function that picks those
+# segments from a path with the templates, and their labels, keyed by those segments.
 _Shape = tuple[Callable[[list[bytes]], object], dict[object, list[tuple[_Template, str]]]]
 
 
@@ -78,7 +82,10 @@ class Paths:
         self._shapes: dict[tuple[str, int], list[_Shape]] = {}  # by method and number of segments
 
     def label(self, method: str, raw_path: bytes, root_path: str) -> str:
-        """`method` is empty for a WebSocket. `raw_path` begins with `root_path`."""
+        """Return the request's label.
+
+        `method` is empty for a WebSocket; `raw_path` begins with `root_path`.
+        """
         if method not in self._methods:
             method = OTHER_METHOD if method else WEBSOCKET
         path = _within(raw_path, root_path)
@@ -92,7 +99,8 @@ class Paths:
         for read, templates in shapes:
             for template, label in templates.get(read(segments), ()):
                 if template.order < earliest and (
-                    b"//" not in path and (path[-1] != 47 or template.name[-1] == "/")  # no empty value
+                    # No parameter is empty; 47 is "/".
+                    b"//" not in path and (path[-1] != 47 or template.name[-1] == "/")
                     if template.is_plain
                     else template.pattern.fullmatch(path)
                 ):
@@ -100,7 +108,7 @@ class Paths:
         return found or self.guesses.label(method, path, hopeful=False)
 
     def learn(self, method: str, raw_path: bytes, root_path: str) -> str:
-        """The label of a request that fitted no declared route, now that the app has shown it to be real."""
+        """Record that the app answered a request that fits no declared route, and return its label."""
         if method not in self._methods:
             method = OTHER_METHOD if method else WEBSOCKET
         return self.guesses.learn(method, _within(raw_path, root_path))
@@ -128,7 +136,7 @@ def _within(raw_path: bytes, root_path: str) -> bytes:
 _GUESSED_SEGMENTS = 5
 # A segment that reads as a fixed word rather than as a value.
 _WORD = re.compile(rb"[a-z._-]{0,32}|[a-zA-Z][a-z]{0,15}(?:[A-Z][a-z]{2,15}){0,3}|[a-z]{1,8}[0-9]")
-# How many guesses may get a label: unanswered, after one real answer, and after many.
+# How many guessed labels may exist: without an answer, with one real answer, and with _REPETITIONS answers.
 _ON_SIGHT = 16
 _ON_ANSWER = 32
 _ON_REPETITION = 64
@@ -150,7 +158,11 @@ class Guesses:
         self._recent: dict[tuple[str, bytes], str] = {}
 
     def label(self, method: str, path: bytes, hopeful: bool) -> str:
-        """If `hopeful`, the first few get a label at once, so that even a first call's hang has a name."""
+        """Return the path's label, or UNKNOWN.
+
+        If `hopeful`, the first few guesses become labels before they are answered, so that a hang on the very
+        first call can be named.
+        """
         guess = self._recent.get((method, path)) or self._guess(method, path)
         if guess in self._proven or guess in self.unproven:
             return guess

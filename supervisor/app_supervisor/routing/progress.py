@@ -17,7 +17,11 @@ class Pace:
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
 
     def sample(self, seconds: float, now: float) -> None:
-        """Only of a call sent since `sampled_at`, so that the calls that one outage held up count once."""
+        """Record how long an answer took.
+
+        Pass only calls that were sent since `sampled_at`, so that all the calls that one outage held up count
+        as one sample.
+        """
         self._samples.append(seconds)
         self.sampled_at = now
 
@@ -27,18 +31,18 @@ class Pace:
 
     @property
     def too_long(self) -> float:
-        """A wait far longer than it usually takes. One slow answer among quick ones does not raise it."""
+        """The seconds past which a wait is unusual. One slow answer among quick ones does not raise this."""
         slowest = sorted(self._samples, reverse=True) or [0]
         return _FAR_LONGER * slowest[len(slowest) > 2]
 
 
 class Progress:
-    """One handler or route, in one worker. Times are 0 for never."""
+    """The answers and misses of one handler or route in one worker. A time of 0 means never."""
 
     answers = 0
     answered_at = 0.0
     declined_at = 0.0  # when it last turned a request down, as with a 404
-    # Since `answered_at`: the calls that were given up, timed out or failed after a long wait.
+    # Misses since `answered_at`. A miss is a call that was given up, timed out or failed after a long wait.
     misses = 0
     missing_since = 0.0  # when the first of them was sent
     last_miss_sent_at = 0.0

@@ -31,6 +31,8 @@ class Observer(Protocol):
 
 
 class Route:
+    """The path of one app's calls. It outlives the app's workers, whose lanes the keeper swaps in `serve`."""
+
     def __init__(
         self,
         name: str,
@@ -43,12 +45,12 @@ class Route:
         self.name = name
         self.settings = settings
         self.figures = Figures()
-        self.calls: dict[int, Call] = {}  # all that have no answer yet
+        self.calls: dict[int, Call] = {}  # the unanswered calls, by number
         self.keys = Keys(name, locks)
         self.buffer = Buffer(name, settings.max_buffered)
         self.admission = Admission(name, settings, self.buffer)
         self.dispatcher = Dispatcher(self._send_from_queue, self._refuse_if_full)
-        self.catalog: Catalog | None = None  # as the newest worker had it
+        self.catalog: Catalog | None = None  # the newest worker's; None until one has started
         self.last_active = monotonic()
         self._no_worker_is_coming = False
         self._on_demand = on_demand
@@ -57,14 +59,18 @@ class Route:
     # For the keeper.
 
     def catalog_for(self, manifest: Manifest, settings: AppSettings) -> Catalog:
-        """Workers of one version share theirs."""
+        """Return the catalog for a new worker. Workers with the same manifest and settings share one."""
         known = self.catalog
         if known and known.manifest == manifest and known.settings == settings:
             return known
         return Catalog(manifest, settings, known)
 
     def serve(self, settings: AppSettings, lanes: list[Lane], closed: str = "", final: bool = False) -> None:
-        """`closed` says why new calls are refused. Those admitted wait for a lane, unless it is `final`."""
+        """Set the lanes that take calls.
+
+        A non-empty `closed` is the reason to refuse new calls. Calls that were already admitted wait for a
+        lane, unless `final` says that none is coming.
+        """
         self.settings = self.admission.settings = settings
         self.buffer.limit = settings.max_buffered
         self.dispatcher.lanes, self.admission.closed, self._no_worker_is_coming = lanes, closed, final
@@ -85,7 +91,7 @@ class Route:
     # On the way in.
 
     def submit(self, call: Call) -> None:
-        """Never raises or waits: a refusal is the call's answer."""
+        """Admit a call and send or queue it. This never raises or waits: a refusal is the call's answer."""
         self._enter(call)
         settings, admission, buffer, dispatcher = self.settings, self.admission, self.buffer, self.dispatcher
         size = len(call.payload) + len(call.headers)
@@ -114,7 +120,7 @@ class Route:
             self.requeue(call)
 
     def refuse(self, call: Call, error: CallError) -> None:
-        """In place of `submit`, for a call that its door would not finish reading."""
+        """Answer and count a call that its door refused while reading it. Use this in place of `submit`."""
         self._enter(call)
         self.finish(call, error)
 
@@ -134,13 +140,13 @@ class Route:
         return detour.stalled_calls if detour and detour.is_open(call.arrived) else 0
 
     def _refuse_if_full(self, call: Call) -> bool:
-        """For a call that may have come in on a lent place, and has nowhere to go but the stalled worker."""
+        """Refuse a call that was admitted past max_calls for a detour that could not take it."""
         if full := self.admission.taken > self.settings.max_calls:
             self.cancel(call, self.admission.overloaded())
         return full
 
     def requeue(self, call: Call) -> None:
-        """Have a call wait for a worker. It has its key, if it has one."""
+        """Queue a call for a worker. If the call has a key, it must already hold that key."""
         self.buffer.stop_asking(call)
         if call.granted:
             self.buffer.release(call, call.granted, call.granted)
@@ -155,7 +161,7 @@ class Route:
                 self._on_demand()
 
     def _send_from_queue(self, call: Call, lane: Lane, now: float) -> None:
-        """The worker may run another version of the app than the call arrived under."""
+        """Look up the target and deadline again, then send: the app's version may have changed meanwhile."""
         call.target = lane.catalog.find(call)
         deadlines.set_deadline(call)
         self._send(call, lane, now)
@@ -192,6 +198,7 @@ class Route:
             deadlines.limit_unattended(call)
 
     def finish(self, call: Call, error: CallError | None) -> None:
+        """Give the call its one answer, count it, and wake its door. Its work may still be running."""
         call.done = True
         del self.calls[call.number]
         if call.timer:
@@ -223,7 +230,7 @@ class Route:
         call.wake()
 
     def _label(self, call: Call) -> str:
-        """For the metrics. A path that no declared route fits gets a label only if the app takes it up."""
+        """Return the call's metrics label. An undeclared path gets its own only if the app accepts it."""
         if call.target is None:
             return UNKNOWN
         name, request = call.target.name, call.request
@@ -234,7 +241,10 @@ class Route:
         return self.catalog.paths.learn(request.method, request.raw_path, request.root_path)
 
     def cancel(self, call: Call, error: CallError | None = None) -> None:
-        """Answer with `error`, and stop the work. With none, the caller has left or its time is up."""
+        """Answer with `error`, and stop the work.
+
+        No `error` means that the caller left or the deadline passed.
+        """
         if call.done:
             return
         if error is None and deadlines.has_passed(call):
@@ -248,7 +258,7 @@ class Route:
             self.on_left_worker(call)
 
     def free_place(self, call: Call) -> None:
-        """The call no longer counts towards max_calls."""
+        """Stop counting the call towards max_calls, unless its caller is still reading it."""
         if call.counted and not call.is_being_read:
             call.counted = False
             self.admission.taken -= 1
@@ -266,7 +276,7 @@ class Route:
                 self.free_place(call)
 
     def on_left_worker(self, call: Call) -> None:
-        """Nothing of the call runs anywhere. If it has no answer yet, it is about to be sent again."""
+        """Clean up once no worker runs any part of the call. An unanswered call is about to be sent again."""
         if call.done:
             lingered, call.phase = call.phase is Phase.STRANDED, Phase.OVER
             self.free_place(call)

@@ -8,7 +8,7 @@ from app_supervisor.routing.router import Router
 
 
 def conflict(name: str, catalog: Catalog, others: Iterable[tuple[str, Catalog | None]]) -> str:
-    """Why this version of an app can't be served beside the others, or nothing."""
+    """Return why this version of an app can't be served beside the others, or "" if it can."""
     if catalog.settings.hosts:
         return ""
     for other, theirs in others:
@@ -25,13 +25,13 @@ def conflict(name: str, catalog: Catalog, others: Iterable[tuple[str, Catalog | 
 class Directory:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._defaults: dict[str, Route] = {}  # who had each service when it was last looked for
+        self._defaults: dict[str, Route] = {}  # a cache of the app without `hosts` that offers each service
 
     def offering(self, service: str) -> list[Route]:
         return [route for route in self._router.routes.values() if _offers(route, service)]
 
     def find(self, service: str, host: str) -> Route | None:
-        """The app with that host name; or else the one with no `hosts`; or else the only one."""
+        """Return the app with that host name, or else the one with no `hosts`, or else the only one."""
         if (route := self._router.hosts.get(host)) and _offers(route, service):
             return route
         route = self._defaults.get(service)
@@ -43,7 +43,7 @@ class Directory:
         return route or (routes[0] if len(routes) == 1 else None)
 
     def find_for_sure(self, service: str, host: str) -> Route | None:
-        """None also if an app that has never started might turn out to have a better claim."""
+        """Like `find`, but return None if an app that has not started yet might have a better claim."""
         route, named = self.find(service, host), self._router.hosts.get(host)
         if route is None or route is named:
             return route
