@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from app_protos.frameworks import FRAMEWORKS, IN_EVERY_TEMPLATE, NUMERIC
-from app_worker.runtime import survey
+from app_worker.runtime import framework_survey
 from harness import alive, eventually
 
 SERVES_RESULT = """
@@ -315,7 +315,7 @@ def test_an_app_that_could_tell_the_difference_gets_its_own_import(apps):
 def test_an_apps_frameworks_are_found_in_its_source(tmp_path, monkeypatch, files, expected):
     write(tmp_path, files)
     monkeypatch.syspath_prepend(tmp_path / "site-packages")
-    assert survey.frameworks_of("main", str(tmp_path)) == expected
+    assert framework_survey.frameworks_of("main", str(tmp_path)) == expected
 
 
 def test_a_framework_that_cannot_be_shared_costs_the_others_nothing(serve, tmp_path):

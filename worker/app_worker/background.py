@@ -17,7 +17,7 @@ from app_worker.threads.threads import Threads
 log = logging.getLogger("app_worker")
 
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.1, 30.0
-_MOMENT_SECONDS = 1.0  # for an async task to reach its next heartbeat, and again for its clean-up
+_GRACE_SECONDS = 1.0  # for an async task to reach its next heartbeat, and again for its clean-up
 
 
 class Background(NamedTuple):
@@ -41,14 +41,14 @@ class BackgroundCall(Call):
         # A plain function gets a thread of its own, since it would hold a pool's slot for ever.
         self._thread = Threads(Ledger(quiet=True), "background", f"{app}-{declared.name}", 1)
         self._running = False
-        self._heartbeats = bool(self.progress_timeout)
+        self._sends_heartbeats = bool(self.progress_timeout)
 
     @property
     def call_id(self) -> str:
         return ""
 
-    def progressed(self) -> None:
-        self._heartbeats = True
+    def on_heartbeat(self) -> None:
+        self._sends_heartbeats = True
 
     def is_overdue(self, now: float) -> bool:
         limit = self.progress_timeout
@@ -93,7 +93,7 @@ class BackgroundCall(Call):
         if self.task and not self.ended:
             self.ended = self.cancelled = True
             if not (self._plain and self._running):
-                delay = _MOMENT_SECONDS if self._running and self._heartbeats else 0
+                delay = _GRACE_SECONDS if self._running and self._sends_heartbeats else 0
                 self.task.get_loop().call_later(delay, self.task.cancel)
 
     async def wait_to_stop(self, deadline: float) -> None:
@@ -101,11 +101,11 @@ class BackgroundCall(Call):
         assert self.task
         now = time.monotonic()
         if not self._plain:
-            deadline = min(deadline, now + 2 * _MOMENT_SECONDS)
+            deadline = min(deadline, now + 2 * _GRACE_SECONDS)
         elif self.progress_timeout:
             deadline = min(deadline, self.progressed_at + self.progress_timeout)
-        elif not self._heartbeats:  # with no heartbeats, it may never learn that it should stop
-            deadline = min(deadline, now + _MOMENT_SECONDS)
+        elif not self._sends_heartbeats:  # with no heartbeats, it may never learn that it should stop
+            deadline = min(deadline, now + _GRACE_SECONDS)
         await asyncio.wait([self.task], timeout=max(0.05, deadline - now))
         if self.task.cancel():
             log.warning("background task %s has not stopped, so the lifespan ends without it", self.name)
@@ -117,7 +117,7 @@ class BackgroundTasks:
 
     def __init__(self, app: str) -> None:
         self.calls: list[BackgroundCall] = []
-        self.patience = 10.0  # the longest that the end of the lifespan waits for the tasks
+        self.stop_timeout = 10.0  # the longest that the end of the lifespan waits for the tasks
         self._app = app
 
     @contextlib.asynccontextmanager
@@ -129,7 +129,7 @@ class BackgroundTasks:
             yield
         finally:
             self.tell_to_stop()
-            deadline = time.monotonic() + self.patience
+            deadline = time.monotonic() + self.stop_timeout
             await asyncio.gather(*(call.wait_to_stop(deadline) for call in self.calls))
 
     def tell_to_stop(self) -> None:

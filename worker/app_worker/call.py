@@ -96,10 +96,10 @@ class Call:
     def begin(self) -> None:
         """Called just before the app's code runs, on the thread that will run it."""
 
-    def progressed(self) -> None:
+    def on_heartbeat(self) -> None:
         """Called after each heartbeat, on any thread."""
 
-    def labelled(self) -> None:
+    def on_labels(self) -> None:
         """Called when `labels` has changed, on any thread."""
 
     async def emit(self, item: bytes) -> None:
@@ -141,7 +141,7 @@ class Context:
         """Attach labels to the call. They appear in the log lines about its strands, and in incidents."""
         added = {name: " ".join(str(value)[:200].splitlines()) for name, value in labels.items()}
         self._call.labels = {**(self._call.labels or {}), **added}
-        self._call.labelled()
+        self._call.on_labels()
 
     def heartbeat(self, details: object = None) -> None:
         """Report progress. `details` is anything that JSON can hold, up to 64 KiB.
@@ -161,7 +161,7 @@ class Context:
                 )
             call.details = encoded
         call.progressed_at = time.monotonic()
-        call.progressed()
+        call.on_heartbeat()
 
     @property
     def last_details(self) -> Any:

@@ -14,7 +14,7 @@ from app_protos.link import Link
 from app_protos.slate import Slate
 
 
-def exit_unless(pid: int, error: BaseException | None) -> None:
+def exit_if_forked(pid: int, error: BaseException | None) -> None:
     """Exit if this is a fork of `pid`, the process that called the app's code.
 
     The exit code and the output are those of a script that raised `error`, or that returned if it is None.
@@ -37,7 +37,7 @@ def guard(loop: asyncio.AbstractEventLoop, link: Link, address: str, slate: Slat
     pid, sockets = os.getpid(), _connected_to(address)
 
     def leave(*_: object, **__: object) -> None:
-        exit_unless(pid, sys.exception())
+        exit_if_forked(pid, sys.exception())
 
     def in_child() -> None:
         slate.detach()

@@ -56,7 +56,7 @@ class _Children:
     """
 
     def __init__(self, width: int) -> None:
-        self.room = asyncio.Semaphore(width)
+        self.slots = asyncio.Semaphore(width)
         self.idle: dict[_Child, asyncio.TimerHandle] = {}
         # These threads only wait on pipes, and return when a child is killed. So they have a ledger of their
         # own, and never count as the app's strands.
@@ -101,7 +101,7 @@ async def run_in_process(func: Callable[P, T], /, *args: P.args, **kwargs: P.kwa
     if loop not in _children:
         _children[loop] = _Children(DEFAULT.threads_here().width)
     children = _children[loop]
-    async with children.room:
+    async with children.slots:
         child = children.take()
         try:
             reply = await children.waiters.submit(func, child.exchange, (request,)).result

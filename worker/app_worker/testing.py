@@ -75,12 +75,12 @@ class TestClient:
             stack.callback(loop.call_soon_threadsafe, loop.pools.shut_down)
             started: queue.SimpleQueue[None] = queue.SimpleQueue()
             stop = asyncio.Event()
-            living = asyncio.run_coroutine_threadsafe(self._live(started, stop), loop)
-            living.add_done_callback(lambda _: started.put(None))
+            lifespan_run = asyncio.run_coroutine_threadsafe(self._run_lifespan(started, stop), loop)
+            lifespan_run.add_done_callback(lambda _: started.put(None))
             started.get()
-            if living.done():
-                living.result()
-            stack.callback(living.result)
+            if lifespan_run.done():
+                lifespan_run.result()
+            stack.callback(lifespan_run.result)
             stack.callback(loop.call_soon_threadsafe, stop.set)
             self._exit = stack.pop_all()
         return self
@@ -88,7 +88,7 @@ class TestClient:
     def __exit__(self, *_: object) -> None:
         self._exit.close()
 
-    async def _live(self, started: queue.SimpleQueue[None], stop: asyncio.Event) -> None:
+    async def _run_lifespan(self, started: queue.SimpleQueue[None], stop: asyncio.Event) -> None:
         # One task enters and leaves the lifespan, as task groups inside it require.
         background = BackgroundTasks(self._name)
         async with (

@@ -90,13 +90,13 @@ def _wrapped(value: Any) -> Iterator[object]:
                 yield object.__getattribute__(value, slot)
 
 
-def _under(prefix: str, routes: Routes) -> Routes:
+def _with_prefix(prefix: str, routes: Routes) -> Routes:
     return ((prefix + path, methods) for path, methods in routes)
 
 
 def _mounted(prefix: str, app: object) -> Routes:
     inner = list(_find(app))
-    yield from _under(prefix, iter(inner))
+    yield from _with_prefix(prefix, iter(inner))
     # An unknown app at the root gets no catch-all route, so that the front still guesses routes from its
     # paths.
     if not inner and (prefix or "starlette.staticfiles.StaticFiles" in _classes(app)):
@@ -107,7 +107,7 @@ def _starlette(app: Any) -> Routes:
     routes = list(_starlette_routes(app))
     yield from routes
     if root := getattr(app, "root_path", ""):  # FastAPI serves its routes with and without this prefix
-        yield from _under(root.rstrip("/"), iter(routes))
+        yield from _with_prefix(root.rstrip("/"), iter(routes))
 
 
 def _starlette_routes(app: Any) -> Routes:
@@ -128,7 +128,7 @@ def _starlette_routes(app: Any) -> Routes:
 
 def _django(_: object) -> Routes:
     resolver = importlib.import_module("django.urls").get_resolver()
-    return _under("/", _django_routes(resolver.url_patterns))
+    return _with_prefix("/", _django_routes(resolver.url_patterns))
 
 
 def _django_routes(entries: Iterable[Any]) -> Routes:
@@ -136,7 +136,7 @@ def _django_routes(entries: Iterable[Any]) -> Routes:
         included = getattr(entry, "url_patterns", None)
         inner = [("", None)] if included is None else list(_django_routes(included))
         for prefix in _django_templates(entry.pattern, included is None):
-            yield from _under(prefix, iter(inner))
+            yield from _with_prefix(prefix, iter(inner))
 
 
 def _django_templates(pattern: Any, is_endpoint: bool) -> list[str]:

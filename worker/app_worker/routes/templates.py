@@ -27,16 +27,12 @@ def parameter(name: str, regex: str) -> str:
     elif takes("a/b", "a/b/", "/a/b", "a/b.txt"):
         kind = ":path"
     elif takes(*("1" * count for count in range(1, 20))) and not re.search(
-        r"[a-zA-Z.^]|\\[^d]", _bare(regex)
+        r"[a-zA-Z.^]|\\[^d]", regex.replace(r"\d", "")
     ):
         kind = ":int"
     else:
         kind = ":uuid" if takes(_UUID) and not takes("a", "a-b", "a" * 20) else ""
     return f"{{{name}{kind}}}"
-
-
-def _bare(regex: str) -> str:
-    return regex.replace(r"\d", "")
 
 
 def from_regex(regex: str, is_endpoint: bool) -> list[str]:

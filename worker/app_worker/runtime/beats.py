@@ -10,7 +10,7 @@ from app_protos.link_pb2 import Report
 from app_protos.waits import where_calls_wait
 from app_worker.background import BackgroundCall
 from app_worker.runtime.calls import Host
-from app_worker.runtime.watch import LoopWatch
+from app_worker.runtime.loop_watch import LoopWatch
 
 _BUSY_SECONDS = 0.1
 _IDLE_SECONDS = 0.75  # hundreds of idle workers should cost almost nothing
@@ -37,7 +37,7 @@ class Beats:
         if self.report_blocking:
             LoopWatch(self._host.slate, self._host.directory, self._hang_timeout).start()
 
-    def quicken(self) -> None:
+    def speed_up(self) -> None:
         """Switch to the busy interval, because a call has come to an idle worker."""
         self._busy = True
         if self._host.beat_interval != _BUSY_SECONDS and self._timer:
@@ -55,7 +55,7 @@ class Beats:
         self._host.beat_interval = interval
         self._due = time.monotonic() + interval
         self._timer = self._host.loop.call_later(interval, self._beat)
-        self._host.alive()
+        self._host.note_alive()
 
     def _beat(self) -> None:
         host = self._host
@@ -63,16 +63,16 @@ class Beats:
             self._check_background()
         busy, self._busy = self._busy or host.calls, False
         self._schedule(_BUSY_SECONDS if busy else self._idle_seconds)
-        for call in list(host.progressed):
+        for call in list(host.unrelayed):
             call.relay_progress()
-        for call, handler in list(host.watched.items()):
+        for call, handler in list(host.progress_checked.items()):
             if call.ended:
-                del host.watched[call]
+                del host.progress_checked[call]
             elif error := handler.stalled(call, time.monotonic()):
                 host.link.send(call.number, wire.END, failure=error.as_failure(), lingers=True)
                 call.cancel()
         if host.lingering:
-            host.lingering = {call for call in host.lingering if not call.release_if_quiet()}
+            host.lingering = {call for call in host.lingering if not call.release_if_no_strands()}
         if self._ledger.changed:
             self._ledger.changed = False  # not in `report`, since the front does not keep a snapshot's report
             host.link.send(0, wire.REPORT, self.report().SerializeToString())

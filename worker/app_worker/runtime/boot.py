@@ -15,7 +15,7 @@ import sys
 NEEDS = [("grpc", "grpcio", (1, 62)), ("google.protobuf", "protobuf", (4, 25))]
 
 
-def _lacks() -> str:
+def _missing_requirements() -> str:
     """Say what this interpreter lacks and how to install it, or return ""."""
     if sys.version_info < (3, 11):  # noqa: UP036
         return f"{sys.executable} is Python {sys.version.split()[0]}; an app needs 3.11 or later"
@@ -49,7 +49,7 @@ def _start() -> None:
     sys.path[:] = [standard, os.path.join(standard, "lib-dynload"), *path]
     control = socket.socket(fileno=int(sys.argv.pop()))
     control.set_inheritable(False)
-    if problem := _lacks():
+    if problem := _missing_requirements():
         control.send(json.dumps({"error": problem}).encode())
         return
     template = importlib.import_module("app_worker.runtime.template")
@@ -60,4 +60,4 @@ def _start() -> None:
 if __name__ == "__main__":
     _start()
 elif __name__ == "__mp_main__":  # multiprocessing runs this script first in each child that it spawns
-    importlib.import_module("app_worker.runtime.pinning").use_parents()
+    importlib.import_module("app_worker.runtime.pinning").use_parents_file()

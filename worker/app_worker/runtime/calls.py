@@ -66,11 +66,11 @@ class Host:
         self.beat_interval = 0.0
         self.calls: dict[int, LinkCall] = {}  # each stays until it is released
         # Calls that the next beat attends to.
-        self.progressed: set[LinkCall] = set()  # those with a heartbeat to relay; any thread may add one
-        self.watched: dict[LinkCall, Handler] = {}  # those with a progress_timeout
+        self.unrelayed: set[LinkCall] = set()  # those with a heartbeat to relay; any thread may add one
+        self.progress_checked: dict[LinkCall, Handler] = {}  # those with a progress_timeout
         self.lingering: set[LinkCall] = set()  # those that wait for their threads to return
 
-    def alive(self) -> None:
+    def note_alive(self) -> None:
         """Tell the front that the loop is running, by moving the time at which the next beat is due."""
         self.slate.beat(time.monotonic() + self.beat_interval)
 
@@ -116,9 +116,9 @@ class LinkCall(Call):
                 log.error("%s: %s", self.name, error)
             self.fail(error)
         except BaseException as error:
-            forks.exit_unless(self.host.pid, error)
+            forks.exit_if_forked(self.host.pid, error)
             if not (self.ended and isinstance(error, asyncio.CancelledError | CallEndedError)):
-                self._crashed(error)
+                self._report_crash(error)
         finally:
             self._end()
 
@@ -126,9 +126,9 @@ class LinkCall(Call):
         self.task = self.own_offload = None
         self.ended = True
         if not self.released:
-            self._wind_up()
+            self._release_or_linger()
 
-    def _crashed(self, error: BaseException) -> None:
+    def _report_crash(self, error: BaseException) -> None:
         if isinstance(error, CallEndedError):  # it saw its deadline pass; the front's CANCEL is on its way
             return
         crashes.report(error, self.name, self.call_id)
@@ -137,7 +137,7 @@ class LinkCall(Call):
             CallError("handler_error", f"the handler raised {name}; see call {self.call_id} in the app's log")
         )
 
-    def _wind_up(self) -> None:
+    def _release_or_linger(self) -> None:
         """Release a call whose task has ended, or let it linger while its threads or processes run."""
         if not self.answered and not self.cancelled:
             return  # `cancel` calls this again when the front's CANCEL comes
@@ -150,7 +150,7 @@ class LinkCall(Call):
         self.host.link.send(self.number, wire.RELEASE, lingers=True)
         self.host.lingering.add(self)
         # A library's thread may be given up a few turns of the loop after the task that awaited it ends.
-        self.host.loop.call_later(_SETTLE_SECONDS, self.release_if_quiet)
+        self.host.loop.call_later(_SETTLE_SECONDS, self.release_if_no_strands)
 
     def begin(self) -> None:
         self.progressed_at = now = time.monotonic()
@@ -174,10 +174,10 @@ class LinkCall(Call):
         result: T = await job.result
         return result
 
-    def progressed(self) -> None:
-        self.host.progressed.add(self)
+    def on_heartbeat(self) -> None:
+        self.host.unrelayed.add(self)
 
-    def labelled(self) -> None:
+    def on_labels(self) -> None:
         if self.labels and not (self.released or self.answered):  # after that, another call may have the slot
             pairs = [[text.encode(errors="replace") for text in pair] for pair in self.labels.items()]
             self.host.slate.keep_labels(self.slot, self.number, headers.pack(pairs))
@@ -199,10 +199,10 @@ class LinkCall(Call):
     def cancel(self) -> None:
         self.ended = self.cancelled = True
         if self.task is None:
-            self._wind_up()
+            self._release_or_linger()
         elif self._entered:  # a task cancelled before its first step would skip `run`'s clean-up
             if not self.answered:
-                self.host.stacks.remember(self)
+                self.host.stacks.remember_wait(self)
             self.interrupt()
 
     def interrupt(self) -> None:
@@ -223,7 +223,7 @@ class LinkCall(Call):
             self._changed.set()
             self._changed = None
 
-    async def changed(self) -> None:
+    async def wait_for_change(self) -> None:
         """Wait until a frame comes for this call, or something else calls `wake`."""
         if self._changed is None:
             self._changed = asyncio.Event()
@@ -245,7 +245,7 @@ class LinkCall(Call):
         self.host.link.send(self.number, DATA, item, **fields)
 
     async def make_room(self, size: int) -> None:
-        """Wait until an item of `size` bytes may be sent.
+        """Wait until an item of `size` bytes may be sent. `app_protos.waits` matches this method's name.
 
         Any credit is enough, so one item may overdraw it. An item larger than the whole window needs a GRANT.
         """
@@ -257,10 +257,10 @@ class LinkCall(Call):
             self._granted = False
             self.host.link.send(self.number, wire.ASK, size=size)
         while not self.ended and not (self._granted if size > self.window else self.credit > 0):
-            await self.changed()
+            await self.wait_for_change()
 
     def relay_progress(self) -> None:
-        self.host.progressed.discard(self)
+        self.host.unrelayed.discard(self)
         if not self.released:
             self.host.link.send(self.number, wire.PROGRESS, self.details)
 
@@ -295,7 +295,7 @@ class LinkCall(Call):
         self.failure = error.reason
         self.answer(working=working, failure=error.as_failure())
 
-    def release_if_quiet(self) -> bool:
+    def release_if_no_strands(self) -> bool:
         """Release the call unless it has strands, and return whether it is released.
 
         A call holds its key while its strands run, but not while fire-and-forget work does.
@@ -322,4 +322,4 @@ class LinkCall(Call):
             self.released = True
             del self.host.calls[self.number]
             # One turn of the loop can end many calls without running a timer, so each end counts as a beat.
-            self.host.alive()
+            self.host.note_alive()

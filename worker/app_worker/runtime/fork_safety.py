@@ -18,7 +18,7 @@ def open_descriptors() -> set[int]:
     return {int(fd) for fd in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{fd}")}
 
 
-def of_library(before: set[int]) -> str:
+def hazard_from_library(before: set[int]) -> str:
     """Describe a thread or socket that an import left behind, or return "" if there is none.
 
     `before` is what `open_descriptors` returned before the import.
@@ -29,14 +29,14 @@ def of_library(before: set[int]) -> str:
     return next(filter(None, map(_socket, open_descriptors() - before)), "")
 
 
-def of_app(before: set[int]) -> str:
+def hazard_from_app(before: set[int]) -> str:
     """Like `hazard_from_library`, but also look for databases and native threads.
 
     The check is stricter because an app's forks run side by side, and use everything that it opened.
     """
     gc.collect()
     database = next(filter(None, map(_database, open_descriptors() - before)), "")
-    return of_library(before) or database or _native_thread()
+    return hazard_from_library(before) or database or _native_thread()
 
 
 def _socket(fd: int) -> str:

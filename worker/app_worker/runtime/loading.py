@@ -11,7 +11,7 @@ from typing import Any
 from app_protos.errors import printable, shorten
 from app_protos.link_pb2 import Assignment
 from app_worker.app import App
-from app_worker.runtime import clashes, interfaces, pinning
+from app_worker.runtime import asgi_or_wsgi, name_clashes, pinning
 
 _RUNTIME = os.path.dirname(os.path.dirname(__file__))
 _CLASH = "the app's module {!r} has the name of one that the worker uses; rename it"
@@ -30,7 +30,7 @@ def load(assignment: Assignment, given_directory: str) -> App:
     tempfile.tempdir = None  # tempfile caches TMPDIR here
     os.chdir(next(filter(os.path.isdir, (assignment.directory, given_directory, "/"))))
     sys.path.insert(0, assignment.directory)
-    clashes.make_way()
+    name_clashes.unload_clashing_modules()
     found = _import(assignment.app)
     if assignment.factory:
         found = found()
@@ -40,7 +40,7 @@ def load(assignment: Assignment, given_directory: str) -> App:
         raise StartError(
             f"{assignment.app} is {type(found).__name__}, not an app_worker.App or an ASGI app, nor WSGI"
         )
-    if app := interfaces.as_app(found):
+    if app := asgi_or_wsgi.as_app(found):
         return app
     raise StartError(
         f"{assignment.app} takes neither (scope, receive, send) nor (environ, start_response), so it is not "
@@ -50,12 +50,12 @@ def load(assignment: Assignment, given_directory: str) -> App:
 
 def _import(target: str) -> Any:
     module_name, _, attribute = target.partition(":")
-    if (top := module_name.partition(".")[0]) in sys.modules and top in clashes.hidden_modules():
+    if (top := module_name.partition(".")[0]) in sys.modules and top in name_clashes.shadowed_modules():
         raise StartError(_CLASH.format(top))
     try:
         module = importlib.import_module(module_name)
     except (ImportError, AttributeError) as error:
-        for name in clashes.hidden_modules():
+        for name in name_clashes.shadowed_modules():
             if f"'{name}'" in str(error) or f"'{name}." in str(error):
                 error.add_note(_CLASH.format(name))
         raise

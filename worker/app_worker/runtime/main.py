@@ -22,7 +22,7 @@ from app_worker.threads.loop import Loop, new_loop
 from app_worker.threads.pool import Pools
 
 
-class Handover(NamedTuple):
+class StartInfo(NamedTuple):
     """What a worker needs besides its assignment. It comes over the control socket, not the link."""
 
     slate_fd: int
@@ -32,7 +32,7 @@ class Handover(NamedTuple):
 
 
 def run(
-    address: str, token: str, loop_setting: str, receive_handover: Callable[[], Handover], app: App | None
+    address: str, token: str, loop_setting: str, receive_start_info: Callable[[], StartInfo], app: App | None
 ) -> NoReturn:
     """Be a worker until exit. `app` is given only if the template imported it, under `preload_app`."""
     if app is None:
@@ -46,7 +46,7 @@ def run(
     link = Link(lambda _, payload: assigned.set_result(payload))
     carrying = loop.create_task(_carry(link, address, token), name="link")
     assignment = Assignment.FromString(loop.run_until_complete(assigned))
-    slate_fd, pinned, directory, wait_for_go = receive_handover()
+    slate_fd, pinned, directory, wait_for_go = receive_start_info()
     pid, slate = os.getpid(), Slate(slate_fd)
     forks.guard(loop, link, address, slate)
     try:
@@ -61,18 +61,18 @@ def run(
                 name.write(assignment.name)
             if not app:
                 app = load(assignment, directory, loop)
-                forks.exit_unless(pid, None)
+                forks.exit_if_forked(pid, None)
                 worker = Worker(app, assignment, loop, link, slate)
         output.adopt_logging()
     except BaseException as error:
         link.send(0, FAILED, loading.describe_failure(error).encode())
     else:
         if loop.run_until_complete(worker.serve()):
-            loop.run_until_complete(worker.finish_leftovers())
-            _leave(0)
+            loop.run_until_complete(worker.stop_remaining_work())
+            _exit_now(0)
     sys.stdout.flush()
     loop.run_until_complete(carrying)  # the front kills this process once it has the traceback
-    _leave(1)
+    _exit_now(1)
 
 
 def embed(
@@ -109,7 +109,7 @@ async def _carry(link: Link, address: str, token: str) -> None:
     os._exit(1)
 
 
-def _leave(code: int) -> NoReturn:
+def _exit_now(code: int) -> NoReturn:
     """Exit without Python's usual wait for every thread, which a strand would block."""
     atexit._run_exitfuncs()
     sys.stdout.flush()

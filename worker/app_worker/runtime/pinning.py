@@ -74,7 +74,7 @@ def use(fd: int) -> None:
             del sys.path_importer_cache[folder]
 
 
-def use_parents() -> None:
+def use_parents_file() -> None:
     """In a child that `multiprocessing` spawned, use the same pin file as the parent."""
     with contextlib.suppress(KeyError, OSError):
         if os.readlink(os.environ[_VARIABLE]).startswith("/memfd:supervisor-code"):

@@ -20,7 +20,7 @@ from types import ModuleType
 from typing import Any
 
 from app_protos.frameworks import CANNOT_SHARE, FRAMEWORKS, NUMERIC, NUMERIC_VARIABLES
-from app_worker.runtime import clashes, variables
+from app_worker.runtime import env_reads, name_clashes
 
 log = logging.getLogger("app_worker")
 
@@ -49,7 +49,7 @@ class _Package:
     loggers: list[logging.Logger] = field(default_factory=list)
 
 
-class _Shelf:
+class _SharedPackages:
     """The packages that templates imported. As the first finder on `sys.meta_path`, it hands them out."""
 
     def __init__(self) -> None:
@@ -105,14 +105,14 @@ class _Shelf:
             if not contents.items() <= vars(self.modules[name]).items():
                 return f"the app patches {name}"
         read = {name: value for one in needed for name, value in self.packages[one].variables.items()}
-        if needed & NUMERIC or variables.ALL in read:
-            prefixes = "" if variables.ALL in read else NUMERIC_VARIABLES
+        if needed & NUMERIC or env_reads.ALL in read:
+            prefixes = "" if env_reads.ALL in read else NUMERIC_VARIABLES
             names = (name for name in {*os.environ, *self.environment} if name.startswith(prefixes))
             read |= {name: self.environment.get(name) for name in names}
         for name, value in read.items():
             if os.environ.get(name) != value:
                 return f"the app sets {name}"
-        own = clashes.importable_own_modules()
+        own = name_clashes.importable_own_modules()
         for name in needed.union(*(self.packages[one].imports for one in needed)):
             if name in own or sys.modules.get(name) is not (
                 None if name in self.hidden else self.modules.get(name)
@@ -125,9 +125,9 @@ class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         """Replace `module` in `sys.modules`. The import system returns whatever is there afterwards."""
         del sys.modules[self.name]
-        if self.name not in _shelf.hidden:  # another thread has handed it out
-            sys.modules[self.name] = _shelf.modules[self.name]
-        elif not _shelf.hand_out(self.name):
+        if self.name not in _shared.hidden:  # another thread has handed it out
+            sys.modules[self.name] = _shared.modules[self.name]
+        elif not _shared.hand_out(self.name):
             spec = PathFinder.find_spec(self.name)
             assert spec
             sys.modules[self.name] = fresh = importlib.util.module_from_spec(spec)
@@ -135,61 +135,61 @@ class _Loader(SourceFileLoader):
             spec.loader.exec_module(fresh)
 
 
-_shelf = _Shelf()
+_shared = _SharedPackages()
 
 
 @contextlib.contextmanager
-def shelving() -> Iterator[None]:
+def importing_frameworks() -> Iterator[None]:
     """Wrap a template's calls of `import_framework`, and hide the packages afterwards.
 
     A template that is forked from this one may use this again, to add more.
     """
-    for package in _shelf.packages.values():
+    for package in _shared.packages.values():
         sys.modules.update(package.modules)
-    _shelf.hidden.clear()
+    _shared.hidden.clear()
     yield
-    _shelf.modules = {name: module for name, module in sys.modules.items() if "." not in name}
-    _shelf.environment = dict(os.environ)
-    _shelf.standard = {name: _callables(sys.modules[name]) for name in _PATCHED if name in sys.modules}
-    for name in [name for name in sys.modules if _top(name) in _shelf.packages]:
+    _shared.modules = {name: module for name, module in sys.modules.items() if "." not in name}
+    _shared.environment = dict(os.environ)
+    _shared.standard = {name: _callables(sys.modules[name]) for name in _PATCHED if name in sys.modules}
+    for name in [name for name in sys.modules if _top(name) in _shared.packages]:
         # Copy each name, so that the names lie together. Handing the modules out changes the names' reference
         # counts, which then dirties a few pages rather than hundreds.
-        _shelf.packages[_top(name)].modules[name.encode().decode()] = sys.modules.pop(name)
+        _shared.packages[_top(name)].modules[name.encode().decode()] = sys.modules.pop(name)
     for name, logger in logging.root.manager.loggerDict.items():
-        if _top(name) in _shelf.packages and isinstance(logger, logging.Logger):
-            _shelf.packages[_top(name)].loggers.append(logger)
-    _shelf.hidden = set(_shelf.packages)
-    sys.meta_path[:] = [_shelf, *(finder for finder in sys.meta_path if finder is not _shelf)]
+        if _top(name) in _shared.packages and isinstance(logger, logging.Logger):
+            _shared.packages[_top(name)].loggers.append(logger)
+    _shared.hidden = set(_shared.packages)
+    sys.meta_path[:] = [_shared, *(finder for finder in sys.meta_path if finder is not _shared)]
 
 
 def import_framework(name: str) -> None:
     before, read = set(sys.modules), set[str]()
-    with variables.watching(read.add), _noting_imports() as imports:
+    with env_reads.recording(read.add), _noting_imports() as imports:
         importlib.import_module(name)
         for module in FRAMEWORKS[name]:
             with contextlib.suppress(ImportError):  # another release may lack it
                 importlib.import_module(module)
     added = set(sys.modules) - before
     new = {top for top in added if _can_hide(top)}
-    _shelf.packages |= {top: _Package({}, {}, set()) for top in new}
-    for top in {name, *map(_top, added)} & _shelf.packages.keys():
-        _shelf.packages[top].variables |= {variable: os.environ.get(variable) for variable in read}
-        _shelf.packages[top].imports |= imports[top] | (new if top == name else set())
+    _shared.packages |= {top: _Package({}, {}, set()) for top in new}
+    for top in {name, *map(_top, added)} & _shared.packages.keys():
+        _shared.packages[top].variables |= {variable: os.environ.get(variable) for variable in read}
+        _shared.packages[top].imports |= imports[top] | (new if top == name else set())
 
 
 @contextlib.contextmanager
 def loading_app() -> Iterator[None]:
     """Wrap the app's import. Within it, a package that can't be shared makes the process start over."""
-    _shelf.loading = True
+    _shared.loading = True
     try:
         yield
     finally:
-        _shelf.loading = False
+        _shared.loading = False
 
 
-def module(name: str) -> ModuleType | None:
+def find_module(name: str) -> ModuleType | None:
     """A module that has been imported, whether or not it is hidden."""
-    package = _shelf.packages.get(_top(name))
+    package = _shared.packages.get(_top(name))
     return sys.modules.get(name) or (package.modules.get(name) if package else None)
 
 

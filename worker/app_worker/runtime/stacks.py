@@ -15,22 +15,22 @@ from app_protos.errors import format_call_id, printable
 from app_protos.link_pb2 import Snapshot, Wait
 from app_protos.report_pb2 import Stack
 from app_worker.call import Call, Work
-from app_worker.runtime import paths
-from app_worker.runtime.paths import Path
+from app_worker.runtime import backtraces
+from app_worker.runtime.backtraces import Backtrace
 from app_worker.threads.ledger import Ledger, Offload, unwrap
 
 WATCH_THREAD = "loop-watch"
 
 _EXAMPLES = 8  # names and call ids that a reader is shown for each stack
 # Limits on the record of cancelled calls: how many places, how many calls in each, and for how long.
-_PLACES, _CALLS_IN_PLACE, _MEMORY_SECONDS = 64, 1024, 300
+_MAX_PLACES, _MAX_CALLS_PER_PLACE, _MEMORY_SECONDS = 64, 1024, 300
 
 
 class _Place(NamedTuple):
     """Where a task, thread or child process is. Those with equal places are reported as one group."""
 
     kind: str
-    path: Path
+    backtrace: Backtrace
     pool: str = ""
     stranded: bool = False
     queued: bool = False
@@ -52,50 +52,50 @@ class Stacks:
         self._directory = directory
         # For each place, when a call was last cancelled there, and the calls' numbers.
         self._cancelled: OrderedDict[_Place, tuple[float, deque[int]]] = OrderedDict()
-        self._awaited_in: WeakKeyDictionary[Work, Path] = WeakKeyDictionary()
+        self._awaited_in: WeakKeyDictionary[Work, Backtrace] = WeakKeyDictionary()
         ledger.on_strand = lambda strand: self._remember_waiter(strand, strand.call)
 
-    def remember(self, call: Call) -> None:
+    def remember_wait(self, call: Call) -> None:
         """Record where a call waits. Call this before cancelling it, which leaves no stack behind."""
         for work in list(call.offloads):
             if work.thread:
                 self._remember_waiter(work, call)
-        for part in self._parts(call, {}):
+        for part in self._parts_of(call, {}):
             if part.place.kind == "task" or part.place.queued:
                 place = part.place._replace(kind="cancelled", stranded=False)
-                _, numbers = self._cancelled.pop(place, None) or (0, deque(maxlen=_CALLS_IN_PLACE))
+                _, numbers = self._cancelled.pop(place, None) or (0, deque(maxlen=_MAX_CALLS_PER_PLACE))
                 numbers.append(call.number)
                 self._cancelled[place] = (time.monotonic(), numbers)
-        while len(self._cancelled) > _PLACES:
+        while len(self._cancelled) > _MAX_PLACES:
             self._cancelled.popitem(last=False)
 
     def _remember_waiter(self, work: Work, call: Call | None) -> None:
         """Record the app's line that awaits `work`. A thread for `to_thread(sock.recv)` has no app frame."""
         if call and work not in self._awaited_in:
-            running = paths.thread_path(sys._getframe())
-            waiting = [paths.task_path(task) for task, _ in reversed(call.live_tasks())]
+            running = backtraces.of_thread(sys._getframe())
+            waiting = [backtraces.of_task(task) for task, _ in reversed(call.live_tasks())]
             # The task that is running now awaits nothing, so its frames are on this thread's stack.
-            for path in (running, *waiting):
-                if own := self._own(path):
+            for backtrace in (running, *waiting):
+                if own := self._app_frames(backtrace):
                     self._awaited_in[work] = own[-1:]
                     return
 
-    def _own(self, path: Path) -> Path:
-        return tuple(entry for entry in path if is_own(entry[0].co_filename, self._directory))
+    def _app_frames(self, backtrace: Backtrace) -> Backtrace:
+        return tuple(entry for entry in backtrace if is_own(entry[0].co_filename, self._directory))
 
     def snapshot(self, calls: Iterable[Call]) -> Snapshot:
         """A snapshot of the whole worker, including the calls that were recently cancelled."""
-        parts = list(self._everything(list(calls)))
-        snapshot = Snapshot(stacks=_for_reader(parts), waits=_as_waits(parts))
+        parts = list(self._all_parts(list(calls)))
+        snapshot = Snapshot(stacks=_as_stacks(parts), waits=_as_waits(parts))
         for place, (at, numbers) in self._cancelled.items():
             if at > time.monotonic() - _MEMORY_SECONDS:
                 snapshot.waits.append(_wait(place, list(numbers), len(numbers)))
         return snapshot
 
     def snapshot_of(self, call: Call) -> Snapshot:
-        return Snapshot(waits=_as_waits(self._parts(call, sys._current_frames())))
+        return Snapshot(waits=_as_waits(self._parts_of(call, sys._current_frames())))
 
-    def _everything(self, calls: list[Call]) -> Iterator[_Part]:
+    def _all_parts(self, calls: list[Call]) -> Iterator[_Part]:
         frames = sys._current_frames()
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         threads, tasks = set(frames) - {threading.get_ident()}, asyncio.all_tasks()
@@ -104,24 +104,24 @@ class Stacks:
         for call in dict.fromkeys([*calls, *(offload.call for offload in running if offload.call)]):
             tasks.difference_update(task for task, _ in call.live_tasks())
             threads.difference_update(work.thread for work in list(call.offloads))
-            yield from self._parts(call, frames, names)
+            yield from self._parts_of(call, frames, names)
         for offload in running:
             if not offload.call and (place := self._place_of(offload, frames)):
                 threads.discard(offload.thread)
                 yield _Part(place, names.get(offload.thread, offload.tally.name), None)
         for ident in threads:
             if (name := names.get(ident, str(ident))) != WATCH_THREAD:
-                yield _Part(_Place("thread", paths.thread_path(frames[ident])), name, None)
+                yield _Part(_Place("thread", backtraces.of_thread(frames[ident])), name, None)
         for task in tasks:
-            path, name = paths.task_path(task), task.get_name()
-            if path and not name.startswith("link") and "/_cygrpc/" not in path[0][0].co_filename:
-                yield _Part(_Place("task", path), name, None)
+            backtrace, name = backtraces.of_task(task), task.get_name()
+            if backtrace and not name.startswith("link") and "/_cygrpc/" not in backtrace[0][0].co_filename:
+                yield _Part(_Place("task", backtrace), name, None)
 
-    def _parts(
+    def _parts_of(
         self, call: Call, frames: dict[int, FrameType], names: dict[Any, str] | None = None
     ) -> Iterator[_Part]:
         found = [
-            (since, _Place("task", paths.task_path(task), stranded=call.cancelled), call.name)
+            (since, _Place("task", backtraces.of_task(task), stranded=call.cancelled), call.name)
             for task, since in call.live_tasks()
         ]
         for work in list(call.offloads):
@@ -141,22 +141,24 @@ class Stacks:
             code = getattr(func, "__code__", None)
             place = _Place("process", ((code, code.co_firstlineno),) if code else (), pool, stranded)
         elif frame := frames.get(work.thread):
-            builtin = paths.builtin_in(frame)
-            place = _Place("thread", paths.thread_path(frame), pool, stranded, builtin=builtin)
+            builtin = backtraces.builtin_in(frame)
+            place = _Place("thread", backtraces.of_thread(frame), pool, stranded, builtin=builtin)
         else:
             return None
-        at = start_of_job([code.co_name for code, _ in place.path])
-        if self._own(place.path[at:]):
+        at = start_of_job([code.co_name for code, _ in place.backtrace])
+        if self._app_frames(place.backtrace[at:]):
             return place
         at += bool(at)
-        return place._replace(path=place.path[:at] + self._awaited_in.get(work, ()) + place.path[at:])
+        return place._replace(
+            backtrace=place.backtrace[:at] + self._awaited_in.get(work, ()) + place.backtrace[at:]
+        )
 
 
-def _for_reader(parts: Iterable[_Part]) -> Iterable[Stack]:
+def _as_stacks(parts: Iterable[_Part]) -> Iterable[Stack]:
     """The stacks that people are shown, with identical ones grouped."""
     groups: dict[_Place, Stack] = {}
     for place, name, call in parts:
-        if place.path:
+        if place.backtrace:
             place = place._replace(depth=0, builtin="")
             if place not in groups:
                 groups[place] = _stack(place, 0)
@@ -184,5 +186,5 @@ def _wait(place: _Place, numbers: list[int], count: int) -> Wait:
 
 
 def _stack(place: _Place, count: int) -> Stack:
-    frames = paths.describe(place.path)
+    frames = backtraces.describe(place.backtrace)
     return Stack(kind=place.kind, count=count, frames=frames, pool=place.pool, stranded=place.stranded)

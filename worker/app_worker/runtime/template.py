@@ -25,16 +25,16 @@ from app_worker import forks
 from app_worker.app import App
 from app_worker.routes import frameworks
 from app_worker.runtime import (
-    faults,
+    env_reads,
     fork_safety,
+    framework_survey,
     heap,
     main,
-    minding,
+    minder,
     output,
     pinning,
     sharing,
-    survey,
-    variables,
+    stack_dumps,
 )
 from app_worker.runtime.loading import StartError, describe_failure
 from app_worker.threads import hooks
@@ -67,16 +67,16 @@ class Template:
             if not self._base:
                 self._base = setup
                 _warm_up()
-                with variables.watching(reads.add):
+                with env_reads.recording(reads.add):
                     _import_libraries(setup, fds)
             elif "frameworks" in setup:
                 self._import_frameworks(setup["frameworks"], reply)
             else:
                 self._preloaded = _import_app(setup, *fds)
         except BaseException as error:
-            forks.exit_unless(pid, error)
+            forks.exit_if_forked(pid, error)
             reply["error"] = shorten(describe_failure(error), 16_000)
-        forks.exit_unless(pid, None)
+        forks.exit_if_forked(pid, None)
         self._libraries = _library_files() | self._libraries
         heap.freeze()
         if not self._preloaded:
@@ -93,11 +93,11 @@ class Template:
     def _import_frameworks(self, names: list[str], reply: Message) -> None:
         gc.disable()  # as boot.py does
         before = fork_safety.open_descriptors()
-        with sharing.shelving():
+        with sharing.importing_frameworks():
             for name in names:
                 reply["last"] = name
                 sharing.import_framework(name)
-                if what := fork_safety.of_library(before):
+                if what := fork_safety.hazard_from_library(before):
                     raise StartError(f"importing it leaves {what}")
             self._libraries = _library_files() | self._libraries  # before the frameworks leave sys.modules
 
@@ -113,7 +113,8 @@ class Template:
         if request["do"] == "fork":
             return {"pid": self._fork(request, fds)}
         if request["do"] == "survey":
-            return {"frameworks": list(survey.frameworks_of(request["module"], request["directory"]))}
+            found = framework_survey.frameworks_of(request["module"], request["directory"])
+            return {"frameworks": list(found)}
         return {"stale": any(_stamp(path) != stamp for path, stamp in self._libraries.items())}
 
     def _fork(self, request: Message, fds: list[int]) -> int:
@@ -122,24 +123,24 @@ class Template:
         The front then sees it exit, and losing this template does it no harm. Returns 0 if a fork failed.
         """
         reader, writer = os.pipe()
-        minder = fds[3:]  # a socket, if the front is no subreaper
+        minder_fds = fds[3:]  # a socket, if the front is no subreaper
         with contextlib.suppress(OSError):
-            while minder and os.waitpid(-1, os.WNOHANG)[0]:  # earlier minders
+            while minder_fds and os.waitpid(-1, os.WNOHANG)[0]:  # earlier minders
                 pass
         with contextlib.suppress(OSError):
             if (middle := os.fork()) == 0:
                 try:
                     middle = os.getpid()
                     if (child := os.fork()) == 0:
-                        for fd in (reader, writer, *minder):
+                        for fd in (reader, writer, *minder_fds):
                             os.close(fd)
-                        self._become(middle, middle if minder else self._base["front"], request, *fds[:3])
+                        self._become(middle, middle if minder_fds else self._base["front"], request, *fds[:3])
                     os.write(writer, str(child).encode())
-                    if minder:
-                        minding.mind(child, *minder)
+                    if minder_fds:
+                        minder.run(child, *minder_fds)
                 finally:
                     os._exit(0)
-            if not minder:
+            if not minder_fds:
                 os.waitpid(middle, 0)
         for fd in (writer, *fds):
             os.close(fd)
@@ -167,25 +168,29 @@ class Template:
             _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             if os.getppid() != parent:
                 os._exit(1)
-            faults.report_to(dump)
+            stack_dumps.report_to(dump)
             if not request["token"]:
                 self.serve()
             else:
                 _reseed()
                 main.run(
-                    self._base["link"], request["token"], self._base["loop"], self._handover, self._preloaded
+                    self._base["link"],
+                    request["token"],
+                    self._base["loop"],
+                    self._receive_start_info,
+                    self._preloaded,
                 )
         except BaseException as error:
-            forks.exit_unless(pid, error)
+            forks.exit_if_forked(pid, error)
             traceback.print_exc()
         finally:
             os._exit(1)
 
-    def _handover(self) -> main.Handover:
+    def _receive_start_info(self) -> main.StartInfo:
         """Receive what the front sends a worker just before its assignment."""
         message, (slate_fd, code_fd) = self._receive()
         pinning.use(code_fd)
-        return main.Handover(slate_fd, message["pinned"], message["directory"], self._wait_for_go)
+        return main.StartInfo(slate_fd, message["pinned"], message["directory"], self._wait_for_go)
 
     def _wait_for_go(self) -> None:
         with self._control:
@@ -208,7 +213,7 @@ def _import_libraries(setup: Message, fds: list[int]) -> None:
                 importlib.import_module(module)
             except Exception as error:
                 raise StartError(f"preload: {module} failed to import\n{describe_failure(error)}") from None
-            if what := fork_safety.of_library(before):
+            if what := fork_safety.hazard_from_library(before):
                 raise StartError(
                     f"preload: importing {module} leaves {what}, which is unsafe to fork; take it out"
                 )
@@ -217,7 +222,7 @@ def _import_libraries(setup: Message, fds: list[int]) -> None:
 def _warm_up() -> None:
     """Do here, once, the imports that every worker would otherwise do for itself."""
     hooks.install()
-    os.register_at_fork(after_in_child=faults.disown)
+    os.register_at_fork(after_in_child=stack_dumps.stop_reporting)
     # This module copies the whole environment. Imported later, it would make each library that uses it seem
     # to read every variable.
     importlib.import_module("wsgiref.handlers")
@@ -240,7 +245,7 @@ def _import_app(setup: Message, code_fd: int) -> App:
     with pinning.starting(setup["pinned"]), sharing.loading_app():
         app = main.load(assignment, setup["directory"], None)
         frameworks.import_django_urls()
-    if what := fork_safety.of_app(before):
+    if what := fork_safety.hazard_from_app(before):
         raise StartError(
             f"preload_app: importing {assignment.app} leaves {what}, which is unsafe to fork. "
             "Move it to the app's lifespan, or turn preload_app off."
@@ -250,7 +255,7 @@ def _import_app(setup: Message, code_fd: int) -> App:
 
 def _reseed() -> None:
     """Reseed numpy, or every worker would draw the same numbers. Python does this itself for `random`."""
-    if numpy_random := sharing.module("numpy.random"):
+    if numpy_random := sharing.find_module("numpy.random"):
         numpy_random.seed()
 
 

@@ -15,7 +15,7 @@ from app_protos.slate import Slate
 from app_worker import lifespan
 from app_worker.app import App
 from app_worker.routes import frameworks
-from app_worker.runtime import leftovers, spans
+from app_worker.runtime import shutdown, spans
 from app_worker.runtime.adapters import open_call, temporal
 from app_worker.runtime.beats import Beats
 from app_worker.runtime.calls import Host
@@ -45,7 +45,7 @@ class Worker(Host):
         self.beats = Beats(self, assignment.hang_timeout)
         self.traced: spans.Traced | None = None
         self._stop = asyncio.Event()
-        self._killed_at = math.inf  # when the front will kill this process, as its STOP frame says
+        self._kill_deadline = math.inf  # when the front will kill this process, as its STOP frame says
         self._own_tasks = asyncio.all_tasks(loop)
         # Calls see the variables that the app set as it was imported, and none of one another's.
         self._context = contextvars.copy_context()
@@ -73,8 +73,8 @@ class Worker(Host):
                 await self._stop.wait()
                 self.background.tell_to_stop()
                 await self._cancel_calls()
-                if self._killed_at < math.inf:  # leave a quarter of the time for the lifespan
-                    self.background.patience = 0.75 * (self._killed_at - time.monotonic())
+                if self._kill_deadline < math.inf:  # leave a quarter of the time for the lifespan
+                    self.background.stop_timeout = 0.75 * (self._kill_deadline - time.monotonic())
         except BaseException as error:
             if ready:
                 log.exception("the app's lifespan failed as it shut down")
@@ -82,9 +82,9 @@ class Worker(Host):
                 self.link.send(0, wire.FAILED, describe_failure(error).encode())
         return ready
 
-    async def finish_leftovers(self) -> None:
+    async def stop_remaining_work(self) -> None:
         """Call this after `serve`, but not under `supervisor dev`, where the front shares the process."""
-        await leftovers.finish(self.loop.pools.ledger, self._own_tasks, self._killed_at)
+        await shutdown.stop_remaining_work(self.loop.pools.ledger, self._own_tasks, self._kill_deadline)
 
     async def _cancel_calls(self) -> None:
         """Cancel all calls, and give them a moment to clean up before the lifespan closes its resources."""
@@ -121,7 +121,7 @@ class Worker(Host):
         if kind == OPEN:
             call = open_call(self, frame, payload)
             if not self.calls:
-                self.beats.quicken()
+                self.beats.speed_up()
             self.calls[call.number] = call
             (contextvars.Context() if call.is_threaded else self._context).run(call.start, self.traced)
         elif frame.call in self.calls:
@@ -135,7 +135,7 @@ class Worker(Host):
             for call in list(self.calls.values()):
                 call.withdraw_if_queued()
         elif kind == wire.STOP:
-            self._killed_at = frame.deadline or math.inf
+            self._kill_deadline = frame.deadline or math.inf
             self._stop.set()
         elif kind == wire.INSPECT:
             snapshot = self.stacks.snapshot([*self.calls.values(), *self.background.calls])

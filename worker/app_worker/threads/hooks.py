@@ -22,26 +22,26 @@ from weakref import WeakValueDictionary
 
 from app_worker import forks
 from app_worker.call import Call, Unpooled, current_call
-from app_worker.threads.ledger import Ledger, Offload, Tally
+from app_worker.threads.ledger import Ledger, Offload, PoolTally
 from app_worker.threads.pool import Pools
 
 
-class _Foreign(Offload):
+class _ForeignOffload(Offload):
     """Work in a pool that a library or the app made, rather than in one of the worker's."""
 
     # Keeps the pool alive, and so its id unique, for as long as its tally is.
     pool: object
 
 
-class _InAnyio(_Foreign):
+class _AnyioOffload(_ForeignOffload):
     pass
 
 
-class _InProcessPool(_Foreign):
+class _ProcessPoolOffload(_ForeignOffload):
     in_child = True
 
 
-_tallies: WeakValueDictionary[int, Tally] = WeakValueDictionary()
+_tallies: WeakValueDictionary[int, PoolTally] = WeakValueDictionary()
 
 
 @functools.cache
@@ -63,7 +63,7 @@ def install() -> None:
 
 def strand_anyio_threads(call: Call) -> None:
     for offload in list(call.offloads):
-        if isinstance(offload, _InAnyio):
+        if isinstance(offload, _AnyioOffload):
             offload.strand()
 
 
@@ -72,12 +72,12 @@ def _renew_lock() -> None:
     Pools.fallback.ledger.lock = threading.RLock()
 
 
-def _queue(kind: type[_Foreign], pool: object, name: str, width: int, func: object) -> Offload:
+def _queue(kind: type[_ForeignOffload], pool: object, name: str, width: int, func: object) -> Offload:
     ledger = Pools.fallback.ledger
     with ledger.lock:
         tally = _tallies.get(id(pool))
         if tally is None or not (tally.queued or tally.running):
-            tally = _tallies[id(pool)] = ledger.open(name, width, capped=False)
+            tally = _tallies[id(pool)] = ledger.open_tally(name, width, capped=False)
         tally.width = width
         offload = kind(tally, func)
         offload.pool = pool
@@ -100,9 +100,9 @@ def _run(ledger: Ledger, offload: Offload, func: Callable[..., Any], /, *args: A
         offload.succeeded = 0 < offload.stranded_at < time.monotonic() - 0.1
         raise
     finally:
-        forks.exit_unless(pid, sys.exception())
+        forks.exit_if_forked(pid, sys.exception())
         ledger.finish(offload)
-        ledger.announce_return(offload)
+        ledger.log_strand_return(offload)
 
 
 def _patch_thread_pools() -> None:
@@ -113,7 +113,7 @@ def _patch_thread_pools() -> None:
         if type(self).__name__ == "InterpreterPoolExecutor":
             return submit(self, fn, *args, **kwargs)  # it pickles its work
         name = re.sub(r"[-_]?\d+$", "", self._thread_name_prefix)[:64] or "executor"
-        offload = _queue(_Foreign, self, name, self._max_workers, fn)
+        offload = _queue(_ForeignOffload, self, name, self._max_workers, fn)
         ledger = offload.tally.ledger
         try:
             future: Any = submit(self, _run, ledger, offload, fn, *args, **kwargs)
@@ -134,7 +134,7 @@ def _patch_process_pools() -> None:
     """
     submit: Callable[..., Any] = ProcessPoolExecutor.submit
 
-    def start_oldest(tally: Tally) -> None:
+    def start_oldest(tally: PoolTally) -> None:
         with tally.ledger.lock:
             while tally.queued and len(tally.running) < tally.width:
                 tally.ledger.start(next(iter(tally.queued)))
@@ -143,13 +143,13 @@ def _patch_process_pools() -> None:
         offload = future.offload
         offload.succeeded = not future.cancelled() and future.exception() is None
         offload.tally.ledger.finish(offload)
-        offload.tally.ledger.announce_return(offload)
+        offload.tally.ledger.log_strand_return(offload)
         start_oldest(offload.tally)
 
     @functools.wraps(submit)
     def counted_submit(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         future: Any = submit(self, fn, *args, **kwargs)
-        future.offload = _queue(_InProcessPool, self, "ProcessPoolExecutor", self._max_workers, fn)
+        future.offload = _queue(_ProcessPoolOffload, self, "ProcessPoolExecutor", self._max_workers, fn)
         start_oldest(future.offload.tally)
         future.add_done_callback(finish)
         return future
@@ -244,7 +244,7 @@ def _patch_anyio() -> None:
     ) -> Any:
         limiter = limiter or to_thread.current_default_thread_limiter()
         width = max(1, int(min(limiter.total_tokens, 1_000_000)))
-        offload = _queue(_InAnyio, limiter, "anyio", width, func)
+        offload = _queue(_AnyioOffload, limiter, "anyio", width, func)
         ledger = offload.tally.ledger
         try:
             return await run_sync(_run, ledger, offload, func, *args, limiter=limiter, **options)

@@ -25,7 +25,7 @@ _MAX_NAMES = 64  # pool names become metric labels
 _BURST_SECONDS = 0.25
 
 
-class Tally:
+class PoolTally:
     """The offloads that are queued, running and stranded in one pool."""
 
     def __init__(self, name: str, width: int, capped: bool, ledger: "Ledger") -> None:
@@ -44,7 +44,7 @@ class Offload(Work):
     succeeded = False  # it returned without an error
     stranded_at = 0.0
 
-    def __init__(self, tally: Tally, func: object) -> None:
+    def __init__(self, tally: PoolTally, func: object) -> None:
         self.tally = tally
         self.func = func  # only for its name
         self.call = current_call.get()
@@ -67,12 +67,12 @@ class Ledger:
         self.changed = True
         self.on_strand: Callable[[Offload], None] = lambda _: None
         self._quiet = quiet
-        self._active: set[Tally] = set()
+        self._active: set[PoolTally] = set()
         # By pool name. Entries outlive their pools, so that gauges show zero rather than vanish.
         self._widths: dict[str, int] = {}
         self._waits: dict[str, float] = {}
 
-    def open(self, name: str, width: int, capped: bool) -> Tally:
+    def open_tally(self, name: str, width: int, capped: bool) -> PoolTally:
         with self.lock:
             if not capped and name not in self._widths and len(self._widths) >= _MAX_NAMES:
                 name = "other"
@@ -80,7 +80,7 @@ class Ledger:
                 self._widths[name] = width
                 self._waits[name] = 0.0
                 self.changed = True
-        return Tally(name, width, capped, self)
+        return PoolTally(name, width, capped, self)
 
     def has_room(self) -> bool:
         """Whether the cap allows another offload. If not, this records that work was refused."""
@@ -167,7 +167,7 @@ class Ledger:
                 offload.call.offloads.discard(offload)
             self.changed = True
 
-    def announce_return(self, offload: Offload) -> None:
+    def log_strand_return(self, offload: Offload) -> None:
         """Log that a strand has returned. This is not in `finish`, whose callers may hold the lock."""
         if offload.stranded_at and not self._quiet:
             log.info(

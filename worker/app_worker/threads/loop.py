@@ -29,7 +29,7 @@ log = logging.getLogger("app_worker")
 _UNCLAIMED_SECONDS = 0.1
 
 
-class _Additions(_AnyLoop):
+class _LoopMixin(_AnyLoop):
     """What the worker adds to an event loop.
 
     `asyncio.to_thread` goes to the default pool, and name resolution to threads of its own. Plain asyncio
@@ -102,11 +102,11 @@ class _Additions(_AnyLoop):
         return await self._resolver.submit(None, socket.getnameinfo, (sockaddr, flags)).result
 
 
-class Loop(_Additions, _FastestLoop):
+class Loop(_LoopMixin, _FastestLoop):
     pass
 
 
-class _AsyncioLoop(_Additions, asyncio.SelectorEventLoop):
+class _AsyncioLoop(_LoopMixin, asyncio.SelectorEventLoop):
     """For apps that patch asyncio's own loop, as nest_asyncio does."""
 
 

@@ -78,7 +78,7 @@ class Threads:
     def __init__(self, ledger: Ledger, name: str, thread_name: str, width: int) -> None:
         self.width = width
         self.ledger = ledger
-        self._tally = ledger.open(name, width, capped=True)
+        self._tally = ledger.open_tally(name, width, capped=True)
         self._thread_names = (f"{thread_name}-{number}" for number in itertools.count())
         self._handoff: SimpleQueue[Job | None] = SimpleQueue()
         self._idle = 0
@@ -199,7 +199,7 @@ class Threads:
                 job.succeeded = True
         except BaseException as raised:
             error = raised
-        forks.exit_unless(pid, error)
+        forks.exit_if_forked(pid, error)
         self._current.job = None
         del job.work  # its context holds the call, and the call may hold the job
         with self.ledger.lock:
@@ -207,7 +207,7 @@ class Threads:
             stay = self._idle < self._keep_idle
             self._idle += stay
             self._dispatch()
-        self.ledger.announce_return(job)
+        self.ledger.log_strand_return(job)
         _deliver(job, value, error)
         return stay
 

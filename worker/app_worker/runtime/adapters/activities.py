@@ -115,7 +115,7 @@ class ActivityCall(LinkCall):
 
     _interrupted = False
     _heartbeat_error: Exception | None = None
-    _unsent: tuple[Any, ...] | None = None  # the newest heartbeat's details
+    _unsent_details: tuple[Any, ...] | None = None  # the newest heartbeat's details
     _sending: asyncio.Task[None] | None = None
 
     def __init__(self, host: Host, frame: link_pb2.Frame, payload: bytes) -> None:
@@ -254,18 +254,18 @@ class ActivityCall(LinkCall):
 
     def heartbeat(self, details: tuple[Any, ...]) -> None:
         if not self.ended:
-            self._unsent = details
+            self._unsent_details = details
             if self._sending is None:
                 self._sending = self.host.loop.create_task(self._send_heartbeats())
 
     async def _send_heartbeats(self) -> None:
         """Encode heartbeats one at a time, so that a slow codec can't put an older one after a newer one."""
         try:
-            while (details := self._unsent) is not None:
-                self._unsent = None
+            while (details := self._unsent_details) is not None:
+                self._unsent_details = None
                 payloads = await self._converter.encode(details) if details else []
                 self.details = activities.dump_heartbeat(payload.SerializeToString() for payload in payloads)
-                self.progressed()
+                self.on_heartbeat()
         except Exception as error:
             self._heartbeat_error = error
             self._interrupt()
@@ -294,7 +294,7 @@ class ActivityCall(LinkCall):
 
     def _tell_of_shutdown(self) -> None:
         for environment in filter(None, (self._on_loop, self._on_thread)):
-            with _while_a_thread_may_leave():
+            with _ignoring_thread_exit():
                 environment.worker_shutdown()
 
     def _interrupt(self, **why: bool) -> None:
@@ -303,12 +303,12 @@ class ActivityCall(LinkCall):
         if self._on_loop and self._definition.is_async:
             self._on_loop.cancel(details)
         elif self._thread_is_done.acquire(blocking=False):
-            with _while_a_thread_may_leave():
+            with _ignoring_thread_exit():
                 self._on_thread.cancel(details)
             self._thread_is_done.release()
 
 
-def _while_a_thread_may_leave() -> contextlib.AbstractContextManager[None]:
+def _ignoring_thread_exit() -> contextlib.AbstractContextManager[None]:
     """Ignore "set changed size": an environment iterates over its activities, and a thread may end then."""
     return contextlib.suppress(RuntimeError)
 

@@ -54,7 +54,7 @@ def _django_has_own_prefix() -> bool:
 
 class _AsgiCall(ReceivingCall):
     _disconnect: Message | None = None  # what `receive` gives once the inbox is empty
-    _gone = False
+    _client_gone = False
     _responding = False
     _head: dict[str, Any] | None = None  # the response's start, held back to go with its first body
 
@@ -85,11 +85,12 @@ class _AsgiCall(ReceivingCall):
         raise NotImplementedError
 
     async def asgi_receive(self) -> Message:
+        """The app's `receive`. `app_protos.waits` matches this method's name."""
         while not self._inbox:
             if self._disconnect:
                 return self._disconnect
-            self.invite()
-            await self.changed()
+            self.request_input()
+            await self.wait_for_change()
         message, cost = self._inbox.popleft()
         self.consumed(cost)
         return message
@@ -105,14 +106,14 @@ class _AsgiCall(ReceivingCall):
             self._send_head()
 
     def _client_left(self, message: Message) -> None:
-        self._disconnect, self._gone = message, True
+        self._disconnect, self._client_gone = message, True
         self.credit = 1 << 62  # nothing more is sent, so nothing should wait
         if self.answered:
             return
         if self._responding:  # nothing else tells anyio's threads that their stream has no reader
             hooks.strand_anyio_threads(self)
         else:  # some frameworks now cancel the view, which would lose its stack
-            self.host.stacks.remember(self)
+            self.host.stacks.remember_wait(self)
 
     def _start_response(self, message: Message) -> None:
         if not 100 <= message["status"] < 600:
@@ -136,13 +137,13 @@ class _AsgiCall(ReceivingCall):
         if more or len(body) > size:
             self._send_head()
             for at in range(0, len(body), size):
-                if not self._gone:
+                if not self._client_gone:
                     await self.emit(bytes(body[at : at + size]))
             body = b""
         if not more:
             head, self._head = self._head or {}, None
             self._finish(disconnect, bytes(body), **head)
-        elif self._gone:
+        elif self._client_gone:
             await asyncio.sleep(0)  # so that an app that sends for ever can't block the loop
 
     def _finish(self, disconnect: Message, payload: bytes, **fields: Any) -> None:
@@ -159,13 +160,13 @@ class HttpCall(_AsgiCall):
         self.scope.update(
             type="http", asgi={"version": "3.0", "spec_version": "2.3"}, method=frame.request.method
         )
-        self.invited = self._has_body = not frame.more_body
+        self.input_requested = self._has_body = not frame.more_body
         if payload or not frame.more_body:
             self._inbox.append(({"type": "http.request", "body": payload, "more_body": frame.more_body}, 0))
 
     async def serve(self) -> None:
         await self._run_app()
-        if self._gone:
+        if self._client_gone:
             self.answer(completed=self.completed)
         elif not self.answered and not self.cancelled:
             step = "completing" if self._responding else "starting"
@@ -200,7 +201,7 @@ class HttpCall(_AsgiCall):
     async def asgi_send(self, message: Message) -> None:
         kind = message["type"]
         if self.answered:
-            if not self._gone:
+            if not self._client_gone:
                 raise RuntimeError(
                     f"Unexpected ASGI message '{kind}' sent, after response already completed."
                 )
@@ -227,7 +228,7 @@ class WebSocketCall(_AsgiCall):
 
     async def serve(self) -> None:
         await self._run_app()
-        if not (self._responding or self._gone or self.answered or self.cancelled):
+        if not (self._responding or self._client_gone or self.answered or self.cancelled):
             raise RuntimeError("ASGI callable returned without completing handshake.")
         self.answer()
 
@@ -244,7 +245,7 @@ class WebSocketCall(_AsgiCall):
 
     async def asgi_send(self, message: Message) -> None:
         kind = message["type"]
-        if self._gone:
+        if self._client_gone:
             raise ClientDisconnected
         if self.answered:
             raise RuntimeError(f"Unexpected ASGI message '{kind}', after sending 'websocket.close'.")

@@ -8,6 +8,6 @@ class HandlerCall(LinkCall):
         self.withdraw_if_draining()
         handler = self.host.app.handlers[self.handler]
         if handler.progress_timeout:
-            self.host.watched[self] = handler
+            self.host.progress_checked[self] = handler
         payload, self.payload = self.payload, b""
         await self.reply(await handler.run(self, payload))

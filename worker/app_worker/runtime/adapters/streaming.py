@@ -25,30 +25,30 @@ _NOTICE_SECONDS = 0.1  # for a streaming thread to see that its call has ended, 
 class ReceivingCall(LinkCall):
     """A call whose client may send more after OPEN."""
 
-    invited = False
-    _owed = 0
+    input_requested = False
+    _credit_owed = 0
 
-    def invite(self) -> None:
+    def request_input(self) -> None:
         """Give the front its first credit, without which it reads no more from the client.
 
         Until then, a call that never started can go whole to another worker, and `100 Continue` is not sent.
         """
-        if not self.invited:
-            self.invited = True
+        if not self.input_requested:
+            self.input_requested = True
             self.host.link.send(self.number, wire.CREDIT, size=self.window)
 
     def consumed(self, cost: int) -> None:
         """Note that the app has read input worth `cost`. Credit is returned half a window at a time."""
-        self._owed += cost
-        if self._owed > self.window // 2:
-            self.host.link.send(self.number, wire.CREDIT, size=self._owed)
-            self._owed = 0
+        self._credit_owed += cost
+        if self._credit_owed > self.window // 2:
+            self.host.link.send(self.number, wire.CREDIT, size=self._credit_owed)
+            self._credit_owed = 0
 
 
 class DuplexCall(ReceivingCall):
     """Input and output for app code that runs on the loop, or on a thread of the default pool."""
 
-    cooperates = False  # the call's thread streams or polls, so it will notice when the call ends
+    notices_end = False  # the call's thread streams or polls, so it will notice when the call ends
     _thread = 0  # the pool thread that runs the app's code
     _inbox: list[tuple[bytes, bool]] | None = None  # each payload, and whether more follows
     _outbox: "_Outbox | None" = None
@@ -71,8 +71,8 @@ class DuplexCall(ReceivingCall):
         while not self._inbox:
             if self.ended or self.answered:
                 raise CallEndedError(f"call {self.call_id} has ended")
-            self.invite()
-            await self.changed()
+            self.request_input()
+            await self.wait_for_change()
         frames, self._inbox = self._inbox, None
         self.input_ended = not frames[-1][1]
         self.consumed(sum(len(payload) + FRAME_COST for payload, _ in frames))
@@ -87,7 +87,7 @@ class DuplexCall(ReceivingCall):
         self.wake()
 
     def interrupt(self) -> None:
-        if self.cooperates:
+        if self.notices_end:
             self.host.loop.call_later(_NOTICE_SECONDS, super().interrupt)
         else:
             super().interrupt()
@@ -103,7 +103,7 @@ class DuplexCall(ReceivingCall):
         self._thread = threading.get_ident()
 
     def run_on_loop(self, step: Coroutine[Any, Any, T]) -> T:
-        self.cooperates = True
+        self.notices_end = True
         return self._wait(asyncio.run_coroutine_threadsafe(step, self.host.loop))
 
     def emit_from_thread(self, item: bytes, **fields: Any) -> None:
@@ -111,7 +111,7 @@ class DuplexCall(ReceivingCall):
         if self.ended:
             raise CallEndedError(f"call {self.call_id} has ended")
         if self._outbox is None:
-            self.cooperates = True
+            self.notices_end = True
             self._outbox = _Outbox(self)
         sending = self._outbox.add((item, fields), len(item) + FRAME_COST)
         if self._outbox.bytes > _AHEAD_BYTES:

@@ -55,7 +55,7 @@ class HandlerAsActivity(LinkCall):
             if details.metadata.get("encoding") == b"json/plain":
                 self.metadata["heartbeat-details-bin"] = details.data
         if handler.progress_timeout:
-            self.host.watched[self] = handler
+            self.host.progress_checked[self] = handler
         try:
             reply = await handler.run(self, self._request(task))
         except Exception as error:

@@ -30,7 +30,7 @@ class ThreadedCall(DuplexCall):
         try:
             reply = await self.outcome()
         finally:
-            if self.cooperates:
+            if self.notices_end:
                 await self.flush()
         await self.finish(reply)
 
@@ -55,7 +55,7 @@ class ThreadedCall(DuplexCall):
     def _on_return(self, job: asyncio.Future[bytes]) -> None:
         """Send a small reply at once. For anything else, start a task that takes over the job's outcome."""
         error = None if job.cancelled() else job.exception()
-        if self.ended or (error is None and not self.cooperates and self.try_to_finish(job.result())):
+        if self.ended or (error is None and not self.notices_end and self.try_to_finish(job.result())):
             self._end()
         else:
             self._job, self._entered = job, False

@@ -40,10 +40,10 @@ class WsgiCall(ThreadedCall):
     is_threaded = True
     _status = 0
     _head = b""
-    _left = _UNLIMITED  # bytes that the response may still take
+    _bytes_left = _UNLIMITED  # bytes that the response may still take
     _head_sent = False
     _complete = False
-    _gone = False
+    _client_gone = False
 
     def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
         ThreadedCall.__init__(self, host, frame, payload)
@@ -51,8 +51,8 @@ class WsgiCall(ThreadedCall):
 
     def receive(self, frame: Frame, payload: bytes) -> None:
         if frame.kind == wire.DISCONNECT:
-            self._gone = True
-            if self.cooperates and (self._head_sent or not self.input_ended):
+            self._client_gone = True
+            if self.notices_end and (self._head_sent or not self.input_ended):
                 # A stream has no timeout left to free its thread, so it ends with its client.
                 self.answer()
                 self.cancel()
@@ -83,7 +83,7 @@ class WsgiCall(ThreadedCall):
                 if hasattr(chunks, "close"):
                     chunks.close()
         except ClientGoneError:
-            if self._gone:
+            if self._client_gone:
                 self.host.loop.call_soon_threadsafe(self.answer)
         finally:
             for token in tokens:
@@ -144,20 +144,20 @@ class WsgiCall(ThreadedCall):
             if lowered:
                 parts += name, value.strip(" \t")
         self._status, self._head = code, "\n".join(parts).encode("latin-1")
-        self._left = 0 if code in (204, 304) or self.request.method == "HEAD" else length
+        self._bytes_left = 0 if code in (204, 304) or self.request.method == "HEAD" else length
         return self._write
 
     def _send_all(self, chunks: Iterable[bytes]) -> None:
         if type(chunks) is list and not self._head_sent:
             chunks = [b"".join(chunks)]
-            self._left = min(self._left, len(chunks[0]))
+            self._bytes_left = min(self._bytes_left, len(chunks[0]))
         for chunk in chunks:
             if chunk:
                 if self._complete:  # it has more than its Content-Length, or a body where none may be
                     return
                 self._write(chunk)
         if not self._complete:
-            self._left = 0
+            self._bytes_left = 0
             self._write(b"")
 
     def _write(self, chunk: bytes) -> None:
@@ -168,15 +168,15 @@ class WsgiCall(ThreadedCall):
             raise RuntimeError("the WSGI app did not call start_response before its body")
         if self._complete:
             return
-        chunk = chunk[: self._left]
-        self._left -= len(chunk)
+        chunk = chunk[: self._bytes_left]
+        self._bytes_left -= len(chunk)
         head = {} if self._head_sent else {"status": self._status, "headers": self._head}
         self._head_sent = True
         piece = min(self.window // 2, self.host.max_message)
-        if self._left or len(chunk) > piece or not head:
+        if self._bytes_left or len(chunk) > piece or not head:
             self._stream(chunk, head, piece)
             chunk, head = b"", {}
-        if not self._left:
+        if not self._bytes_left:
             self._complete = True
             self.after_output(functools.partial(self._respond, chunk, head))
 
@@ -189,9 +189,9 @@ class WsgiCall(ThreadedCall):
 
     @contextlib.contextmanager
     def while_connected(self) -> Iterator[None]:
-        self.cooperates = True  # before the check, so that a disconnect is seen either here or in `receive`
+        self.notices_end = True  # before the check, so that a disconnect is seen either here or in `receive`
         try:
-            if self._gone:
+            if self._client_gone:
                 raise CallEndedError
             yield
         except CallEndedError:

@@ -99,7 +99,7 @@ class _Context:
 
 class PlainContext(_Context, grpc.ServicerContext):
     def is_active(self) -> bool:
-        self._rpc.cooperates = True
+        self._rpc.notices_end = True
         return not self._rpc.is_over
 
     def time_remaining(self) -> float:

@@ -8,11 +8,11 @@ ALL = "*"
 
 
 @contextlib.contextmanager
-def watching(note: Callable[[str], object]) -> Iterator[None]:
+def recording(note: Callable[[str], object]) -> Iterator[None]:
     """Call `note` with each name that Python code looks up in `os.environ`, or with ALL if it iterates."""
     plain = type(os.environ)
 
-    class Watched(plain):  # type: ignore[misc, valid-type]
+    class Recording(plain):  # type: ignore[misc, valid-type]
         def __getitem__(self, name: str) -> str:
             note(name)
             value: str = super().__getitem__(name)
@@ -23,7 +23,7 @@ def watching(note: Callable[[str], object]) -> Iterator[None]:
             names: Iterator[str] = super().__iter__()
             return names
 
-    os.environ.__class__ = Watched
+    os.environ.__class__ = Recording
     try:
         yield
     finally:

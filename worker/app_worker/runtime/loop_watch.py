@@ -8,7 +8,7 @@ from types import FrameType
 
 from app_protos.blame import blame, is_suspect
 from app_protos.slate import Slate
-from app_worker.runtime import paths
+from app_worker.runtime import backtraces
 from app_worker.runtime.stacks import WATCH_THREAD
 
 log = logging.getLogger("app_worker")
@@ -55,7 +55,7 @@ class LoopWatch:
         self._slate.note_loop(time.monotonic(), stuck=False)
 
     def _log_once(self, frame: FrameType) -> None:
-        place = blame(paths.describe(paths.thread_path(frame)), self._directory)
+        place = blame(backtraces.describe(backtraces.of_thread(frame)), self._directory)
         if place not in self._logged:
             self._logged.add(place)
             log.warning("the loop has been blocked for over a second in %s; give that work to a pool", place)

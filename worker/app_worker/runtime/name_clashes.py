@@ -8,7 +8,7 @@ from app_worker.runtime import pinning
 
 # The names that an app's module can't take over. Other Python servers also import these before any app, so no
 # working app relies on a module of its own with such a name.
-_TAKEN = frozenset(
+_RESERVED = frozenset(
     """
     abc array ast asyncio base64 binascii bisect bz2 calendar codecs collections concurrent configparser
     contextlib contextvars copy copyreg datetime dis email encodings enum fcntl fnmatch functools genericpath
@@ -21,17 +21,17 @@ _TAKEN = frozenset(
 ).union(sys.builtin_module_names)
 
 
-def make_way() -> None:
+def unload_clashing_modules() -> None:
     """Remove from `sys.modules` each module that has the name of one of the app's.
 
     The runtime goes on using its own references to them.
     """
-    if names := set(hidden_modules()) - _TAKEN:
+    if names := set(shadowed_modules()) - _RESERVED:
         for module in [module for module in sys.modules if module.partition(".")[0] in names]:
             del sys.modules[module]
 
 
-def hidden_modules() -> Iterator[str]:
+def shadowed_modules() -> Iterator[str]:
     """The names of the app's modules that can't be imported, because another of that name has been."""
     seen = set()
     for folder, name in _own_modules():
@@ -43,7 +43,7 @@ def hidden_modules() -> Iterator[str]:
 
 
 def importable_own_modules() -> set[str]:
-    return {name for _, name in _own_modules()} - _TAKEN
+    return {name for _, name in _own_modules()} - _RESERVED
 
 
 def _own_modules() -> Iterator[tuple[str, str]]:

@@ -19,7 +19,7 @@ _QUIET_SECONDS = 0.2  # a wait shorter than this is not worth a log line
 _TASK_SECONDS = 1  # for cancelled tasks to clean up
 
 
-async def finish(ledger: Ledger, own_tasks: set[asyncio.Task[object]], deadline: float) -> None:
+async def stop_remaining_work(ledger: Ledger, own_tasks: set[asyncio.Task[object]], deadline: float) -> None:
     """Cancel tasks other than `own_tasks`, the runtime's, and then wait for threads.
 
     `deadline` is when the front will kill the worker.
@@ -27,7 +27,7 @@ async def finish(ledger: Ledger, own_tasks: set[asyncio.Task[object]], deadline:
     strands = {offload for offload in ledger.running() if offload.unwanted}
     deadline -= _EXIT_SECONDS
     if tasks := asyncio.all_tasks() - own_tasks - {asyncio.current_task()}:
-        log.info("stopping: cancelled %s", _list([name_of(task.get_coro()) for task in tasks]))
+        log.info("stopping: cancelled %s", _summarize([name_of(task.get_coro()) for task in tasks]))
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks, timeout=min(_TASK_SECONDS, deadline - time.monotonic()))
@@ -35,23 +35,23 @@ async def finish(ledger: Ledger, own_tasks: set[asyncio.Task[object]], deadline:
     # would block that, so each hook gets a thread of its own.
     for end_executors in threading._threading_atexits:  # type: ignore[attr-defined]
         threading.Thread(target=end_executors, daemon=True).start()
-    if jobs := await _wait(ledger, strands, min(deadline, time.monotonic() + _QUIET_SECONDS)):
-        log.info("stopping: waiting for %s", _list(jobs))
-        jobs = await _wait(ledger, strands, deadline)
+    if jobs := await _wait_for_jobs(ledger, strands, min(deadline, time.monotonic() + _QUIET_SECONDS)):
+        log.info("stopping: waiting for %s", _summarize(jobs))
+        jobs = await _wait_for_jobs(ledger, strands, deadline)
     if cut := jobs + [name_of(strand.func) for strand in strands if not strand.finished]:
-        log.warning("stopping: cut short %s", _list(cut))
+        log.warning("stopping: cut short %s", _summarize(cut))
 
 
-async def _wait(ledger: Ledger, strands: set[Offload], until: float) -> list[str]:
+async def _wait_for_jobs(ledger: Ledger, strands: set[Offload], until: float) -> list[str]:
     """Wait for every job but `strands`. Returns the names of those that still run at the time `until`."""
     pause = 0.001
-    while (jobs := _jobs(ledger, strands)) and time.monotonic() < until:
+    while (jobs := _running_jobs(ledger, strands)) and time.monotonic() < until:
         await asyncio.sleep(pause)
         pause = min(0.02, pause * 2)
     return jobs
 
 
-def _jobs(ledger: Ledger, strands: set[Offload]) -> list[str]:
+def _running_jobs(ledger: Ledger, strands: set[Offload]) -> list[str]:
     running = ledger.running()
     counted = {threading.get_ident(), *(offload.thread for offload in running)}
     threads = [
@@ -61,5 +61,5 @@ def _jobs(ledger: Ledger, strands: set[Offload]) -> list[str]:
     return jobs + [f"thread {thread.name}" for thread in threads]
 
 
-def _list(names: list[str]) -> str:
+def _summarize(names: list[str]) -> str:
     return ", ".join(f"{name} ({n})" if n > 1 else name for name, n in Counter(names).most_common(20))

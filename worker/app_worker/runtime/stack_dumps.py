@@ -26,7 +26,7 @@ def report_to(fd: int) -> None:
     faulthandler.enable, faulthandler.disable = _enable_for_app, _disable_for_app
 
 
-def disown() -> None:
+def stop_reporting() -> None:
     """Stop reporting, in a forked child, so that its faults and signals aren't taken for its parent's."""
     global _dump_fd
     if _dump_fd >= 0:

@@ -14,7 +14,7 @@ from app_protos.errors import printable
 from app_protos.report_pb2 import StackFrame
 
 # Each frame's code and line, outermost first.
-Path = tuple[tuple[CodeType, int], ...]
+Backtrace = tuple[tuple[CodeType, int], ...]
 
 _DEPTH = 100
 # Awaitables that hide the coroutine or generator that they drive.
@@ -23,18 +23,18 @@ _WRAPPERS = {"async_generator_asend", "async_generator_athrow", "anext_awaitable
 _LINKS = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_yieldfrom"))
 
 
-def thread_path(frame: FrameType | None) -> Path:
+def of_thread(frame: FrameType | None) -> Backtrace:
     """The backtrace of a thread whose innermost frame is `frame`."""
     inward = itertools.islice(traceback.walk_stack(frame), _DEPTH) if frame else ()
     return tuple((frame.f_code, line) for frame, line in inward)[::-1]
 
 
-def task_path(task: asyncio.Task[Any]) -> Path:
+def of_task(task: asyncio.Task[Any]) -> Backtrace:
     """The backtrace of a suspended task, found by following what each coroutine awaits."""
-    return tuple(_await_path(task.get_coro()))[-_DEPTH:]
+    return tuple(_follow_awaits(task.get_coro()))[-_DEPTH:]
 
 
-def _await_path(awaitable: Any) -> Iterator[tuple[CodeType, int]]:
+def _follow_awaits(awaitable: Any) -> Iterator[tuple[CodeType, int]]:
     while awaitable is not None:
         if type(awaitable).__name__ in _WRAPPERS:
             awaitable = next(filter(_has_frames, gc.get_referents(awaitable)), None)
@@ -43,7 +43,7 @@ def _await_path(awaitable: Any) -> Iterator[tuple[CodeType, int]]:
             if frame := getattr(awaitable, own, None):
                 yield frame.f_code, frame.f_lineno
                 if frame.f_code.co_name == "greenlet_spawn":  # SQLAlchemy's async API runs sync code there
-                    yield from thread_path(getattr(frame.f_locals.get("context"), "gr_frame", None))
+                    yield from of_thread(getattr(frame.f_locals.get("context"), "gr_frame", None))
                 awaitable = getattr(awaitable, awaited)
                 break
         else:
@@ -76,8 +76,8 @@ def _callee(code: CodeType, offset: int) -> str:
     return ""
 
 
-def describe(path: Path) -> list[StackFrame]:
+def describe(backtrace: Backtrace) -> list[StackFrame]:
     return [
         StackFrame(file=printable(code.co_filename), line=line or 0, function=code.co_name)
-        for code, line in path
+        for code, line in backtrace
     ]

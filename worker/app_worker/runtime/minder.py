@@ -11,7 +11,7 @@ import threading
 from typing import NoReturn
 
 
-def mind(child: int, socket_fd: int) -> NoReturn:
+def run(child: int, socket_fd: int) -> NoReturn:
     """Report the child's exit code over the socket. Kill the child once the front closes it, or dies.
 
     The child is reaped only then, so that its pid is not reused while the front knows it.
