@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import SUPERVISOR, alive, eventually, failure
+from harness import SUPERVISOR, alive, background, eventually, failure
 
 ONE = '[apps.one]\napp = "unruly:app"\nmax_backoff = 0.1\n'
 TWO = '[apps.two]\napp = "unruly:app"\n'
@@ -92,6 +92,19 @@ def test_descendants_die_with_a_supervisor_whose_template_was_killed_first(serve
     eventually(lambda: len(s.front.children()) == 2)
     getattr(s, victim).kill()
     eventually(lambda: not alive(orphan) and not alive(worker))
+
+
+@pytest.mark.parametrize("settings", ["", "preload_app = true"])
+def test_a_restart_survives_templates_that_die_as_it_begins(serve, settings):
+    s = serve(f'[apps.one]\napp = "web:app"\n{settings}')
+    worker = s.app("one")["pid"]
+    for child in s.front.children():
+        if child.pid != worker:
+            child.suspend()
+    restart = background(s.restart, "one")
+    eventually(lambda: s.app("one")["state"] == "restarting")
+    kill_children(s, but=[worker])
+    assert restart.result()["pid"] != worker
 
 
 def test_apps_recover_after_the_temporary_folder_is_cleaned(serve, short_folder):

@@ -130,6 +130,6 @@ def _read(pid: int, name: str) -> bytes:
     """
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.readall()
+            return file.readall() if name == "environ" else file.read(4096)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""

@@ -27,6 +27,7 @@ log = logging.getLogger("app_supervisor")
 
 _SPARE_DELAY = 0.05  # so that making the next spare does not slow the start that used the last
 _TURN_SECONDS = 5
+_MOST_ACCIDENTS = 3
 
 
 class ForkingLauncher(anyio.AsyncContextManagerMixin):
@@ -77,20 +78,12 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
     ) -> Worker:
         pinned = code is not None
         start = Start(name, settings, as_of, code or Code(settings.directory), pinned, self._import_only)
-        blanks_lost = 0
         while True:
             try:
                 worker = await self._try(start)
                 break
             except BaseException as error:
-                # A spare or its template may have died just now, before the app had any part in it.
-                lost_blank = start.worker is not None and not start.worker.has_begun
-                blanks_lost += lost_blank
-                again = isinstance(error, StartError) and (
-                    blanks_lost < 3
-                    if lost_blank
-                    else start.could_not_share and self._templates.share_less(start)
-                )
+                again = isinstance(error, StartError) and self._may_try_again(start)
                 with anyio.CancelScope(shield=True):
                     failure = await start.abandon(error)
                 if not again:
@@ -109,6 +102,12 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         self._templates.keep_only(apps)
         with contextlib.suppress(OSError):  # the next start that needs the files says what is wrong
             self._children.restore_files()
+
+    def _may_try_again(self, start: Start) -> bool:
+        if start.could_not_share:
+            return self._templates.share_less(start)
+        start.failures += 1
+        return start.failed_by_accident and start.failures < _MOST_ACCIDENTS
 
     async def _try(self, start: Start) -> ForkedWorker:
         settings, began = start.settings, monotonic()

@@ -27,6 +27,7 @@ class Start:
     pinned: bool  # `code` has started before, so the disk must not replace it
     import_only: bool
     frameworks: frozenset[str] | None = None  # to share, once that is decided
+    failures: int = 0
     worker: ForkedWorker | None = None
     template: Template | None = None  # the last that it used
     templates: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # that it uses
@@ -63,6 +64,14 @@ class Start:
         return bool(
             (child := self.importer) and child.exited.done() and child.exited.result() == CANNOT_SHARE
         )
+
+    @property
+    def failed_by_accident(self) -> bool:
+        """A spare or a template that had started well has died, before the app had any part in it."""
+        if self.worker:
+            return not self.worker.has_begun
+        template = self.template
+        return bool(template and (template.was_ready or (template.parent and not template.child.pid)))
 
     async def abandon(self, error: BaseException) -> BaseException:
         """End all that the attempt made, and return what to raise. Shield this from cancellation."""

@@ -34,6 +34,7 @@ class Template:
         self.app = ""  # the app that it has imported, under `preload_app`
         self.failure = ""  # why it is of no more use
         self.reads: frozenset[str] = frozenset()  # the variables that its libraries read as they loaded
+        self.was_ready = False
         self.users = 0  # starts in progress, and workers that are not yet closed
         self.superseded = False  # by a later deploy of its app
         self.unused = asyncio.Event()
@@ -72,6 +73,7 @@ class Template:
                 self.base.unshareable.add(name)
                 log.warning("%s can't be shared, so each app will import its own: %s", name, reply["error"])
             raise StartError(reply["error"])
+        self.was_ready = True
 
     async def survey(self, module: str, directory: str) -> frozenset[str]:
         """The frameworks that an app seems to import."""
