@@ -11,7 +11,10 @@ def parser() -> argparse.ArgumentParser:
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(name: str, module: str, about: str, app: Any = False) -> argparse.ArgumentParser:
-        """`app` is None if the command needs an app, and "?" if it may have one."""
+        """Add a command.
+
+        `app` is None if APP is required, "?" if it is optional, and False if there is none.
+        """
         own = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
         own.set_defaults(run=f"{module}:{name}")
         if app is not False:

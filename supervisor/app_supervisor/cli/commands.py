@@ -59,7 +59,7 @@ def status(arguments: Namespace) -> int:
 
 
 def restart(arguments: Namespace) -> None:
-    """One host at a time, and no further than the first that fails."""
+    """Restart the app on one host at a time, and stop at the first host that fails."""
     fleet, done = hosts.fleet(arguments), list[dict[str, Any]]()
     if len(fleet) == 1:
         _act(fleet[0], "RestartApp", "restarting", arguments)
@@ -135,7 +135,7 @@ def logs(arguments: Namespace) -> None:
 
 
 def _read_logs(arguments: Namespace) -> Iterator[Any]:
-    """When the front that is being followed goes, this carries on with the next, if there is one."""
+    """Yield batches of log lines. With --follow, reconnect when a new front replaces the old one."""
     wanted = {"app": arguments.app, "follow": arguments.follow, "call_id": arguments.call}
     while True:
         batch = None
@@ -188,7 +188,7 @@ def _print_json(value: Any) -> None:
 
 @contextlib.contextmanager
 def _progress(doing: str, host: hosts.Host | None = None, app: str = "") -> Iterator[Any]:
-    """On standard error, once the wait is long enough to notice. Yields what ends it early."""
+    """Show progress on standard error once the wait is noticeable. Yields a function that ends it early."""
     done, began, live = threading.Event(), time.monotonic(), sys.stderr.isatty()
 
     def tell() -> None:

@@ -70,13 +70,13 @@ class _Alone:
         await anyio.sleep_forever()
 
     async def retire(self) -> None:
-        """`serve` never returns."""
+        """Never called, since `serve` never returns."""
 
     async def stop(self) -> None:
         await self._front.stop()
 
     def notify(self, message: str) -> None:
-        """systemd runs `serve`, and not `dev`."""
+        """Do nothing, since `dev` does not run under systemd."""
 
 
 def _breakpoint() -> None:

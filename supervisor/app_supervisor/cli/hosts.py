@@ -107,7 +107,7 @@ def _state_dir(arguments: Namespace) -> str:
             f"there is no {arguments.apps}; name the supervisor with --apps FILE or --admin ADDRESS", 2
         )
     named: str = ".supervisor"
-    # `check` says what is wrong with a file.
+    # Ignore errors in the file here, since `check` reports them.
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         named = os.path.expanduser(
             tomllib.loads(Path(arguments.apps).read_text("utf-8-sig"))["server"]["state_dir"]

@@ -29,7 +29,7 @@ log = logging.getLogger("app_supervisor")
 
 
 class Life(Protocol):
-    """The stages of a front."""
+    """The stages of a front's life, which differ between `serve` and `dev`."""
 
     async def begin(self) -> None: ...
     async def serve(self) -> None: ...
@@ -99,7 +99,7 @@ def _announce(front: Front) -> None:
 
 
 def run_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, None]) -> None:
-    """Not `asyncio.run`, whose tidying would wait on threads that may never return."""
+    """Run `work` to its end. `asyncio.run` won't do: its clean-up waits for threads that may be stuck."""
     asyncio.set_event_loop(loop)
     with plain_errors():
         loop.run_until_complete(work)
@@ -133,7 +133,7 @@ async def forking(
 ) -> AsyncIterator["ForkingLauncher"]:
     from app_supervisor.processes.launcher import ForkingLauncher  # Linux only, unlike `dev`
 
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each worker takes six of the front's
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each worker takes six of the front's descriptors
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
     inherited = {name: value for name, value in INHERITED.items() if not protocol.is_ours(name)}
     async with ForkingLauncher(run_folder, inherited, logs, import_only) as launcher:

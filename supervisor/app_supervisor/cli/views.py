@@ -160,7 +160,7 @@ def stacks(view: Incident) -> str:
 
 
 def incidents(found: list[Incident], in_full: bool) -> str:
-    """The newest comes last, where a terminal leaves it in view."""
+    """Format incidents with the newest last, where a terminal leaves it in view."""
     lines = []
     for incident in reversed(found):
         lines.append(

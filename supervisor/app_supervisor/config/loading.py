@@ -48,7 +48,7 @@ def read_text(path: str) -> str:
 
 
 def load(path: str) -> Config:
-    """An app's `env` comes back with its `env_file` merged in, so that a change to either shows."""
+    """Read and check apps.toml. Each `env_file` is merged into `env`, so that a reload sees its changes."""
     reader = _Reader(os.path.dirname(os.path.abspath(path)))
     config = reader.read(_parse(path))
     if config is None or reader.problems:

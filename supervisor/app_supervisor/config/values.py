@@ -62,7 +62,10 @@ def _address(value: str) -> str:
 
 
 def _path(value: str, info: ValidationInfo) -> str:
-    """Links are left as they are: a virtualenv's python is one, and so is a release that is swapped in."""
+    """Make a path absolute.
+
+    Symlinks are not resolved: a virtualenv's python and a swapped release need them.
+    """
     if not value or "\0" in value:
         raise ValueError("a path can't be empty, or hold a NUL")
     return os.path.normpath(os.path.join(str(info.context), os.path.expanduser(value)))
@@ -109,7 +112,7 @@ def _user(value: str) -> str:
 def _cpus(value: tuple[int, ...]) -> tuple[int, ...]:
     if not value:
         raise ValueError("name at least one CPU, as in [0, 1]")
-    # Only Linux can say, and only there does the setting act.
+    # Only Linux reports the usable CPUs, and the setting has no effect elsewhere.
     usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(value)
     if not usable.issuperset(value):
         raise ValueError(f"the supervisor may use only the CPUs {sorted(usable)}")
@@ -127,7 +130,7 @@ def _target(value: str) -> str:
 def _env_value(value: object) -> str:
     if isinstance(value, int):
         return str(value).lower()
-    if not isinstance(value, str) or "\0" in value:  # 1.10 would become "1.1"
+    if not isinstance(value, str) or "\0" in value:  # a float is refused, since 1.10 would become "1.1"
         raise ValueError("write the value as text, in quotes")
     return value
 

@@ -1,4 +1,4 @@
-"""Who may come in."""
+"""Access control for the listeners: bearer tokens, and checks of the Host and Origin headers."""
 
 import hmac
 import ipaddress
@@ -26,7 +26,7 @@ class Access:
     def __init__(self, server: ServerSettings, last: Credentials | None = None) -> None:
         """Raises ConfigError if a listener would be open wider than the file says.
 
-        `last` are a lost front's. As after a reload that fails, they stay if the files are not fit to use.
+        `last` holds the previous front's credentials, which stay in use if the files on disk are invalid.
         """
         self._server = server
         self._names = {"localhost", *server.allowed_hosts}
@@ -64,8 +64,11 @@ class Access:
         return doors, admin
 
     def check_http(self, headers: Mapping[bytes, bytes], host_is_an_apps: bool) -> None:
-        """With no token, any web page could have a browser call us: from another site, or under a
-        name of its own that it has pointed at this host."""
+        """Raise CallError unless the request may use the HTTP door.
+
+        Without a token, Host and Origin are checked, or any web page could make a browser call us, directly
+        or by DNS rebinding.
+        """
         if self.door_tokens:
             check_token(self.door_tokens, headers.get(b"authorization", b""))
             return

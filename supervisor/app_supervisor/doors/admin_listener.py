@@ -55,7 +55,7 @@ class AdminListener(Listener):
 
 
 def caller(peer: str) -> str:
-    """Who is at the far end of the relayed connection that grpcio calls `peer`."""
+    """Return the real client's address for the relayed connection that grpcio calls `peer`."""
     return unquote(peer).partition("/")[2] or "an unknown address"
 
 
@@ -98,7 +98,7 @@ class _Relay(Speaker):
         self._loop.add_reader(self._server.fileno(), self._receive)
 
     def _receive(self) -> None:
-        """Passes on whole frames only, so that a GOAWAY can go between them at any time."""
+        """Relay the server's output in whole frames, so that a GOAWAY can be put between them at any time."""
         with self._until_closed():
             if not (data := self._server.recv(WRITE_SIZE)):
                 raise ConnectionAbortedError
@@ -142,4 +142,4 @@ class _Relay(Speaker):
         return monotonic() < self._quiet_at
 
     def seal(self) -> None:
-        """The client closes the connection itself, once its calls have ended."""
+        """Do nothing: the client closes the connection itself, once its calls have ended."""

@@ -43,7 +43,7 @@ class Intake(Holder):
         self.hold(0)
 
     def hold(self, size: int) -> None:
-        """Have room for `size` bytes, in place of what was asked for last."""
+        """Reserve `size` bytes, in place of the previous reservation."""
         buffer, more = self.route.buffer, self._window + size - self.held
         if more > 0:
             if error := buffer.check_room(more):
@@ -57,19 +57,19 @@ class Intake(Holder):
             raise error
 
     def expect_payload(self, size: int, envelope: int = 0) -> None:
-        """For a payload or a message, read without a pause. `envelope` bytes of it may be other fields."""
+        """Reserve room for a whole payload or message. Up to `envelope` bytes of it may be other fields."""
         self.check_size(size - envelope)
         self.hold(size)
         if not self._window:  # a stream's window outlasts its message, so only `speed_up` widens that
             self._exchange.widen(min(size + 64, _LARGEST_WINDOW))
 
     def open_stream(self) -> None:
-        """For a body, or messages, that will be read only as fast as the app takes them."""
+        """Reserve one window, for a body or messages that are read only as fast as the app takes them."""
         self._window = self._exchange.window
         self.hold(0)
 
     def speed_up(self, call: Call, size: int) -> None:
-        """`size` bytes of that stream came at once. If that is a lot, and there is room, widen its window."""
+        """Widen the stream's window if its latest piece, of `size` bytes, is large and there is room."""
         more = call.window - self._window
         if size >= _FAST_PIECE and self._window and more > 0 and not self.route.buffer.check_room(more):
             self.route.buffer.hold(self, more)
@@ -78,7 +78,7 @@ class Intake(Holder):
 
 
 def submit(exchange: Exchange, route: Route, call: Call, refusal: CallError | None = None) -> None:
-    """From here on, closing the exchange closes the call. With a `refusal`, that is the call's answer."""
+    """Submit `call`, or answer it with `refusal`. From then on, closing the exchange closes the call."""
     connection = exchange.connection
     call.client, connection.group = connection.client[0], route
     exchange.patience, exchange.call_id = route.settings.timeout, format_call_id(call.number).encode()
@@ -111,13 +111,13 @@ def deliver(
             if exchange.closed:
                 return
             if call.pause:
-                exchange.run(call.begun())  # which waits, and then raises the error
+                exchange.run(call.begun())  # waits out the pause, and then raises the error
             elif call.error:
                 exchange.fail(call.error)
             else:
                 try:
                     whole(exchange, call)
-                except Exception as error:  # or it would reach the link, and end the worker
+                except Exception as error:  # if it propagated, it would break the link and so end the worker
                     exchange.fail(error)
 
     call.on_change = on_change

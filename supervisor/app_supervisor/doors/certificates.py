@@ -31,10 +31,10 @@ class Identity(NamedTuple):
 
 
 class Certificates:
-    """A new connection is shown `current`. One that is open keeps what it was shown."""
+    """New connections use the `current` certificate. Open ones keep the one that they began with."""
 
     def __init__(self, server: ServerSettings, last: Pem | None = None) -> None:
-        """`last` was in use before, and stays so if the files are not fit to use."""
+        """`last` is the previous front's certificate, which stays in use if the files on disk are invalid."""
         assert server.tls_cert and server.tls_key
         self._chain, self._key, self._authority = server.tls_cert, server.tls_key, server.tls_client_ca
         try:
@@ -45,7 +45,7 @@ class Certificates:
             self.current = _identity_from_memory(last)
 
     def read(self) -> Identity:
-        """Raises ConfigError."""
+        """Read and check the TLS files. Raises ConfigError."""
         while True:
             pem = self._read_pem()
             try:
@@ -69,7 +69,7 @@ class Certificates:
             log.info("the TLS files have changed, and new connections now use them")
 
     async def watch(self) -> None:
-        """Compares contents, so that it sees any way of replacing a file, through any chain of links."""
+        """Poll the files for changes. Comparing contents catches any way of replacing a file or a symlink."""
         problem, times = "", 0
         while True:
             await asyncio.sleep(_POLL_SECONDS)
@@ -79,12 +79,13 @@ class Certificates:
                 problem = ""
             except ConfigError as error:
                 problem, times = str(error), times + 1 if str(error) == problem else 1
-                if times == 2:  # the first time, it may be that only one of a pair has been replaced yet
+                # On the first failure, the key and certificate may be halfway through an update.
+                if times == 2:
                     log.error("keeping the old TLS certificate: %s", problem)
 
 
 def _identity(pem: Pem, chain: str, key: str, authority: str | None = None) -> Identity:
-    """The paths are those of files that hold `pem`."""
+    """Build the TLS contexts from the given paths, whose contents must be `pem`."""
 
     def context(*protocols: str) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -100,7 +101,7 @@ def _identity(pem: Pem, chain: str, key: str, authority: str | None = None) -> I
 
 
 def _identity_from_memory(pem: Pem) -> Identity:
-    """Python's `ssl` loads a key only from a path."""
+    """Build the TLS contexts through in-memory files, since `ssl` loads a key only from a path."""
     with contextlib.ExitStack() as files:
         paths = []
         for contents in filter(None, pem):

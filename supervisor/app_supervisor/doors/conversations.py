@@ -74,7 +74,10 @@ class Conversation:
             socket.close(CloseCode.INTERNAL_ERROR)
 
     def _make_room(self, size: int) -> bool:
-        """While the app has no credit, the last message may be waiting on the link, and keeps its room."""
+        """Reserve room for a message.
+
+        While paused, the last one may still be on the link, so never shrink.
+        """
         size = size if size > SMALL else 0
         try:
             if size > self._intake.held or not self._paused:

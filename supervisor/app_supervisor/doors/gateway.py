@@ -26,7 +26,7 @@ _ENVELOPE = 32 << 10  # room in a CallRequest for the fields beside its payload
 
 def timeout_of(deadline: float | None, header: str | bytes | None = None) -> float:
     """A call's timeout, or 0 for none, from the seconds left of its gRPC deadline and its `call-timeout`."""
-    # A little early, so that the answer that names the limit can still get through.
+    # End a little before the client's own deadline, so that our error, which names the limit, reaches it.
     timeout = 0 if deadline is None else max(1e-9, deadline - min(0.02, deadline / 20))
     return min(parse_timeout(header), timeout or float("inf")) if header else timeout
 
@@ -55,7 +55,7 @@ class Gateway:
             self._submit(rpc, call, message)
 
     async def _read_request(self, rpc: Rpc, call: Call) -> None:
-        """For a request that is large, compressed or slow. It is admitted by its size, before it is read."""
+        """Read a request that is large, compressed or slow. It is admitted by its size before it is read."""
         intake: calls.Intake | None = None
         unnamed = Holder()
 
@@ -89,7 +89,7 @@ class Gateway:
         self._submit(rpc, call, message)
 
     def _admit_unnamed(self, rpc: Rpc, holder: Holder, size: int) -> None:
-        """It may be for any app, so the most generous limits apply until it has been read."""
+        """Admit a request whose app is not known yet, under the most generous limits of any app."""
         settings = [route.settings for route in self._router.routes.values()]
         if size - _ENVELOPE > (largest := max((app.max_message for app in settings), default=0)):
             raise CallError("too_large", f"the payload is larger than any app's max_message, {largest} bytes")
@@ -123,7 +123,7 @@ def _app_named_in(first: bytes) -> str | None:
 
 @lru_cache(1024)
 def _before_payload(size: int) -> bytes:
-    """The field's tag, and then its size as a varint, which is how any unsigned number is written."""
+    """Return the payload field's tag and length. UInt64Value is used only to encode the varint."""
     return _FIRST_FIELD + UInt64Value(value=size).SerializeToString()[1:] if size else b""
 
 
@@ -135,7 +135,7 @@ _AFTER_PAYLOAD = {
 def _send_reply(rpc: Rpc, call: Call) -> None:
     assert call.target
     rpc.begin([(b"call-id", rpc.call_id)])
-    if call.target.streams:  # and had no items
+    if call.target.streams:  # a stream that ended with no items
         rpc.close()
     else:
         rpc.reply(_before_payload(len(call.reply)), call.reply, _AFTER_PAYLOAD[call.target.encoding])

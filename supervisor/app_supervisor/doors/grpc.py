@@ -39,7 +39,7 @@ class GrpcDoor:
 
 
 def refuse(rpc: Rpc, error: CallError) -> None:
-    """Every error of a gRPC call comes here."""
+    """End a gRPC call with `error` as its status. Every error on the gRPC door goes through here."""
     name_refusal(rpc, error, "gRPC", error.code)
     status = status_of(error)
     rpc.close(status.code, status.message, [(b"call-id", rpc.call_id)], status.SerializeToString())

@@ -20,7 +20,7 @@ def new_server(receive_limit: int) -> Any:
 
 
 def add_service(server: Any, service: Any, servicer: object) -> None:
-    """`service` is a descriptor. Each RPC is the servicer's method of that name."""
+    """Register each RPC of the descriptor `service` with the servicer's method of the same name."""
     handlers: dict[str, Any] = {}
     for method in service.methods:
         if hasattr(servicer, method.name):

@@ -20,7 +20,7 @@ from app_supervisor.routing.services import Directory
 SERVICE = "grpc.health.v1.Health"
 
 _POLL_SECONDS = 0.1
-_WATCH_COST = 16 << 10  # which lets a connection have a thousand
+_WATCH_COST = 16 << 10  # charged to the connection's allowance, which then fits about a thousand watches
 
 # HealthListResponse, as it is on the wire. The releases of grpcio-health-checking that have it need
 # protobuf 7, which many apps can't yet share a virtualenv with.
@@ -132,7 +132,7 @@ class Health:
                 rpc.send([status.SerializeToString()])
 
     async def _read_subject(self, rpc: Rpc) -> _Subject:
-        """And bring up to date what the app's own health servicer says of it."""
+        """Read which service is asked about, and refresh what the app's own health servicer says of it."""
         request = await read_request(rpc, HealthCheckRequest)
         rpc.discard_body()
         subject = self._subject(rpc, request.service if request else "")

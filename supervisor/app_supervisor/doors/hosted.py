@@ -36,7 +36,7 @@ def _submit(exchange: Exchange, route: Route, call: Call, refusal: CallError | N
 
 
 async def _read_small_body(exchange: Exchange, route: Route, call: Call, length: int) -> None:
-    """It goes with its request, in one frame."""
+    """Read a small body whole, so that it goes to the worker in one frame with its request."""
     try:
         with Intake(exchange, route) as intake:
             intake.hold(length)
@@ -49,7 +49,10 @@ async def _read_small_body(exchange: Exchange, route: Route, call: Call, length:
 
 
 async def _upload(exchange: Exchange, route: Route, call: Call) -> None:
-    """Nothing is read until the app asks, so a call that never started can go whole to another worker."""
+    """Stream the body to the app.
+
+    Nothing is read until the app asks, so that a call that never started can still go to another worker.
+    """
     with Intake(exchange, route) as intake:
         try:
             intake.open_stream()
@@ -74,7 +77,7 @@ def _too_large(route: Route) -> CallError:
 
 
 def leave(call: Call, code: int = 0, reason: str = "") -> None:
-    """The exchange has closed. If the app is still at work, it is told, and what else it sends is dropped."""
+    """Handle the exchange's close: if the app is still working, tell it, and drop its further output."""
 
     def drop_output() -> None:
         if call.done:
@@ -91,7 +94,7 @@ def leave(call: Call, code: int = 0, reason: str = "") -> None:
 
 
 def response_headers(exchange: Exchange, packed: bytes) -> tuple[Headers, list[bytes]]:
-    """The app's, with our Call-Id unless it has its own; and the values of its Content-Length."""
+    """Return the app's headers, with our Call-Id unless it set one, and its Content-Length values."""
     head, lengths, has_id = [], [], False
     for name, value in headers.unpack(packed):
         head.append((name := name.lower(), value))
@@ -105,7 +108,7 @@ def response_headers(exchange: Exchange, packed: bytes) -> tuple[Headers, list[b
 
 
 def _start(exchange: Exchange, call: Call) -> int | None:
-    """Returns how long the body must be, if the app has said. No body is as long as a bad Content-Length."""
+    """Start the response. Returns the body's required length: None if any will do, or -1 if invalid."""
     assert call.head
     status, (head, lengths) = call.head.status, response_headers(exchange, call.head.headers)
     exchange.start(status, head)
@@ -138,7 +141,7 @@ async def send_stream(exchange: Exchange, call: Call) -> None:
                 _cut_for_length(exchange, call)
         (finish or exchange.write)(data)
 
-    if not call.has_items:  # or the head goes with them
+    if not call.has_items:  # send the head now, since there is no item for it to go with
         write([])
     await calls.write_items(exchange, call, write)
     write([call.reply], exchange.end)

@@ -51,7 +51,7 @@ class HttpDoor:
         self._proxies = proxies
 
     def __call__(self, exchange: Exchange, waited_since: float = 0) -> None:
-        """It is called again, with `waited_since`, for a request that had to wait for its app to start."""
+        """Serve a request. One that had to wait for its app to start comes again, with `waited_since`."""
         exchange.on_error = refuse
         raw_path, query, path = split_target(exchange)
         given = dict(exchange.headers)
@@ -95,7 +95,7 @@ class HttpDoor:
             raise CallError("unknown_handler", f"nothing is at this path; try POST /{route.name}/HANDLER")
 
     async def _wait_for_start(self, exchange: Exchange, route: Route, given: dict[bytes, bytes]) -> None:
-        """Nobody knows whether a path is a handler's until the app has started."""
+        """Wait for the app's first start, which shows whether the path is a handler's, and serve it then."""
         probe = Call(Kind.PROBE, "", b"", b"", timeout=_timeout(given))
         probe.door, probe.client = "http", exchange.connection.client[0]
         probe.method = exchange.method.decode("latin-1")
@@ -154,7 +154,7 @@ def _call_handler(
 
 
 async def _read_payload(exchange: Exchange, route: Route, call: Call, length: int) -> None:
-    """A length that is known is admitted before any of it is read. Otherwise each piece is, as it comes."""
+    """Read and submit a payload. A known length is admitted up front, and otherwise each piece is."""
     refusal = None
     try:
         with calls.Intake(exchange, route) as intake, BytesIO() as payload:
@@ -173,7 +173,7 @@ async def _read_payload(exchange: Exchange, route: Route, call: Call, length: in
 
 def _send_reply(exchange: Exchange, call: Call) -> None:
     assert call.target
-    if call.target.streams:  # and had no items
+    if call.target.streams:  # a stream that ended with no items
         exchange.run(_send_lines(exchange, call))
     else:
         respond(exchange, 200, _CONTENT_TYPES[call.target.encoding], call.reply)

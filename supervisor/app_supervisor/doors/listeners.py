@@ -60,7 +60,7 @@ class Listeners:
             ),
         ]
         self._http = self._doors[1]
-        # With connections of its own, so that a crowd at the doors fails no probe.
+        # The metrics listener has its own capacity, so that crowded doors can't fail a probe.
         self._metrics = Listener(
             sockets["metrics"], lambda connection: EitherHttp(connection, probes), Capacity(_most_probes)
         )
@@ -72,7 +72,7 @@ class Listeners:
         return max(_descriptors() - reserve, _descriptors() // 2) - _most_probes()
 
     async def serve(self) -> None:
-        """Until it is cancelled, which cuts any connections that are left."""
+        """Accept until cancelled. Cancellation cuts any connections that are left."""
         async with asyncio.TaskGroup() as group:
             for listener in (*self._doors, self._metrics):
                 group.create_task(listener.serve())
@@ -80,7 +80,7 @@ class Listeners:
                 group.create_task(self._tls.watch())
 
     def stop_keeping_alive(self) -> None:
-        """The doors' HTTP/1.1 clients connect anew for each request, so a load balancer can move them."""
+        """Make HTTP/1.1 clients reconnect for each request, so that a load balancer can move them."""
         for door in self._doors:
             door.stop_keeping_alive()
 
@@ -95,7 +95,7 @@ class Listeners:
         await asyncio.gather(*(listener.drain(grace, successor) for listener in self._draining))
 
     def adopt(self, fd: int) -> None:
-        """Take an idle connection of the last front's. It is closed if its address has been given up."""
+        """Adopt an idle connection from the previous front, or close it if we don't serve its address."""
         sock = socket.socket(fileno=fd)
         if not any(listener.adopt(sock) for listener in (self._http, self._metrics)):
             sock.close()
@@ -106,7 +106,7 @@ class Listeners:
             listener.seal()
 
     async def wait_closed(self) -> None:
-        """After `drain`: until the last reply has been delivered. A slow reader can make that long."""
+        """After `drain`, wait until the last reply has been delivered. A slow reader can make this long."""
         for listener in self._draining:
             await listener.wait_closed()
 

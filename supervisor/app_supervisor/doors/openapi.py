@@ -38,7 +38,7 @@ _MEDIA = {gateway_pb2.BYTES: "application/octet-stream", gateway_pb2.PROTOBUF: "
 
 
 async def describe(keeper: Keeper) -> Manifest | None:
-    """With schemas, unless the worker is too busy to give them. None if no worker serves."""
+    """Return the app's manifest, with schemas unless the worker is too busy. None if no worker serves."""
     if not keeper.view.serving:
         return None
     worker = keeper.view.serving[-1].process
@@ -100,7 +100,10 @@ def _operation(app: str, handler: Handler, schemas: dict[str, Any]) -> dict[str,
 
 
 def _content(payload: Payload, prefix: str, schemas: dict[str, Any]) -> dict[str, Any]:
-    """Its definitions move to `schemas`, under a prefix, since two apps may each have an `Order`."""
+    """Return a payload's OpenAPI content.
+
+    Its definitions move to `schemas` under `prefix`, since two apps may each define an `Order`.
+    """
     if payload.encoding in _MEDIA:
         return {_MEDIA[payload.encoding]: {}}
     schema = json.loads(payload.schema.replace('"#/$defs/', f'"#/components/schemas/{prefix}') or "{}")

@@ -18,7 +18,10 @@ _WATCH_SECONDS = 1
 
 
 class Opinion:
-    """It is asked for once at a time, so that health checks, which need no token, can't flood an app."""
+    """The last answer of an app's health servicer for one service.
+
+    Only one request is in flight at a time, so that health checks, which need no token, can't flood the app.
+    """
 
     def __init__(self, service: str) -> None:
         self.objects = False  # the servicer last gave a status other than SERVING
@@ -44,7 +47,10 @@ class Opinion:
             route.submit(call)
 
     def _hear(self, call: Call) -> None:
-        """An error, such as NOT_FOUND for a service that the servicer was never told of, changes nothing."""
+        """Record the servicer's answer.
+
+        An error, such as NOT_FOUND for an unknown service, changes nothing.
+        """
         if call.done:
             call.on_change = None
             if not call.error:

@@ -42,7 +42,7 @@ def _own_source() -> Source:
 
 class Reflection:
     def __init__(self, more: Callable[[Rpc], Iterable[Source]] = lambda _: ()) -> None:
-        """`more` gives what else a caller may see, beside the door's own services."""
+        """`more` returns the services that a caller may see beside the door's own."""
         self._own = _own_source()
         self._more = more
         self.methods: dict[bytes, Callable[[Rpc], None]] = {
@@ -62,7 +62,7 @@ class Reflection:
         rpc.close()
 
     def _answer(self, request: ServerReflectionRequest, sources: list[Source]) -> ServerReflectionResponse:
-        """From the first pool that knows."""
+        """Answer from the first pool that knows the requested file or symbol."""
         names = {name for names, _ in sources for name in names}
         response: ServerReflectionResponse
         for _, pool in sources:

@@ -21,7 +21,7 @@ def respond(exchange: Exchange, status: int, kind: bytes, body: bytes, *more: tu
 
 
 def refuse(exchange: Exchange, error: CallError, status: int = 0) -> None:
-    """Every error of an HTTP request comes here. A response that has begun can only be cut."""
+    """Answer an HTTP request with `error`, or cut the response if it has already begun."""
     if exchange.started:
         exchange.cut()
         return

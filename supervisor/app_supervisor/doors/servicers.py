@@ -25,9 +25,7 @@ from app_supervisor.routing.route import Route
 from app_supervisor.routing.router import Router
 from app_supervisor.routing.services import Directory
 
-_TEXT_BYTES = (
-    10_000  # of a status. Escaped, it may take three times that, and a block of headers has a limit.
-)
+_TEXT_BYTES = 10_000  # the longest status text; escaping may triple it, and header blocks are limited
 
 
 class Servicers:
@@ -49,7 +47,7 @@ class Servicers:
             rpc.run(self._find_and_call(rpc, method, service, host))
 
     async def _find_and_call(self, rpc: Rpc, method: str, service: str, host: str) -> None:
-        """Nobody knows an app's services until it has started once, so this waits for those that haven't."""
+        """Wait for the apps that have never started, whose services are unknown, and then route the call."""
         arrived = monotonic()
         unknown = [route for route in self._router.routes.values() if not route.catalog]
         unknown = [route for route in unknown if self._may_call(rpc, route)]
@@ -70,7 +68,7 @@ class Servicers:
         raise _unimplemented("Method not found!")
 
     def _probe(self, route: Route) -> None:
-        """Wake the app. All who wait share one probe, since it takes a place in that app's max_calls."""
+        """Wake the app. All waiting calls share one probe, since each probe takes a place in max_calls."""
 
         def on_change() -> None:
             if probe.done:
@@ -139,7 +137,7 @@ def _unimplemented(message: str) -> CallError:
 
 
 def _peer(connection: Connection) -> wire.Rpc:
-    """In grpcio's words."""
+    """Describe the connection's peer as a grpcio servicer expects to see it."""
     host, port = connection.client
     peer = wire.Rpc(peer=f"ipv6:%5B{host}%5D:{port}" if ":" in host else f"ipv4:{host}:{port}")
     peer.tls = connection.is_secure
@@ -154,7 +152,7 @@ def _peer(connection: Connection) -> wire.Rpc:
 
 
 async def _read_request(rpc: Rpc, route: Route, call: Call) -> None:
-    """For one that is large, compressed or slow. It is admitted by its size, before it is read."""
+    """Read a request that is large, compressed or slow. It is admitted by its size before it is read."""
     try:
         with calls.Intake(rpc, route) as intake:
             message = await rpc.read_message(lambda size, _: intake.expect_payload(size))
@@ -169,7 +167,10 @@ async def _read_request(rpc: Rpc, route: Route, call: Call) -> None:
 
 
 async def _upload(rpc: Rpc, route: Route, call: Call) -> None:
-    """Nothing is read until the method asks, so a call that never started can go whole to another worker."""
+    """Stream the client's messages to the method.
+
+    Nothing is read until the method asks, so that a call that never started can still go to another worker.
+    """
     with calls.Intake(rpc, route) as intake:
         try:
             intake.open_stream()
@@ -197,13 +198,13 @@ def _submit(rpc: Rpc, route: Route, call: Call, refusal: CallError | None = None
 
 
 def _send_head(rpc: Rpc, packed: bytes) -> None:
-    if not rpc.started:  # it has if this is an idempotent method's second run
+    if not rpc.started:  # an idempotent method's first run may have sent the head already
         rpc.begin(headers.unpack(packed))
         rpc.send(())
 
 
 def _send_error(call: Call, refuse: Callable[[Rpc, CallError], None], rpc: Rpc, error: CallError) -> None:
-    """A servicer's status goes as it set it, and the supervisor's own errors as they do for a handler."""
+    """Send a servicer's own status unchanged, and the supervisor's errors in their usual form."""
     if call.trailers is not None and error is call.error:
         text = error.message.encode()[:_TEXT_BYTES].decode(errors="ignore")
         rpc.close(grpc.StatusCode[error.code].value[0], text, headers.unpack(call.trailers))
@@ -215,7 +216,8 @@ def _send_error(call: Call, refuse: Callable[[Rpc, CallError], None], rpc: Rpc, 
 
 def _send_end(rpc: Rpc, call: Call) -> None:
     assert call.target
-    reply, call.reply, call.on_head = call.reply, b"", None  # or the two would wait for the collector
+    # Break the cycle between call and rpc, to free both at once.
+    reply, call.reply, call.on_head = call.reply, b"", None
     has_reply = not (call.target.streams or call.began_at)
     if has_reply and not call.trailers:
         rpc.reply(reply)

@@ -10,9 +10,9 @@ from app_supervisor.routing.call import Call, Kind
 from app_supervisor.routing.paths import METHODS, OTHER_METHOD, UNKNOWN, WEBSOCKET
 
 _BATCH_SECONDS = 0.025
-_CALLS_AT_ONCE = 64  # the same work done many times over runs from the processor's cache
+_CALLS_AT_ONCE = 64  # describing calls in batches is faster, thanks to the CPU's cache
 _LONGEST_PATH = 1024
-# The limit is for each outcome apart, so that a flood of one failure hides no other.
+# The rate limit applies to each outcome separately, so that a flood of one failure hides no other.
 _BURST = 100
 _LINES_A_SECOND = 10
 _NOTE_SECONDS = 1
@@ -72,8 +72,9 @@ class AccessLog:
                 self._batch.append((outcome, call.number, ticks, path, client))
 
     def _describe(self, call: Call, app: str, code: str) -> _Parts | None:
-        """None if the call gets no line."""
-        failed = code != "ok" and not (code == "cancelled" and call.began_at)  # as many streams end
+        """Return the parts of the call's log line, or None if it gets no line."""
+        # Cancelling is how many streams normally end.
+        failed = code != "ok" and not (code == "cancelled" and call.began_at)
         if not failed and (call.is_health_check or not self._everything):
             return None
         key = _key(call, app, code)
@@ -140,7 +141,7 @@ class AccessLog:
 
 
 def _client(address: str) -> str:
-    """A proxy may pass on any text."""
+    """Quote a client's address, which may be any text if it came from a proxy's header."""
     return quoted(address[:100].encode()) or "-"
 
 

@@ -39,7 +39,7 @@ class Incidents:
             when, reason = path.stem.split("-")
             if len(known := self.earlier.setdefault(path.parent.name, [])) < _EARLIER:
                 known.insert(0, (datetime.strptime(when, _ID_TIME).replace(tzinfo=UTC).timestamp(), reason))
-        self.apps = set(self.earlier)  # that have any, though they may since have been removed
+        self.apps = set(self.earlier)  # the apps that have incidents, including removed ones
 
     def add(self, incident: Incident) -> None:
         incident.format = FORMAT
@@ -52,13 +52,13 @@ class Incidents:
         self._on_report(report)
 
     async def read(self, app: str) -> AsyncIterator[Incident]:
-        """Newest first. An empty `app` means all."""
+        """Yield the app's incidents, newest first. An empty `app` means all apps."""
         loop = asyncio.get_running_loop()
         for path in await loop.run_in_executor(self._disk, self._paths, app):
             try:
                 stored = json.loads(await loop.run_in_executor(self._disk, path.read_bytes))
                 yield ParseDict(stored, Incident(), ignore_unknown_fields=True)
-            except FileNotFoundError:  # a newer one has taken its place
+            except FileNotFoundError:  # it was pruned after the listing
                 pass
             except (OSError, ValueError, TypeError, ParseError) as error:
                 summary = f"{path} can't be read ({type(error).__name__})"
@@ -77,7 +77,7 @@ class Incidents:
         try:
             for folder in (self._folder, path.parent):
                 folder.mkdir(0o700, exist_ok=True)
-            # The newest stays even if the clock has been set back.
+            # Prune before writing, so that the new report survives even if the clock has been set back.
             for old in self._paths(path.parent.name)[self._keep - 1 :] + list(path.parent.glob("*.part")):
                 old.unlink()
             with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".part", delete=False) as file:

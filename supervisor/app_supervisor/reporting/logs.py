@@ -124,7 +124,7 @@ class Logs(logging.Handler):
                 self._changed.notify_all()
 
     def emit(self, record: logging.LogRecord) -> None:
-        """The front's own records, from any thread. `extra={"app": ...}` files one under an app."""
+        """Log one of the front's own records, from any thread. `extra={"app": ...}` files it under an app."""
         fields = (record.levelname, getattr(record, "app", ""), 0, "", self.format(record))
         if threading.get_ident() == self._loop_thread:
             self.add(*fields, getattr(record, "incident", None))
@@ -156,7 +156,7 @@ class Logs(logging.Handler):
         return sorted(lines + [_request_line(*pair) for pair in found], key=lambda line: line.time)
 
     def last_lines(self, app: str, pid: int) -> list[str]:
-        """One worker's, for its incident."""
+        """Return one worker's last lines, for its incident."""
         lines = [line for line in self._rings[app].lines if line.pid == pid]
         return [format_line(line)[:4000] for line in lines[-50:]]
 
@@ -173,7 +173,7 @@ class Logs(logging.Handler):
             self._followers.remove(follower)
 
     def flush(self) -> None:
-        """Gives up if nobody is reading."""
+        """Wait for queued lines to be written, but only briefly, in case nobody reads standard error."""
         with self._changed:
             self._changed.wait_for(lambda: not self._unwritten.lines and not self._writing, 0.5)
 
@@ -189,7 +189,7 @@ class Logs(logging.Handler):
                 while data:
                     select.select([], [2], [])  # whoever shares the pipe may have made it non-blocking
                     data = data[os.write(2, data) :]
-            time.sleep(0.005)  # each wake-up takes the GIL from the loop
+            time.sleep(0.005)  # let lines gather, since each wake-up takes the GIL from the loop
 
     def _format(self, line: Line) -> str:
         if line.formatted:

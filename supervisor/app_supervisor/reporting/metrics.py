@@ -18,7 +18,7 @@ Samples = Iterable[tuple[str, dict[str, str], float]]
 Read = Callable[[Keeper, AppStatus], Samples]
 
 _BOUNDS = [*map(str, map(float, BUCKETS)), "+Inf"]
-_SAMPLES_A_TURN = 100  # then the calls have the loop back
+_SAMPLES_A_TURN = 100  # samples to format before yielding the loop to calls
 
 
 def _field(name: str) -> Read:
@@ -37,7 +37,8 @@ def _calls(keeper: Keeper, _: AppStatus) -> Samples:
 
 def _durations(keeper: Keeper, _: AppStatus) -> Samples:
     for handler, tally in list(keeper.route.figures.tallies.items()):
-        buckets, seconds = list(tally.buckets), tally.seconds  # calls end while the scrape gives way
+        # Copy, since calls may end while the scrape yields.
+        buckets, seconds = list(tally.buckets), tally.seconds
         if count := sum(buckets):
             for bound, below in zip(_BOUNDS, itertools.accumulate(buckets), strict=True):
                 yield "_bucket", {"handler": handler, "le": bound}, below

@@ -34,7 +34,7 @@ class Notifier:
             self._reports.put_nowait(report)
 
     async def run(self) -> None:
-        """Until it is cancelled, which kills the commands that still run."""
+        """Run the command for each queued report until cancelled. Cancellation kills running commands."""
         async with anyio.create_task_group() as tasks:
             for _ in range(_AT_ONCE):
                 tasks.start_soon(self._take_reports)
@@ -54,7 +54,8 @@ class Notifier:
             self._reports.task_done()
 
     async def _notify(self, report: dict[str, Any]) -> None:
-        from app_supervisor.processes.reaper import exit_code  # `supervisor dev` does without it until now
+        # Imported late, since `supervisor dev` may not need it.
+        from app_supervisor.processes.reaper import exit_code
 
         pipes: dict[str, Any] = {"stdin": PIPE, "stdout": PIPE, "stderr": STDOUT, "bufsize": 0}
         process = Popen(self._command, cwd=self._folder, process_group=0, **pipes)

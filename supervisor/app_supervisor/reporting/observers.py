@@ -1,4 +1,4 @@
-"""All that sees each call come and go: the access log and the traces."""
+"""The observers of every call: the access log and the traces."""
 
 import logging
 from typing import TYPE_CHECKING
@@ -24,7 +24,7 @@ class Observers:
         self.all: list[Observer] = [one for one in (self.access_log, self._spans) if one]
 
     async def flush(self) -> None:
-        """Before the front exits. A collector that does not answer holds it up for 2 s at most."""
+        """Flush before the front exits. A trace collector that does not answer delays this by 2 s at most."""
         if self.access_log:
             self.access_log.flush()
         if self._spans:

@@ -134,7 +134,7 @@ def _lesser(view: View) -> Iterator[Problem]:
 
 
 def _recent_faults(view: View) -> list[tuple[float, str]]:
-    """The age and reason of each, newest first. A deploy starts the count again, since it may be the cure."""
+    """Return each recent fault's age and reason, newest first. Those before the last deploy are left out."""
     found, now = [], time.time()
     for one in reversed(view.history):
         if now - one.time > _RECENT_SECONDS or one.reason in ("operator", "config"):

@@ -1,4 +1,4 @@
-"""The access log's lines. One may be written for every call, so all that calls share is made only once."""
+"""Format the access log's lines. Every call may get one, so the parts that lines share are built once."""
 
 import json
 import string
@@ -29,7 +29,7 @@ _SECONDS = _Seconds()
 
 
 class Outcome:
-    """What is alike in the lines of calls to one route that ended in one way."""
+    """The shared parts of the lines for calls to one route that ended in the same way."""
 
     def __init__(
         self, app: str, method: str, route: str, status: int | str, reason: str, failed: bool
@@ -38,7 +38,7 @@ class Outcome:
         self.failed = failed
         is_5xx = (status if isinstance(status, int) else HTTP_STATUS.get(status, 200)) >= 500
         self.level = level = "ERROR" if failed and (is_5xx or reason not in _CALLERS_OWN) else "INFO"
-        # For a call that is no web request. A servicer's method is a path already.
+        # The path to log for a call that is not a web request. A servicer's method is a path already.
         self.path = quoted((f"/{route.lstrip('/')}" if "/" in route else f"/{app}/{route}").encode())
         what = route if route.startswith(f"{method} ") else f"{method} {route}"
         self.text = escape(f"{what} status={status} reason={reason}").replace("\n", "\\n")

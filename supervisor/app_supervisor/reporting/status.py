@@ -14,7 +14,7 @@ from app_supervisor.units import timestamp
 
 
 def pools(keeper: Keeper) -> list[PoolFigures]:
-    """The serving workers' together, with the strands of the others. A pool that is gone shows zeros."""
+    """Sum each pool over the serving workers, plus the others' strands. A pool that is gone shows zeros."""
     figures = keeper.route.figures
     found = {name: PoolFigures(name=name, wait_seconds=waited) for name, waited in figures.past_waits.items()}
     for one in keeper.view.workers:
@@ -43,7 +43,7 @@ def judged_status(keeper: Keeper, with_routes: bool = False) -> tuple[AppStatus,
 
 
 def _routes(figures: Figures) -> list[RouteStatus]:
-    """Those with the most errors in the last minute come first, and then the slowest."""
+    """Return each route's figures: first those with the most errors in the last minute, then the slowest."""
     routes = []
     for name, tally in figures.tallies.items():
         if (totals := tally.totals()).calls:

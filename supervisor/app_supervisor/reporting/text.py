@@ -12,7 +12,7 @@ _RUNTIME = re.compile(r"/app_(worker|protos)/|/(threading|asyncio/\w+|concurrent
 
 
 def escape(text: str) -> str:
-    """So that an app's text can't move the cursor, or start a line of its own."""
+    """Escape control characters, so that an app's text can't move the cursor or fake a line."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -29,7 +29,7 @@ def last_minute(of: AppStatus | RouteStatus) -> tuple[str, str, str]:
 
 
 def format_line(line: Any) -> str:
-    """Every line of a record carries the record's prefix."""
+    """Format a log record, repeating its prefix on each of its lines."""
     source = f"{line.app or 'front'}[{line.pid}]" if line.pid else line.app or "front"
     call = f" call={line.call_id}" if line.call_id else ""
     prefix = f"{timestamp(line.time)} {line.level or '-':7} {source}{call}"
@@ -42,7 +42,7 @@ def format_pool(pool: PoolFigures) -> str:
 
 
 def format_evidence(incident: Incident) -> str:
-    """All but its summary and its log."""
+    """Format an incident's pools, calls and stacks, without its summary and its log."""
     lines = [format_pool(pool) for pool in incident.pools if pool.busy or pool.queued]
     for call in incident.calls[:10]:
         notes = [f"{name}={value}" for name, value in sorted(call.labels.items())] + [call.progress[:200]]

@@ -26,7 +26,7 @@ _SLICE_SECONDS = 0.0002
 
 
 class Speaker:
-    """The protocol that a connection speaks: HTTP/1.1, HTTP/2 or WebSocket."""
+    """Drives the protocol of one connection: HTTP/1.1, HTTP/2 or WebSocket."""
 
     largest_slice = 64 << 10
     body_left = 0  # bytes that are sure to be one body's, and so need no slicing
@@ -38,7 +38,7 @@ class Speaker:
         raise NotImplementedError
 
     def on_writable(self) -> None:
-        """The connection is no longer `blocked`."""
+        """Called when the connection is no longer `blocked`."""
 
     def on_eof(self) -> None:
         self.connection.close()
@@ -47,13 +47,13 @@ class Speaker:
         self.connection.close()
 
     def on_lost(self) -> None:
-        """Nothing more can be read or written."""
+        """Called when the connection is gone, and nothing more can be read or written."""
 
     def is_dispensable(self) -> bool:
-        """Whether to close it would cut no call. A request that is still arriving is not one yet."""
+        """Whether the connection can close without cutting a call. A half-sent request is not yet a call."""
         return bool(self.connection.idle_since)
 
-    # A drain: `warn`, then a wait while any connection `may_bring_calls`, then `seal`.
+    # A drain calls `warn`, waits while any connection `may_bring_calls`, and then calls `seal`.
 
     def warn(self, grace: float) -> None:
         """Ask the client to take its next call elsewhere. It has `grace` seconds, which may be 0."""
@@ -71,7 +71,7 @@ class Speaker:
 
 
 class Connection(asyncio.Protocol):
-    """Its speaker is made once any TLS handshake is over."""
+    """One accepted socket. Its driver is created once any TLS handshake is over."""
 
     transport: asyncio.Transport
     server: tuple[str, int]
@@ -81,13 +81,13 @@ class Connection(asyncio.Protocol):
     ) -> None:
         self.speaker = Speaker(self)
         self.is_made = False
-        self.grace: float | None = None  # once a drain has begun
+        self.grace: float | None = None  # the grace period of a drain; None until one begins
         self._speak = speak
         self.loop = asyncio.get_running_loop()
         self.client = client
         self.is_secure = is_secure
         self.lost = asyncio.Event()
-        self.group: object = None  # whose turns it takes: those of the app that it last called
+        self.group: object = None  # the group whose turns it shares: the app that it last called
         self.keeps_alive = True  # false once the front is about to go
         self.has_served = False
         self.idle_since = monotonic()  # 0 while a request is under way
@@ -96,7 +96,7 @@ class Connection(asyncio.Protocol):
         self.blocked = False  # it has output that the peer has yet to take
         self._unread: deque[bytes] = deque()
         self._unread_size = 0
-        self._read_from = 0  # in the first of those
+        self._read_from = 0  # the offset in `_unread[0]`
         self._slice = 8 << 10
         self._eof = False
         self.is_held = False
@@ -104,7 +104,7 @@ class Connection(asyncio.Protocol):
         self._reading = True
         self._unsent: deque[memoryview] = deque()
         self._written = 0
-        self._full = False  # the transport's buffer
+        self._full = False  # the transport's write buffer is full
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -128,7 +128,7 @@ class Connection(asyncio.Protocol):
             return
         if len(data) <= _SMALLEST_SLICE and not (self._unread or self.is_held) and turns.is_free(self.group):
             began = monotonic()
-            self._feed(data)  # as with most requests
+            self._feed(data)  # the fast path, which most requests take
             turns.charge(self.group, monotonic() - began)
         else:
             self._unread.append(data)
@@ -161,7 +161,10 @@ class Connection(asyncio.Protocol):
             turns.later(self._feed_slice, self.group)
 
     def switch_to(self, speaker: Speaker, unread: bytes) -> None:
-        """`unread` was fed to the last speaker, but is this one's."""
+        """Change protocols.
+
+        `unread` is input that the previous driver was fed, but that is for the new one.
+        """
         self.speaker = speaker
         self._slice = min(self._slice, speaker.largest_slice)
         if unread:
@@ -177,7 +180,7 @@ class Connection(asyncio.Protocol):
             data, began = self._next_slice(), monotonic()
             self._feed(data)
             fits = int(len(data) * _SLICE_SECONDS / (monotonic() - began + 1e-6))
-            if len(data) >= _SMALLEST_SLICE:  # a shorter one says little
+            if len(data) >= _SMALLEST_SLICE:  # a shorter slice is too quick to time
                 self._slice = max(_SMALLEST_SLICE, min(fits, 2 * self._slice, self.speaker.largest_slice))
             if self._eof and not self._unread and not self.closing:
                 self.speaker.on_eof()
@@ -230,7 +233,8 @@ class Connection(asyncio.Protocol):
             data = self._unsent.popleft()
             if len(data) > WRITE_SIZE:
                 self._unsent.appendleft(data[WRITE_SIZE:])
-            piece = bytes(data[:WRITE_SIZE])  # a view would keep the whole of a body that is off its account
+            # Copy, since a view would keep the whole body in memory after it has left the app's buffer.
+            piece = bytes(data[:WRITE_SIZE])
             self._written += len(piece)
             self.transport.write(piece)
         if self.blocked and not (self._unsent or self._full or self.closing):
@@ -258,7 +262,7 @@ class Connection(asyncio.Protocol):
         self.speaker.warn(grace)
 
     def pass_on(self, send: Callable[[int], None]) -> None:
-        """If it is idle, give its descriptor to `send` and let go of it. The client notices nothing."""
+        """If the connection is idle, give its descriptor to `send` and close ours, unseen by the client."""
         busy = self.closing or self.is_secure or self._eof or self._unread or self._unsent
         if not busy and self.speaker.is_between_requests() and not self.transport.get_write_buffer_size():
             with contextlib.suppress(OSError):
@@ -327,7 +331,7 @@ class StallWatch:
 
     def __init__(self, progress: Callable[[], object], patience: float, on_stall: Callable[[], None]) -> None:
         self._progress, self._patience, self._on_stall = progress, patience, on_stall
-        self._last: object = self  # like no other value
+        self._last: object = self  # a sentinel, unequal to any real progress
         self._since = monotonic()
         self._wait()
 

@@ -17,7 +17,7 @@ from app_supervisor.doors.net.connection import Connection, StallWatch
 log = logging.getLogger("app_supervisor")
 
 Serve = Callable[[Any], None]
-"""A door. It is given each exchange with as much of the body as has come, and must not wait."""
+"""A door's entry point. It gets each exchange, with as much body as has arrived, and must not block."""
 
 _MOST_PIECES = 64
 
@@ -32,13 +32,20 @@ def date() -> bytes:
 
 
 def content_length(given: dict[bytes, bytes]) -> int | None:
-    """The parsers have checked that it fits 64 bits, but they allow any number of zeros before it."""
+    """Return the Content-Length, if any.
+
+    The parsers check that it fits 64 bits, but they allow any number of leading zeros, so only the last 20
+    digits are read.
+    """
     return int(given[b"content-length"][-20:]) if b"content-length" in given else None
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Exchange:
-    """It is `closed` once its response has left, or its client has gone. Writing then does nothing."""
+    """A request and its response.
+
+    It is `closed` once the response has left or the client has gone, and writing then does nothing.
+    """
 
     # The request. Header names are in lower case.
     connection: Connection
@@ -53,14 +60,14 @@ class Exchange:
     asks_for_websocket: bool = False
 
     # Set by the door.
-    app: str = ""  # once it is known to be a real one
+    app: str = ""  # set only once the app is known to exist
     call_id: bytes = b""
     patience: float = limits.PATIENCE_SECONDS
     pending: bool = True  # it may yet become a call, so a drain waits for it
     on_error: Callable[[Any, CallError], None] = field(init=False)
     on_close: Callable[[], None] | None = None
 
-    started: bool = False  # the response has
+    started: bool = False  # the response has begun
     ended: bool = False
     closed: bool = False
 
@@ -75,7 +82,7 @@ class Exchange:
     # The request's body.
 
     def take(self) -> bytes:
-        """What has arrived and is unread. The client may then send as much again."""
+        """Return the body that has arrived since the last `take`, and let the client send as much again."""
         if not self._pieces:
             return b""
         data, self._pieces, self.unread = b"".join(self._pieces), None, 0
@@ -83,7 +90,7 @@ class Exchange:
         return data
 
     async def read(self, may_idle: bool = False) -> bytes:
-        """Wait for more of the body, and take it. Gives nothing at its end.
+        """Wait for more of the body, and return it. Returns b"" at the end of the body.
 
         Raises CallError if the body is malformed, or, unless it `may_idle`, if `patience` runs out.
         """
@@ -115,18 +122,18 @@ class Exchange:
     # The response.
 
     def start(self, status: int, headers: Headers) -> None:
-        """The head goes with the next `write` or `end`. Names are in lower case."""
+        """Set the response's head, which is sent with the next `write` or `end`. Names are in lower case."""
         raise NotImplementedError
 
     def write(self, data: bytes) -> None:
-        """Never waits. Await `drained` before the next."""
+        """Queue part of the response's body without waiting. Await `drained` before writing more."""
         raise NotImplementedError
 
     def end(self, data: bytes = b"") -> None:
         raise NotImplementedError
 
     def cut(self) -> None:
-        """End it so that the client knows that the response is not whole."""
+        """Abort the response, in a way that tells the client that it is incomplete."""
         raise NotImplementedError
 
     async def drained(self) -> None:
@@ -135,10 +142,10 @@ class Exchange:
             self._writer = self.connection.loop.create_future()
             await self._writer
 
-    # Its work.
+    # Tasks and errors.
 
     def admitted(self) -> None:
-        """It is a call now, which its app's caps cover."""
+        """Note that the request has become a call, so that its app's caps now cover it."""
         self.pending = False
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:
@@ -185,7 +192,7 @@ class Exchange:
             _wake(self._reader)
 
     def check_output(self) -> None:
-        """Its output may have backed up, or have left."""
+        """Start or stop the stall watch, after output may have backed up or drained."""
         if not self._is_backed_up():
             if self._watch:
                 self._watch.cancel()

@@ -49,7 +49,7 @@ class Http1Exchange(Exchange):
         if says_close or status < 200 or not self.connection.keeps_alive:
             self.keep_alive = False
         elif not (self.complete or self._invited) and any(name == b"expect" for name, _ in self.headers):
-            self.keep_alive = False  # its body may never come, and the next request would be taken for it
+            self.keep_alive = False  # the body may never come, and the next request would be mistaken for it
         if not self.keep_alive and not says_close and status != 101:
             lines.append(b"connection: close\r\n")
         if self.method == b"HEAD" or status < 200 or status in (204, 304):
@@ -120,17 +120,18 @@ class Http1(Speaker):
         self._parser = self._new_parser()
         self._incoming: Http1Exchange | None = None  # the one that is being parsed
         self._in_body = False
-        self._knows_length = False  # until then, `body_left` counts down from 0
-        self._queue: deque[Http1Exchange] = deque()  # those whose heads have come, and that wait their turn
+        self._knows_length = False  # while false, `body_left` counts down from 0
+        self._queue: deque[Http1Exchange] = deque()  # parsed requests that wait their turn
         self._current: Http1Exchange | None = None
-        self._overhead = 0  # bytes since the last that were a body's: a head, chunk sizes or trailers
+        self._overhead = 0  # bytes parsed since the last body byte: a head, chunk sizes or trailers
         self._takes_more = True  # false once the last request that will be served has been parsed
         self._has_eof = False
-        self._sent_ahead = False
+        self._sent_ahead = False  # `on_eof` has already sent the response's first byte
 
     def _new_parser(self) -> httptools.HttpRequestParser:
         parser = httptools.HttpRequestParser(self)
-        parser.set_dangerous_leniencies(lenient_data_after_close=True)  # it is ignored, not served
+        # Data after the last request is ignored, not served.
+        parser.set_dangerous_leniencies(lenient_data_after_close=True)
         return parser
 
     # Parsing.
@@ -218,7 +219,7 @@ class Http1(Speaker):
         return b"POST / HTTP/1.1\r\n%b\r\n%b" % (framing, rest)
 
     def _reject(self, why: str) -> None:
-        """Nothing after this can be understood. The requests before it are still answered."""
+        """Stop parsing at a malformed request. The requests before it are still answered."""
         exchange = self._incoming or Http1Exchange(self.connection, speaker=self)
         exchange.malformed, exchange.keep_alive, self._takes_more = why, False, False
         if not self._in_body:
@@ -275,7 +276,7 @@ class Http1(Speaker):
     # Endings.
 
     def on_eof(self) -> None:
-        """The client has gone, or has only finished sending and still waits for its answers."""
+        """Handle EOF, which means that the client has gone, or has half-closed and still wants answers."""
         self._has_eof = True
         if self._incoming and self._incoming in self._queue:
             self._queue.pop()
@@ -287,8 +288,8 @@ class Http1(Speaker):
             if not exchange.ended:
                 self.connection.close()
         elif not self.connection.is_secure:
-            # Only a write tells the two apart: a client that has gone resets the connection. Every
-            # response begins with the same letter, so that can go now.
+            # Only a write tells a half-close from a client that has gone, which then resets the connection.
+            # Every response begins with "H", so that byte can be sent now.
             self.write(b"H")
             self._sent_ahead = True
             self.connection.loop.call_later(0.001, self._check_for_reset, 0.002)
@@ -304,7 +305,7 @@ class Http1(Speaker):
     def on_lost(self) -> None:
         self._queue.clear()
         exchange, self._current, self._incoming, self._takes_more = self._current, None, None, False
-        del self._parser  # it refers back to this
+        del self._parser  # break the reference cycle between the parser and this object
         if exchange:
             exchange.finish()
 

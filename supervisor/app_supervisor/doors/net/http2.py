@@ -27,7 +27,7 @@ _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"te", b"trans
 
 @dataclass(slots=True, eq=False, repr=False)
 class Stream(Exchange):
-    """`cost` is what it takes of its connection's allowance, until an app's caps cover it."""
+    """One HTTP/2 stream. `cost` is its share of the connection's allowance, until an app's caps cover it."""
 
     session: "Http2" = field(kw_only=True)
     number: int = field(kw_only=True)
@@ -38,7 +38,7 @@ class Stream(Exchange):
     on_drain: Callable[[], None] | None = None
     _head: Fields | None = None
     _interleaved: bool = False
-    _queued: int = 0  # all that it has given to the session
+    _queued: int = 0  # total bytes given to the session
 
     def charge(self, cost: int) -> None:
         self.session.allowance -= cost - self.cost
@@ -50,7 +50,7 @@ class Stream(Exchange):
             self.charge(0)
 
     def end_at_drain(self, end: Callable[[], None]) -> None:
-        """For a stream that is no app's call, and could last for ever. `end` is called after the GOAWAY."""
+        """Call `end` after a drain's GOAWAY. This is for endless streams that are no app's call."""
         self.pending, self.on_drain = False, end
         if self.session.warned:
             end()
@@ -67,7 +67,7 @@ class Stream(Exchange):
             self.session.flush_soon()
             if not self.connection.blocked:
                 self.finish()
-            else:  # its output is freed only as the reset leaves, so it stays on its app's account until then
+            else:  # the output is freed only once the reset is sent, so it counts against the app until then
                 self.ended = True
                 self.connection.loop.call_later(min(self.patience, limits.CLOSING_SECONDS), self._give_up)
 
@@ -76,7 +76,7 @@ class Stream(Exchange):
             self.connection.abort(reset=True)
 
     def on_answered_early(self) -> None:
-        """All of the response has left, so the rest of the request need not be sent."""
+        """Tell the client to stop sending its request, since the whole response has been sent."""
         self.session.reset(self.number, ErrorCode.NO_ERROR)
         self.session.flush_soon()
 
@@ -148,7 +148,7 @@ class HttpStream(Stream):
         self._send(data if self._has_body else b"", True)
 
     def on_answered_early(self) -> None:
-        """Some releases of curl lose a response that a reset follows, so the body is dropped for a while."""
+        """Discard the body for a while before resetting: some releases of curl lose a response otherwise."""
         self.finish()
         self.connection.loop.call_later(limits.CLOSING_SECONDS, self._reset_if_open)
 
@@ -164,7 +164,8 @@ class Http2(Session, Speaker):
     def __init__(
         self, connection: Connection, kind: type[Stream], serve: Serve, max_age: float | None = None
     ) -> None:
-        # A head past this limit ends the connection. One past ours, and under this, fails alone.
+        # A head past `max_head` ends the whole connection, so it is set above HEAD_BYTES, which fails only
+        # the one stream.
         Session.__init__(self, max_streams=limits.STREAMS, max_head=2 * limits.HEAD_BYTES)
         Speaker.__init__(self, connection)
         self.allowance = limits.STREAM_ALLOWANCE_BYTES
@@ -174,7 +175,7 @@ class Http2(Session, Speaker):
         self._streams: dict[int, Stream] = {}
         self._new: deque[Stream] = deque()  # not yet given to the door
         self._looked_ahead = 0
-        self._is_opening = False  # the rest of those wait for their turn
+        self._is_opening = False  # `_new` has streams that wait for a later turn
         self._sent_unread = 0  # bytes, bodies apart, that have come since the connection was blocked
         self._backed_up: set[Stream] = set()
         self._will_flush = False
@@ -194,7 +195,8 @@ class Http2(Session, Speaker):
             self._sent_unread += len(data)
             self._read_on()
         if self._new:
-            # A request that has its body needs no task. Clients often write many heads, and then the bodies.
+            # Look ahead for bodies before opening streams, since a request that has its body needs no task.
+            # Clients often write many heads first, and then the bodies.
             self._looked_ahead += len(data)
             connection = self.connection
             if self._looked_ahead > _LOOK_AHEAD or not connection.has_unread or connection.is_held:
@@ -228,7 +230,7 @@ class Http2(Session, Speaker):
         return self._is_opening
 
     def _read_on(self) -> None:
-        """A client that reads nothing may send only so many requests, or their answers would pile up."""
+        """Pause or resume reading. A client that reads nothing is paused, or its answers would pile up."""
         if self._sent_unread > _MOST_SENT_UNREAD:
             self.connection.hold()
         elif not self._is_opening:
@@ -279,7 +281,7 @@ class Http2(Session, Speaker):
         self.flush_soon()
 
     def _flush(self) -> None:
-        """The first write waits for no turn, since the steps that made it have had theirs."""
+        """Write pending output. The first write takes no turn, since the work that made it already did."""
         if self._write_some():
             turns.later(self._write_some, self.connection.group)
 
@@ -307,10 +309,10 @@ class Http2(Session, Speaker):
         written, self.written = self.written, []
         for stream in written:
             if not stream.closed:
-                if stream.ended:  # it is a call no longer, so max_calls doesn't count it
+                if stream.ended:  # its call has ended, so max_calls no longer bounds it
                     stream.charge(max(stream.cost, _STREAM_COST))
                 stream.check_output()
-                if not (stream.ended and stream.complete):  # for which `on_stream_closed` will come
+                if not (stream.ended and stream.complete):  # otherwise `on_stream_closed` follows
                     self._backed_up.add(stream)
         for stream in (
             [one for one in self._backed_up if not self.unsent(one.number)] if self._backed_up else ()

@@ -1,27 +1,30 @@
 """What a caller may ask of a listener. docs/listeners.md states each of these."""
 
 HEAD_BYTES = 64 << 10
-"""A request's line and headers, or a gRPC call's metadata."""
+"""The largest request line and headers together, or gRPC metadata."""
 
 IDLE_SECONDS = 75.0
-"""For the next request's head. A load balancer's limit is shorter, so that it is the one to close."""
+"""The wait for the next request's head. It is above load balancers' own limits, so that they close first."""
 
 HTTP2_IDLE_SECONDS = 3600.0
-"""The same, once an HTTP/2 connection has been used. A gRPC client gives up its own after half this."""
+"""The idle limit for an HTTP/2 connection that has been used. gRPC clients close theirs after half this."""
 
 PATIENCE_SECONDS = 60.0
-"""Without progress, sending or reading, for a request that has not reached an app and its `timeout`."""
+"""How long a client may stop sending or reading, until its request reaches an app and its `timeout`."""
 
 CLOSING_SECONDS = 10.0
-"""For a peer to do its part of a TLS handshake, a GOAWAY or a close."""
+"""How long a peer has for its part of a TLS handshake, a GOAWAY or a close."""
 
 STREAMS = 100_000
-"""On one HTTP/2 connection. It is above what hung apps can hold, or they would block the healthy ones."""
+"""The most streams on one HTTP/2 connection.
+
+It is above what hung apps can hold, so that their calls can't block those to healthy apps.
+"""
 
 STREAM_ALLOWANCE_BYTES = 16 << 20
-"""For those of an HTTP/2 connection's streams that no app's caps cover. Each costs its head, and 1 KiB."""
+"""Memory for one connection's streams that no app's caps cover. Each costs its head, plus 1 KiB."""
 
 WEBSOCKET_MESSAGE_BYTES = 16 << 20
 
 WEBSOCKET_PING_SECONDS = 20.0
-"""Between pings, and for the answer to one."""
+"""The interval between pings, which is also the time allowed for the answer to one."""

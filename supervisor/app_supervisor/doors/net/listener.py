@@ -23,7 +23,7 @@ _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Capacity:
-    """The connections that some listeners may have between them. When it is full, idle ones make way."""
+    """A limit on connections that several listeners share. At the limit, idle connections are closed."""
 
     def __init__(self, limit: Callable[[], int]) -> None:
         self.connections: dict[Connection, asyncio.Task[None]] = {}
@@ -33,7 +33,7 @@ class Capacity:
         self._warn_again_at = 0.0
 
     def make_room(self) -> bool:
-        """For one more. False if every connection is in use."""
+        """Make room for one more connection. Returns False if every connection is in use."""
         if len(self.connections) < (limit := self._limit()):
             return True
         now = monotonic()
@@ -41,7 +41,7 @@ class Capacity:
             self._warn_again_at = now + _WARNING_SECONDS
             log.warning("at the limit of %d connections, so idle ones are closed; raise `ulimit -n`", limit)
         if not self._idlest and now > self._search_again_at:
-            # Many at once, since the search is slow.
+            # Pick many at once, since the search visits every connection.
             spare = (connection for connection in self.connections if connection.speaker.is_dispensable())
             self._idlest = heapq.nsmallest(limit // 16 + 1, spare, _worth)
             self._idlest.reverse()
@@ -55,12 +55,12 @@ class Capacity:
 
 
 def _worth(connection: Connection) -> tuple[bool, bool, float]:
-    """First to go are those that never sent a request, then the idle, and then those that are sending one."""
+    """A sort key for eviction: first connections that never sent a request, then idle ones, then the rest."""
     return not connection.idle_since, connection.has_served, connection.idle_since
 
 
 class Listener:
-    """`sock` is bound already, and another process may accept on it too. It is closed, never shut down."""
+    """Accepts on a bound socket. Another front may share the socket, so it is closed but never shut down."""
 
     def __init__(
         self,
@@ -91,7 +91,10 @@ class Listener:
             self._socket.close()
 
     def adopt(self, sock: socket.socket) -> bool:
-        """Take an idle, plain connection of another process's, if it is one that this would have accepted."""
+        """Adopt an idle, plaintext connection from another front.
+
+        Returns False if it is for another address.
+        """
         if self._socket.fileno() < 0 or self._tls():
             return False
         (host, port), (our_host, our_port) = sock.getsockname()[:2], self._socket.getsockname()[:2]
@@ -163,7 +166,7 @@ class Listener:
                 connection.abort()
 
     def stop_keeping_alive(self) -> None:
-        """Each HTTP/1.1 reply from now on is its connection's last. New connections are still accepted."""
+        """Make each HTTP/1.1 reply its connection's last. New connections are still accepted."""
         self._keeps_alive = False
         for connection in self._tasks:
             connection.keeps_alive = False
@@ -202,6 +205,6 @@ class Listener:
                 connection.speaker.seal()
 
     async def wait_closed(self) -> None:
-        """After `drain`: until the last reply has been delivered."""
+        """After `drain`, wait until the last reply has been delivered."""
         if self._tasks:
             await asyncio.wait(self._tasks.values())

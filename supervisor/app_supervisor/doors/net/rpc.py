@@ -15,9 +15,9 @@ from app_protos.http2 import GRPC_PREFIX, Fields, grpc_message
 from app_supervisor.doors.net.http2 import Stream
 
 Admit = Callable[[int, bytes], None]
-"""Is given a message's size and its first bytes, before it is read, and may raise CallError to refuse it.
+"""A callback that gets a message's size and first bytes before it is read, and may raise CallError.
 
-The size of a compressed message is not known, so for one of those it is called again as the size grows.
+A compressed message's size is not known, so the callback is called again as the message inflates.
 """
 
 _HEAD = [
@@ -35,7 +35,7 @@ _TIMEOUT = re.compile(rb"(\d{1,18})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 _FIRST_BYTES = 128
-_COPIED = 32 << 10  # a larger reply is sent from where it lies
+_COPIED = 32 << 10  # a smaller reply is copied into one write, and a larger one is not
 _INFLATED_STEP = 64 << 10
 _MESSAGES_A_STEP = 16
 
@@ -44,7 +44,7 @@ _MESSAGES_A_STEP = 16
 class Rpc(Stream):
     """One gRPC call. `headers` is its metadata, where the values of `-bin` names are still in base64."""
 
-    given: dict[bytes, bytes] = field(init=False)  # all its fields
+    given: dict[bytes, bytes] = field(init=False)  # all header fields, by name
     _rest: bytes | memoryview = b""  # taken from the stream, but not yet part of a message
     _count: int = 0
 
@@ -58,7 +58,7 @@ class Rpc(Stream):
         return self.given.get(b":authority") or self.given.get(b"host", b"")
 
     def timeout(self) -> float | None:
-        """The seconds that its client allowed when it sent the call."""
+        """Return the call's grpc-timeout in seconds, or None if it has none."""
         if (given := self.given.get(b"grpc-timeout")) is None:
             return None
         if not (match := _TIMEOUT.fullmatch(given)):
@@ -66,23 +66,24 @@ class Rpc(Stream):
         return int(match[1]) * _SECONDS[match[2]]
 
     def refuse_as_http(self, status: int) -> None:
-        """For a request that is not gRPC, whose client would take a status in the trailers for success."""
+        """Refuse with an HTTP status. A client that is not gRPC would take a gRPC error's 200 for success."""
         self._head = [(b":status", b"%d" % status)]
         self._send(b"", True)
 
     # Messages from the client.
 
     def only_message(self) -> bytes | None:
-        """The request, if it is one plain message that has all arrived. If not, use `read_message`."""
+        """Return the request if one whole, uncompressed message has arrived. On None, use `read_message`."""
         data = self.take()
-        if len(data) == GRPC_PREFIX + int.from_bytes(data[:GRPC_PREFIX]):  # a flag makes that far too large
+        # A set compression flag makes this sum far too large.
+        if len(data) == GRPC_PREFIX + int.from_bytes(data[:GRPC_PREFIX]):
             self._discards = True
             return data[GRPC_PREFIX:]
         self._rest = memoryview(data)
         return None
 
     async def read_message(self, admit: Admit, may_idle: bool = False) -> bytes | None:
-        """The next message, or None if the client has finished. It is held back until this is called.
+        """Read the next message, or return None at the end. Flow control holds the client back until then.
 
         Raises CallError if it is malformed or refused, or stops arriving for `patience`. With `may_idle`,
         there is no limit on the wait for it to begin.
@@ -111,7 +112,7 @@ class Rpc(Stream):
         return piece
 
     async def _read_exactly(self, size: int, first: bytes = b"") -> bytes:
-        whole = BytesIO()  # whose value needs no copy
+        whole = BytesIO()  # `getvalue` does not copy
         whole.write(first)
         while missing := size - whole.tell():
             whole.write(await self._read_up_to(missing))
@@ -151,13 +152,13 @@ class Rpc(Stream):
         self._head = _HEAD + metadata
 
     def send(self, messages: Iterable[bytes]) -> None:
-        """Never waits. Await `drained` before the next."""
+        """Queue messages without waiting. Await `drained` before sending more."""
         if not self.started:
             self.begin([])
         self._send(b"".join(map(grpc_message, messages)), False)
 
     def reply(self, *parts: bytes) -> None:
-        """A last message, which is `parts` joined, and the status OK."""
+        """Send `parts`, joined, as the last message, and end the call with the status OK."""
         if not self.started:
             self.begin([])
         if (size := sum(map(len, parts))) < _COPIED:
@@ -168,7 +169,7 @@ class Rpc(Stream):
             self._send(b"", True, _OK)
 
     def close(self, code: int = 0, text: str = "", metadata: Fields = (), details: bytes = b"") -> None:
-        """End it with a status, behind the messages that were sent. `details` is a google.rpc.Status."""
+        """End the call with a status, after any queued messages. `details` is a google.rpc.Status."""
         trailers = [(b"grpc-status", b"%d" % code), *metadata]
         if text:  # HTTP/2 allows no space at either end of a value
             escaped = re.sub("^ | $", "%20", quote(text, _UNESCAPED, errors="backslashreplace"))
@@ -178,7 +179,7 @@ class Rpc(Stream):
         self.discard_body()
         if self.started:
             self._send(b"", True, trailers)
-        else:  # in one block, which is what lets a client's retry policy apply
+        else:  # a trailers-only response, which is what lets a client's retry policy apply
             self._head = _HEAD + trailers
             self._send(b"", True)
 

@@ -1,4 +1,4 @@
-"""Tell HTTP/2 from HTTP/1.1. A client of the former opens with the same bytes, with ALPN or without."""
+"""Tell HTTP/2 from HTTP/1.1 by the preface that every HTTP/2 client sends, with or without ALPN."""
 
 from app_supervisor.doors.net.connection import Connection, Speaker
 from app_supervisor.doors.net.exchange import Serve

@@ -1,4 +1,4 @@
-"""WebSockets, parsed by the sans-I/O layer of `websockets`. Where there is a choice, it is uvicorn's."""
+"""WebSockets, parsed by the sans-I/O layer of `websockets`. Limits and options follow uvicorn's."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ _MESSAGES_A_STEP = 16
 
 
 class Handshake:
-    """A request for a WebSocket, checked. Unless `status` is 101, it and `body` are the refusal."""
+    """A checked WebSocket request. Unless `status` is 101, `status` and `body` are the refusal to send."""
 
     def __init__(self, exchange: Http1Exchange) -> None:
         given = datastructures.Headers()
@@ -49,7 +49,7 @@ class Handshake:
 
 
 class WebSocket(Speaker):
-    """It takes over its exchange's connection. The exchange still owns the tasks, and closes with it.
+    """Takes over an exchange's connection. The exchange still owns the tasks, and closes with the socket.
 
     `on_size` is told how much of an unfinished message is held, and returns False to refuse the rest.
     """
@@ -75,7 +75,7 @@ class WebSocket(Speaker):
         self._is_text = False
         self._unparsed = 0  # about how much of a frame has come
         self._paused = False
-        self._heard = True  # from the client, since the last ping
+        self._heard = True  # the client has sent something since the last ping
         self._timer: asyncio.TimerHandle = self.connection.loop.call_later(
             limits.WEBSOCKET_PING_SECONDS, self._ping
         )
@@ -97,7 +97,7 @@ class WebSocket(Speaker):
         return self._unparsed + len(self._message)
 
     def pause(self) -> None:
-        """Messages that have been parsed already still come."""
+        """Stop reading from the client. Messages that were already parsed are still delivered."""
         self._paused = True
         self.connection.hold()
 
@@ -154,7 +154,7 @@ class WebSocket(Speaker):
     # To the client.
 
     async def send(self, messages: list[bytes | str]) -> None:
-        """Returns once they have left. Empties the list, so that each is freed when it has."""
+        """Send messages, and wait until they have left. Empties the list, so that each is freed once sent."""
         protocol, queue = self._protocol, deque(messages)
         messages.clear()
         count = size = 0
@@ -242,4 +242,4 @@ class WebSocket(Speaker):
         return False
 
     def seal(self) -> None:
-        """It is one call, so it has no new request to refuse."""
+        """Do nothing: a WebSocket is one call, so there is no new request to refuse."""

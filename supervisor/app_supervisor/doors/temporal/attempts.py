@@ -32,7 +32,7 @@ async def any_activity(arguments: Sequence[RawValue]) -> None:
 
 
 class Attempts(Interceptor):
-    """An interceptor, since only those are shown a task's headers."""
+    """Runs each activity attempt as a call. It is an interceptor because only those see a task's headers."""
 
     def __init__(self, route: Route, address: str) -> None:
         self.route = route
@@ -87,8 +87,11 @@ class _Attempt(ActivityInboundInterceptor):
         return catalog is not None and self._call.name in catalog.activities
 
     async def _heartbeat_until_over(self) -> None:
-        """An SDK activity sends its own heartbeats, so that one which hangs times out. The front sends
-        them for a handler, and for any call that still waits for a worker."""
+        """Wait for the call to end, and send heartbeats meanwhile.
+
+        A running SDK activity's are only relayed, so that one which hangs times out. The front makes them for
+        a handler, and for any call that waits for a worker.
+        """
         call, timeout = self._call, self._info.heartbeat_timeout
         interval = min(1.0, timeout.total_seconds() / 4) if timeout else 1.0
         relayed = call.progress
@@ -114,17 +117,21 @@ class _Attempt(ActivityInboundInterceptor):
         if self._is_sdk_activity and call.lane and why:
             call.disconnect(reason=json.dumps(dataclasses.asdict(why)))
             if not (why.timed_out or why.not_found):
-                return  # it decides for itself how to end
+                return  # the activity decides for itself how to end
         call.close()
 
     def _is_winding_up(self) -> bool:
-        """A workflow may be waiting for the cancelled handler to stop."""
+        """Whether a cancelled call is still running, while its workflow may be waiting for it to stop."""
         why = activity.cancellation_details()
         awaited = why is not None and not (why.timed_out or why.not_found)
         return awaited and self._call.lane is not None and monotonic() < self._call.deadline
 
     def _details(self) -> Sequence[RawValue]:
-        """A heartbeat replaces the stored details, so an earlier attempt's go on until there are new ones."""
+        """Return the details for a heartbeat.
+
+        Each heartbeat replaces the stored details, so the previous attempt's are repeated until this one has
+        its own.
+        """
         progress = self._call.progress
         if progress in (b"", b"null"):
             return self._info.heartbeat_details
@@ -147,7 +154,7 @@ class _Attempt(ActivityInboundInterceptor):
 
 
 def _trace_context(task_headers: Mapping[str, Payload]) -> bytes:
-    """As call metadata, in which the other doors carry it."""
+    """Return the task's trace context as packed call metadata, as the other doors carry it."""
     if _TRACE_HEADER in task_headers:
         with contextlib.suppress(ValueError, AttributeError):  # it may be encrypted, or anything else
             carrier = json.loads(task_headers[_TRACE_HEADER].data)
@@ -168,7 +175,7 @@ def _key(info: activity.Info) -> str:
 
 
 def _timeout(info: activity.Info) -> float:
-    """By the server's own times, so that this host's clock does not matter."""
+    """Return the attempt's timeout, or 0. It uses only the server's times, in case our clock differs."""
     limits = [info.start_to_close_timeout] if info.start_to_close_timeout else []
     if info.schedule_to_close_timeout:
         limits.append(info.schedule_to_close_timeout - (info.started_time - info.scheduled_time))

@@ -34,7 +34,7 @@ class Connection:
         self._secure = (
             bool(any(self._files) or settings.api_key_file) if settings.tls is None else settings.tls
         )
-        # Where an activity's own client may connect, if that takes none of the front's credentials.
+        # The address for an activity's own client. It is empty if connecting needs the front's credentials.
         self.open_address = "" if self._secure or settings.api_key_file else settings.address
         self._client: Client | None = None
         self._connecting = asyncio.Lock()

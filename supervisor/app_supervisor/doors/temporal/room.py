@@ -29,13 +29,13 @@ def should_poll(keeper: Keeper) -> bool:
 
 
 class Room(CustomSlotSupplier):
-    """Temporal polls only with a permit, so work that this host can't start stays queued for another."""
+    """Gives the SDK a permit to poll only when the app has room, so other hosts can take the work instead."""
 
     def __init__(self, keeper: Keeper, running: set[Call]) -> None:
         self._keeper = keeper
         self._running = running
         self._permits: set[SlotPermit] = set()  # released from any thread
-        self._polls: set[SlotPermit] = set()  # those of them that have brought no task yet
+        self._polls: set[SlotPermit] = set()  # the permits whose polls have brought no task yet
         self._arrivals: deque[float] = deque(maxlen=MOST_POLLS)
         self._loop = asyncio.get_running_loop()
         self._turn = asyncio.Lock()
@@ -45,7 +45,7 @@ class Room(CustomSlotSupplier):
         async with self._turn:
             while not (self._wants_a_poll() and self._has_room()):
                 self._freed.clear()
-                with contextlib.suppress(TimeoutError):  # other doors' calls end without a word to us
+                with contextlib.suppress(TimeoutError):  # nothing wakes us when another door's call ends
                     await asyncio.wait_for(self._freed.wait(), 0.1)
             self._permits.add(permit := SlotPermit())
             self._polls.add(permit)
@@ -73,7 +73,7 @@ class Room(CustomSlotSupplier):
         return extra < 0 or (extra < len(self._arrivals) and self._arrivals[-1 - extra] > monotonic() - 1)
 
     def _has_room(self) -> bool:
-        """A poll that is open takes room as an activity does."""
+        """Whether the app could start one more activity. Each open poll counts as a running one."""
         keeper, route = self._keeper, self._keeper.route
         others = len(route.calls) - sum(not call.done for call in self._running)
         if others + len(self._permits) >= route.settings.max_calls:

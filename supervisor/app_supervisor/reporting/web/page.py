@@ -43,7 +43,7 @@ HEADERS = (
 
 
 async def render(keepers: list[Keeper], incidents: Incidents, opened: Container[str]) -> bytes:
-    """Only the apps in `opened` have their details, so that a large fleet's page stays small."""
+    """Render the page. Only the apps in `opened` get details, so that the page stays small for many apps."""
     rows: dict[str, list[str]] = {"critical": [], "warning": [], "": []}
     for keeper in sorted(keepers, key=lambda keeper: keeper.name.casefold()):
         name, figures = keeper.name, keeper.route.figures

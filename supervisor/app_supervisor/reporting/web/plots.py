@@ -8,7 +8,7 @@ _MOST_POINTS = 180
 
 
 def plot(lines: Mapping[str, Sequence[float]], marks: Iterable[tuple[str, float]] = ()) -> str:
-    """From zero to the largest value. Lines and marks have a CSS class, and a mark its place from 0 to 1."""
+    """Plot `lines`, keyed by CSS class, on a scale from zero. A mark is a CSS class and an x from 0 to 1."""
     top = max(max(values) for values in lines.values()) or 1
     parts = [f'<path class="{kind}" d="M{place * _WIDTH:.0f} 0V{_HEIGHT}"/>' for kind, place in marks]
     for kind, values in lines.items():
