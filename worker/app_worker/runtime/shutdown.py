@@ -33,13 +33,19 @@ async def stop_remaining_work(ledger: Ledger, own_tasks: set[asyncio.Task[object
         await asyncio.wait(tasks, timeout=min(_TASK_SECONDS, deadline - time.monotonic()))
     # These exit hooks tell executors to end their idle threads, and then join all their threads. A strand
     # would block that, so each hook gets a thread of its own.
-    for end_executors in threading._threading_atexits:  # type: ignore[attr-defined]
-        threading.Thread(target=end_executors, daemon=True).start()
+    steps = threading._threading_atexits  # type: ignore[attr-defined]
+    enders = [threading.Thread(target=step, daemon=True) for step in steps]
+    for ender in enders:
+        ender.start()
     if jobs := await _wait_for_jobs(ledger, strands, min(deadline, time.monotonic() + _QUIET_SECONDS)):
         log.info("stopping: waiting for %s", _summarize(jobs))
         jobs = await _wait_for_jobs(ledger, strands, deadline)
     if cut := jobs + [name_of(strand.func) for strand in strands if not strand.finished]:
         log.warning("stopping: cut short %s", _summarize(cut))
+    # A process pool must have dismissed its children before `atexit` joins them, or that never returns.
+    until = min(deadline, time.monotonic() + _QUIET_SECONDS) if cut else deadline
+    while any(ender.is_alive() for ender in enders) and time.monotonic() < until:
+        await asyncio.sleep(0.002)
 
 
 async def _wait_for_jobs(ledger: Ledger, strands: set[Offload], until: float) -> list[str]:
