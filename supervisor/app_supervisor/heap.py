@@ -13,8 +13,8 @@ _SLACK = 48 << 20  # steady traffic reuses about this much, and is faster for ke
 
 
 async def give_back_memory(buffered: Callable[[], int]) -> None:
-    """`buffered` gives the bytes that are rightly held for calls."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # other C libraries need no asking
+    """Trim the heap whenever it has grown past what calls explain. `buffered` returns the bytes they hold."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has this, and only glibc needs it
     front = psutil.Process()
 
     def unexplained() -> int:

@@ -19,9 +19,12 @@ _STATE = "state"
 
 class Inheritance:
     def __init__(self, link: ParentLink, apps_file: str, state_dir: str | None) -> None:
-        """`state_dir` is from the command line. Raises ConfigError or InUseError."""
+        """Read or restore the settings, and claim the rest.
+
+        `state_dir` is the command line's. Raises ConfigError or InUseError.
+        """
         legacy = Legacy(link.inherited)
-        self.before = legacy.apps  # as the last front had them
+        self.before = legacy.apps  # the apps as the previous front had them
         credentials = None
         if link.role in (say.RECOVERY, say.ROLLBACK):
             credentials = legacy.credentials()
@@ -38,7 +41,7 @@ class Inheritance:
 
 
 def _claim_state(link: ParentLink, folder: str) -> None:
-    """The lock is shared by all who have a copy of its descriptor."""
+    """Lock the state folder, reusing the inherited descriptor if there is one, since it shares the lock."""
     fd = link.inherited.get(_STATE)
     if fd is not None and os.path.isdir(folder) and os.path.samestat(os.fstat(fd), os.stat(folder)):
         link.keep(_STATE, link.inherited.pop(_STATE))
@@ -47,7 +50,7 @@ def _claim_state(link: ParentLink, folder: str) -> None:
 
 
 def _open_locks(link: ParentLink) -> Locks:
-    """Each front opens the one file anew, since locks held through one description never conflict."""
+    """Open the shared lock file anew: locks taken through one open file description never conflict."""
     if _LOCKS not in link.inherited:
         link.inherited[_LOCKS] = memory_file("locks")
     link.keep(_LOCKS, shared := link.inherited[_LOCKS])

@@ -19,7 +19,7 @@ Listener = Callable[[list[str], int | None], None]
 class ParentLink:
     def __init__(self) -> None:
         self.role = os.environ.pop(say.ROLE)
-        self.inherited = say.take_descriptors()  # whoever wants one pops it
+        self.inherited = say.take_descriptors()  # descriptors by name; each user pops its own
         self.on_death: Callable[[], None] = lambda: None  # ends all that the front has started
         self._channel = say.Channel(self.inherited.pop(say.CHANNEL))
         self._has_unsent = asyncio.Event()
@@ -28,7 +28,8 @@ class ParentLink:
             os.dup2(stderr, 2)
             os.close(stderr)
         self._parent = os.getppid()
-        # SIGKILL would leave nobody to clear up. SIGCONT can be handled, and wakes even a stopped process.
+        # Have the kernel send SIGCONT when the parent dies. SIGKILL would leave nobody to kill the workers,
+        # whereas SIGCONT can be handled, and wakes even a stopped process.
         signal.signal(signal.SIGCONT, lambda *_: self._follow_parent(os.getppid() != self._parent))
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT, 0, 0, 0)
 
@@ -62,12 +63,12 @@ class ParentLink:
             os.close(self.inherited.popitem()[1])
 
     def report(self, failure: str) -> None:
-        """For the operator who asked for the upgrade."""
+        """Report why this front failed to the operator who asked for the upgrade."""
         if self._report is not None:
             os.write(self._report, f"{failure}\n".encode(errors="backslashreplace"))
 
     async def run(self, hang_timeout: float, listeners: dict[str, Listener]) -> None:
-        """Beat, and pass each of the parent's messages to the listener for its word."""
+        """Send heartbeats to the parent, and pass each of its messages to the listener for its first word."""
 
         def read() -> None:
             while message := self._channel.receive():
@@ -97,5 +98,5 @@ class ParentLink:
 
 
 def read_all(fd: int) -> bytes:
-    """Without moving the file's offset, which other processes share."""
+    """Read a whole file without moving its offset, which other processes share."""
     return os.pread(fd, os.fstat(fd).st_size, 0)

@@ -17,7 +17,7 @@ FRONT = "(front)"  # in place of an app's name, which can't look like this
 
 
 def leave_stacks(link: ParentLink) -> int:
-    """Returns the signal that makes this front write its stacks. A fatal fault does that too."""
+    """Have faulthandler write to a file that the parent keeps. Returns the signal that asks for a dump."""
     fd = memory_file("stacks")
     os.write(fd, b"%d\n" % threading.get_ident())  # faulthandler does not say which thread is the loop's
     faulthandler.enable(fd)
@@ -27,7 +27,7 @@ def leave_stacks(link: ParentLink) -> int:
 
 
 def incident(pid: int, exit_code: int, silence: str, stacks: int | None) -> Incident:
-    """`silence` is in seconds, or empty if the front died by itself."""
+    """Build a lost front's incident. `silence` is in seconds, or empty if the front died by itself."""
     found = Incident(app=FRONT, pid=pid, time=datetime.now(UTC).isoformat().replace("+00:00", "Z"))
     if stacks is not None:
         loop_thread, _, dump = read_all(stacks).decode(errors="replace").partition("\n")

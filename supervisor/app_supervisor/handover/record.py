@@ -43,7 +43,7 @@ class Summary(NamedTuple):
 
 
 class Legacy:
-    """The last front's record."""
+    """The record that the previous front left with the parent."""
 
     def __init__(self, inherited: dict[str, int]) -> None:
         self._inherited = inherited
@@ -75,11 +75,14 @@ class Record:
         self._link = link
         self._apps = apps
         self._saved: dict[str, tuple[Any, ...]] = {}
-        self._modules: dict[str, int] = {}  # how many each app had loaded, as of its file
+        self._modules: dict[str, int] = {}  # how many modules each app had loaded when it was last saved
         self._is_open = False
 
     async def open(self, config: Config, state_dir: str) -> list[str]:
-        """Returns the command that would recover this front, whatever has been installed meanwhile."""
+        """Start keeping the record.
+
+        Returns a command that recovers this front, even if the packages change.
+        """
         self._link.keep_bytes(_PACKAGES, await asyncio.to_thread(_archive_packages))
         self._link.keep_bytes(_SETTINGS, pickle.dumps(config.model_copy(update={"apps": {}})))
         self._is_open = True
@@ -88,11 +91,11 @@ class Record:
         return [sys.executable, "-P", "-c", _RECOVER, os.path.join(state_dir, "recovered"), *sys.argv[1:]]
 
     def close(self) -> None:
-        """The apps are about to be stopped, and not by an operator."""
+        """Stop saving, so that stopping the apps now is not recorded as an operator's wish."""
         self._is_open = False
 
     def save(self) -> None:
-        """Whatever has changed."""
+        """Save the apps and credentials that have changed since the last save."""
         if self._is_open:
             with contextlib.suppress(OSError):  # out of descriptors, say; `keep_current` comes back to it
                 self._save_apps()
@@ -114,7 +117,7 @@ class Record:
                 self._saved[name], self._modules[name] = now, modules
 
     async def keep_current(self) -> None:
-        """An app's code grows as its workers import more."""
+        """Save periodically, since an app's pinned code grows as its workers import more modules."""
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             for name, keeper in self._apps.keepers.items():

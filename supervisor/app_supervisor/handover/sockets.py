@@ -17,19 +17,23 @@ _BACKLOG = 16384
 
 
 class Sockets:
-    """New ones are bound, but take no connection until `listen`, in case this front never serves."""
+    """A front's listening sockets. New ones take no connection until `listen`, in case it never serves."""
 
     def __init__(self, server: ServerSettings, state_dir: str, inherited: dict[str, int]) -> None:
-        """Pops what it uses from `inherited`. Raises InUseError or ConfigError."""
+        """Reuse or bind each socket, popping those reused from `inherited`.
+
+        Raises InUseError or ConfigError.
+        """
         self.by_key = _match_activated(server, _pop_sockets(inherited, SYSTEMD))
-        # What is open to whom depends on the real addresses.
+        # Access checks need the real addresses of systemd's sockets, not those in the file.
         self.server = server.model_copy(update={key: _address(sock) for key, sock in self.by_key.items()})
         wanted = {key: at for key in _KEYS if (at := getattr(server, key)) and key not in self.by_key}
         wanted[ADMIN_SOCKET] = state_dir
         self._wanted = wanted
         self._new: list[str] = []
         spare = _pop_sockets(inherited, LISTENER)
-        for key in wanted:  # a port of 0 stays what it has become
+        # Match by configured address first, so that port 0 keeps the port that it was given.
+        for key in wanted:
             if sock := spare.pop(self._name(key), None):
                 self.by_key[key] = sock
         for key in [key for key in wanted if key not in self.by_key]:
@@ -47,7 +51,7 @@ class Sockets:
                         sock.bind(split_address(wanted[key]))
 
     def listen(self) -> None:
-        """Raises InUseError."""
+        """Start listening on the new sockets, and close the unwanted inherited ones. Raises InUseError."""
         for key in self._new:
             sock = self.by_key[key]
             with self._binding(key), self._sharing_port(sock, _port(sock)):
@@ -56,7 +60,7 @@ class Sockets:
             sock.close()
 
     def named(self) -> dict[str, socket.socket]:
-        """Those that the parent should keep. It has systemd's already."""
+        """Return the sockets that the parent should keep, by name. It already has systemd's."""
         return {self._name(key): self.by_key[key] for key in self._wanted}
 
     def _name(self, key: str) -> str:
@@ -72,7 +76,9 @@ class Sockets:
 
     @contextlib.contextmanager
     def _sharing_port(self, sock: socket.socket, port: int) -> Iterator[None]:
-        """A move from 127.0.0.1:80 to 0.0.0.0:80 needs both open at once, which both must allow."""
+        """Set SO_REUSEPORT for a moment, since a move from 127.0.0.1:80 to 0.0.0.0:80 needs both open at
+        once.
+        """
         old = [one for one in self._given_up if port and _port(one) == port]
         sharing = [sock, *old] if old else []
         for one in sharing:
@@ -96,7 +102,7 @@ def _pop_sockets(inherited: dict[str, int], prefix: str) -> dict[str, socket.soc
 
 
 def _match_activated(server: ServerSettings, activated: dict[str, socket.socket]) -> dict[str, socket.socket]:
-    """By its FileDescriptorName, or else by its port."""
+    """Match each socket from systemd to a key in [server], by its FileDescriptorName or else its port."""
     ports = {split_address(at)[1]: key for key in _KEYS if (at := getattr(server, key))}
     matched = {}
     for name, sock in activated.items():
@@ -127,7 +133,7 @@ def _new_socket(key: str, address: str) -> socket.socket:
 
 
 def _bind_admin_socket(sock: socket.socket, state_dir: str) -> None:
-    """We hold the folder's lock, so any sockets in it are those of a supervisor that was killed."""
+    """Bind the admin socket. We hold the folder's lock, so any sockets already there are stale."""
     folders.remove_sockets(state_dir)
     sock.bind(path := folders.socket_path(state_dir))
     os.chmod(path, 0o600)

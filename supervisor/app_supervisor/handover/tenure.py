@@ -1,4 +1,4 @@
-"""One front's time in office: it starts its apps, takes over, serves, and retires when another takes over."""
+"""A front's life under the parent: start the apps, take over, serve, and retire when replaced."""
 
 import asyncio
 import json
@@ -48,7 +48,7 @@ class Tenure:
     # Taking over.
 
     async def begin(self) -> None:
-        """Returns once this front accepts connections. Raises StartError or InUseError."""
+        """Start the apps and take over. Returns once this front accepts. Raises StartError or InUseError."""
         front, link = self._front, self._link
         front.services.start("link with the parent", self._listen_to_parent)
         stopped = {name for name, app in self._before.items() if app.stopped}
@@ -80,7 +80,11 @@ class Tenure:
         return before is not None and (before.exclusive or self._releases[name].settings.exclusive)
 
     async def _prove_apps(self) -> None:
-        """An app that is not `required` counts too, if it was running and is quick to start or to fail."""
+        """Raise StartError unless the apps start and pass their health checks.
+
+        An app that is not `required` counts only if it was running before, and fails within
+        _OPTIONAL_SECONDS.
+        """
         keepers = [self._front.apps.keepers[name] for name in self._starts]
         required = {asyncio.ensure_future(self._prove(one)) for one in keepers if one.view.settings.required}
         optional = {
@@ -105,7 +109,10 @@ class Tenure:
         return name in self._before and self._before[name].has_run
 
     async def _prove(self, keeper: Keeper) -> None:
-        """Even an app that would wait for its first call is started, since its code may have changed."""
+        """Start one app and check its health.
+
+        Even an idle app is started, since its code may have changed.
+        """
         error = await asyncio.shield(self._starts[keeper.name]) or await keeper.wake()
         health = next((worker.health for worker in keeper.view.serving), None)
         if not error and health and (error := await health.wait_to_pass()):
@@ -151,7 +158,10 @@ class Tenure:
         self._link.send(say.SETTLED, json.dumps(about))
 
     async def upgrade(self) -> UpgradeResponse:
-        """Raises CallError. To cancel this does not cancel the upgrade."""
+        """Ask the parent for a new front, and wait for the outcome.
+
+        Raises CallError. Cancelling this does not cancel the upgrade.
+        """
         self._front.check_can_change()
         self._record.save()
         try:
@@ -172,7 +182,10 @@ class Tenure:
         )
 
     async def stop(self) -> None:
-        """The whole supervisor stops, if this front serves. Its ports must close when it closes them."""
+        """Stop, and the whole supervisor with us if this front serves.
+
+        The parent must drop its copies of the sockets, or the ports would stay open.
+        """
         self._record.close()
         self._link.send(say.STOPPING)
         for name in self._sockets.named():
@@ -180,7 +193,7 @@ class Tenure:
         await self._front.stop()
 
     def notify(self, message: str) -> None:
-        """Tell systemd."""
+        """Send a message to systemd, through the parent."""
         self._link.send(say.NOTIFY, message)
 
     # What the parent says.
@@ -214,7 +227,7 @@ class Tenure:
         self._upgrade.set_result([failure, *about])
 
     def _on_connection(self, _: list[str], fd: int | None) -> None:
-        if fd is not None:  # or we had no descriptor to spare
+        if fd is not None:  # None if this process was out of descriptors
             self._front.adopt(fd)
 
     def _on_lost(self, words: list[str], stacks: int | None) -> None:

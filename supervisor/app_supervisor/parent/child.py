@@ -6,12 +6,12 @@ import socket
 
 from app_supervisor.parent import protocol
 
-_START_SECONDS = 60.0  # until its first beat
+_START_SECONDS = 60.0  # how long a new front has for its first beat
 
 
 class Child:
     def __init__(self, role: str, command: list[str], descriptors: dict[str, int]) -> None:
-        """Starts it. Raises OSError."""
+        """Fork and exec the front. Raises OSError."""
         self.role = role
         self.kept: dict[str, int] = {}
         self.recovery_command: list[str] = []
@@ -33,7 +33,7 @@ class Child:
             os.kill(self.pid, number)
 
     def legacy(self) -> dict[str, int]:
-        """What a front that follows it inherits."""
+        """Return the descriptors that this front's successor inherits."""
         return {name: fd for name, fd in self.kept.items() if not name.startswith(protocol.OWN)}
 
     def drop(self, name: str) -> None:

@@ -14,7 +14,7 @@ _RUN = "import sys; sys.path.append(sys.argv.pop(1)); from app_supervisor.parent
 
 
 def become_parent(environment: dict[str, str]) -> NoReturn:
-    """By `exec`, which sheds all that has been imported, and keeps the pid."""
+    """Become the parent by `exec`, which frees all that has been imported and keeps the pid."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # it keeps a descriptor for each app
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
@@ -28,7 +28,7 @@ def become_parent(environment: dict[str, str]) -> NoReturn:
 
 
 def _own_command() -> list[str]:
-    """A script by the path that it was run by, so that an upgrade follows a link that has been swapped."""
+    """Return our command line, with symlinks unresolved so that an upgrade follows one that was swapped."""
     if sys.modules["__main__"].__spec__ is None and os.access(sys.argv[0], os.X_OK):
         return [os.path.abspath(sys.argv[0]), *sys.argv[1:]]
     return [sys.executable, *sys.orig_argv[1:]]

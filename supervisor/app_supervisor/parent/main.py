@@ -28,7 +28,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGTSTP, signal
 
 
 def main() -> None:
-    """Its arguments are the command that starts a front from the code on disk."""
+    """Run the parent. Its arguments are the command that starts a front from the code on disk."""
     sys.exit(Parent(sys.argv[1:]).run())
 
 
@@ -38,7 +38,7 @@ class Parent:
         self._systemd = Systemd()
         self._activated = say.take_descriptors()
         self._living: list[Child] = []
-        self._serving: Child | None = None  # if it is dead, until its replacement takes over
+        self._serving: Child | None = None  # a dead front stays here until its replacement takes over
         self._starting: Child | None = None
         self._upgrading: Child | None = None  # the front that asked for the upgrade that is under way
         self._report = -1
@@ -97,7 +97,7 @@ class Parent:
             self._on_signal(signal.SIGHUP)
 
     def _on_signal(self, number: int) -> None:
-        if number == signal.SIGHUP:  # the front that serves takes it, once no other is on its way
+        if number == signal.SIGHUP:  # forwarded to the serving front, once no other front is starting
             self._owes_reload = bool(self._starting or self._upgrading or self._recover_at)
             if self._serving and not self._owes_reload:
                 self._serving.signal(number)
@@ -261,7 +261,7 @@ class Parent:
         self._failed_recoveries += 1
         if self._failed_recoveries < _RECOVERY_TRIES:
             self._recover_at = time.monotonic() + 0.1 * 2**self._failed_recoveries
-        else:  # callers are better refused than left waiting, and whatever started us may do better
+        else:  # exit, so that callers are refused and whatever started us can try again
             self._exit_code = 1
             self._stop()
             print(f"supervisor: giving up after {_RECOVERY_TRIES} tries, since {how}", file=sys.stderr)
@@ -278,7 +278,7 @@ class Parent:
                 os.close(stacks)
 
     def _forget(self, front: Child) -> None:
-        """Close what it left, once no front can be started from that."""
+        """Close the descriptors that a front left with us, unless a recovery or rollback may need them."""
         if front not in (self._serving, self._upgrading):
             for name in front.legacy():
                 front.drop(name)

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-_PATIENCE_SECONDS = 2  # a process in the kernel's hands may never die
+_PATIENCE_SECONDS = 2  # a process in uninterruptible sleep may never die
 _PF_EXITING = 4
 
 
@@ -14,13 +14,20 @@ class Orphans:
         self._strangers = _list_children()
 
     def note_strangers(self, fronts: set[int]) -> None:
-        """A front adopts its own orphans for as long as it lives, so ours meanwhile are not its."""
+        """Record the children that no front started.
+
+        A living front adopts its own orphans, so any child that we gain while no front is exiting is a
+        stranger.
+        """
         children = _list_children() - fronts
         if children <= self._strangers or not any(map(_is_exiting, fronts)):
             self._strangers = children
 
     def kill(self, fronts: set[int]) -> None:
-        """Until none is left, since the death of each hands us its own children. `fronts` are the living."""
+        """Kill the orphans of dead fronts, sparing the living `fronts`.
+
+        This repeats until none is left, since each death hands us that process's children.
+        """
         give_up = time.monotonic() + _PATIENCE_SECONDS
         while (pids := _list_children() - fronts - self._strangers) and time.monotonic() < give_up:
             for pid in pids:
@@ -38,7 +45,7 @@ def _list_children() -> set[int]:
 
 
 def _is_exiting(pid: int) -> bool:
-    """A process with many threads loses its children some time before it can be waited for."""
+    """Whether a process is exiting. One with many threads orphans its children before it can be reaped."""
     fields = _read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
     return not fields or fields[0] == b"Z" or bool(int(fields[6]) & _PF_EXITING)
 

@@ -25,7 +25,7 @@ SYSTEMD = "systemd "  # from socket activation
 STACKS = "own stacks"  # where a front's faulthandler writes
 OWN = "own "  # never passed on, and closed once all of the front's processes are dead
 REPORT = "report"  # where a new front writes why it failed; it starts as the front's standard error
-STDERR = "stderr"  # the real one, in that case
+STDERR = "stderr"  # the real standard error, while REPORT stands in for it
 
 # From a front.
 KEEP = "keep"  # name, with a descriptor
@@ -59,7 +59,7 @@ def is_ours(variable: str) -> bool:
 
 
 def take_descriptors() -> dict[str, int]:
-    """What this process has inherited. Its own children will get neither those nor their variables."""
+    """Return the inherited descriptors by name, and hide them and their variables from our children."""
     variables = [variable for variable in os.environ if variable.startswith(_DESCRIPTOR)]
     descriptors = {os.environ.pop(one): int(one.removeprefix(_DESCRIPTOR)) for one in variables}
     for fd in descriptors.values():
@@ -68,7 +68,10 @@ def take_descriptors() -> dict[str, int]:
 
 
 class Channel:
-    """Never blocks, since either end may be frozen. What can't be sent yet waits for `flush`."""
+    """A message socket that never blocks, since either end may be frozen.
+
+    Unsent messages wait for `flush`.
+    """
 
     def __init__(self, fd: int) -> None:
         self.socket = socket.socket(fileno=fd)
@@ -98,7 +101,7 @@ class Channel:
             message, fds, _, _ = socket.recv_fds(self.socket, 1 << 16, 1)
         except BlockingIOError:
             return None
-        except ConnectionError:  # it died with messages unread. What it had sent comes next
+        except ConnectionError:  # the peer died with messages unread; what it had sent can still be read
             return self.receive()
         if not message:
             self.is_open = False

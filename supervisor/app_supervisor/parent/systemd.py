@@ -1,4 +1,4 @@
-"""Tell systemd how the service is, if systemd started it. It listens only to the process that it started."""
+"""Send systemd the service's status. The parent does this, as systemd heeds only the process it started."""
 
 import os
 import socket

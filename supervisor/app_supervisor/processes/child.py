@@ -16,21 +16,21 @@ from app_supervisor.processes.memory_files import memory_file
 from app_supervisor.processes.output import Log, Output
 
 _DUMP_LIMIT = 4 << 20
-_DUMP_POLL_SECONDS = 0.01  # a file gives no sign as it is written
+_DUMP_POLL_SECONDS = 0.01  # a dump is polled, since a write to a file wakes nobody
 
 
 class Child:
-    """It is made before its process, so that it can be killed at any moment."""
+    """A handle that is made before its process, so that a kill can be asked for at any moment."""
 
     def __init__(self, mark: int, log: Log, uid: int, minded: bool) -> None:
-        """If `minded`, it will not be our child, and its parent reports its exit."""
+        """If `minded`, the process will not be our child, and its parent, the minder, reports its exit."""
         loop = asyncio.get_running_loop()
         self.mark = mark
         self.uid = uid
         self.pid = 0
         self.tmp: Path | None = None
         self.exited: asyncio.Future[int] = loop.create_future()
-        # Of the process with all that it started.
+        # Figures for the process together with its descendants.
         self.memory = 0
         self.cpu_total = 0.0
         self.cpu_of_dead = 0.0
@@ -67,7 +67,7 @@ class Child:
             self.kill()
 
     def _hear_minder(self, minder: socket.socket) -> None:
-        """If it was killed instead, the process has died with it."""
+        """Read the exit code from the minder. If the minder was killed, the process died with it."""
         asyncio.get_running_loop().remove_reader(minder.fileno())
         self.on_exit(int(minder.recv(16) or -signal.SIGKILL), 0)
 
@@ -76,7 +76,7 @@ class Child:
         self.exited.set_result(code)
 
     def add_cpu(self, _: int, cpu_seconds: float) -> None:
-        """Count a process of its family that the front has reaped."""
+        """Add the CPU time of this process or one of its descendants, once the front has reaped it."""
         self.cpu_of_dead += cpu_seconds
         self.cpu_total = max(self.cpu_total, self.cpu_of_dead)
 
@@ -106,7 +106,10 @@ class Child:
         return [self.pid]
 
     async def dump_stacks(self, seconds: float) -> str:
-        """This can crash a busy process. Of a dead one it gives what its fatal signal wrote."""
+        """Return a stack dump, which can crash a busy process.
+
+        For a dead one, return what its crash wrote.
+        """
         give_up = monotonic() + seconds
         dump = await self._dump(DUMP_ALL_THREADS, give_up)
         if dump.count("hread 0x") >= 100:
@@ -135,7 +138,7 @@ class Child:
         return self._last_dump
 
     def _read_apps_dump(self, note: bytes) -> bytes:
-        """The app sent faulthandler to a file of its own. We may be root, so it must own that file."""
+        """Read a crash dump from the app's own faulthandler file. We may be root, so the app must own it."""
         if not self.exited.done() or self.exited.result() in (0, -signal.SIGKILL):
             return b""
         start, _, path = note.partition(b" ")

@@ -25,15 +25,18 @@ _SWEEP_DELAY = 0.015  # so that a crashed worker's replacement has the CPU first
 class Children:
     def __init__(self, folder: RunFolder, output_log: Log) -> None:
         self.marks = marks.new_range()
-        self.by_mark: dict[int, Child] = {}  # until it has been cleared up after
+        self.by_mark: dict[int, Child] = {}  # a child stays here until `clear_up` has finished with it
         self._next_marks = iter(self.marks)
-        self._unswept: set[int] = set()  # dead, with descendants that may live
+        self._unswept: set[int] = set()  # the marks of dead children whose descendants may still live
         self._folder = folder
         self._output_log = output_log
         self._reaper = Reaper(self._find_owner)
 
     def new(self, user: str | None, forked: bool = True) -> Child:
-        """The caller must `clear_up` after it, whether or not it starts."""
+        """Return the handle for a new process.
+
+        The caller must `clear_up` after it, even if it never starts.
+        """
         uid = pwd.getpwnam(user).pw_uid if user else os.geteuid()
         child = Child(next(self._next_marks), self._output_log, uid, forked and not self._reaper.adopts)
         self.by_mark[child.mark] = child
@@ -82,7 +85,7 @@ class Children:
         return marks.kill(lambda found: [pid for pid, mark in self.family(found).items() if mark in dead])
 
     def kill_all(self) -> None:
-        """Blocks, for a second at most."""
+        """Kill every child and its descendants. Blocks for a second at most."""
         with contextlib.suppress(OSError):
             marks.kill(self.family, patience=1)
 

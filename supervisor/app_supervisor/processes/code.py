@@ -14,7 +14,7 @@ from app_supervisor.processes.memory_files import memory_file
 
 
 class Code:
-    """It grows as workers import more modules. It pickles, and needs no closing.
+    """An app's pinned modules, which grow as workers import more. It can be pickled, and needs no closing.
 
     While a process uses it, its contents are in a file that the process shares. Otherwise they are
     plain bytes, so that an idle app holds no descriptor.
@@ -40,7 +40,7 @@ class Code:
             return list(self._checksums)
 
     def differs_from_disk(self) -> bool:
-        """Blocks. It reads only the files that were touched since it last looked."""
+        """Whether the code on disk has changed. This blocks, but reads only files touched since last time."""
         moved = os.path.realpath(self._given_directory) != self.directory
         return moved or not all(map(self._is_unchanged, self.files()))
 
@@ -62,7 +62,7 @@ class Code:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[int]:
-        """The file to give a process. Leave the block only once that process is dead."""
+        """Yield the descriptor to give a process. Leave the block only once that process is dead."""
         with self._lock:
             if not self._users:
                 self._fd, self._contents = _file_of(self._contents), b""

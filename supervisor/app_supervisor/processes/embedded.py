@@ -24,7 +24,7 @@ class _EmbeddedWorker(Worker):
 
 
 class EmbeddedLauncher:
-    """Making one imports the app. Run the front on its `loop`."""
+    """The launcher for `dev`. Creating it imports the app. Run the front on its `loop`."""
 
     front_memory = 0
 
@@ -64,4 +64,4 @@ class EmbeddedLauncher:
         return 0
 
     def keep_only(self, apps: list[tuple[AppSettings, Code | None]]) -> None:
-        """It has nothing to let go of."""
+        """Do nothing, since `dev` has no templates."""

@@ -30,7 +30,7 @@ class ForkedWorker(Worker):
         self.fork_error = ""
         self.settings: AppSettings | None = None  # once it is assigned
         self.has_begun = False
-        self.forked: asyncio.Future[None] = loop.create_future()  # or its fork has failed
+        self.forked: asyncio.Future[None] = loop.create_future()  # done once the fork has succeeded or failed
         self.linked: asyncio.Future[None] = loop.create_future()
         self.unlinked: asyncio.Future[None] = loop.create_future()
         self.resources = contextlib.ExitStack()  # what `close` frees
@@ -38,7 +38,7 @@ class ForkedWorker(Worker):
         self._waited = 0
 
     async def wait_until_linked(self) -> None:
-        """And until its pid is known, which may come later."""
+        """Wait until the worker has dialled the front and its pid is known, which happen in either order."""
         for step in (self.forked, self.linked):
             if not step.done():
                 await self._wait_for(step)
@@ -47,7 +47,7 @@ class ForkedWorker(Worker):
             raise StartError(self.fork_error or f"the new worker {how} before it had reached the front")
 
     def assign(self, assignment: Assignment, settings: AppSettings, code: Code, pinned: bool) -> None:
-        """It runs none of the app's code until `begin`."""
+        """Give the worker its app, slate and code. It runs none of the app's code until `begin`."""
         self.code, self.settings = code, settings
         self.child.output.app = assignment.name
         if settings.nice is not None:
@@ -69,9 +69,9 @@ class ForkedWorker(Worker):
             self.child.channel.send(b"{}")
 
     def _set_nice(self, nice: int) -> None:
-        """The front does this, since an app's `user` may not raise its own priority."""
+        """Set the worker's priority. The front does it, since an app's `user` may not raise its own."""
         try:
-            for thread in self.child.threads():  # on Linux each has its own
+            for thread in self.child.threads():  # on Linux each thread has its own priority
                 with contextlib.suppress(ProcessLookupError):
                     os.setpriority(os.PRIO_PROCESS, thread, nice)
         except PermissionError:

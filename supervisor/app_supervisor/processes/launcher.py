@@ -137,12 +137,15 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
 
     @contextlib.asynccontextmanager
     async def _turn(self, start: Start) -> AsyncIterator[None]:
-        """Hundreds of imports at once would all outlast start_timeout, and starve the apps that serve.
-        So they take turns, but one that is waiting for something gives its turn up."""
+        """Limit how many apps import at once.
+
+        Hundreds together would all outlast start_timeout, and starve the apps that serve. An import that is
+        blocked, rather than running, gives up its turn.
+        """
 
         async def hold() -> None:
             give_up = monotonic() + _TURN_SECONDS
-            # Nothing tells us when a process blocks, so we look.
+            # Poll, since nothing signals that a process has blocked.
             while monotonic() < give_up and (not start.importer or start.importer.is_runnable()):
                 await asyncio.wait([ended], timeout=0.1)
                 if ended.done():
@@ -166,7 +169,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         return self._spares.pop(template, None)
 
     async def _keep_spare(self, template: Template, start: Start) -> None:
-        """Until it is taken or dies. One that holds a preloaded app is assigned in advance."""
+        """Keep a spare worker until it is taken or dies. A preloaded app's spare is assigned in advance."""
         await anyio.sleep(_SPARE_DELAY)
         if template in self._spares or template.failure or self._import_only:
             return

@@ -34,7 +34,7 @@ class Links:
 
         def on_closed(_: object) -> None:
             worker.unlinked.set_result(None)
-            worker.kill()  # it is nearly always dead already, and of no use if not
+            worker.kill()  # a worker without a link is useless, though it is nearly always dead already
 
         worker.linked.set_result(None)
         stream.closed.add_done_callback(on_closed)

@@ -20,13 +20,13 @@ from app_supervisor.processes.children import Children
 log = logging.getLogger("app_supervisor")
 
 _FILES_CHANGE = 4 << 20
-_FILES_SECONDS = 10  # at most between two looks, since one process may free what another takes
+_FILES_SECONDS = 10  # the longest gap between scans, since the host's total can hide offsetting changes
 
 _Files = dict[tuple[int, int], int]  # sizes by device and inode
 
 
 class _Pages(NamedTuple):
-    paging: object = None  # they are read again when this changes
+    paging: object = None  # the pages are counted again only when this changes
     private: int = 0
     proportional: int = 0  # each shared page divided among the processes that map it
     of_files: int = 0  # the part of `proportional` that maps files held in memory
@@ -77,7 +77,8 @@ class Meter:
         figures = {}
         for child in children:
             pages = [self._pages[pid] for pid in members[child.mark]]
-            # Pages that it shares with a child of its own are private to neither, yet they are its.
+            # Pages that a worker shares with its own children are private to none of them, but must still
+            # count.
             shares = sum(one.proportional for one in pages) - child.template_memory
             memory = max(sum(one.private for one in pages), shares)
             memory += _unmapped(self._files.get(child.mark, {}), pages)
@@ -94,7 +95,7 @@ def _unmapped(files: _Files, pages: list[_Pages]) -> int:
 
 
 def _pages(pid: int, paging: object, last: _Pages | None) -> _Pages:
-    """Walking a process's pages is slow, so it is skipped if it has touched or freed none."""
+    """Count a process's pages. That is slow, so `last` is reused if the process has touched or freed none."""
     if last and last.paging == paging:
         return last
     try:

@@ -8,7 +8,10 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def memory_file(name: str) -> int:
-    """Not `os.memfd_create`, which Pythons built for old systems, such as conda's, leave out."""
+    """Create an in-memory file.
+
+    This calls libc, since some builds, such as conda's, lack `os.memfd_create`.
+    """
     fd: int = _libc.memfd_create(f"supervisor-{name}".encode(), _MFD_CLOEXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -34,7 +34,7 @@ class Reaper:
         Reaper.current = self
 
     def watch(self, pid: int, born_after: float, on_exit: OnExit) -> None:
-        """Until `on_exit` is called, the pid can't be another process's, so it is safe to signal."""
+        """Call `on_exit` when `pid` exits. Until then the pid can't be reused, so it is safe to signal."""
         for dead, code, when in self._unclaimed:
             if dead == pid and when >= born_after:
                 on_exit(code, 0)

@@ -36,7 +36,7 @@ class Recipe(NamedTuple):
     pass_env: tuple[str, ...] | None
     cpus: tuple[int, ...] | None  # libraries size their thread pools by it as they load
     loop: str
-    env: tuple[tuple[str, str], ...]  # the part of the app's that can't wait until after the fork
+    env: tuple[tuple[str, str], ...]  # those of the app's variables that must be set before the fork
     directory: str  # its working directory; empty unless `preload` or `env` refers to something there
     holds_own_code: bool  # a preloaded module lives in that directory
 
@@ -83,7 +83,10 @@ def _lives_in(directory: str, module: str, code: Code | None) -> bool:
 
 
 def _has_relative_path(directory: str, name: str, value: str) -> bool:
-    """As in PYTHONPATH = "src". Other variables count only if they name something that is there."""
+    """Whether a variable holds a relative path, as in PYTHONPATH = "src".
+
+    A variable whose name does not suggest a path counts only if that path exists.
+    """
     relative = [part for part in value.split(os.pathsep) if not os.path.isabs(part)]
     if relative and name.endswith(("PATH", "DIR", "PREFIX")):
         return True

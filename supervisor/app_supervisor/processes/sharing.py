@@ -7,18 +7,21 @@ from app_supervisor.processes.template import Template
 
 
 def steps(frameworks: frozenset[str]) -> list[frozenset[str]]:
-    """Numeric libraries go in a template of their own, which is forked from one that has the rest."""
+    """Return the frameworks for each template in a chain.
+
+    Numeric libraries get the last one to themselves.
+    """
     frameworks -= IN_EVERY_TEMPLATE
     return [step for step in dict.fromkeys([frameworks - NUMERIC, frameworks]) if step]
 
 
 def less(frameworks: frozenset[str]) -> frozenset[str]:
-    """What to try next for an app that could not take these."""
+    """Return fewer frameworks, to try next for an app that could not share these."""
     return frameworks - NUMERIC if frameworks & NUMERIC else frameworks & IN_EVERY_TEMPLATE
 
 
 def closest(base: Template, living: Iterable[Template], wanted: frozenset[str]) -> Template:
-    """One that has all that is wanted or can still add it; failing that, the best one to fork from."""
+    """Return a template that has or can still add all that is `wanted`, or else the best one to fork from."""
     numeric = bool(wanted & NUMERIC)
     candidates = [
         template

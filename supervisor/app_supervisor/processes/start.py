@@ -26,10 +26,10 @@ class Start:
     code: Code
     pinned: bool  # `code` has started before, so the disk must not replace it
     import_only: bool
-    frameworks: frozenset[str] | None = None  # to share, once that is decided
+    frameworks: frozenset[str] | None = None  # the frameworks to share, once that is decided
     failures: int = 0
     worker: ForkedWorker | None = None
-    template: Template | None = None  # the last that it used
+    template: Template | None = None  # the template that the attempt used last
     templates: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # that it uses
 
     def use(self, template: Template) -> None:
@@ -55,7 +55,7 @@ class Start:
 
     @property
     def importer(self) -> Child | None:
-        """The process of this app's own that the attempt has reached."""
+        """The process that is importing the app, if the attempt has got that far."""
         process = self.worker or (self.template if self.template and self.template.app else None)
         return process.child if process else None
 

@@ -29,14 +29,14 @@ class Template:
         self.base: Template = parent.base if parent else self
         self.frameworks: frozenset[str] = parent.frameworks if parent else frozenset()
         self.gathering = False  # it has not been told its frameworks yet, so more can be added
-        self.unshareable: set[str] = set()  # of a base: frameworks that failed to import
+        self.unshareable: set[str] = set()  # on a base template: the frameworks that failed to import
         self.code = code  # if it holds modules of an app's own
         self.app = ""  # the app that it has imported, under `preload_app`
         self.failure = ""  # why it is of no more use
         self.reads: frozenset[str] = frozenset()  # the variables that its libraries read as they loaded
         self.was_ready = False
         self.users = 0  # starts in progress, and workers that are not yet closed
-        self.superseded = False  # by a later deploy of its app
+        self.superseded = False  # a later deploy of its app has started
         self.unused = asyncio.Event()
         self.unused.set()
         self.settled: asyncio.Future[None] = loop.create_future()  # it is ready, or has failed
@@ -48,7 +48,7 @@ class Template:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Keeps it from being retired as unwanted."""
+        """Keep the template from being retired as unwanted, for the length of the block."""
         self.users += 1
         self.unused.clear()
         try:
@@ -95,7 +95,7 @@ class Template:
         return not self.failure
 
     async def fork(self, child: Child, token: str = "") -> int:
-        """With a token the child becomes a worker, and without one another template."""
+        """Fork `child`, and return its pid. With a token it becomes a worker, and otherwise a template."""
         if not self.settled.done():
             await asyncio.wait([self.settled])
         async with self._lock:
@@ -105,12 +105,12 @@ class Template:
         return pid
 
     def retire(self, why: str = "the template was retired") -> None:
-        """By SIGKILL: it would take the end of its socket to mean that the front had died."""
+        """Kill the template. Closing its socket won't do, as it would take that for the front's death."""
         self.failure = self.failure or why
         self.child.kill()
 
     def on_exit(self) -> None:
-        self._receive()  # its last words
+        self._receive()  # read any reply that it sent before it exited
         self.failure = (
             self.failure or f"the template {describe_exit(self.child.exited.result())}; see the log"
         )
@@ -119,10 +119,13 @@ class Template:
             self._replies.popleft().set_result({})
 
     async def _ask(self, request: Message, fds: Sequence[int] = ()) -> Message:
-        """Cancelling this is harmless: the reply is dropped when it comes."""
+        """Send a request, and return its reply.
+
+        Cancelling is harmless: the reply is dropped when it comes.
+        """
         if self.failure:
             raise StartError(self.failure)
-        with contextlib.suppress(ConnectionError):  # its exit will answer
+        with contextlib.suppress(ConnectionError):  # `on_exit` will fail the request
             socket.send_fds(self.child.channel, [json.dumps(request).encode()], fds)
         reply: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
         self._replies.append(reply)

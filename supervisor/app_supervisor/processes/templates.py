@@ -46,7 +46,7 @@ class Templates:
         self._origins: WeakKeyDictionary[Code, Template] = WeakKeyDictionary()
 
     async def find(self, start: Start) -> Template:
-        """A template that is ready: the one that this code last started from, if it can still be used."""
+        """Return a ready template, preferring the one that this code last started from."""
         if template := self._origins.get(start.code):
             start.use(template)
         if template is None or not await template.is_usable(start.as_of):
@@ -63,7 +63,8 @@ class Templates:
 
     async def preload_app(self, parent: Template, start: Start) -> Template:
         """A template that has imported the app. `parent` is what `find` gave."""
-        if start.settings.exclusive and not start.pinned:  # its import may hold what the new one needs
+        # The old template may hold a resource that the new import needs.
+        if start.settings.exclusive and not start.pinned:
             for older in self.supersede(start.name, None):
                 await asyncio.wait([older.gone])
         template = self._origins.get(start.code)
@@ -73,7 +74,7 @@ class Templates:
         return template
 
     def share_less(self, start: Start) -> bool:
-        """For an app that could tell a shared framework from its own import. False if it shared none."""
+        """Share fewer frameworks with an app that a shared one broke. Returns False if it shared none."""
         shared = frozenset[str](start.code.shared if start.settings.preload is None else ())
         start.frameworks = sharing.less(shared)
         self._origins.pop(start.code, None)
@@ -109,7 +110,7 @@ class Templates:
         return Recipe.of(settings, code, reads) if reads and settings.env else plain
 
     async def _find_base(self, start: Start) -> Template:
-        """If its libraries turn out to read a variable that the app sets, the app needs another."""
+        """Return a ready base template. If its libraries read a variable that the app sets, find another."""
         while True:
             recipe = self._recipe(start.settings, start.code)
             template = await self._base_for(recipe, start)
@@ -217,7 +218,7 @@ class Templates:
     async def _run(
         self, template: Template, begin: Callable[[], Awaitable[int]], setup: Message, seconds: float | None
     ) -> None:
-        """A template's life. `seconds` bounds the set-up of one that may outlive the start that made it."""
+        """Run a template from start to clean-up. `seconds` bounds its set-up, which may outlive the start."""
         child = template.child
         child.exited.add_done_callback(lambda _: template.on_exit())
         with contextlib.ExitStack() as resources:

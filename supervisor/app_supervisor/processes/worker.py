@@ -50,7 +50,7 @@ class Worker:
         return 0
 
     def cpu_seconds(self) -> float:
-        """Of the worker's own threads, read now."""
+        """CPU seconds of the worker's own threads, read now."""
         return 0
 
     def cpu_wait_seconds(self) -> float:
@@ -68,7 +68,10 @@ class Worker:
         """Bring what it has printed into the log."""
 
     async def dump_stacks(self, seconds: float) -> str:
-        """Only before a kill, since it can crash a busy process. After a fault, what the fault wrote."""
+        """Return a stack dump.
+
+        Use it only before a kill, as it can crash a busy process, or after a crash.
+        """
         return ""
 
     async def ready(self) -> None:
@@ -81,7 +84,7 @@ class Worker:
         self.manifest = outcome
 
     async def ask(self, kind: wire.Kind, seconds: float) -> bytes | None:
-        """None if its loop does not answer in time."""
+        """Send the worker a question, and return its answer, or None if its loop does not answer in time."""
         number = next(self._questions)
         answer = self._answers[number] = asyncio.get_running_loop().create_future()
         self.link.send(number, kind)
@@ -92,7 +95,7 @@ class Worker:
             del self._answers[number]
 
     async def _wait_for(self, future: asyncio.Future[Any], seconds: float | None = None) -> None:
-        """Or for the worker's exit, if that comes first."""
+        """Wait for `future`, or for the worker's exit if that comes first."""
         await asyncio.wait([future, self.exited], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
 
     def _receive(self, frame: Frame, payload: bytes) -> None:
@@ -112,8 +115,9 @@ class Launcher(Protocol):
     async def start(
         self, name: str, settings: AppSettings, as_of: float | None, code: Code | None = None
     ) -> Worker:
-        """Returns a worker that is ready, or raises StartError. If it raises or is cancelled, the
-        process and all that it started are gone first.
+        """Return a ready worker, or raise StartError.
+
+        If this raises or is cancelled, the process and its descendants are gone first.
 
         The worker runs `code`, or with None what is on disk. Its libraries are no older than the
         monotonic time `as_of`. None is a recovery, which takes them as they are, and waits in no queue.
@@ -136,5 +140,5 @@ def assignment(name: str, settings: AppSettings, code: Code, import_only: bool =
 
 
 def slots_for(settings: AppSettings) -> int:
-    """With room for the calls that max_calls leaves out, such as probes and answered ones that linger."""
+    """Return the slate's size, with room for calls outside max_calls, such as probes and background tasks."""
     return 2 * settings.max_calls + 1024
