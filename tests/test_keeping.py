@@ -125,13 +125,13 @@ def test_memory_checks_outlast_a_lack_of_descriptors(serve):
 
 FAULTY_FRONT = """
 import os, pathlib
-from app_supervisor.keeping import rounds
-real = rounds.check_memory
+from app_supervisor.keeping import periodic
+real = periodic.check_memory
 async def check_memory(*arguments):
     if pathlib.Path(os.environ["SCRATCH"], "fault").exists():
         raise RuntimeError("planted")
     await real(*arguments)
-rounds.check_memory = check_memory
+periodic.check_memory = check_memory
 """
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.keeping import events as ev
+from app_supervisor.keeping.app_state import AppState, Mode, Phase, Release, State, backoff
 from app_supervisor.keeping.plan import decide, next_timer
 from app_supervisor.keeping.scaling import Load, Scaler
-from app_supervisor.keeping.states import AppState, Mode, Phase, Release, State, backoff
 from harness import ROOT
 
 

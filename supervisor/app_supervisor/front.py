@@ -22,10 +22,10 @@ from app_supervisor.doors.access import Access, Credentials, with_port
 from app_supervisor.doors.admin import Admin
 from app_supervisor.doors.admin_listener import ADMIN_SOCKET, AdminListener
 from app_supervisor.heap import give_back_memory
-from app_supervisor.keeping import rounds
+from app_supervisor.keeping import periodic
+from app_supervisor.keeping.app_state import Reply
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.keeping.states import Reply
-from app_supervisor.keeping.surroundings import Surroundings
+from app_supervisor.keeping.dependencies import Dependencies
 from app_supervisor.processes.worker import Launcher
 from app_supervisor.reporting.incidents import Incidents
 from app_supervisor.reporting.logs import Logs
@@ -43,7 +43,7 @@ _MIB = 1 << 20
 _GRACE_SECONDS = 2  # in an upgrade, for how long an open connection may still bring the old front a call
 
 
-class Place(NamedTuple):
+class FrontSetup(NamedTuple):
     apps_file: str
     state_dir: str
     server: ServerSettings  # with the addresses of any sockets that systemd has passed
@@ -56,17 +56,19 @@ class Front:
     Inside `services.running()`, start `apps`, call `open` and `accept`, and end with `stop` or `retire`.
     """
 
-    def __init__(self, place: Place, config: Config, launcher: Launcher, logs: Logs, locks: Locks) -> None:
-        self.apps_file, self.state_dir, self._server = apps_file, state_dir, server = place[:3]
+    def __init__(
+        self, setup: FrontSetup, config: Config, launcher: Launcher, logs: Logs, locks: Locks
+    ) -> None:
+        self.apps_file, self.state_dir, self._server = apps_file, state_dir, server = setup[:3]
         self.config = config  # as it was at the start
-        self.access = Access(server, place.last_credentials)
+        self.access = Access(server, setup.last_credentials)
         self.logs = logs
         self._notifier = Notifier(config.server, os.path.dirname(apps_file))
         self.incidents = Incidents(state_dir, config.server.max_incidents, self._notifier.add)
         self.services = Services()
         self._observers = Observers(config.server, logs)
         self.apps = Apps(
-            Surroundings(launcher, logs, self.incidents, self._observers.all, locks), self.services
+            Dependencies(launcher, logs, self.incidents, self._observers.all, locks), self.services
         )
         self.listeners: dict[str, str] = {}
         self.stopping = False
@@ -100,8 +102,8 @@ class Front:
         for admin in self._admins:
             await admin.server.start()
         self._make_temporal_door(self.config)
-        self.services.start("check of apps", partial(rounds.check_apps, apps))
-        self.services.start("check of memory", partial(rounds.check_memory, apps, self.memory_limit))
+        self.services.start("check of apps", partial(periodic.check_apps, apps))
+        self.services.start("check of memory", partial(periodic.check_memory, apps, self.memory_limit))
         self.services.start("return of memory", partial(give_back_memory, self._buffered))
         self.services.start("on_incident", self._notifier.run)
         gc.freeze()  # all that is imported lives for ever, and need not be walked again

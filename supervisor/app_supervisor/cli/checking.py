@@ -19,7 +19,7 @@ from app_supervisor.processes import StartError
 from app_supervisor.processes.launcher import ForkingLauncher
 from app_supervisor.reporting.text import escape
 from app_supervisor.routing.catalog import Catalog
-from app_supervisor.routing.services import conflict
+from app_supervisor.routing.grpc_services import conflict
 
 
 def check(arguments: Namespace) -> int:

@@ -11,7 +11,7 @@ from app_supervisor import folders
 from app_supervisor.cli import CommandError
 from app_supervisor.cli.running import logging_to_stderr, plain_errors, run_loop, run_until_stopped
 from app_supervisor.config.loading import load
-from app_supervisor.front import Front, Place
+from app_supervisor.front import Front, FrontSetup
 from app_supervisor.handover.sockets import Sockets
 from app_supervisor.routing.locks import Locks
 
@@ -32,9 +32,9 @@ def dev(arguments: Namespace) -> None:
 
     async def run() -> None:
         async with logging_to_stderr(arguments.json) as logs:
-            front = Front(Place(apps_file, state_dir, config.server), config, launcher, logs, Locks())
+            front = Front(FrontSetup(apps_file, state_dir, config.server), config, launcher, logs, Locks())
             front.reloadable = False
-            await run_until_stopped(front, _Alone(front), watch=False)
+            await run_until_stopped(front, _DevLifecycle(front), watch=False)
 
     with plain_errors():
         folders.claim_state(state_dir)
@@ -50,8 +50,8 @@ def dev(arguments: Namespace) -> None:
         run_loop(launcher.loop, run())
 
 
-class _Alone:
-    """Under `dev`, in place of a `Tenure`: there is no parent, and no other front."""
+class _DevLifecycle:
+    """Under `dev`, in place of a `FrontLifecycle`: there is no parent, and no other front."""
 
     def __init__(self, front: Front) -> None:
         self._front = front

@@ -16,7 +16,7 @@ from app_protos import admin_pb2
 from app_supervisor import folders
 from app_supervisor.cli import CommandError
 from app_supervisor.client import CHANNEL_OPTIONS
-from app_supervisor.statuses import error_from
+from app_supervisor.grpc_errors import error_from
 
 _SERVICE = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
 _OPTIONS: list[tuple[str, Any]] = [

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("app_supervisor")
 
 
-class Life(Protocol):
+class Lifecycle(Protocol):
     """The stages of a front's life, which differ between `serve` and `dev`."""
 
     async def begin(self) -> None: ...
@@ -38,7 +38,7 @@ class Life(Protocol):
     def notify(self, message: str) -> None: ...
 
 
-async def run_until_stopped(front: Front, life: Life, watch: bool) -> None:
+async def run_until_stopped(front: Front, lifecycle: Lifecycle, watch: bool) -> None:
     loop, until_stopped, replaced = asyncio.get_running_loop(), anyio.CancelScope(), asyncio.Event()
 
     def on_interrupt() -> None:
@@ -49,12 +49,12 @@ async def run_until_stopped(front: Front, life: Life, watch: bool) -> None:
         until_stopped.cancel()
 
     async def reload() -> None:
-        life.notify(f"RELOADING=1\nMONOTONIC_USEC={monotonic_ns() // 1000}")
+        lifecycle.notify(f"RELOADING=1\nMONOTONIC_USEC={monotonic_ns() // 1000}")
         try:
             await front.reload()
         except (ConfigError, CallError) as error:
             log.error("nothing was reloaded:\n%s", error)
-        life.notify("READY=1")
+        lifecycle.notify("READY=1")
 
     async def watch_until_replaced() -> None:
         from app_supervisor.keeping.watching import watch as watch_files
@@ -70,16 +70,16 @@ async def run_until_stopped(front: Front, life: Life, watch: bool) -> None:
         loop.add_signal_handler(signal.SIGHUP, front.services.start, "reload", reload)
         try:
             with until_stopped:
-                await life.begin()
+                await lifecycle.begin()
                 _announce(front)
                 if watch:
                     front.services.start("watch on files", watch_until_replaced)
-                await life.serve()
+                await lifecycle.serve()
                 replaced.set()
-                await life.retire()
+                await lifecycle.retire()
                 return
             log.info("shutting down; Ctrl-C stops without draining")
-            await life.stop()
+            await lifecycle.stop()
         except (StartError, folders.InUseError):
             await front.stop()  # the apps that did start end their lifespans
             raise

@@ -11,8 +11,8 @@ from app_supervisor.cli.running import forking, logging_to_stderr, run_loop, run
 from app_supervisor.config import ConfigError
 from app_supervisor.front import Front
 from app_supervisor.handover.inheritance import Inheritance
+from app_supervisor.handover.lifecycle import FrontLifecycle
 from app_supervisor.handover.link import ParentLink
-from app_supervisor.handover.tenure import Tenure
 from app_supervisor.processes import StartError
 from app_supervisor.processes.memory import cgroup_limit
 
@@ -21,16 +21,16 @@ def run_front(arguments: Namespace) -> int:
 
     async def run() -> None:
         inheritance = Inheritance(link, arguments.apps, arguments.state_dir)
-        config, place, allowed = inheritance.config, inheritance.place, cgroup_limit()
-        with folders.RunFolder(arguments.apps, place.state_dir) as run_folder:
+        config, setup, allowed = inheritance.config, inheritance.setup, cgroup_limit()
+        with folders.RunFolder(arguments.apps, setup.state_dir) as run_folder:
             async with (
                 logging_to_stderr(arguments.json or config.server.log_format == "json") as logs,
                 forking(run_folder, logs) as launcher,
             ):
                 link.on_death = launcher.kill_all
-                front = Front(place, config, launcher, logs, inheritance.locks)
+                front = Front(setup, config, launcher, logs, inheritance.locks)
                 front.memory_limit = config.server.max_memory or (allowed and allowed * 9 // 10)
-                await run_until_stopped(front, Tenure(front, link, inheritance), arguments.watch)
+                await run_until_stopped(front, FrontLifecycle(front, link, inheritance), arguments.watch)
 
     link = ParentLink()
     try:

@@ -18,15 +18,15 @@ from app_supervisor.doors import openapi
 from app_supervisor.doors.access import Access, check_token
 from app_supervisor.doors.admin_listener import caller
 from app_supervisor.doors.gateway import call_as_admin
+from app_supervisor.grpc_errors import set_status
+from app_supervisor.keeping.app_state import Reply, State
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.states import Reply, State
 from app_supervisor.reporting.incidents import Incidents
 from app_supervisor.reporting.logs import Line, Logs
 from app_supervisor.reporting.status import status
 from app_supervisor.routing.router import unknown_app
-from app_supervisor.statuses import set_status
-from app_supervisor.tasks import give_way
+from app_supervisor.yielding import yield_to_calls
 
 log = logging.getLogger("app_supervisor")
 
@@ -75,14 +75,14 @@ class Admin:
 
     async def ListApps(self, request: api.ListAppsRequest, context: Any) -> api.ListAppsResponse:
         async with self._serving(context):
-            await self._apps.surroundings.launcher.measure()
+            await self._apps.dependencies.launcher.measure()
             response = api.ListAppsResponse(listeners=self._front.listeners, front_pid=os.getpid())
             keepers = [one for one in self._apps.keepers.values() if request.app in ("", one.name)]
             differing = await anyio.to_thread.run_sync(_with_other_code_on_disk, keepers)
             for keeper in keepers:
                 response.apps.append(status(keeper, with_routes=bool(request.app)))
                 response.apps[-1].code_differs = keeper in differing
-                await give_way()
+                await yield_to_calls()
             return response
 
     async def RestartApp(self, request: api.AppRequest, context: Any) -> api.AppStatus:

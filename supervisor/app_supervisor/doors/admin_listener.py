@@ -18,7 +18,7 @@ from app_protos import admin_pb2
 from app_supervisor import folders
 from app_supervisor.doors import grpc_server
 from app_supervisor.doors.certificates import Certificates
-from app_supervisor.doors.net.connection import WRITE_SIZE, Connection, Speaker
+from app_supervisor.doors.net.connection import WRITE_SIZE, Connection, ProtocolDriver
 from app_supervisor.doors.net.listener import Capacity, Listener
 
 ADMIN_SOCKET = "admin socket"  # its key among the listeners; "admin" is the one on TCP
@@ -59,7 +59,7 @@ def caller(peer: str) -> str:
     return unquote(peer).partition("/")[2] or "an unknown address"
 
 
-class _Relay(Speaker):
+class _Relay(ProtocolDriver):
     def __init__(self, connection: Connection, path: str) -> None:
         super().__init__(connection)
         self._loop = connection.loop

@@ -19,7 +19,7 @@ _LARGEST_WINDOW = 4 << 20
 _FAST_PIECE = 16 << 10
 
 
-class Intake(Holder):
+class Reservation(Holder):
     """The room in an app's buffer for what one client is sending. Use it with `with`, or call `free`.
 
     Each method that asks for room raises CallError if the app has none, or if the size is past max_message.

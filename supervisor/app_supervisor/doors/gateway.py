@@ -56,33 +56,33 @@ class Gateway:
 
     async def _read_request(self, rpc: Rpc, call: Call) -> None:
         """Read a request that is large, compressed or slow. It is admitted by its size before it is read."""
-        intake: calls.Intake | None = None
+        reservation: calls.Reservation | None = None
         unnamed = Holder()
 
         def admit(size: int, first: bytes) -> None:
-            nonlocal intake
-            if intake is None and (app := _app_named_in(first)) is not None:
+            nonlocal reservation
+            if reservation is None and (app := _app_named_in(first)) is not None:
                 if app not in self._router.routes:
                     raise unknown_app(app)
-                intake = calls.Intake(rpc, self._router.routes[app])
-            if intake:
-                intake.expect_payload(size, _ENVELOPE)
+                reservation = calls.Reservation(rpc, self._router.routes[app])
+            if reservation:
+                reservation.expect_payload(size, _ENVELOPE)
             else:
                 self._admit_unnamed(rpc, unnamed, size)
 
         try:
             message = await rpc.read_message(admit)
         except CallError as error:
-            if intake is None:
+            if reservation is None:
                 raise
             rpc.discard_body()
-            calls.submit(rpc, intake.route, call, error.with_traceback(None))
+            calls.submit(rpc, reservation.route, call, error.with_traceback(None))
             calls.deliver(rpc, call, _send_reply, _send_items)
             return
         finally:
             self._unnamed.release(unnamed, unnamed.held)
-            if intake:
-                intake.free()
+            if reservation:
+                reservation.free()
         if message is None:
             raise CallError("invalid_request", "the call has no request message", code="UNIMPLEMENTED")
         rpc.discard_body()

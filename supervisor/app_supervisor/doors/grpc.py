@@ -6,12 +6,12 @@ from app_protos.errors import CallError
 from app_supervisor.doors.access import Access
 from app_supervisor.doors.calls import name_refusal
 from app_supervisor.doors.gateway import Gateway
-from app_supervisor.doors.health import Health
+from app_supervisor.doors.health import HealthService
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.doors.reflection import Reflection
 from app_supervisor.doors.servicers import Servicers
+from app_supervisor.grpc_errors import status_of
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.statuses import status_of
 
 Method = Callable[[Rpc], None]
 """Serves one call, of any kind. It must not wait: `rpc.run` starts a task. Either may raise CallError."""
@@ -22,7 +22,7 @@ class GrpcDoor:
         self._servicers = Servicers(apps.router, access)
         self._methods: dict[bytes, Method] = {
             **Gateway(apps.router, access).methods,
-            **Health(apps, is_ready).methods,
+            **HealthService(apps, is_ready).methods,
             **Reflection(self._servicers.describe).methods,
         }
 

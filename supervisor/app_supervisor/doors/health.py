@@ -13,9 +13,9 @@ from app_supervisor.doors import gateway
 from app_supervisor.doors.access import host_name
 from app_supervisor.doors.builtin import read_request
 from app_supervisor.doors.net.rpc import Rpc
-from app_supervisor.doors.own_health import opinion_of
+from app_supervisor.doors.own_health import servicer_health
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.routing.services import Directory
+from app_supervisor.routing.grpc_services import Directory
 
 SERVICE = "grpc.health.v1.Health"
 
@@ -46,7 +46,7 @@ class _Subject(NamedTuple):
     host: str  # an app's, if the client dialled one; it tells apart the apps that offer one service
 
 
-class Health:
+class HealthService:
     def __init__(self, apps: Apps, is_ready: Callable[[], bool]) -> None:
         self._apps = apps
         self._is_ready = is_ready
@@ -73,9 +73,9 @@ class Health:
         name = subject.name
         if route := self._directory.find(*subject):
             name = route.name
-            if opinion := opinion_of(route, subject.name):
-                opinion.renew_if_old(route)
-                if opinion.objects:
+            if own := servicer_health(route, subject.name):
+                own.renew_if_old(route)
+                if own.not_serving:
                     return HealthCheckResponse(status=HealthCheckResponse.NOT_SERVING)
         keeper = self._apps.keepers.get(name)
         if keeper is None and name not in ("", gateway.SERVICE):
@@ -136,6 +136,6 @@ class Health:
         request = await read_request(rpc, HealthCheckRequest)
         rpc.discard_body()
         subject = self._subject(rpc, request.service if request else "")
-        if (route := self._directory.find(*subject)) and (opinion := opinion_of(route, subject.name)):
-            await opinion.renew(route)
+        if (route := self._directory.find(*subject)) and (own := servicer_health(route, subject.name)):
+            await own.renew(route)
         return subject

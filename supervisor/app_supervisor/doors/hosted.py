@@ -8,7 +8,7 @@ from app_protos import headers
 from app_protos.errors import CallError
 from app_protos.headers import Headers
 from app_supervisor.doors import calls
-from app_supervisor.doors.calls import SMALL, Intake
+from app_supervisor.doors.calls import SMALL, Reservation
 from app_supervisor.doors.net.exchange import Exchange, content_length
 from app_supervisor.routing.call import Call
 from app_supervisor.routing.route import Route
@@ -38,8 +38,8 @@ def _submit(exchange: Exchange, route: Route, call: Call, refusal: CallError | N
 async def _read_small_body(exchange: Exchange, route: Route, call: Call, length: int) -> None:
     """Read a small body whole, so that it goes to the worker in one frame with its request."""
     try:
-        with Intake(exchange, route) as intake:
-            intake.hold(length)
+        with Reservation(exchange, route) as reservation:
+            reservation.hold(length)
             while piece := await exchange.read():
                 call.payload += piece
     except CallError as error:
@@ -53,9 +53,9 @@ async def _upload(exchange: Exchange, route: Route, call: Call) -> None:
 
     Nothing is read until the app asks, so that a call that never started can still go to another worker.
     """
-    with Intake(exchange, route) as intake:
+    with Reservation(exchange, route) as reservation:
         try:
-            intake.open_stream()
+            reservation.open_stream()
         except CallError as error:
             _submit(exchange, route, call, error)
             return
@@ -67,7 +67,7 @@ async def _upload(exchange: Exchange, route: Route, call: Call) -> None:
             if total > route.settings.max_body:
                 route.cancel(call, _too_large(route))
             call.upload(piece, more_body=not exchange.complete)
-            intake.speed_up(call, len(piece))
+            reservation.speed_up(call, len(piece))
         if call.more_body:  # it was answered early, and its client may read nothing until it has sent all
             exchange.discard_body()
 

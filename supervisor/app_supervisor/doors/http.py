@@ -12,8 +12,8 @@ from app_protos.errors import CallError
 from app_protos.link_pb2 import Request
 from app_supervisor.doors import calls, hosted, openapi
 from app_supervisor.doors.access import Access, host_name
-from app_supervisor.doors.conversations import Conversation
 from app_supervisor.doors.forwarded import Proxies
+from app_supervisor.doors.hosted_websockets import WebSocketRelay
 from app_supervisor.doors.net.exchange import Exchange, content_length
 from app_supervisor.doors.net.http1 import Http1Exchange
 from app_supervisor.doors.replies import JSON, TEXT, refuse, respond
@@ -99,8 +99,8 @@ class HttpDoor:
         probe = Call(Kind.PROBE, "", b"", b"", timeout=_timeout(given))
         probe.door, probe.client = "http", exchange.connection.client[0]
         probe.method = exchange.method.decode("latin-1")
-        with calls.Intake(exchange, route) as intake:
-            intake.hold(exchange.unread if exchange.complete else exchange.window)
+        with calls.Reservation(exchange, route) as reservation:
+            reservation.hold(exchange.unread if exchange.complete else exchange.window)
             route.submit(probe)
             try:
                 await probe.begun()
@@ -123,7 +123,7 @@ class HttpDoor:
         if b"x-forwarded-for" in given or b"x-forwarded-proto" in given:
             self._proxies.apply(request, exchange.headers)
         if is_websocket and isinstance(exchange, Http1Exchange):
-            Conversation(exchange, route, call).open()
+            WebSocketRelay(exchange, route, call).open()
         else:
             hosted.relay(exchange, route, call, given)
 
@@ -157,11 +157,11 @@ async def _read_payload(exchange: Exchange, route: Route, call: Call, length: in
     """Read and submit a payload. A known length is admitted up front, and otherwise each piece is."""
     refusal = None
     try:
-        with calls.Intake(exchange, route) as intake, BytesIO() as payload:
-            intake.expect_payload(length)
+        with calls.Reservation(exchange, route) as reservation, BytesIO() as payload:
+            reservation.expect_payload(length)
             while piece := await exchange.read():
                 if (size := payload.tell() + len(piece)) > length:
-                    intake.expect_payload(size)
+                    reservation.expect_payload(size)
                 payload.write(piece)
             call.payload = payload.getvalue()
     except CallError as error:

@@ -17,14 +17,14 @@ _TIMEOUT_SECONDS = 1
 _WATCH_SECONDS = 1
 
 
-class Opinion:
+class ServicerHealth:
     """The last answer of an app's health servicer for one service.
 
     Only one request is in flight at a time, so that health checks, which need no token, can't flood the app.
     """
 
     def __init__(self, service: str) -> None:
-        self.objects = False  # the servicer last gave a status other than SERVING
+        self.not_serving = False  # the servicer last gave a status other than SERVING
         self._request = HealthCheckRequest(service=service).SerializeToString()
         self._asked_at = 0.0
         self._settled = asyncio.Event()
@@ -55,19 +55,19 @@ class Opinion:
             call.on_change = None
             if not call.error:
                 with contextlib.suppress(DecodeError):
-                    self.objects = (
+                    self.not_serving = (
                         HealthCheckResponse.FromString(call.reply).status != HealthCheckResponse.SERVING
                     )
             call.close()
             self._settled.set()
 
 
-_opinions: WeakKeyDictionary[Catalog, dict[str, Opinion]] = WeakKeyDictionary()
+_by_catalog: WeakKeyDictionary[Catalog, dict[str, ServicerHealth]] = WeakKeyDictionary()
 
 
-def opinion_of(route: Route, service: str) -> Opinion | None:
+def servicer_health(route: Route, service: str) -> ServicerHealth | None:
     """None if the app has no health servicer."""
     if not route.catalog or _METHOD not in route.catalog.methods:
         return None
-    known = _opinions.setdefault(route.catalog, {})
-    return known.get(service) or known.setdefault(service, Opinion(service))
+    known = _by_catalog.setdefault(route.catalog, {})
+    return known.get(service) or known.setdefault(service, ServicerHealth(service))

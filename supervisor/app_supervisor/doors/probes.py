@@ -43,7 +43,7 @@ class Probes:
             exchange.run(self._report(exchange, path, query))
 
     async def _report(self, exchange: Exchange, path: str, query: bytes) -> None:
-        await self._apps.surroundings.launcher.measure()
+        await self._apps.dependencies.launcher.measure()
         keepers = list(self._apps.keepers.values())
         if path == "/":
             opened = set(parse_qs(query.decode("latin-1")).get("open", ()))

@@ -21,9 +21,9 @@ from app_supervisor.doors.net.connection import Connection
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.routing.call import Call, Kind
 from app_supervisor.routing.catalog import Catalog, service_of
+from app_supervisor.routing.grpc_services import Directory
 from app_supervisor.routing.route import Route
 from app_supervisor.routing.router import Router
-from app_supervisor.routing.services import Directory
 
 _TEXT_BYTES = 10_000  # the longest status text; escaping may triple it, and header blocks are limited
 
@@ -154,8 +154,8 @@ def _peer(connection: Connection) -> wire.Rpc:
 async def _read_request(rpc: Rpc, route: Route, call: Call) -> None:
     """Read a request that is large, compressed or slow. It is admitted by its size before it is read."""
     try:
-        with calls.Intake(rpc, route) as intake:
-            message = await rpc.read_message(lambda size, _: intake.expect_payload(size))
+        with calls.Reservation(rpc, route) as reservation:
+            message = await rpc.read_message(lambda size, _: reservation.expect_payload(size))
         if message is None:
             raise CallError("invalid_request", "the call has no request message", code="UNIMPLEMENTED")
     except CallError as error:
@@ -171,9 +171,9 @@ async def _upload(rpc: Rpc, route: Route, call: Call) -> None:
 
     Nothing is read until the method asks, so that a call that never started can still go to another worker.
     """
-    with calls.Intake(rpc, route) as intake:
+    with calls.Reservation(rpc, route) as reservation:
         try:
-            intake.open_stream()
+            reservation.open_stream()
         except CallError as error:
             _submit(rpc, route, call, error)
             return
@@ -181,11 +181,13 @@ async def _upload(rpc: Rpc, route: Route, call: Call) -> None:
         _submit(rpc, route, call)
         try:
             while call.more_body and await call.invited():
-                message = await rpc.read_message(lambda size, _: intake.expect_payload(size), may_idle=True)
+                message = await rpc.read_message(
+                    lambda size, _: reservation.expect_payload(size), may_idle=True
+                )
                 call.upload(message or b"", more_body=message is not None)
-                intake.speed_up(call, len(message or b""))
+                reservation.speed_up(call, len(message or b""))
                 await call.invited()  # a large message keeps its room until the method has taken it
-                intake.hold(0)
+                reservation.hold(0)
         except CallError as error:
             route.cancel(call, error.with_traceback(None))
 

@@ -4,11 +4,11 @@ import os
 
 from app_supervisor import folders
 from app_supervisor.config.loading import load
-from app_supervisor.front import Place
+from app_supervisor.front import FrontSetup
 from app_supervisor.handover.link import ParentLink
-from app_supervisor.handover.record import Legacy
+from app_supervisor.handover.record import PreviousRecord
 from app_supervisor.handover.sockets import Sockets
-from app_supervisor.keeping.states import Release
+from app_supervisor.keeping.app_state import Release
 from app_supervisor.parent import protocol as say
 from app_supervisor.processes.memory_files import memory_file
 from app_supervisor.routing.locks import Locks
@@ -23,19 +23,19 @@ class Inheritance:
 
         `state_dir` is the command line's. Raises ConfigError or InUseError.
         """
-        legacy = Legacy(link.inherited)
-        self.before = legacy.apps  # the apps as the previous front had them
+        previous = PreviousRecord(link.inherited)
+        self.before = previous.apps  # the apps as the previous front had them
         credentials = None
         if link.role in (say.RECOVERY, say.ROLLBACK):
-            credentials = legacy.credentials()
-            self.config, self.releases = legacy.restore()
+            credentials = previous.credentials()
+            self.config, self.releases = previous.restore()
         else:
             self.config = load(apps_file)
             self.releases = {name: Release(settings) for name, settings in self.config.apps.items()}
         state_dir = os.path.realpath(state_dir or self.config.server.state_dir)
         _claim_state(link, state_dir)
         self.sockets = Sockets(self.config.server, state_dir, link.inherited)
-        self.place = Place(os.path.abspath(apps_file), state_dir, self.sockets.server, credentials)
+        self.setup = FrontSetup(os.path.abspath(apps_file), state_dir, self.sockets.server, credentials)
         self.locks = _open_locks(link)
         link.close_inherited()
 

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from app_supervisor.config.settings import Config
 from app_supervisor.doors.access import Access, Credentials
 from app_supervisor.handover.link import ParentLink, read_all
+from app_supervisor.keeping.app_state import Release
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.keeping.states import Release
 from app_supervisor.parent.protocol import DROP
 
 _PACKAGES = "supervisor's packages"
@@ -35,14 +35,14 @@ _RECOVER = (
 )
 
 
-class Summary(NamedTuple):
+class AppSummary(NamedTuple):
     position: int
     stopped: bool  # by an operator
     exclusive: bool
     has_run: bool
 
 
-class Legacy:
+class PreviousRecord:
     """The record that the previous front left with the parent."""
 
     def __init__(self, inherited: dict[str, int]) -> None:
@@ -52,7 +52,7 @@ class Legacy:
         }
         parts = {name: contents.partition(b"\n") for name, contents in files.items()}
         self.apps = {
-            name: Summary(*json.loads(part[0])[: len(Summary._fields)]) for name, part in parts.items()
+            name: AppSummary(*json.loads(part[0])[: len(AppSummary._fields)]) for name, part in parts.items()
         }
         self._pickles = {name: parts[name][2] for name in sorted(parts, key=self.apps.__getitem__)}
 
@@ -111,7 +111,7 @@ class Record:
             view = keeper.view
             if self._saved.get(name) != (now := (position, view.closed, view.code, view.settings)):
                 modules = len(view.code.files()) if view.code else 0
-                summary = Summary(position, view.closed, view.settings.exclusive, view.code is not None)
+                summary = AppSummary(position, view.closed, view.settings.exclusive, view.code is not None)
                 release = pickle.dumps(Release(view.settings, view.code))
                 self._link.keep_bytes(_APP + name, b"%b\n%b" % (json.dumps(summary).encode(), release))
                 self._saved[name], self._modules[name] = now, modules

@@ -9,20 +9,20 @@ import anyio
 from app_protos.admin_pb2 import ReloadResponse
 from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
+from app_supervisor.keeping.app_state import Release, Reply
+from app_supervisor.keeping.dependencies import Dependencies
 from app_supervisor.keeping.health import why_not_checkable
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.states import Release, Reply
-from app_supervisor.keeping.surroundings import Surroundings
 from app_supervisor.keeping.view import View
 from app_supervisor.routing.catalog import Catalog
+from app_supervisor.routing.grpc_services import conflict
 from app_supervisor.routing.router import Router, unknown_app
-from app_supervisor.routing.services import conflict
 from app_supervisor.services import Services
 
 
 class Apps:
-    def __init__(self, surroundings: Surroundings, services: Services) -> None:
-        self.surroundings = surroundings
+    def __init__(self, dependencies: Dependencies, services: Services) -> None:
+        self.dependencies = dependencies
         self.router = Router()
         self.keepers: dict[str, Keeper] = {}
         # Apps that were removed and are still draining. If one is added again, its keeper is reused, so that
@@ -124,7 +124,7 @@ class Apps:
 
     def _new_keeper(self, name: str, release: Release) -> Keeper:
         admit, on_change = partial(self.admit, name), partial(self._on_change, name)
-        keeper = self.keepers[name] = Keeper(name, release, self.surroundings, admit, on_change)
+        keeper = self.keepers[name] = Keeper(name, release, self.dependencies, admit, on_change)
 
         async def keep() -> None:
             with anyio.CancelScope() as self._scopes[name]:
@@ -137,7 +137,7 @@ class Apps:
         if name in self.leaving and self.leaving[name].has_nothing_to_do:
             del self.leaving[name]
             self._scopes.pop(name).cancel()
-            self.surroundings.logs.forget(name)
+            self.dependencies.logs.forget(name)
         if (view.settings.hosts, view.settings.workers) != (before.settings.hosts, before.settings.workers):
             self._index()
         for observer in self.observers:

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable, Coroutine
 
 from app_supervisor.keeping import events as ev
+from app_supervisor.keeping.app_state import AppState, Mode, Phase, State, backoff
 from app_supervisor.keeping.clock import Clock
 from app_supervisor.keeping.kept_worker import KeptWorker
 from app_supervisor.keeping.scaling import LoadMeter, Scaler
-from app_supervisor.keeping.states import AppState, Mode, Phase, State, backoff
 from app_supervisor.keeping.trials import Trials
 from app_supervisor.keeping.troubles import Trouble, TroubleKind
 from app_supervisor.keeping.verdicts import judge

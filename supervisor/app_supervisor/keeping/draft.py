@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from app_supervisor.keeping import events as ev
-from app_supervisor.keeping.states import AppState, Mode, Phase, Reply, WorkerState
+from app_supervisor.keeping.app_state import AppState, Mode, Phase, Reply, WorkerState
 
 
 class Draft:

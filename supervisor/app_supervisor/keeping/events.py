@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.keeping.states import Release, Reply
+from app_supervisor.keeping.app_state import Release, Reply
 from app_supervisor.processes.code import Code
 
 # Commands. Each carries its own reply, so that no caller gets another command's result.
@@ -115,7 +115,7 @@ Event = Command | Started | StartFailed | Unfit | Lost | Gone | Need | Rest | Al
 class Launch:
     worker: int
     release: Release
-    as_of: float | None  # the template's libraries must be as new as this time; None takes any template
+    fresh_after: float | None  # the template's libraries must be as new as this time; None takes any template
     must_be_healthy: bool
 
 

@@ -26,7 +26,7 @@ def why_not_checkable(settings: AppSettings, manifest: Manifest) -> str:
     return f"`health` names {health}, which is neither a handler nor a web app's path"
 
 
-class Health:
+class HealthChecker:
     """Checks one worker's health, and holds the results. A time of 0 means never."""
 
     error = ""  # how the last check failed

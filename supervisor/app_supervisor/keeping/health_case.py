@@ -3,7 +3,7 @@
 A worker is sick only if it fails again after another worker has passed.
 """
 
-from app_supervisor.keeping.health import Health
+from app_supervisor.keeping.health import HealthChecker
 from app_supervisor.keeping.kept_worker import KeptWorker
 from app_supervisor.keeping.stalls import queues_behind_healthy_work
 from app_supervisor.keeping.troubles import Trouble, TroubleKind
@@ -16,7 +16,7 @@ class HealthCase:
     def __init__(self) -> None:
         self.wants_trial = False
         self.no_better = False  # a fresh worker failed the check too
-        self._failing: dict[KeptWorker, Health] = {}
+        self._failing: dict[KeptWorker, HealthChecker] = {}
         self._proof_at: dict[KeptWorker, float] = {}  # when another worker was seen to pass
 
     def advance(
@@ -54,7 +54,9 @@ class HealthCase:
             return Trouble(TroubleKind.UNHEALTHY, f"its health check fails{rest}", full)
         return None
 
-    def _is_sick(self, worker: KeptWorker, health: Health, passing: list[Health], now: float) -> bool:
+    def _is_sick(
+        self, worker: KeptWorker, health: HealthChecker, passing: list[HealthChecker], now: float
+    ) -> bool:
         if worker.settings.exclusive:  # an exclusive app can have no trial, so the replacement is the test
             self.no_better = not health.passed_at
             if self.no_better:

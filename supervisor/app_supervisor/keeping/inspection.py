@@ -8,7 +8,7 @@ from app_protos.link_pb2 import INSPECT, Snapshot
 from app_protos.report_pb2 import CallInFlight, Incident
 from app_protos.waits import where_calls_wait
 from app_supervisor.keeping import evidence
-from app_supervisor.keeping.surroundings import AppLogs
+from app_supervisor.keeping.dependencies import AppLogs
 from app_supervisor.keeping.verdicts import Verdict
 from app_supervisor.processes.worker import Worker
 from app_supervisor.routing.call import Call

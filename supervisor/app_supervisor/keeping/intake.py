@@ -4,8 +4,8 @@ import math
 from typing import assert_never
 
 from app_supervisor.keeping import events as ev
+from app_supervisor.keeping.app_state import Deploy, Mode, Phase, Release, Reply, WorkerState, backoff
 from app_supervisor.keeping.draft import Draft
-from app_supervisor.keeping.states import Deploy, Mode, Phase, Release, Reply, WorkerState, backoff
 
 # After this many workers in a row that lived under a second, the next start waits a little.
 _SHORT_LIVES = 5

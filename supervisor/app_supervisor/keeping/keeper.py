@@ -16,12 +16,12 @@ from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.keeping import events as ev
 from app_supervisor.keeping import plan
+from app_supervisor.keeping.app_state import AppState, Mode, Phase, Release, Reply, State
 from app_supervisor.keeping.checks import Checks
 from app_supervisor.keeping.clock import Clock
-from app_supervisor.keeping.kept_worker import Post, Summary, run_worker
-from app_supervisor.keeping.states import AppState, Mode, Phase, Release, Reply, State
-from app_supervisor.keeping.surroundings import Surroundings
-from app_supervisor.keeping.view import FAILED_DEPLOY, Happening, View, WorkerView
+from app_supervisor.keeping.dependencies import Dependencies
+from app_supervisor.keeping.kept_worker import RestartSummary, WorkerContext, run_worker
+from app_supervisor.keeping.view import FAILED_DEPLOY, HistoryEntry, View, WorkerView
 from app_supervisor.routing.route import Route
 
 log = logging.getLogger("app_supervisor")
@@ -39,25 +39,25 @@ class Keeper:
         self,
         name: str,
         release: Release,
-        surroundings: Surroundings,
+        dependencies: Dependencies,
         why_not_admit: Callable[[AppSettings, Manifest], str],
         on_change: Callable[[View, View], None],
     ) -> None:
         """The app is stopped until `start`. `on_change` is called with the previous view and the new one."""
         self.name = name
         self.route = Route(
-            name, release.settings, self._on_demand, surroundings.observers, surroundings.locks
+            name, release.settings, self._on_demand, dependencies.observers, dependencies.locks
         )
         self.view = View(State.STOPPED, release.settings, release.settings)
         self.past_cpu = 0.0  # CPU seconds of the workers that are gone
         self._app = AppState(release)
-        self._surroundings = surroundings
+        self._dependencies = dependencies
         self._why_not_admit = why_not_admit
         self._on_change = on_change
         self._inbox: asyncio.Queue[ev.Event] = asyncio.Queue()
-        self._posts: dict[int, Post] = {}
-        self._summaries: dict[int, Summary] = {}  # by worker, until its restart has been counted
-        self._history: deque[Happening] = deque(maxlen=_HISTORY)
+        self._contexts: dict[int, WorkerContext] = {}
+        self._summaries: dict[int, RestartSummary] = {}  # by worker, until its restart has been counted
+        self._history: deque[HistoryEntry] = deque(maxlen=_HISTORY)
         self._checks = Checks(self.route, self._inbox.put_nowait, self._start_task)
         self._tasks: TaskGroup
 
@@ -89,7 +89,7 @@ class Keeper:
 
     @property
     def has_nothing_to_do(self) -> bool:
-        return self._app.mode is Mode.STOPPED and not self._posts and self._inbox.empty()
+        return self._app.mode is Mode.STOPPED and not self._contexts and self._inbox.empty()
 
     # The task.
 
@@ -117,13 +117,13 @@ class Keeper:
         before = self._app
         self._app, actions = plan.decide(before, event, now)
         if isinstance(event, ev.Gone):
-            self._forget(self._posts.pop(event.worker))
+            self._forget(self._contexts.pop(event.worker))
         for action in actions:
             self._act(action)
-        for number, post in self._posts.items():
-            self._direct(post, number)
+        for number, context in self._contexts.items():
+            self._direct(context, number)
         if self._app.deploy_error is not before.deploy_error and self._app.deploy_error:
-            self._history.append(Happening(time.time(), FAILED_DEPLOY, Summary()))
+            self._history.append(HistoryEntry(time.time(), FAILED_DEPLOY, RestartSummary()))
         self._route_calls()
         self._publish(self._new_view())
         if isinstance(event, ev.Stop):
@@ -132,32 +132,32 @@ class Keeper:
     def _act(self, action: ev.Action) -> None:
         match action:
             case ev.Launch():
-                post = self._posts[action.worker] = Post(
+                context = self._contexts[action.worker] = WorkerContext(
                     self._app.workers[action.worker],
                     self.route,
-                    self._surroundings,
+                    self._dependencies,
                     self._inbox.put_nowait,
                     self._why_not_admit,
                     anyio.CancelScope(),
                 )
-                self._tasks.start_soon(run_worker, post, action, name=f"worker of {self.name}")
+                self._tasks.start_soon(run_worker, context, action, name=f"worker of {self.name}")
             case ev.Answer() if not action.reply.done():  # a cancelled reply is already done
                 action.reply.set_result(action.error)
             case ev.CountRestart():
-                summary = self._summaries.get(action.replaced or 0) or Summary()
-                self._history.append(Happening(time.time(), action.reason, summary))
+                summary = self._summaries.get(action.replaced or 0) or RestartSummary()
+                self._history.append(HistoryEntry(time.time(), action.reason, summary))
                 self.route.figures.count_restart(action.reason)
             case ev.ReportFailure():
                 detail = " (the same error)" if action.repeated else f"\n{action.error}"
                 log.error("failed to start; %s%s", action.next_step, detail, extra={"app": self.name})
 
-    def _direct(self, post: Post, number: int) -> None:
+    def _direct(self, context: WorkerContext, number: int) -> None:
         """Have a worker's task follow its new state."""
-        before, post.state = post.state, self._app.workers[number]
-        phase, worker = post.state.phase, post.worker
+        before, context.state = context.state, self._app.workers[number]
+        phase, worker = context.state.phase, context.worker
         if phase is Phase.ENDING:
-            post.starting.cancel()
-        if not worker or post.state == before:
+            context.starting.cancel()
+        if not worker or context.state == before:
             return
         self._summaries[number] = worker.summary
         if phase in (Phase.DRAINING, Phase.ENDING):
@@ -168,13 +168,13 @@ class Keeper:
             log.info("worker %d %s", worker.pid, what, extra={"app": self.name})
         worker.wake()
 
-    def _forget(self, post: Post) -> None:
-        if post.worker:
-            self.past_cpu += post.worker.process.cpu_total
+    def _forget(self, context: WorkerContext) -> None:
+        if context.worker:
+            self.past_cpu += context.worker.process.cpu_total
             waits = self.route.figures.past_waits
-            for pool in post.worker.process.report.pools:
+            for pool in context.worker.process.report.pools:
                 waits[pool.name] = waits.get(pool.name, 0) + pool.wait_seconds
-        for number in self._summaries.keys() - self._posts.keys() - dict(self._app.unreplaced).keys():
+        for number in self._summaries.keys() - self._contexts.keys() - dict(self._app.unreplaced).keys():
             del self._summaries[number]
 
     def _route_calls(self) -> None:
@@ -182,7 +182,7 @@ class Keeper:
         app, settings = self._app, self._app.release.settings
         serving = app.in_phase(Phase.SERVING)
         well = [state for state in serving if not state.sick_since]
-        workers = [self._posts[state.number].worker for state in well or serving]
+        workers = [self._contexts[state.number].worker for state in well or serving]
         sick_since = max((state.sick_since for state in serving), default=0) if not well else 0
         hold = min(_HOLD_SECONDS, settings.hang_timeout) if sick_since and not app.failures else 0
         self.route.dispatcher.hold_until = hold and sick_since + hold
@@ -196,9 +196,11 @@ class Keeper:
     def _new_view(self) -> View:
         app = self._app
         workers = tuple(
-            WorkerView(post.worker, post.state.phase, bool(post.state.sick_since))
-            for post in self._posts.values()
-            if post.worker and post.worker.has_been_admitted and post.state.phase is not Phase.STARTING
+            WorkerView(context.worker, context.state.phase, bool(context.state.sick_since))
+            for context in self._contexts.values()
+            if context.worker
+            and context.worker.has_been_admitted
+            and context.state.phase is not Phase.STARTING
         )
         starts = [state.since for state in app.in_phase(Phase.STARTING) if not state.for_trial]
         return View(

@@ -16,10 +16,10 @@ from app_protos import link_pb2 as wire
 from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.keeping import events as ev
-from app_supervisor.keeping.health import Health
+from app_supervisor.keeping.app_state import Phase, WorkerState
+from app_supervisor.keeping.dependencies import Dependencies
+from app_supervisor.keeping.health import HealthChecker
 from app_supervisor.keeping.inspection import Inspector
-from app_supervisor.keeping.states import Phase, WorkerState
-from app_supervisor.keeping.surroundings import Surroundings
 from app_supervisor.keeping.verdicts import Verdict
 from app_supervisor.masking import mask
 from app_supervisor.processes import StartError, describe_exit
@@ -35,12 +35,12 @@ _LEAST_STOP_SECONDS = 0.3
 
 
 @dataclass
-class Post:
+class WorkerContext:
     """What a worker's task shares with its keeper. The keeper writes `state`, and the task follows it."""
 
     state: WorkerState
     route: Route
-    surroundings: Surroundings
+    dependencies: Dependencies
     tell: Callable[[ev.Event], None]
     why_not_admit: Callable[[AppSettings, Manifest], str]
     starting: anyio.CancelScope
@@ -48,7 +48,7 @@ class Post:
 
 
 @dataclass
-class Summary:
+class RestartSummary:
     """Why a worker was replaced.
 
     It is mutable because the incident that supplies the text may be finished after the restart has been
@@ -58,61 +58,61 @@ class Summary:
     text: str = ""
 
 
-async def run_worker(post: Post, launch: ev.Launch) -> None:
+async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
     """Start a worker and keep it until it and its descendants are dead. Cancellation kills the worker."""
-    number, release, name = launch.worker, launch.release, post.route.name
+    number, release, name = launch.worker, launch.release, context.route.name
     held = contextlib.ExitStack()
     try:
-        with post.starting:
-            await post.surroundings.locks.take_worker(name, release.settings.exclusive)
-            held.callback(post.surroundings.locks.release_worker, name)
+        with context.starting:
+            await context.dependencies.locks.take_worker(name, release.settings.exclusive)
+            held.callback(context.dependencies.locks.release_worker, name)
             began = monotonic()
-            process = await post.surroundings.launcher.start(
-                name, release.settings, launch.as_of, release.code
+            process = await context.dependencies.launcher.start(
+                name, release.settings, launch.fresh_after, release.code
             )
-            post.worker = KeptWorker(post, process, monotonic() - began)
-        if post.worker:
-            await post.worker.run(launch.must_be_healthy)
+            context.worker = KeptWorker(context, process, monotonic() - began)
+        if context.worker:
+            await context.worker.run(launch.must_be_healthy)
     except StartError as error:
-        post.tell(ev.StartFailed(number, mask(str(error))))
+        context.tell(ev.StartFailed(number, mask(str(error))))
     except Exception:  # a fault of ours must not leave the app starting for ever
         log.exception("the front failed to keep a worker", extra={"app": name})
-        post.tell(ev.StartFailed(number, f"the front failed:\n{traceback.format_exc()}"))
-        post.tell(ev.Lost(number, "crashed"))
+        context.tell(ev.StartFailed(number, f"the front failed:\n{traceback.format_exc()}"))
+        context.tell(ev.Lost(number, "crashed"))
     finally:
         held.close()
-        post.tell(ev.Gone(number))
+        context.tell(ev.Gone(number))
 
 
 class KeptWorker:
     """A started worker, with its process, lane, health check and verdict."""
 
-    def __init__(self, post: Post, process: Worker, start_seconds: float) -> None:
-        route, settings = post.route, post.state.release.settings
-        self.number = post.state.number
+    def __init__(self, context: WorkerContext, process: Worker, start_seconds: float) -> None:
+        route, settings = context.route, context.state.release.settings
+        self.number = context.state.number
         self.settings = settings
         self.process = process
         self.pid = process.pid
         self.lane = Lane(
             process.pid, process.link, process.slate, route.catalog_for(process.manifest, settings)
         )
-        self.health = Health(route.name, settings, self.lane) if settings.health else None
-        self.inspector = Inspector(route.name, process, self.lane, post.surroundings.logs)
+        self.health = HealthChecker(route.name, settings, self.lane) if settings.health else None
+        self.inspector = Inspector(route.name, process, self.lane, context.dependencies.logs)
         self.start_seconds = start_seconds
         self.started_at = monotonic()
         self.verdict: Verdict | None = None
-        self.summary = Summary()
+        self.summary = RestartSummary()
         self.stalled: set[str] = set()  # the handlers and routes whose calls have stopped finishing here
         self.has_been_admitted = False
         self.stopping = False  # it has been told to stop, or is being killed
-        self._post = post
+        self._context = context
         self._changed = asyncio.Event()
         self._reported: asyncio.Event | None = None
         self._tasks: TaskGroup
 
     @property
     def state(self) -> WorkerState:
-        return self._post.state
+        return self._context.state
 
     def wake(self) -> None:
         """Make the worker's task look again at its state and its calls."""
@@ -121,7 +121,7 @@ class KeptWorker:
     def give_up_places(self) -> None:
         """Stop counting stuck calls towards max_calls, so that this worker's replacement can take calls."""
         for call in self.lane.calls.values():
-            if call.counted and (call.done or (call.name in self.stalled and self.lane.has_started(call))):
+            if call.has_place and (call.done or (call.name in self.stalled and self.lane.has_started(call))):
                 call.route.free_place(call)
 
     def condemn(self, verdict: Verdict) -> None:
@@ -130,12 +130,12 @@ class KeptWorker:
         if first or verdict.kill:
             self.verdict = verdict
         if verdict.kill:
-            self._post.tell(ev.Lost(self.number, verdict.reason))
+            self._context.tell(ev.Lost(self.number, verdict.reason))
         elif first:
             log.warning("worker %d: %s; it will drain", self.pid, verdict.summary, extra=self._for_log)
             if verdict.reason != "unresponsive":  # a silent worker's stacks are dumped only when it is killed
                 self._report(verdict)
-            self._post.tell(ev.Unfit(self.number, verdict.reason, urgent=verdict.urgent))
+            self._context.tell(ev.Unfit(self.number, verdict.reason, urgent=verdict.urgent))
         self.wake()
 
     async def run(self, must_be_healthy: bool) -> None:
@@ -150,7 +150,7 @@ class KeptWorker:
                         await self._stop()
                     self.stopping = True
         finally:
-            await self._clear_up()
+            await self._clean_up()
         if not self.has_been_admitted:
             raise StartError(
                 failure or f"the worker {describe_exit(self.process.exited.result())} as it started"
@@ -158,14 +158,14 @@ class KeptWorker:
 
     async def _prove(self, must_be_healthy: bool) -> str:
         """Admit the worker, after a health check if asked. Returns why it may not serve, or ""."""
-        if problem := self._post.why_not_admit(self.settings, self.process.manifest):
+        if problem := self._context.why_not_admit(self.settings, self.process.manifest):
             return problem
         if self.health and must_be_healthy:
-            with anyio.CancelScope() as self._post.starting:
+            with anyio.CancelScope() as self._context.starting:
                 if self.state.phase is Phase.STARTING and (error := await self.health.wait_to_pass()):
                     return f"the new worker started, but its health check, {self.settings.health}, {error}"
         self.has_been_admitted = True
-        self._post.tell(ev.Started(self.number, self.process.code))
+        self._context.tell(ev.Started(self.number, self.process.code))
         return ""
 
     async def _serve(self) -> None:
@@ -195,7 +195,7 @@ class KeptWorker:
         def is_worth_waiting_for(call: Call) -> bool:
             if not call.is_wanted or call.is_health_check:
                 return False
-            is_stalled = call.name in self.stalled and not (call.done or call.is_on_record)
+            is_stalled = call.name in self.stalled and not (call.done or call.counted_as_answered)
             if is_stalled and (call.left or call.may_run_again or self.state.hurried):
                 return False
             if call.done or (call.began_at and (call.left or not call.deadline)):
@@ -228,7 +228,7 @@ class KeptWorker:
         while self.state.phase is Phase.DRAINING and monotonic() < kill_at():
             await self._wait(kill_at())
 
-    async def _clear_up(self) -> None:
+    async def _clean_up(self) -> None:
         """Kill the worker, settle its calls, and file its incident.
 
         This needs no shield: only the front's own exit cancels it, and the kill comes before the first await.
@@ -249,7 +249,7 @@ class KeptWorker:
         verdict = crash or self.verdict
         incident = self.inspector.begin(verdict.reason) if verdict and not self._reported else None
         if self.has_been_admitted:
-            self._post.tell(ev.Lost(self.number, "crashed"))
+            self._context.tell(ev.Lost(self.number, "crashed"))
         self.lane.save_calls()
         await asyncio.wait([process.gone])
         self.lane.settle(how)
@@ -267,7 +267,7 @@ class KeptWorker:
     async def _file(self, incident: Incident, verdict: Verdict) -> None:
         await self.inspector.complete(incident, verdict)
         self.summary.text = incident.summary
-        self._post.surroundings.incidents.add(incident)
+        self._context.dependencies.incidents.add(incident)
         if self._reported:
             self._reported.set()
 
@@ -278,4 +278,4 @@ class KeptWorker:
 
     @property
     def _for_log(self) -> dict[str, str]:
-        return {"app": self._post.route.name}
+        return {"app": self._context.route.name}

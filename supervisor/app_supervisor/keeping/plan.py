@@ -12,9 +12,9 @@ import math
 from dataclasses import replace
 
 from app_supervisor.keeping import events as ev
+from app_supervisor.keeping.app_state import AppState, Deploy, Mode, Phase, Release, WorkerState
 from app_supervisor.keeping.draft import Draft
 from app_supervisor.keeping.intake import Intake
-from app_supervisor.keeping.states import AppState, Deploy, Mode, Phase, Release, WorkerState
 
 # How many workers may be draining, for each one that serves, when another starts.
 _DRAINING_FOR_A_RESTART = 2
@@ -193,12 +193,16 @@ class _FollowUp(Draft):
         return self.app.count - len(self.app.fit) - len(self._replacements())
 
     def _launch(
-        self, release: Release, as_of: float | None, deploy: Deploy | None = None, for_trial: bool = False
+        self,
+        release: Release,
+        fresh_after: float | None,
+        deploy: Deploy | None = None,
+        for_trial: bool = False,
     ) -> None:
         app = self.app
         app.launched = number = app.launched + 1
         app.workers[number] = WorkerState(number, release, Phase.STARTING, self.now, deploy, for_trial)
-        self.actions.append(ev.Launch(number, release, as_of, bool(deploy and app.release.code)))
+        self.actions.append(ev.Launch(number, release, fresh_after, bool(deploy and app.release.code)))
 
     def _retire(self, worker: WorkerState) -> None:
         at_once = worker.forced or worker.phase is Phase.STARTING

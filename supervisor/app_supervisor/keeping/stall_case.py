@@ -48,7 +48,7 @@ class StallCase:
         `peers` are the serving workers in which this handler or route is not stalled.
         """
         now, detour = clock.now, self.detour
-        detour.stalled_calls = sum(call.counted for stall in self.stalls.values() for call in stall.calls)
+        detour.stalled_calls = sum(call.has_place for stall in self.stalls.values() for call in stall.calls)
         if peers:
             self.wants_trial = False
         elif self._awaits_last_probe:

@@ -31,7 +31,7 @@ def unanswered(worker: KeptWorker) -> dict[str, list[Call]]:
     found = defaultdict(list)
     for call in worker.lane.calls.values():
         if (call.error or not call.done) and not (
-            call.is_on_record or call.is_health_check or call.awaits_client
+            call.counted_as_answered or call.is_health_check or call.awaits_client
         ):
             found[call.name].append(call)
     return found

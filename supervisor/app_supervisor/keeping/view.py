@@ -4,20 +4,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.keeping.kept_worker import KeptWorker, Summary
-from app_supervisor.keeping.states import Phase, State
+from app_supervisor.keeping.app_state import Phase, State
+from app_supervisor.keeping.kept_worker import KeptWorker, RestartSummary
 from app_supervisor.keeping.troubles import Trouble
 from app_supervisor.processes.code import Code
 
 FAILED_DEPLOY = "failed_deploy"
 
 
-class Happening(NamedTuple):
+class HistoryEntry(NamedTuple):
     """A restart, or a deploy that failed."""
 
     time: float  # on the wall clock
     reason: str  # one of RESTART_REASONS, or FAILED_DEPLOY
-    summary: Summary
+    summary: RestartSummary
 
 
 class WorkerView(NamedTuple):
@@ -44,7 +44,7 @@ class View:
     starting_since: float = 0  # on the monotonic clock; 0 unless a worker is starting, trials apart
     start_error: str = ""  # why the last start failed, until one succeeds
     deploy_error: str = ""  # why the last deploy failed, if the earlier code is in force
-    history: tuple[Happening, ...] = ()  # the last few, oldest first
+    history: tuple[HistoryEntry, ...] = ()  # the last few, oldest first
     troubles: tuple[Trouble, ...] = ()
 
     @property
@@ -64,5 +64,5 @@ class View:
         return self.state in (State.READY, State.RESTARTING, State.IDLE) and not self.closed
 
     @property
-    def last_restart(self) -> Happening | None:
+    def last_restart(self) -> HistoryEntry | None:
         return next((one for one in reversed(self.history) if one.reason != FAILED_DEPLOY), None)

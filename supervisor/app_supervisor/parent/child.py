@@ -32,7 +32,7 @@ class Child:
         if self.is_alive:
             os.kill(self.pid, number)
 
-    def legacy(self) -> dict[str, int]:
+    def inheritable(self) -> dict[str, int]:
         """Return the descriptors that this front's successor inherits."""
         return {name: fd for name, fd in self.kept.items() if not name.startswith(protocol.OWN)}
 

@@ -155,13 +155,13 @@ class Parent:
             front.channel.send(say.UPGRADE_ENDED, "another front is starting, or this one is stopping")
         else:
             self._upgrading, self._report = front, report
-            self._start(say.UPGRADE, self._command, front.legacy() | {say.REPORT: report})
+            self._start(say.UPGRADE, self._command, front.inheritable() | {say.REPORT: report})
 
     def _roll_back(self, front: Child) -> None:
         if self._upgrading and front is self._serving and not self._is_stopping:
             listeners = {name: fd for name, fd in front.kept.items() if name.startswith(say.LISTENER)}
-            legacy = self._upgrading.legacy() | listeners | {say.REPORT: self._report}
-            self._start(say.ROLLBACK, self._upgrading.recovery_command, legacy)
+            descriptors = self._upgrading.inheritable() | listeners | {say.REPORT: self._report}
+            self._start(say.ROLLBACK, self._upgrading.recovery_command, descriptors)
 
     def _hand_over(self, front: Child, word_to_previous: list[str]) -> None:
         if front is not self._starting or self._is_stopping:
@@ -204,7 +204,7 @@ class Parent:
     def _recover(self) -> None:
         assert self._serving
         self._recover_at = 0
-        self._start(say.RECOVERY, self._serving.recovery_command, self._serving.legacy())
+        self._start(say.RECOVERY, self._serving.recovery_command, self._serving.inheritable())
 
     def _reap(self) -> None:
         exits = {}
@@ -280,7 +280,7 @@ class Parent:
     def _forget(self, front: Child) -> None:
         """Close the descriptors that a front left with us, unless a recovery or rollback may need them."""
         if front not in (self._serving, self._upgrading):
-            for name in front.legacy():
+            for name in front.inheritable():
                 front.drop(name)
 
 

@@ -62,11 +62,11 @@ class Child:
         self.pid = self.output.pid = pid
         self._theirs.close()
         if self.minder:
-            asyncio.get_running_loop().add_reader(self.minder.fileno(), self._hear_minder, self.minder)
+            asyncio.get_running_loop().add_reader(self.minder.fileno(), self._read_exit_code, self.minder)
         if self._doomed:
             self.kill()
 
-    def _hear_minder(self, minder: socket.socket) -> None:
+    def _read_exit_code(self, minder: socket.socket) -> None:
         """Read the exit code from the minder. If the minder was killed, the process died with it."""
         asyncio.get_running_loop().remove_reader(minder.fileno())
         self.on_exit(int(minder.recv(16) or -signal.SIGKILL), 0)

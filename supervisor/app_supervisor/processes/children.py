@@ -25,7 +25,7 @@ _SWEEP_DELAY = 0.015  # so that a crashed worker's replacement has the CPU first
 class Children:
     def __init__(self, folder: RunFolder, output_log: Log) -> None:
         self.marks = marks.new_range()
-        self.by_mark: dict[int, Child] = {}  # a child stays here until `clear_up` has finished with it
+        self.by_mark: dict[int, Child] = {}  # a child stays here until `clean_up` has finished with it
         self._next_marks = iter(self.marks)
         self._unswept: set[int] = set()  # the marks of dead children whose descendants may still live
         self._folder = folder
@@ -35,7 +35,7 @@ class Children:
     def new(self, user: str | None, forked: bool = True) -> Child:
         """Return the handle for a new process.
 
-        The caller must `clear_up` after it, even if it never starts.
+        The caller must `clean_up` after it, even if it never starts.
         """
         uid = pwd.getpwnam(user).pw_uid if user else os.geteuid()
         child = Child(next(self._next_marks), self._output_log, uid, forked and not self._reaper.adopts)
@@ -65,7 +65,7 @@ class Children:
             if child.tmp and not child.exited.done() and not child.tmp.exists():
                 self.make_tmp(child)
 
-    async def clear_up(self, child: Child) -> None:
+    async def clean_up(self, child: Child) -> None:
         """Kill what a dead child left running, and remove its temporary folder."""
         await asyncio.sleep(_SWEEP_DELAY)
         self._unswept.add(child.mark)

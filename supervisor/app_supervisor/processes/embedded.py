@@ -39,7 +39,7 @@ class EmbeddedLauncher:
         self._used = False
 
     async def start(
-        self, name: str, settings: AppSettings, as_of: float | None, code: Code | None = None
+        self, name: str, settings: AppSettings, fresh_after: float | None, code: Code | None = None
     ) -> Worker:
         if self._used:
             raise StartError(

@@ -74,10 +74,12 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
             child.output.catch_up()
 
     async def start(
-        self, name: str, settings: AppSettings, as_of: float | None, code: Code | None = None
+        self, name: str, settings: AppSettings, fresh_after: float | None, code: Code | None = None
     ) -> Worker:
         pinned = code is not None
-        start = Start(name, settings, as_of, code or Code(settings.directory), pinned, self._import_only)
+        start = Start(
+            name, settings, fresh_after, code or Code(settings.directory), pinned, self._import_only
+        )
         while True:
             try:
                 worker = await self._try(start)
@@ -111,7 +113,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
 
     async def _try(self, start: Start) -> ForkedWorker:
         settings, began = start.settings, monotonic()
-        if start.as_of is not None:
+        if start.fresh_after is not None:
             self._folder.restore()
         with anyio.fail_after(settings.start_timeout):
             template = await self._templates.find(start)
@@ -153,7 +155,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
             self._turns.release()
 
         ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        if start.as_of is not None:
+        if start.fresh_after is not None:
             await self._turns.acquire()
             self._tasks.start_soon(hold)
         try:
@@ -205,7 +207,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
                 worker.fork_error = str(error)
             worker.forked.set_result(None)
             await asyncio.wait([child.exited])
-        await self._children.clear_up(child)
+        await self._children.clean_up(child)
         if worker.linked.done():
             await asyncio.wait([worker.unlinked], timeout=1)
         child.close()

@@ -74,7 +74,7 @@ class Output:
     def _end(self) -> None:
         self._take(b"\n")
         self._log_all()
-        self._admit_losses()
+        self._report_dropped()
         self._loop.remove_reader(self._fd)
         os.close(self._fd)
         self._fd = -1
@@ -93,7 +93,7 @@ class Output:
         for index, line in enumerate(lines):
             if self._budget < 1:
                 if not self._dropped:
-                    self._loop.call_later(1, self._admit_losses)
+                    self._loop.call_later(1, self._report_dropped)
                 self._dropped += len(lines) - index
                 return
             self._budget -= 1 + min(len(line), output.LINE_LIMIT) // _BYTES_A_LINE
@@ -111,7 +111,7 @@ class Output:
         while self._log_some():
             pass
 
-    def _admit_losses(self) -> None:
+    def _report_dropped(self) -> None:
         if self._dropped:
             message = f"{self._dropped} lines were dropped, past the limit of {_LINES_A_SECOND} a second"
             self._logs.add("WARNING", self.app, self.pid, "", message)

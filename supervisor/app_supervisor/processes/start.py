@@ -22,7 +22,7 @@ _DUMP_SECONDS = 0.2
 class Start:
     name: str
     settings: AppSettings
-    as_of: float | None
+    fresh_after: float | None
     code: Code
     pinned: bool  # `code` has started before, so the disk must not replace it
     import_only: bool

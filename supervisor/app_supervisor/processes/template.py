@@ -81,12 +81,12 @@ class Template:
             reply = await self._ask({"do": "survey", "module": module, "directory": directory})
         return frozenset(reply["frameworks"])
 
-    async def is_usable(self, as_of: float | None) -> bool:
-        """Whether it is alive, with libraries no older than `as_of`. One that is stale is retired."""
-        if as_of is not None and self._current_at < as_of:
+    async def is_usable(self, fresh_after: float | None) -> bool:
+        """Whether it is alive, with libraries no older than `fresh_after`. One that is stale is retired."""
+        if fresh_after is not None and self._current_at < fresh_after:
             await asyncio.wait([self.settled])
             async with self._lock:
-                if self._current_at < as_of:  # or another start has asked meanwhile
+                if self._current_at < fresh_after:  # or another start has asked meanwhile
                     asked = monotonic()
                     with contextlib.suppress(StartError):
                         if (await self._ask({"do": "check"}))["stale"]:

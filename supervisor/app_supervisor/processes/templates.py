@@ -49,7 +49,7 @@ class Templates:
         """Return a ready template, preferring the one that this code last started from."""
         if template := self._origins.get(start.code):
             start.use(template)
-        if template is None or not await template.is_usable(start.as_of):
+        if template is None or not await template.is_usable(start.fresh_after):
             template = await self._find_base(start)
             if not start.pinned:
                 start.code = Code(start.settings.directory, template.code)
@@ -129,7 +129,7 @@ class Templates:
             return template
         while template := self._bases.get(recipe):
             start.use(template)
-            if await template.is_usable(start.as_of) and not await _has_old_code(template):
+            if await template.is_usable(start.fresh_after) and not await _has_old_code(template):
                 return template
             if self._bases.get(recipe) is template:
                 del self._bases[recipe]  # if it lives, it is kept for the recoveries of apps that use it
@@ -179,7 +179,7 @@ class Templates:
             chain = [self._closest_or_new(base, step, start) for step in sharing.steps(start.frameworks)]
             for template in chain:
                 await start.wait_until_settled(template)
-            if all([await template.is_usable(start.as_of) for template in chain]):
+            if all([await template.is_usable(start.fresh_after) for template in chain]):
                 return chain[-1] if chain else base
         start.frameworks = frozenset()
         return base
@@ -240,7 +240,7 @@ class Templates:
                 del self._bases[template.recipe]
             if template.app:  # its workers may use the files and processes that the app's import made
                 await template.unused.wait()
-            await self._children.clear_up(child)
+            await self._children.clean_up(child)
             child.close()
         template.code = None  # or `_origins` would keep its own key alive
         template.gone.set_result(None)

@@ -113,14 +113,14 @@ class Launcher(Protocol):
     front_memory: int  # the front's own part of what `measure` last returned
 
     async def start(
-        self, name: str, settings: AppSettings, as_of: float | None, code: Code | None = None
+        self, name: str, settings: AppSettings, fresh_after: float | None, code: Code | None = None
     ) -> Worker:
         """Return a ready worker, or raise StartError.
 
         If this raises or is cancelled, the process and its descendants are gone first.
 
         The worker runs `code`, or with None what is on disk. Its libraries are no older than the
-        monotonic time `as_of`. None is a recovery, which takes them as they are, and waits in no queue.
+        monotonic time `fresh_after`. None is a recovery, which takes them as they are, and waits in no queue.
         """
 
     async def measure(self, exactly: bool = False) -> int:

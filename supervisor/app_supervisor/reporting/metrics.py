@@ -11,7 +11,7 @@ from app_protos.admin_pb2 import AppStatus
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.reporting.status import judged_status
 from app_supervisor.routing.figures import BUCKETS
-from app_supervisor.tasks import give_way
+from app_supervisor.yielding import yield_to_calls
 
 # A sample's suffix, its labels apart from `app`, and its value.
 Samples = Iterable[tuple[str, dict[str, str], float]]
@@ -116,7 +116,7 @@ async def exposition(keepers: list[Keeper]) -> bytes:
         app, problem = judged_status(keeper)
         apps.append((keeper, app))
         kinds[app.name] = problem.kind if problem else "none"
-        await give_way()
+        await yield_to_calls()
 
     def problems(_: Keeper, app: AppStatus) -> Samples:
         return [("", {"kind": kinds[app.name]}, bool(app.problem))]
@@ -134,6 +134,6 @@ async def exposition(keepers: list[Keeper]) -> bytes:
                 if len(metric.samples) > _SAMPLES_A_TURN:
                     parts.append(generate_latest(_Part(metric)).removeprefix(heading))
                     metric.samples = []
-                    await give_way()
+                    await yield_to_calls()
         parts.append(generate_latest(_Part(metric)).removeprefix(heading))
     return b"".join(parts)

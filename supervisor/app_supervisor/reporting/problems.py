@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from app_protos.admin_pb2 import AppStatus
-from app_supervisor.keeping.states import State
+from app_supervisor.keeping.app_state import State
 from app_supervisor.keeping.troubles import TroubleKind
 from app_supervisor.keeping.view import View
 from app_supervisor.routing.paths import UNKNOWN

@@ -5,8 +5,8 @@ from time import monotonic
 
 from app_protos.admin_pb2 import AppStatus, Restart, RouteStatus, WorkerStatus
 from app_protos.report_pb2 import PoolFigures
+from app_supervisor.keeping.app_state import Phase
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.states import Phase
 from app_supervisor.keeping.view import WorkerView
 from app_supervisor.reporting.problems import Problem, judge
 from app_supervisor.routing.figures import Figures

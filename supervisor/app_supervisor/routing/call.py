@@ -62,7 +62,7 @@ class Head(NamedTuple):
     subprotocol: str
 
 
-class Owner(Protocol):
+class CallRoute(Protocol):
     """A call's route, as the call and its lane see it."""
 
     name: str
@@ -79,7 +79,7 @@ class Owner(Protocol):
     def on_left_worker(self, call: "Call") -> None: ...
 
 
-class Carrier(Protocol):
+class CallLane(Protocol):
     """A call's lane, as the call and its route see it."""
 
     link: Link
@@ -119,11 +119,11 @@ class Call(Holder):
 
     # Routing state.
     phase: Phase = Phase.NEW
-    route: Owner = field(init=False)
+    route: CallRoute = field(init=False)
     target: Target | None = None
-    lane: Carrier | None = None
+    lane: CallLane | None = None
     slot: int = 0  # its index in the worker's slate
-    counted: bool = False  # it has a place in max_calls
+    has_place: bool = False  # it has a place in max_calls
     is_being_read: bool = False  # its caller has items yet to read
     ran_before: bool = False  # a worker started it and then died
     is_health_check: bool = False
@@ -144,7 +144,9 @@ class Call(Holder):
 
     # The answer.
     done: bool = False
-    is_on_record: bool = False  # stall detection has counted it as answered, though its stream may go on
+    counted_as_answered: bool = (
+        False  # stall detection has counted it as answered, though its stream may go on
+    )
     error: CallError | None = None
     pause: float = 0.0  # seconds to wait before the caller is told of `error`
     label: str = ""  # the handler or route under which the metrics counted it

@@ -103,7 +103,7 @@ class Tally(_Minute):
         self.codes = {"ok": 0}
         self.buckets = [0] * (len(BUCKETS) + 1)
         self.seconds = 0.0
-        self.admitted_faults = 0  # app errors whose status blames the app, as UNAVAILABLE does
+        self.server_faults = 0  # app errors whose status blames the app, as UNAVAILABLE does
         self._ok_at_last_error = 0
         self._slowest = -1.0  # in the open sample; negative while that is empty
         self._before = _NOTHING  # the totals when the open sample began
@@ -121,7 +121,7 @@ class Tally(_Minute):
         calls = sum(self.codes.values())
         errors = calls - self.codes["ok"] - self.codes.get("cancelled", 0)
         blameless = sum(self.codes.get(code, 0) for code in BLAMELESS)
-        return Sample(calls, errors, errors - blameless + self.admitted_faults, tuple(self.buckets))
+        return Sample(calls, errors, errors - blameless + self.server_faults, tuple(self.buckets))
 
     def _has_recovered(self) -> bool:
         return self.codes["ok"] - self._ok_at_last_error >= _RECOVERED

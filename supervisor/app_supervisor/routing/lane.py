@@ -198,7 +198,7 @@ class Lane:
                     return
             elif frame.status:
                 call.head = Head(frame.status, frame.headers, frame.subprotocol)
-            if not call.is_on_record:
+            if not call.counted_as_answered:
                 self._note_item(call)
             if not call.began_at:
                 call.route.on_first_item(call)
@@ -208,7 +208,7 @@ class Lane:
             call.credit += frame.size
             call.wake()
         elif frame.kind == wire.ASK:
-            if not call.is_on_record:  # the reply is ready, so any further wait is the front's doing
+            if not call.counted_as_answered:  # the reply is ready, so any further wait is the front's doing
                 self._note_answer(call)
             call.route.buffer.ask(call, frame.size)
         elif frame.kind == wire.PROGRESS:
@@ -223,7 +223,7 @@ class Lane:
             failure = frame.failure
             error = CallError(failure.reason, failure.message, code=failure.code, retryable=failure.retryable)
             error.details = failure.details
-            if not call.is_on_record:
+            if not call.counted_as_answered:
                 self._note_answer(call, error.http_status)
             call.route.finish(call, error)
             return
@@ -234,7 +234,7 @@ class Lane:
                 call.close_code = frame.status
         if call.left and call.request and not frame.status and not frame.completed:
             self._note_failure(call, gave_up=True)  # the app dropped it when its client left, as Django does
-        elif not call.is_on_record:
+        elif not call.counted_as_answered:
             self._note_answer(call)
         elif call.kind is Kind.HTTP and call.began_at and call.target and not call.left:
             call.target.pace.streams_end = True
@@ -268,11 +268,11 @@ class Lane:
             self.progress[target.name].declined_at = now
         else:
             self._note_failure(call, gave_up=False)
-        call.is_on_record = True
+        call.counted_as_answered = True
 
     def _note_failure(self, call: Call, gave_up: bool) -> None:
         """Record a miss, if the call waited unusually long. A quick failure is no evidence of a stall."""
-        if not call.target or call.is_on_record or call.is_health_check or call.awaits_client:
+        if not call.target or call.counted_as_answered or call.is_health_check or call.awaits_client:
             return
         waited = monotonic() - call.sent_at
         least = call.route.settings.hang_timeout / (100 if gave_up else 20)

@@ -108,7 +108,7 @@ class Route:
             self.finish(call, error)
             return
         admission.taken += 1
-        call.counted = True
+        call.has_place = True
         buffer.hold(call, size)
         deadlines.set_deadline(call)
         now = monotonic()
@@ -224,7 +224,7 @@ class Route:
             tally = self.figures.tally(label)
             tally.add(code, (call.began_at or now) - call.arrived)
             if error and code == "app_error" and error.http_status >= 500:
-                tally.admitted_faults += 1
+                tally.server_faults += 1
             for observer in self._observers:
                 observer.ended(call, self.name, code)
         call.wake()
@@ -259,15 +259,15 @@ class Route:
 
     def free_place(self, call: Call) -> None:
         """Stop counting the call towards max_calls, unless its caller is still reading it."""
-        if call.counted and not call.is_being_read:
-            call.counted = False
+        if call.has_place and not call.is_being_read:
+            call.has_place = False
             self.admission.taken -= 1
 
     @contextlib.contextmanager
     def reading(self, call: Call) -> Iterator[None]:
         """A stream keeps its place in max_calls until it has been read, even if its worker has finished."""
-        self.admission.taken += not call.counted
-        call.counted = call.is_being_read = True
+        self.admission.taken += not call.has_place
+        call.has_place = call.is_being_read = True
         try:
             yield
         finally:

@@ -25,7 +25,7 @@ _SMALLEST_SLICE = 512
 _SLICE_SECONDS = 0.0002
 
 
-class Speaker:
+class ProtocolDriver:
     """Drives the protocol of one connection: HTTP/1.1, HTTP/2 or WebSocket."""
 
     largest_slice = 64 << 10
@@ -77,12 +77,12 @@ class Connection(asyncio.Protocol):
     server: tuple[str, int]
 
     def __init__(
-        self, speak: Callable[["Connection"], Speaker], client: tuple[str, int], is_secure: bool
+        self, make_driver: Callable[["Connection"], ProtocolDriver], client: tuple[str, int], is_secure: bool
     ) -> None:
-        self.speaker = Speaker(self)
+        self.driver = ProtocolDriver(self)
         self.is_made = False
         self.grace: float | None = None  # the grace period of a drain; None until one begins
-        self._speak = speak
+        self._make_driver = make_driver
         self.loop = asyncio.get_running_loop()
         self.client = client
         self.is_secure = is_secure
@@ -111,15 +111,17 @@ class Connection(asyncio.Protocol):
         self.server = (transport.get_extra_info("sockname") or ("", 0))[:2]
         self.is_made = True
         self._timer = self.loop.call_later(self.idle_limit, self._check_idle)
-        self.switch_to(self._speak(self), b"")
+        self.switch_to(self._make_driver(self), b"")
 
     def connection_lost(self, error: Exception | None) -> None:
         if not self.is_made:  # its TLS handshake failed
             return
         self._stop()
         self.lost.set()
-        self.speaker.on_lost()
-        self.speaker = Speaker(self)  # frees the parser and its buffers now, with no wait for the collector
+        self.driver.on_lost()
+        self.driver = ProtocolDriver(
+            self
+        )  # frees the parser and its buffers now, with no wait for the collector
 
     # Reading.
 
@@ -143,7 +145,7 @@ class Connection(asyncio.Protocol):
     def eof_received(self) -> bool:
         self._eof = True
         if not self._unread and not self.closing:
-            self.speaker.on_eof()
+            self.driver.on_eof()
         return not self.is_secure  # TLS has no half-close
 
     @property
@@ -151,7 +153,7 @@ class Connection(asyncio.Protocol):
         return bool(self._unread)
 
     def hold(self) -> None:
-        """Feed the speaker nothing more, until `release`."""
+        """Feed the driver nothing more, until `release`."""
         self.is_held = True
 
     def release(self) -> None:
@@ -160,20 +162,20 @@ class Connection(asyncio.Protocol):
             self._feeding = True
             turns.later(self._feed_slice, self.group)
 
-    def switch_to(self, speaker: Speaker, unread: bytes) -> None:
+    def switch_to(self, driver: ProtocolDriver, unread: bytes) -> None:
         """Change protocols.
 
         `unread` is input that the previous driver was fed, but that is for the new one.
         """
-        self.speaker = speaker
-        self._slice = min(self._slice, speaker.largest_slice)
+        self.driver = driver
+        self._slice = min(self._slice, driver.largest_slice)
         if unread:
             if self._read_from:
                 self._unread[0], self._read_from = self._unread[0][self._read_from :], 0
             self._unread.appendleft(unread)
             self._unread_size += len(unread)
         if self.grace is not None:
-            speaker.warn(self.grace)
+            driver.warn(self.grace)
 
     def _feed_slice(self) -> bool:
         if self._unread and not self.is_held:
@@ -181,9 +183,9 @@ class Connection(asyncio.Protocol):
             self._feed(data)
             fits = int(len(data) * _SLICE_SECONDS / (monotonic() - began + 1e-6))
             if len(data) >= _SMALLEST_SLICE:  # a shorter slice is too quick to time
-                self._slice = max(_SMALLEST_SLICE, min(fits, 2 * self._slice, self.speaker.largest_slice))
+                self._slice = max(_SMALLEST_SLICE, min(fits, 2 * self._slice, self.driver.largest_slice))
             if self._eof and not self._unread and not self.closing:
-                self.speaker.on_eof()
+                self.driver.on_eof()
         if not self._reading and self._unread_size <= _READ_AHEAD and not (self.closing or self._eof):
             self._reading = True
             self.transport.resume_reading()
@@ -192,7 +194,7 @@ class Connection(asyncio.Protocol):
 
     def _next_slice(self) -> bytes:
         start = self._read_from
-        self._read_from += max(self._slice, self.speaker.body_left)
+        self._read_from += max(self._slice, self.driver.body_left)
         data = self._unread[0][start : self._read_from]
         if self._read_from >= len(self._unread[0]):
             self._unread.popleft()
@@ -202,7 +204,7 @@ class Connection(asyncio.Protocol):
 
     def _feed(self, data: bytes) -> None:
         try:
-            self.speaker.feed(data)
+            self.driver.feed(data)
         except Exception:
             log.exception("a connection failed in the front")
             self.abort()
@@ -239,7 +241,7 @@ class Connection(asyncio.Protocol):
             self.transport.write(piece)
         if self.blocked and not (self._unsent or self._full or self.closing):
             self.blocked = False
-            self.speaker.on_writable()
+            self.driver.on_writable()
             return False
         return bool(self._unsent) and not self._full
 
@@ -259,12 +261,12 @@ class Connection(asyncio.Protocol):
 
     def warn(self, grace: float) -> None:
         self.grace = grace
-        self.speaker.warn(grace)
+        self.driver.warn(grace)
 
     def pass_on(self, send: Callable[[int], None]) -> None:
         """If the connection is idle, give its descriptor to `send` and close ours, unseen by the client."""
         busy = self.closing or self.is_secure or self._eof or self._unread or self._unsent
-        if not busy and self.speaker.is_between_requests() and not self.transport.get_write_buffer_size():
+        if not busy and self.driver.is_between_requests() and not self.transport.get_write_buffer_size():
             with contextlib.suppress(OSError):
                 send(self.transport.get_extra_info("socket").fileno())
                 self.abort()
@@ -273,7 +275,7 @@ class Connection(asyncio.Protocol):
         left = self.idle_since + self.idle_limit - monotonic() if self.idle_since else self.idle_limit
         self._timer = self.loop.call_later(left if left > 0 else limits.CLOSING_SECONDS, self._check_idle)
         if left <= 0:
-            self.speaker.on_idle()
+            self.driver.on_idle()
 
     def close(self, peer_is_done: bool = False) -> None:
         """Close once what was written has arrived, or has stopped arriving.

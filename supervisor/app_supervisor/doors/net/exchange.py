@@ -168,7 +168,7 @@ class Exchange:
         if not task.cancelled() and (error := task.exception()):
             self.fail(error)
 
-    # For its speaker.
+    # For its driver.
 
     def serve_with(self, serve: Serve) -> None:
         try:

@@ -11,7 +11,7 @@ import httptools
 from app_protos import turns
 from app_protos.headers import Headers
 from app_supervisor.doors.net import limits
-from app_supervisor.doors.net.connection import Connection, Speaker
+from app_supervisor.doors.net.connection import Connection, ProtocolDriver
 from app_supervisor.doors.net.exchange import Exchange, Serve, content_length, date
 
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
@@ -24,7 +24,7 @@ _MOST_UNREAD = 256 << 10
 
 @dataclass(slots=True, eq=False, repr=False)
 class Http1Exchange(Exchange):
-    speaker: "Http1" = field(kw_only=True)
+    driver: "Http1" = field(kw_only=True)
     headers: Headers = field(init=False, default_factory=list)
     keep_alive: bool = False
     after_upgrade: bytes = b""  # what came behind a WebSocket's handshake
@@ -75,7 +75,7 @@ class Http1Exchange(Exchange):
         if self.connection.blocked:
             self.check_output()
         else:
-            self.speaker.on_answered()
+            self.driver.on_answered()
 
     def _send(self, data: bytes, after: bytes) -> None:
         before, self._head = self._head, b""
@@ -84,10 +84,10 @@ class Http1Exchange(Exchange):
         elif self._is_chunked and data:
             before, after = b"%b%x\r\n" % (before, len(data)), b"\r\n" + after
         if len(data) < _JOINED:
-            self.speaker.write(before + data + after)
+            self.driver.write(before + data + after)
         else:
             for part in (before, data, after):
-                self.speaker.write(part)
+                self.driver.write(part)
 
     def cut(self) -> None:
         if not self.closed:
@@ -100,11 +100,11 @@ class Http1Exchange(Exchange):
         self.connection.abort(reset=True)
 
     def _acknowledge(self, size: int) -> None:
-        self.speaker.read_on()
+        self.driver.read_on()
 
     def _send_continue(self) -> None:
         if self.version != "1.0":
-            self.speaker.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.driver.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _is_backed_up(self) -> bool:
         return self.connection.blocked
@@ -113,7 +113,7 @@ class Http1Exchange(Exchange):
         return self.connection.progress()
 
 
-class Http1(Speaker):
+class Http1(ProtocolDriver):
     def __init__(self, connection: Connection, serve: Serve) -> None:
         super().__init__(connection)
         self._serve = serve
@@ -159,7 +159,7 @@ class Http1(Speaker):
             self._hold()
 
     def _hold(self) -> None:
-        if self.connection.speaker is self:
+        if self.connection.driver is self:
             self.connection.hold()
 
     def read_on(self) -> None:
@@ -168,7 +168,7 @@ class Http1(Speaker):
 
     def on_url(self, piece: bytes) -> None:
         if self._incoming is None:
-            self._incoming = Http1Exchange(self.connection, speaker=self)
+            self._incoming = Http1Exchange(self.connection, driver=self)
         if not self._in_body:
             self._incoming.target += piece
 
@@ -220,7 +220,7 @@ class Http1(Speaker):
 
     def _reject(self, why: str) -> None:
         """Stop parsing at a malformed request. The requests before it are still answered."""
-        exchange = self._incoming or Http1Exchange(self.connection, speaker=self)
+        exchange = self._incoming or Http1Exchange(self.connection, driver=self)
         exchange.malformed, exchange.keep_alive, self._takes_more = why, False, False
         if not self._in_body:
             self._queue.append(exchange)

@@ -11,7 +11,7 @@ from app_protos import turns
 from app_protos.headers import Headers
 from app_protos.http2 import INITIAL_WINDOW, LARGEST_WINDOW, ErrorCode, Fields, Session
 from app_supervisor.doors.net import limits
-from app_supervisor.doors.net.connection import WRITE_SIZE, Connection, Speaker
+from app_supervisor.doors.net.connection import WRITE_SIZE, Connection, ProtocolDriver
 from app_supervisor.doors.net.exchange import Exchange, Serve, date
 
 _STREAM_COST = 1024
@@ -157,7 +157,7 @@ class HttpStream(Stream):
             Stream.on_answered_early(self)
 
 
-class Http2(Session, Speaker):
+class Http2(Session, ProtocolDriver):
     # Headers can be a thousand times larger than their compressed form, so slices are kept smaller.
     largest_slice = 32 << 10
 
@@ -167,7 +167,7 @@ class Http2(Session, Speaker):
         # A head past `max_head` ends the whole connection, so it is set above HEAD_BYTES, which fails only
         # the one stream.
         Session.__init__(self, max_streams=limits.STREAMS, max_head=2 * limits.HEAD_BYTES)
-        Speaker.__init__(self, connection)
+        ProtocolDriver.__init__(self, connection)
         self.allowance = limits.STREAM_ALLOWANCE_BYTES
         self.written: list[Stream] = []  # since the last flush
         self._kind = kind

@@ -12,7 +12,7 @@ from time import monotonic
 
 from app_protos import turns
 from app_supervisor.doors.net import limits
-from app_supervisor.doors.net.connection import Connection, Speaker
+from app_supervisor.doors.net.connection import Connection, ProtocolDriver
 
 log = logging.getLogger("app_supervisor")
 
@@ -42,13 +42,13 @@ class Capacity:
             log.warning("at the limit of %d connections, so idle ones are closed; raise `ulimit -n`", limit)
         if not self._idlest and now > self._search_again_at:
             # Pick many at once, since the search visits every connection.
-            spare = (connection for connection in self.connections if connection.speaker.is_dispensable())
+            spare = (connection for connection in self.connections if connection.driver.is_dispensable())
             self._idlest = heapq.nsmallest(limit // 16 + 1, spare, _worth)
             self._idlest.reverse()
             self._search_again_at = 0 if self._idlest else now + 0.1
         while self._idlest:
             connection = self._idlest.pop()
-            if connection.speaker.is_dispensable() and (task := self.connections.pop(connection, None)):
+            if connection.driver.is_dispensable() and (task := self.connections.pop(connection, None)):
                 task.cancel()
                 return True
         return now > self._search_again_at and self.make_room()
@@ -65,12 +65,12 @@ class Listener:
     def __init__(
         self,
         sock: socket.socket,
-        speak: Callable[[Connection], Speaker],
+        make_driver: Callable[[Connection], ProtocolDriver],
         capacity: Capacity,
         tls: Callable[[], ssl.SSLContext | None] = lambda: None,
     ) -> None:
         self._socket = sock
-        self._speak = speak
+        self._make_driver = make_driver
         self._capacity = capacity
         self._tls = tls
         self._tasks: dict[Connection, asyncio.Task[None]] = {}
@@ -133,7 +133,7 @@ class Listener:
 
     def _add(self, group: asyncio.TaskGroup, sock: socket.socket, client: tuple[str, int]) -> None:
         tls = self._tls()
-        connection = Connection(self._speak, client, is_secure=tls is not None)
+        connection = Connection(self._make_driver, client, is_secure=tls is not None)
         connection.keeps_alive = self._keeps_alive
         task = group.create_task(self._hold(connection, sock, tls))
         self._tasks[connection] = self._capacity.connections[connection] = task
@@ -192,7 +192,7 @@ class Listener:
                 for connection in waiting:
                     connection.pass_on(pass_on)
             await asyncio.sleep(_POLL_SECONDS + len(waiting) * 1e-5)
-            waiting = [one for one in waiting if not one.closing and one.speaker.may_bring_calls()]
+            waiting = [one for one in waiting if not one.closing and one.driver.may_bring_calls()]
         self.seal()
         for connection, task in list(self._tasks.items()):
             if not connection.is_made:
@@ -202,7 +202,7 @@ class Listener:
         """Take no further request on any open connection."""
         for connection in list(self._tasks):
             if connection.is_made:
-                connection.speaker.seal()
+                connection.driver.seal()
 
     async def wait_closed(self) -> None:
         """After `drain`, wait until the last reply has been delivered."""

@@ -14,7 +14,7 @@ from websockets.server import ServerProtocol
 from app_protos import turns
 from app_protos.headers import Headers
 from app_supervisor.doors.net import limits
-from app_supervisor.doors.net.connection import Speaker
+from app_supervisor.doors.net.connection import ProtocolDriver
 from app_supervisor.doors.net.http1 import Http1Exchange
 
 _QUIET = logging.Logger("websockets", logging.ERROR)
@@ -48,7 +48,7 @@ class Handshake:
         self.subprotocols = [name.strip() for offer in offers for name in offer.split(",")]
 
 
-class WebSocket(Speaker):
+class WebSocket(ProtocolDriver):
     """Takes over an exchange's connection. The exchange still owns the tasks, and closes with the socket.
 
     `on_size` is told how much of an unfinished message is held, and returns False to refuse the rest.

@@ -12,10 +12,10 @@ from app_protos.errors import shorten
 from app_supervisor.config.settings import TemporalSettings
 from app_supervisor.doors.temporal.attempts import Attempts, any_activity
 from app_supervisor.doors.temporal.connection import Connection
-from app_supervisor.doors.temporal.room import MOST_POLLS, Room, should_poll
+from app_supervisor.doors.temporal.slots import MOST_POLLS, ActivitySlots, should_poll
+from app_supervisor.keeping.app_state import backoff
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.states import backoff
 
 log = logging.getLogger("app_supervisor")
 
@@ -79,7 +79,7 @@ class TemporalDoor:
             activities=[any_activity],
             interceptors=[attempts],
             tuner=WorkerTuner.create_composite(
-                activity_supplier=Room(keeper, attempts.calls),
+                activity_supplier=ActivitySlots(keeper, attempts.calls),
                 workflow_supplier=unused,
                 local_activity_supplier=unused,
                 nexus_supplier=unused,

@@ -16,8 +16,8 @@ from app_supervisor.reporting.status import judged_status
 from app_supervisor.reporting.text import last_minute, rate
 from app_supervisor.reporting.web.details import details
 from app_supervisor.reporting.web.plots import plot
-from app_supervisor.tasks import give_way
 from app_supervisor.units import size
+from app_supervisor.yielding import yield_to_calls
 
 _PAGE, _STYLE, _SCRIPT = (
     files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
@@ -59,7 +59,7 @@ async def render(keepers: list[Keeper], incidents: Incidents, opened: Container[
             f"<details{' open' * (name in opened)}>{_summary(keeper, app, problem, severity)}"
             f'<div class="more">{more}</div></details></li>'
         )
-        await give_way()
+        await yield_to_calls()
     sick = rows["critical"] + rows["warning"]
     fields = {
         "headline": _headline(len(sick), len(keepers)),

@@ -16,8 +16,8 @@ from app_supervisor.handover import losses
 from app_supervisor.handover.inheritance import Inheritance
 from app_supervisor.handover.link import ParentLink, read_all
 from app_supervisor.handover.record import Record
+from app_supervisor.keeping.app_state import Reply
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.states import Reply
 from app_supervisor.masking import mask
 from app_supervisor.parent import protocol as say
 from app_supervisor.processes import StartError
@@ -28,7 +28,7 @@ log = logging.getLogger("app_supervisor")
 _OPTIONAL_SECONDS = 5  # how much longer an upgrade waits for apps that are not `required`
 
 
-class Tenure:
+class FrontLifecycle:
     def __init__(self, front: Front, link: ParentLink, inheritance: Inheritance) -> None:
         self._front = front
         self._link = link

@@ -20,7 +20,7 @@ class AppLogs(Protocol):
 
 
 @dataclass
-class Surroundings:
+class Dependencies:
     launcher: Launcher
     logs: AppLogs
     incidents: IncidentStore

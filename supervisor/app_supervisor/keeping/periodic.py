@@ -7,10 +7,10 @@ from time import monotonic, thread_time
 
 import anyio
 
+from app_supervisor.keeping.app_state import State
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.clock import Clock
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.states import State
 from app_supervisor.keeping.verdicts import Verdict
 from app_supervisor.routing.figures import SAMPLE_SECONDS
 from app_supervisor.units import size
@@ -54,12 +54,12 @@ def _let_go_of_unused_templates(apps: Apps) -> None:
     views = [keeper.view for keeper in apps.everyone()]
     needed = [(view.settings, view.code) for view in views if view.state is not State.STOPPED]
     needed += [(view.newest_settings, None) for view in views if view.starting_since]
-    apps.surroundings.launcher.keep_only(needed)
+    apps.dependencies.launcher.keep_only(needed)
 
 
 async def check_memory(apps: Apps, limit: int | None) -> None:
     """Measure memory, and enforce the server's `limit`. Each keeper enforces its own app's limits."""
-    launcher = apps.surroundings.launcher
+    launcher = apps.dependencies.launcher
     front_at_rest = 0
 
     async def measure(exactly: bool) -> int:

@@ -13,8 +13,8 @@ from temporalio.worker import (
     SlotReserveContext,
 )
 
+from app_supervisor.keeping.app_state import State
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.states import State
 from app_supervisor.routing.call import Call
 
 # A task that finds a poll open costs the server far less than one that it must store first. So a queue has
@@ -28,7 +28,7 @@ def should_poll(keeper: Keeper) -> bool:
     return not keeper.route.admission.closed and (view.has_been_ready or view.state is State.IDLE)
 
 
-class Room(CustomSlotSupplier):
+class ActivitySlots(CustomSlotSupplier):
     """Gives the SDK a permit to poll only when the app has room, so other hosts can take the work instead."""
 
     def __init__(self, keeper: Keeper, running: set[Call]) -> None:

@@ -6,7 +6,7 @@ from time import monotonic
 _next_rest = 0.0
 
 
-async def give_way() -> None:
+async def yield_to_calls() -> None:
     """Call this between the steps of long work, such as a scrape. It lets calls through every 2 ms."""
     global _next_rest
     if monotonic() > _next_rest:

@@ -7,7 +7,7 @@ from websockets.frames import CloseCode
 
 from app_protos.errors import CallError
 from app_supervisor.doors import calls, hosted
-from app_supervisor.doors.calls import SMALL, Intake
+from app_supervisor.doors.calls import SMALL, Reservation
 from app_supervisor.doors.net.http1 import Http1Exchange
 from app_supervisor.doors.net.websocket import Handshake, WebSocket
 from app_supervisor.doors.replies import TEXT, respond
@@ -17,7 +17,7 @@ from app_supervisor.routing.route import Route
 log = logging.getLogger("app_supervisor")
 
 
-class Conversation:
+class WebSocketRelay:
     """One WebSocket, from its handshake to its close."""
 
     _socket: WebSocket | None = None
@@ -26,7 +26,7 @@ class Conversation:
     def __init__(self, exchange: Http1Exchange, route: Route, call: Call) -> None:
         self._exchange, self._route, self._call = exchange, route, call
         self._handshake = Handshake(exchange)
-        self._intake = Intake(exchange, route)
+        self._reservation = Reservation(exchange, route)
 
     def open(self) -> None:
         exchange, call, handshake = self._exchange, self._call, self._handshake
@@ -80,8 +80,8 @@ class Conversation:
         """
         size = size if size > SMALL else 0
         try:
-            if size > self._intake.held or not self._paused:
-                self._intake.hold(size)
+            if size > self._reservation.held or not self._paused:
+                self._reservation.hold(size)
         except CallError:
             return False
         return True
@@ -95,10 +95,10 @@ class Conversation:
     def _resume_if_invited(self) -> None:
         if self._paused and self._call.credit > 0 and self._socket:
             self._paused = False
-            self._intake.hold(min(self._intake.held, self._socket.unfinished))
+            self._reservation.hold(min(self._reservation.held, self._socket.unfinished))
             self._socket.resume()
 
     def _on_close(self) -> None:
-        self._intake.free()
+        self._reservation.free()
         self._call.on_change = None
         hosted.leave(self._call, *(self._socket.ending if self._socket else (CloseCode.ABNORMAL_CLOSURE, "")))
