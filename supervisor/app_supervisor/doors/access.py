@@ -11,7 +11,7 @@ from app_protos.errors import CallError
 from app_supervisor.config import ConfigError
 from app_supervisor.config.loading import read_text
 from app_supervisor.config.settings import ServerSettings
-from app_supervisor.config.values import is_loopback, split_address
+from app_supervisor.config.values import is_loopback, join_address, split_address
 from app_supervisor.doors.certificates import Certificates, Pem
 
 Tokens = list[bytes]
@@ -132,5 +132,4 @@ def _tokens(key: str, path: str | None, variable: str) -> Tokens:
 
 
 def with_port(address: str, port: int) -> str:
-    host = split_address(address)[0]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return join_address(split_address(address)[0], port)

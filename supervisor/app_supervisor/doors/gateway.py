@@ -24,7 +24,7 @@ _FIRST_FIELD = b"\x0a"  # the tag of CallRequest.app, and of CallResponse.payloa
 _ENVELOPE = 32 << 10  # room in a CallRequest for the fields beside its payload
 
 
-def timeout_of(deadline: float | None, header: str | bytes | None = None) -> float:
+def timeout_of(deadline: float | None, header: str | bytes | None) -> float:
     """A call's timeout, or 0 for none, from the seconds left of its gRPC deadline and its `call-timeout`."""
     # End a little before the client's own deadline, so that our error, which names the limit, reaches it.
     timeout = 0 if deadline is None else max(1e-9, deadline - min(0.02, deadline / 20))

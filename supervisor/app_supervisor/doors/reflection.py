@@ -41,7 +41,7 @@ def _own_source() -> Source:
 
 
 class Reflection:
-    def __init__(self, more: Callable[[Rpc], Iterable[Source]] = lambda _: ()) -> None:
+    def __init__(self, more: Callable[[Rpc], Iterable[Source]]) -> None:
         """`more` returns the services that a caller may see beside the door's own."""
         self._own = _own_source()
         self._more = more

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from app_supervisor import folders
 from app_supervisor.config import ConfigError
 from app_supervisor.config.settings import ServerSettings
-from app_supervisor.config.values import split_address
+from app_supervisor.config.values import join_address, split_address
 from app_supervisor.doors.admin_listener import ADMIN_SOCKET
 from app_supervisor.parent.protocol import LISTENER, SYSTEMD
 
@@ -144,8 +144,7 @@ def _port(sock: socket.socket) -> int:
 
 
 def _address(sock: socket.socket) -> str:
-    host, port = sock.getsockname()[:2]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return join_address(*sock.getsockname()[:2])
 
 
 def _is_at(sock: socket.socket, address: str) -> bool:

@@ -103,12 +103,9 @@ class Apps:
         """
 
         async def retire(keeper: Keeper) -> None:
-            calls = keeper.route.calls.values()
             # Wait for every call to start first. A stop allows only drain_timeout for that, and a call may
             # wait longer for its key.
-            while keeper.name not in urgent and not all(
-                one.lane and one.lane.has_started(one) for one in calls
-            ):
+            while keeper.name not in urgent and not keeper.route.all_calls_started():
                 await anyio.sleep(0.02)
             await keeper.stop("is being upgraded", bounded=keeper.name in urgent)
 

@@ -59,8 +59,7 @@ class Checks:
         return (*self._blocked_keys(), *self._trials.troubles(clock.now))
 
     def tell_if_all_started(self) -> None:
-        """Send AllStarted if every admitted call has started. This is polled, as only the slate shows it."""
-        if all(call.lane and call.lane.has_started(call) for call in self._route.calls.values()):
+        if self._route.all_calls_started():
             self._tell(ev.AllStarted())
 
     def _judge(self, worker: KeptWorker, clock: Clock) -> None:

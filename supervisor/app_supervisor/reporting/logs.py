@@ -131,10 +131,6 @@ class Logs(logging.Handler):
         else:
             self._loop.call_soon_threadsafe(self.add, *fields)
 
-    def recent(self, app: str) -> list[Line]:
-        """One app's newest lines, without the access log's."""
-        return list(self._rings[app].lines)[-_SHOWN_LINES:]
-
     def history(self, app: str, call_id: str = "") -> list[Line]:
         """The newest lines, or all that are kept of one call. An empty `app` means all."""
         apps = [app] if app else [*self._rings.keys() | self._failed.keys()]

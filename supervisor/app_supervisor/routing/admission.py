@@ -44,13 +44,13 @@ class Admission:
             return self.overloaded()
         return None
 
-    def check_size(self, size: int, held: int = 0) -> CallError | None:
-        """Return an error unless a payload of `size` bytes fits. `held` of them are in the buffer already."""
+    def check_size(self, size: int) -> CallError | None:
+        """Return an error unless a payload of `size` bytes is within max_message and fits the buffer."""
         if size > self.settings.max_message:
             return CallError(
                 "too_large", f"the payload is larger than max_message, {self.settings.max_message} bytes"
             )
-        return self._buffer.check_room(size - held)
+        return self._buffer.check_room(size)
 
     def unavailable(self) -> CallError:
         return CallError("app_unavailable", f"{self._app} {self.closed}")

@@ -83,6 +83,10 @@ class Route:
                 self.cancel(call, self.admission.unavailable())
         self.dispatcher.dispatch()
 
+    def all_calls_started(self) -> bool:
+        """Whether a worker has started every unanswered call. Only slates show this, so callers poll."""
+        return all(call.lane and call.lane.has_started(call) for call in self.calls.values())
+
     def tick(self, now: float) -> None:
         self.keys.try_again(self.requeue)
         self.dispatcher.dispatch()
