@@ -76,9 +76,7 @@ class Sockets:
 
     @contextlib.contextmanager
     def _sharing_port(self, sock: socket.socket, port: int) -> Iterator[None]:
-        """Set SO_REUSEPORT for a moment, since a move from 127.0.0.1:80 to 0.0.0.0:80 needs both open at
-        once.
-        """
+        """Set SO_REUSEPORT briefly: a move from 127.0.0.1:80 to 0.0.0.0:80 needs both open at once."""
         old = [one for one in self._given_up if port and _port(one) == port]
         sharing = [sock, *old] if old else []
         for one in sharing:

@@ -119,7 +119,8 @@ class _FollowUp(Draft):
         if self.now < app.retry_at:
             return
         serving = app.in_phase(Phase.SERVING)
-        # A deploy starts its own worker. Only a lost worker is replaced meanwhile, in case the deploy fails.
+        # A deploy starts its own worker. Only a lost or unfit one is replaced meanwhile, in case the deploy
+        # fails.
         if self._has_deploy() and (not app.unreplaced or not app.release.code or self._is_exclusive()):
             return
         while self._missing() > 0 and (app.release.code or not self._is_loading_from_disk()):

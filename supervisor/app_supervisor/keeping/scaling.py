@@ -29,6 +29,7 @@ class Scaler:
         self._crowded_at = 0.0  # when one worker fewer would last have been too few
 
     def advise(self, count: int, load: Load, now: float) -> int:
+        """Return `count`, one more if calls keep waiting, or one fewer after a long calm."""
         self._waits.append(load.calls_wait)
         if load.calls_wait or load.demand > _COMFORTABLE * (count - 1) or not self._crowded_at:
             self._crowded_at = now

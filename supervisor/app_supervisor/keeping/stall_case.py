@@ -81,6 +81,10 @@ class StallCase:
         return {worker: self._verdict(worker, clock) for worker in sick}
 
     def end_round(self, failed: bool) -> None:
+        """Stop wanting a trial until a later call asks for one.
+
+        `failed` means that this one did no better.
+        """
         self.no_better = self.no_better or failed
         self.wants_trial = False
         self._trial_ready_at = self._first_call_at = 0
@@ -129,6 +133,7 @@ class StallCase:
             self.wants_trial, self._round_began = True, now
 
     def _await_answer(self, trial: KeptWorker, clock: Clock) -> None:
+        """Send the trial a few calls, and declare an outage if it answers none in time."""
         detour, now = self.detour, clock.now
         calls, pace = unanswered(trial)[self.name], trial.lane.catalog.paces[self.name]
         if self._trial_ready_at and (calls or detour.budget < _TRIAL_CALLS):
@@ -149,6 +154,7 @@ class StallCase:
             self.end_round(failed=True)
 
     def _does_better(self, helper: KeptWorker, clock: Clock) -> bool:
+        """Whether `helper` has answered a call in this round, and has not stalled since."""
         progress = helper.lane.progress[self.name]
         oldest = min((call.sent_at for call in unanswered(helper)[self.name]), default=0)
         last_answer = progress.answered_at

@@ -81,7 +81,10 @@ def queues_behind_healthy_work(worker: KeptWorker, now: float, calls: Container[
 
 
 def is_healthy(worker: KeptWorker, number: int, now: float, within: float) -> bool:
-    """Whether call `number` looks healthy: its target answered `within` seconds ago, or may be this slow."""
+    """Whether call `number` looks healthy.
+
+    It does if its target has answered in the last `within` seconds, or may well take this long.
+    """
     call = worker.lane.calls.get(number)
     if not call or not call.target or call.name in worker.stalled or call.done:
         return False

@@ -140,5 +140,5 @@ def assignment(name: str, settings: AppSettings, code: Code, import_only: bool =
 
 
 def slots_for(settings: AppSettings) -> int:
-    """Return the slate's size, with room for calls outside max_calls, such as probes and background tasks."""
+    """Return the slate's size. It allows for calls outside max_calls, such as answered ones that linger."""
     return 2 * settings.max_calls + 1024

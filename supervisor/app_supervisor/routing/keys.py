@@ -8,6 +8,8 @@ from app_supervisor.routing.locks import Locks
 
 
 class Keys:
+    """One app's keys, each with its line of calls. `locks` extends them across fronts during an upgrade."""
+
     def __init__(self, app: str = "", locks: Locks | None = None) -> None:
         self._app = app
         self._locks = locks or Locks()
