@@ -39,6 +39,8 @@ def check(arguments: Namespace) -> int:
             "handlers": [],
             "asgi": False,
             "services": [],
+            "activities": [],
+            "background": False,
         }
         results.append(result)
         try:
@@ -50,12 +52,15 @@ def check(arguments: Namespace) -> int:
             )
             catalog = catalogs[name] = Catalog(manifest, app, None)
             result["services"] = sorted(catalog.services)
+            result.update(
+                activities=[one.name for one in manifest.activities], background=manifest.background
+            )
             if problem := why_not_checkable(app, manifest) or conflict(name, catalog, catalogs.items()):
                 raise StartError(problem)
             unknown = [
                 key
                 for key in app.timeouts
-                if key not in {**catalog.handlers, **catalog.methods}
+                if key not in {*catalog.handlers, *catalog.methods, *result["activities"]}
                 and not (key.startswith("/") and manifest.asgi)
             ]
             if unknown:
@@ -65,10 +70,9 @@ def check(arguments: Namespace) -> int:
         except StartError as error:
             result.update(ok=False, error=mask(str(error)))
         if not arguments.json:
-            offers = (
-                ", ".join(result["handlers"] + result["services"] + ["a web app"] * result["asgi"])
-                or "no handlers"
-            )
+            names = result["handlers"] + result["services"] + result["activities"]
+            kinds = ["a web app"] * result["asgi"] + ["background tasks"] * result["background"]
+            offers = ", ".join(names + kinds) or "no handlers"
             print(
                 escape(f"{name}: ok ({offers})" if result["ok"] else f"{name}: failed\n{result['error']}"),
                 flush=True,

@@ -110,7 +110,7 @@ def _notes(app: AppStatus) -> list[str]:
             f"the code on disk differs from what it loaded {_ago(app.code_loaded)}; `restart` deploys it"
         )
     if app.last_restart.summary:
-        notes.append(f"replaced {_ago(app.last_restart.time)}: {app.last_restart.summary}")
+        notes.append(f"why it was last replaced: {app.last_restart.summary}")
     if app.start_error:
         notes.append(f"its last start failed:\n{textwrap.indent(app.start_error, '    ')}")
     return notes
@@ -185,6 +185,7 @@ def handlers(app: str, manifest: Manifest) -> str:
         fields = json.loads(handler.request.schema or "{}").get("properties", {})
         lines += [f"    {name}: {field.get('type', 'see --json')}" for name, field in fields.items()]
     lines += [f"{method.name}, on the gRPC door" for method in manifest.methods]
+    lines += [f"{activity.name}, a Temporal activity" for activity in manifest.activities]
     return "\n".join(lines + [f"a web app, under /{app}/"] * manifest.asgi) or "no handlers"
 
 

@@ -10,6 +10,7 @@ Each new front says READY, and is told to TAKE_OVER. Once its apps have started,
 When one front takes over, the one before it is told to retire, and exits once it has drained.
 """
 
+import contextlib
 import os
 import select
 import signal
@@ -29,6 +30,9 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGTSTP, signal
 
 def main() -> None:
     """Run the parent. Its arguments are the command that starts a front from the code on disk."""
+    # What `top` shows. Some sandboxes don't let a process change it.
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
+        name.write("supervisor")
     sys.exit(Parent(sys.argv[1:]).run())
 
 

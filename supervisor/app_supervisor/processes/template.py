@@ -140,5 +140,13 @@ class Template:
             with contextlib.suppress(BlockingIOError, ConnectionResetError):
                 if not (data := self.child.channel.recv(1 << 18)):
                     asyncio.get_running_loop().remove_reader(self.child.channel.fileno())
-                elif self._replies:
-                    self._replies.popleft().set_result(json.loads(data))
+                else:
+                    self._take_reply(json.loads(data))
+
+    def _take_reply(self, reply: Message) -> None:
+        if (
+            "error" in reply and not self.was_ready
+        ):  # it may fail, and exit, before it has been asked anything
+            self.failure = self.failure or reply["error"]
+        if self._replies:
+            self._replies.popleft().set_result(reply)

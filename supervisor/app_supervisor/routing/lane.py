@@ -149,7 +149,9 @@ class Lane:
         """Fail or retry the calls that the dead worker had started. Its descendants must be dead too."""
         for call in list(self.calls.values()):
             assert call.target
-            if not call.done and not call.may_run_again:
+            if call.left and call.request and not call.done:  # nobody is there to be told of a failure
+                call.route.finish(call, CallError("cancelled", "its client had gone"))
+            elif not call.done and not call.may_run_again:
                 message = f"the call had started when its worker {how}"
                 call.route.finish(call, CallError("worker_lost", message, retryable=call.target.idempotent))
             call.ran_before = True
