@@ -5,8 +5,9 @@ import contextlib
 import functools
 import itertools
 import json
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from benchmarks import load, stacks
@@ -48,6 +49,28 @@ def _uvicorns(apps: Apps) -> Iterator[stacks.Stack]:
 
 
 @contextlib.contextmanager
+def _emperor(apps: Apps) -> Iterator[stacks.Stack]:
+    """For WSGI apps. Each vassal is one process with no master, which is uWSGI at its smallest."""
+    with stacks.empty() as stack:
+        folders = _write(stack, apps)
+        (vassals := stack.folder / "vassals").mkdir()
+        for folder in folders:
+            options = {
+                "chdir": folder,
+                "http-socket": folder / "socket",
+                "module": "main:app",
+                "home": sys.prefix,
+            }
+            lines = [f"{name} = {value}" for name, value in options.items()]
+            (vassals / f"{folder.name}.ini").write_text(
+                "\n".join(["[uwsgi]", *lines, "disable-logging = true"])
+            )
+        stack.start(stacks.BIN / "uwsgi", "--emperor", vassals)
+        stacks.haproxy(stack, stack.http, [folder / "socket" for folder in folders], "")
+        yield stack
+
+
+@contextlib.contextmanager
 def _gunicorn(kind: str, size: int, *options: str) -> Iterator[stacks.Stack]:
     with stacks.empty() as stack:
         (folder,) = _write(stack, [(kind, size)])
@@ -58,8 +81,9 @@ def _gunicorn(kind: str, size: int, *options: str) -> Iterator[stacks.Stack]:
         yield stack
 
 
-def _used_pss(apps: Apps, ours: bool) -> float:
-    with _ours(apps) if ours else _uvicorns(apps) as stack:
+def _used_pss(apps: Apps, start: Callable[[Apps], contextlib.AbstractContextManager[stacks.Stack]]) -> float:
+    ours = start is _ours
+    with start(apps) as stack:
         for name, _ in itertools.product((f"app{number}" for number in range(len(apps))), range(20)):
             load.check(load.fetch(stack.http, "GET", f"/{name}" * ours + "/r0/1", app=name), name)
         time.sleep(1)
@@ -71,9 +95,15 @@ def _used_pss(apps: Apps, ours: bool) -> float:
 def twenty() -> Iterator[Row]:
     mixed = [(kind, size) for size in (10, 20, 30, 40) for kind in ordinary.KINDS]
     alike = [("FastAPI with SQLAlchemy", 30)] * 20
-    for apps, work in ((mixed, "20 different apps"), (alike, "20 FastAPI apps of 90 routes")):
-        ours, theirs = (functools.partial(_used_pss, apps, side) for side in (True, False))
-        yield compare(f"PSS of {work}", "MB", ours, theirs, "a uvicorn each", 2, 1)
+    kinds = [kind for kind in ordinary.KINDS if not kind.startswith("FastAPI")]
+    wsgi = [(kinds[number % len(kinds)], 10 + 2 * number) for number in range(20)]
+    for apps, work, peer, name in (
+        (mixed, "20 different apps", _uvicorns, "a uvicorn each"),
+        (alike, "20 FastAPI apps of 90 routes", _uvicorns, "a uvicorn each"),
+        (wsgi, "20 Flask and Django apps", _emperor, "uWSGI's Emperor"),
+    ):
+        ours, theirs = functools.partial(_used_pss, apps, _ours), functools.partial(_used_pss, apps, peer)
+        yield compare(f"PSS of {work}", "MB", ours, theirs, name, 2, 1)
 
 
 def revival() -> Iterator[Row]:

@@ -27,6 +27,17 @@ def haproxy_gunicorn() -> Iterator[Stack]:
 
 
 @contextlib.contextmanager
+def haproxy_uwsgi() -> Iterator[Stack]:
+    with stacks.empty() as stack:
+        path = stack.folder / "app0"
+        options = ["--module", SITE, "--home", sys.prefix, "--threads", 8, "--disable-logging"]
+        options += ["--add-header", "Connection: close"]  # it closes after each reply, but does not say so
+        stack.start(BIN / "uwsgi", "--http-socket", path, *options)
+        stacks.haproxy(stack, stack.http, [path], "")
+        yield stack
+
+
+@contextlib.contextmanager
 def granian() -> Iterator[Stack]:
     with stacks.empty() as stack:
         stack.start(
@@ -52,6 +63,7 @@ def wsgi() -> Iterator[Row]:
     with stacks.supervisor("site", settings='hosts = ["127.0.0.1"]') as front:
         for start, name, cases in (
             (haproxy_gunicorn, "HAProxy, gunicorn gthread", [(small, 2), (large, 0)]),
+            (haproxy_uwsgi, "HAProxy, uWSGI", [(small, 0)]),
             (granian, "Granian", [(small, 1)]),
         ):
             with start() as peer:

@@ -33,14 +33,15 @@ def pss(stack: stacks.Stack) -> float:
 def _percent_of_a_core(stack: stacks.Stack) -> float:
     """From the scheduler's own count. The usual one is in ticks, which a short wake-up slips between."""
 
-    def used() -> int:
+    def used() -> dict[Path, int]:
         tasks = (path for one in stack.family() for path in Path(f"/proc/{one.pid}/task").iterdir())
-        return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks)
+        return {task: int((task / "schedstat").read_text().split()[0]) for task in tasks}
 
     before, began = used(), time.monotonic()
     time.sleep(10)
     seconds = time.monotonic() - began
-    return (used() - before) / 1e7 / seconds
+    # By task, or one that has exited meanwhile would take all of its past from the total.
+    return sum(total - before.get(task, 0) for task, total in used().items()) / 1e7 / seconds
 
 
 def workers() -> Iterator[Row]:
