@@ -50,7 +50,7 @@ def _uvicorns(apps: Apps) -> Iterator[stacks.Stack]:
 
 @contextlib.contextmanager
 def _emperor(apps: Apps) -> Iterator[stacks.Stack]:
-    """For WSGI apps. Each vassal is one process with no master, which is uWSGI at its smallest."""
+    """For WSGI apps. Each vassal has its master and one worker. The proxy in front is not counted."""
     with stacks.empty() as stack:
         folders = _write(stack, apps)
         (vassals := stack.folder / "vassals").mkdir()
@@ -63,7 +63,7 @@ def _emperor(apps: Apps) -> Iterator[stacks.Stack]:
             }
             lines = [f"{name} = {value}" for name, value in options.items()]
             (vassals / f"{folder.name}.ini").write_text(
-                "\n".join(["[uwsgi]", *lines, "disable-logging = true"])
+                "\n".join(["[uwsgi]", *lines, "disable-logging = true", "add-header = Connection: close"])
             )
         stack.start(stacks.BIN / "uwsgi", "--emperor", vassals)
         stacks.haproxy(stack, stack.http, [folder / "socket" for folder in folders], "")
