@@ -199,6 +199,14 @@ def test_with_several_workers_the_others_are_the_trial(stalling):
     assert len(s.notes("imports")) == 3
 
 
+def test_an_exclusive_app_gets_no_trial_but_its_stall_is_shown(stalling):
+    s = stalling("exclusive = true")
+    pid = s.call("one", "poison")
+    with traffic(s, "on_loop", 20):
+        eventually(lambda: "calls to on_loop have stopped finishing" in s.app("one")["problem"])
+    assert (pids(s), len(s.notes("imports"))) == ([pid], 1)
+
+
 def test_background_tasks_take_no_room_from_requests(stalling):
     s = stalling("max_calls = 2")
     assert {s.http.post("/one/signup").status_code for _ in range(1100)} == {200}

@@ -11,7 +11,7 @@ from app_supervisor.keeping.health_case import HealthCase
 from app_supervisor.keeping.kept_worker import KeptWorker
 from app_supervisor.keeping.stall_case import StallCase
 from app_supervisor.keeping.stalls import Stall, find_stalls
-from app_supervisor.keeping.troubles import Trouble
+from app_supervisor.keeping.troubles import Trouble, TroubleKind
 from app_supervisor.routing.route import Route
 
 log = logging.getLogger("app_supervisor")
@@ -28,6 +28,7 @@ class Trials:
         self._start_task = start_task
         self._stalls: dict[str, StallCase] = {}
         self._stalled_at: dict[KeptWorker, float] = {}  # when each last had a stall
+        self._untestable: list[str] = []  # an exclusive app's stalled routes, since it can have no trial
         self._health = HealthCase()
         self._asked = False  # whether the last review asked for a trial
         self._failures = 0  # trials in a row that did no better
@@ -78,20 +79,25 @@ class Trials:
 
     def troubles(self, now: float) -> list[Trouble]:
         found = [*(case.trouble(now) for case in self._stalls.values()), self._health.trouble()]
+        for name in self._untestable:
+            text = f"calls to {name} have stopped finishing, and only a restart can show whether that helps"
+            found.append(Trouble(TroubleKind.STALL, text, text))
         return [trouble for trouble in found if trouble]
 
     def _open_and_close_cases(self, clock: Clock, serving: list[KeptWorker]) -> None:
         found: defaultdict[str, dict[KeptWorker, Stall]] = defaultdict(dict)
+        self._untestable = []
         for worker in serving:
-            # A silent loop is judged in verdicts.py instead, and an exclusive app can have no trial.
+            # A silent loop is judged in verdicts.py instead.
             is_silent = clock.since(worker.process.slate.beat_due()) > worker.settings.hang_timeout / 2
-            if worker.settings.exclusive or is_silent:
-                stalls = {}
-            else:
-                stalls = find_stalls(worker, clock, self.is_testing(worker, clock.now))
-            worker.stalled = {name for name, stall in stalls.items() if _is_suspect(name, stall, serving)}
-            for name in worker.stalled:
-                found[name][worker] = stalls[name]
+            stalls = {} if is_silent else find_stalls(worker, clock, self.is_testing(worker, clock.now))
+            stalls = {name: stall for name, stall in stalls.items() if _is_suspect(name, stall, serving)}
+            if worker.settings.exclusive:
+                self._untestable = sorted(name for name, stall in stalls.items() if stall.calls)
+                continue
+            worker.stalled = set(stalls)
+            for name, stall in stalls.items():
+                found[name][worker] = stall
         self._stalled_at = {
             worker: clock.now if worker.stalled else self._stalled_at.get(worker, -math.inf)
             for worker in serving
