@@ -286,7 +286,10 @@ def test_an_app_that_could_tell_the_difference_gets_its_own_import(apps):
     [
         ({"main.py": "from .x import y\nimport json, missing"}, set()),
         (
-            {"main.py": "def make():\n    from web import (\n views)", "web/views.py": "import flask, numpy"},
+            {
+                "main.py": "def make():\n    from portal import (\n views)",
+                "portal/views.py": "import flask, numpy",
+            },
             {"flask"},
         ),
         (
@@ -302,8 +305,8 @@ def test_an_app_that_could_tell_the_difference_gets_its_own_import(apps):
         ({"main.py": "import library", "site-packages/library.py": "import sqlalchemy"}, {"sqlalchemy"}),
         (
             {
-                "main.py": "import django\nINSTALLED_APPS = ['shop.apps.Shop']",
-                "shop/models.py": "import numpy",
+                "main.py": "import django\nINSTALLED_APPS = ['billing.apps.Billing']",
+                "billing/models.py": "import numpy",
             },
             {"django", "numpy"},
         ),

@@ -154,11 +154,15 @@ def test_calls_behind_a_spinning_loop_go_to_the_replacement_while_it_spins_on(pa
     s = pair("hang_timeout = 2")
     old = s.app("one")["pid"]
     os.kill(old, signal.SIGSTOP)  # so that all of these are read together
+    ahead = s.begin("one", "record", "ahead")
+    eventually(lambda: s.app("one")["calls_in_flight"] == 1)
     spinning = s.begin("one", "spin", "gate")
+    eventually(lambda: s.app("one")["calls_in_flight"] == 2)
     behind = [s.begin("one", "record", "behind") for _ in range(5)]
-    eventually(lambda: s.app("one")["calls_in_flight"] == 6)
+    eventually(lambda: s.app("one")["calls_in_flight"] == 7)
     os.kill(old, signal.SIGCONT)
     answers = [call.result().payload.decode() for call in behind]
+    assert [ahead.result().payload.decode()] == s.notes("ahead")  # though it could not leave the worker
     s.open_gate("gate")
     assert spinning.result().payload.decode() == str(old)
     eventually(lambda: not alive(old))

@@ -50,7 +50,8 @@ class Servicers:
         """Wait for the apps that have never started, whose services are unknown, and then route the call."""
         arrived = monotonic()
         unknown = [route for route in self._router.routes.values() if not route.catalog]
-        unknown = [route for route in unknown if self._may_call(rpc, route)]
+        is_ours = service.startswith("app_supervisor.")  # such as Admin, which no app could offer
+        unknown = [route for route in unknown if not is_ours and self._may_call(rpc, route)]
         for route in unknown:
             self._probe(route)
         while self._probed.intersection(unknown) and not self._directory.find_for_sure(service, host):

@@ -126,6 +126,7 @@ class Lane:
                 self._barred = False
                 self.slate.unbar()
         elif self._barred:
+            self._deliver_saved_answers()
             for call in [call for call in self.calls.values() if not self.has_started(call)]:
                 self._recalled.add(call.number)
                 self._hand_back(call)
@@ -137,12 +138,16 @@ class Lane:
     def save_calls(self) -> None:
         """After the worker's death, requeue the calls that it never started and deliver its saved answers."""
         self._retired = self._barred = True
+        self._deliver_saved_answers()
+        for call in [call for call in self.calls.values() if not self.has_started(call)]:
+            self._hand_back(call)
+
+    def _deliver_saved_answers(self) -> None:
+        """Answer the calls whose replies are on the slate, but never left the worker."""
         for call in list(self.calls.values()):
-            answer = b"" if call.slot == _NO_SLOT else self.slate.answer(call.slot, call.number)
-            if answer is None:
-                self._hand_back(call)
-            elif answer and not call.done:
+            if not call.done and (answer := self.slate.answer(call.slot, call.number)):
                 frame = Frame.FromString(answer)
+                call.route.free_place(call)
                 self._answer(call, frame, frame.payload)
 
     def settle(self, how: str) -> None:
