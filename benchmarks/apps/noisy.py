@@ -1,10 +1,10 @@
 """An app to flood: with calls, stream items, WebSocket messages or log lines."""
 
 import asyncio
-from collections.abc import AsyncIterator
 from typing import Any
 
 from app_worker import App
+from benchmarks.apps import ours
 
 
 async def listen(scope: Any, receive: Any, send: Any) -> None:
@@ -16,17 +16,8 @@ async def listen(scope: Any, receive: Any, send: Any) -> None:
 
 
 app = App(asgi=listen)
-
-
-@app.handler
-async def echo(request: bytes) -> bytes:
-    return request
-
-
-@app.handler
-async def items(count: bytes) -> AsyncIterator[bytes]:
-    for _ in range(int(count)):
-        yield b"x" * 100
+app.handler(ours.echo)
+app.handler(ours.items)
 
 
 @app.handler

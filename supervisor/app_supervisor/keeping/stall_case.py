@@ -33,6 +33,8 @@ class StallCase:
         self.wants_trial = False
         self.no_better = False  # a trial has failed to answer
         self._hang_timeout = next(iter(stalls)).settings.hang_timeout
+        # How long the stalled worker has to answer too, once another has.
+        self._least_patience = max(_LEAST_PROBE_SECONDS, self._hang_timeout / 10)
         self._round_began = now
         self._trial_ready_at = self._first_call_at = self._cured_at = 0.0
         self._awaits_last_probe = False
@@ -101,9 +103,7 @@ class StallCase:
 
         By then, calls that were only waiting for a dependency to come back would have finished too.
         """
-        return bool(self._cured_at) and now - self._cured_at > max(
-            _LEAST_PROBE_SECONDS, self._hang_timeout / 10
-        )
+        return bool(self._cured_at) and now - self._cured_at > self._least_patience
 
     def trouble(self, now: float) -> Trouble | None:
         if not self.is_live(now) and not any(stall.calls for stall in self.stalls.values()):
@@ -169,7 +169,7 @@ class StallCase:
     def _is_sick(self, worker: KeptWorker, helpers: list[KeptWorker], clock: Clock) -> bool:
         """Whether the stall is proven to be this worker's own fault. If not yet, this may ask for a probe."""
         stall, detour, now = self.stalls[worker], self.detour, clock.now
-        patience = max(_LEAST_PROBE_SECONDS, self._hang_timeout / 10, 2 * stall.pace.too_long)
+        patience = max(self._least_patience, 2 * stall.pace.too_long)
         probe = detour.probed.get(worker.lane)
         probed_at = probe.sent_at if probe and probe.sent_at > stall.progress.declined_at else 0
         probe_failed = clock.since(probed_at) > patience
