@@ -41,8 +41,8 @@ def check(app, expected):
     for request, route in expected.items():
         method, _, target = request.partition(" ")
         label = f"{method or 'WEBSOCKET'} {route}" if route else UNKNOWN
-        assert paths.label(method, target.encode(), "") == label, request
-        assert paths.label(method, b"/shop" + target.encode(), "/shop") == label, request
+        assert paths.label(method, target, "") == label, request
+        assert paths.label(method, "/shop" + target, "/shop") == label, request
 
 
 def fastapi_app():
@@ -146,7 +146,7 @@ def test_django_with_include_and_re_path(handler):
             "GET /xx/about/": None,
         },
     )
-    assert paths_of(handler()).label("MADEUP", b"/orders/7/", "") == "OTHER /orders/{id}/"
+    assert paths_of(handler()).label("MADEUP", "/orders/7/", "") == "OTHER /orders/{id}/"
 
 
 def test_flask_with_blueprints_takes_the_most_specific_rule():
@@ -184,30 +184,30 @@ def test_labels_agree_with_a_plain_search_of_the_routes():
             )
             first = next(fitting, None)
             label = "GET /" + re.sub(r":\w+", "", "/".join(first)) if first else UNKNOWN
-            assert paths.label("GET", b"/" + target.encode(), "") == label, (routes, target)
+            assert paths.label("GET", "/" + target, "") == label, (routes, target)
 
 
 def made_up(count):
     chance = random.Random(count)
-    return [b"/" + "".join(chance.choices(string.ascii_lowercase, k=9)).encode() for _ in range(count)]
+    return ["/" + "".join(chance.choices(string.ascii_lowercase, k=9)) for _ in range(count)]
 
 
 def test_an_unknown_app_has_its_routes_guessed():
     paths = Paths(Manifest())
-    assert paths.label("GET", b"/v2/orders/17", "") == "GET /v2/orders/{id}"
-    assert paths.label("GET", f"/u/ann@example.com/{UUID}".encode(), "") == "GET /u/{id}/{id}"
-    assert paths.label("PUT", b"/a/b/c/d/e/f/g", "") == "PUT /a/b/c/d/e/{path}"
+    assert paths.label("GET", "/v2/orders/17", "") == "GET /v2/orders/{id}"
+    assert paths.label("GET", f"/u/ann@example.com/{UUID}", "") == "GET /u/{id}/{id}"
+    assert paths.label("PUT", "/a/b/c/d/e/f/g", "") == "PUT /a/b/c/d/e/{path}"
 
 
 @pytest.mark.parametrize("answers_everything", [False, True])
 def test_made_up_requests_neither_grow_the_labels_nor_crowd_out_a_real_route(answers_everything):
     paths, labels = Paths(Manifest()), set()
     for target in made_up(5000):
-        for method in ("GET", target[1:].decode()):
+        for method in ("GET", target[1:]):
             labels.add(paths.label(method, target, ""))
             if answers_everything:
                 labels.add(paths.learn(method, target, ""))
     assert len(labels) < 60
     for number in range(10 if answers_everything else 1):
-        paths.learn("GET", b"/orders/%d" % number, "")
-    assert Paths(Manifest(), paths.guesses).label("GET", b"/orders/99", "") == "GET /orders/{id}"
+        paths.learn("GET", f"/orders/{number}", "")
+    assert Paths(Manifest(), paths.guesses).label("GET", "/orders/99", "") == "GET /orders/{id}"

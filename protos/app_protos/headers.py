@@ -5,7 +5,6 @@ Names and values alternate, with a line feed between them: no HTTP version allow
 
 from base64 import b64decode, b64encode
 from collections.abc import Iterable
-from itertools import chain
 
 Headers = list[tuple[bytes, bytes]]
 Metadata = dict[str, str | bytes]
@@ -15,12 +14,12 @@ PROTOBUF_AS_JSON = b"payload-encoding\njson/protobuf\n"
 
 
 def pack(headers: Iterable[Iterable[bytes]]) -> bytes:
-    return b"\n".join(chain.from_iterable(headers))
+    return b"\n".join(map(b"\n".join, headers))
 
 
 def unpack(packed: bytes) -> Headers:
     parts = iter(packed.split(b"\n"))
-    return list(zip(parts, parts, strict=False))
+    return [*zip(parts, parts)]  # noqa: B905 - a keyword would make `zip` take twice as long
 
 
 def pack_metadata(metadata: Iterable[tuple[str, str | bytes]]) -> bytes:

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from io import BytesIO
 from typing import Any
 
-from app_protos.link_pb2 import END, OPEN, PART, RELEASE, Batch, Frame, Kind
+from app_protos.link_pb2 import END, OPEN, PART, Batch, Frame, Kind
 
 METHOD = "/app_supervisor.link.Link/Attach"
 TOKEN_HEADER = "worker-token"
@@ -25,6 +25,7 @@ _BATCH_BYTES = 256 << 10
 # would idle while the other worked, and one batch could hold the front's loop for a long time.
 _BATCH_WORK = 240
 _CALL_WORK = 10
+_WHOLE_CALL = (OPEN, END)
 
 Read = Callable[[], Awaitable[Any]]
 Write = Callable[[bytes], Awaitable[Any]]
@@ -38,6 +39,7 @@ class Link:
         self.receiver = receiver
         self.flush: Callable[[], None] | None = None  # set by a carrier that can write without awaiting
         self._batch = Batch()
+        self._add_frame = self._batch.frames.add
         self._work = 0
         self._last: Frame | None = None  # the last frame of `_batch`
         self._full: deque[bytes] = deque()  # serialized batches, which are sent before `_batch`
@@ -49,9 +51,6 @@ class Link:
 
     def send(self, call: int, kind: Kind, payload: bytes = b"", **fields: Any) -> Frame:
         """Queue a frame. Its other fields may be set until the caller next sends or awaits."""
-        if kind == RELEASE and not fields and (last := self._last) and last.call == call and last.kind == END:
-            last.lingers = last.working = False  # an END that doesn't linger is also a RELEASE
-            return Frame()
         if self._work >= _BATCH_WORK:
             self._full.append(self._seal())
             if self.flush:
@@ -64,12 +63,19 @@ class Link:
             self._backlog.setdefault(call, deque()).append((memoryview(payload), frame))
         else:
             self._room -= len(payload)
-            self._work += _CALL_WORK if kind in (OPEN, END) else 1
-            frame = self._last = self._batch.frames.add(**fields)
+            self._work += _CALL_WORK if kind in _WHOLE_CALL else 1
+            frame = self._last = self._add_frame(**fields) if fields else self._add_frame()
             frame.payload = payload
         frame.call = call
         frame.kind = kind
         return frame
+
+    def stop_lingering(self, call: int) -> bool:
+        """Make the call's END its RELEASE too, if that was the last frame and has not left."""
+        if (last := self._last) is None or last.call != call or last.kind != END:
+            return False
+        last.lingers = last.working = False
+        return True
 
     def discard(self, call: int) -> None:
         """Drop a cancelled call's large payloads, whether partly sent or partly received."""
@@ -105,7 +111,7 @@ class Link:
 
     def _seal(self) -> bytes:
         batch, self._batch, self._work = self._batch, Batch(), 0
-        self._last = None
+        self._add_frame, self._last = self._batch.frames.add, None
         return batch.SerializeToString()
 
     async def run(self, read: Read, write: Write) -> None:

@@ -87,7 +87,7 @@ class Frame(_message.Message):
     slot: int
     deadline: float
     until_first: bool
-    request: Request
+    request: str
     activity: bool
     rpc: Rpc
     size: int
@@ -100,35 +100,7 @@ class Frame(_message.Message):
     lingers: bool
     working: bool
     completed: bool
-    def __init__(self, call: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., payload: _Optional[bytes] = ..., handler: _Optional[str] = ..., slot: _Optional[int] = ..., deadline: _Optional[float] = ..., until_first: bool = ..., request: _Optional[_Union[Request, _Mapping]] = ..., activity: bool = ..., rpc: _Optional[_Union[Rpc, _Mapping]] = ..., size: _Optional[int] = ..., headers: _Optional[bytes] = ..., status: _Optional[int] = ..., more_body: bool = ..., text: bool = ..., subprotocol: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., lingers: bool = ..., working: bool = ..., completed: bool = ...) -> None: ...
-
-class Request(_message.Message):
-    __slots__ = ("method", "scheme", "http_version", "root_path", "raw_path", "query", "client_host", "client_port", "server_host", "server_port", "subprotocols", "route")
-    METHOD_FIELD_NUMBER: _ClassVar[int]
-    SCHEME_FIELD_NUMBER: _ClassVar[int]
-    HTTP_VERSION_FIELD_NUMBER: _ClassVar[int]
-    ROOT_PATH_FIELD_NUMBER: _ClassVar[int]
-    RAW_PATH_FIELD_NUMBER: _ClassVar[int]
-    QUERY_FIELD_NUMBER: _ClassVar[int]
-    CLIENT_HOST_FIELD_NUMBER: _ClassVar[int]
-    CLIENT_PORT_FIELD_NUMBER: _ClassVar[int]
-    SERVER_HOST_FIELD_NUMBER: _ClassVar[int]
-    SERVER_PORT_FIELD_NUMBER: _ClassVar[int]
-    SUBPROTOCOLS_FIELD_NUMBER: _ClassVar[int]
-    ROUTE_FIELD_NUMBER: _ClassVar[int]
-    method: str
-    scheme: str
-    http_version: str
-    root_path: str
-    raw_path: bytes
-    query: bytes
-    client_host: str
-    client_port: int
-    server_host: str
-    server_port: int
-    subprotocols: _containers.RepeatedScalarFieldContainer[str]
-    route: str
-    def __init__(self, method: _Optional[str] = ..., scheme: _Optional[str] = ..., http_version: _Optional[str] = ..., root_path: _Optional[str] = ..., raw_path: _Optional[bytes] = ..., query: _Optional[bytes] = ..., client_host: _Optional[str] = ..., client_port: _Optional[int] = ..., server_host: _Optional[str] = ..., server_port: _Optional[int] = ..., subprotocols: _Optional[_Iterable[str]] = ..., route: _Optional[str] = ...) -> None: ...
+    def __init__(self, call: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., payload: _Optional[bytes] = ..., handler: _Optional[str] = ..., slot: _Optional[int] = ..., deadline: _Optional[float] = ..., until_first: bool = ..., request: _Optional[str] = ..., activity: bool = ..., rpc: _Optional[_Union[Rpc, _Mapping]] = ..., size: _Optional[int] = ..., headers: _Optional[bytes] = ..., status: _Optional[int] = ..., more_body: bool = ..., text: bool = ..., subprotocol: _Optional[str] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., lingers: bool = ..., working: bool = ..., completed: bool = ...) -> None: ...
 
 class Rpc(_message.Message):
     __slots__ = ("peer", "tls", "deadline", "certificate", "common_name", "alternative_names")

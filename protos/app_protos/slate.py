@@ -8,27 +8,33 @@ never started, and can still deliver answers that had not left.
 
 import mmap
 import os
-import struct
 
 _HEADER = 4096
 _SLOT = 16384
-_DUE = struct.Struct("d")
-_BARRED = _DUE.size  # the offset of the flag that `bar` sets
-_LOOP_SEEN = 16  # the offset of a time, which is negated if the loop was stuck
-# A slot has two notes: the call's labels, and then its answer. Each starts with the call's number and the
-# note's length.
-_NOTE = struct.Struct("QI")
+# The places of the header's 8-byte words.
+_DUE = 0
+_BARRED = 1
+_LOOP_SEEN = 2  # a time, which is negated if the loop was stuck
+# A slot has two notes: the call's labels, and then its answer. Each starts with two words, the call's number
+# and the note's length.
+_NOTE_HEAD = 16
 _ANSWER = _HEADER + 2048
-LABELS_LIMIT = 2048 - _NOTE.size
-ANSWER_LIMIT = _SLOT - 2048 - _NOTE.size
+LABELS_LIMIT = 2048 - _NOTE_HEAD
+ANSWER_LIMIT = _SLOT - 2048 - _NOTE_HEAD
 
 
 class Slate:
     """A mapping of one worker's slate. Unused slots are free, since a page costs memory only once written."""
 
     def __init__(self, fd: int) -> None:
-        self._memory = mmap.mmap(fd, 0)
+        self._use(mmap.mmap(fd, 0))
         self.slots = (len(self._memory) - _HEADER) // _SLOT
+
+    def _use(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        # These views move an aligned word in one step, so the other process never sees half of one.
+        self._words = memoryview(memory).cast("Q")
+        self._times = memoryview(memory).cast("d")
 
     @classmethod
     def create(cls, fd: int, slots: int) -> "Slate":
@@ -36,46 +42,48 @@ class Slate:
         return cls(fd)
 
     def close(self) -> None:
+        self._words.release()
+        self._times.release()
         self._memory.close()
 
     def detach(self) -> None:
         """For a child that the app forked: switch to private memory, and refuse to start calls."""
-        self._memory = mmap.mmap(-1, len(self._memory), mmap.MAP_PRIVATE)
+        self._use(mmap.mmap(-1, len(self._memory), mmap.MAP_PRIVATE))
         self.bar()
 
     def beat(self, next_due: float) -> None:
-        # Write the aligned word in one step. `pack_into` zeroes it first, and the front could read that zero.
-        self._memory[:8] = _DUE.pack(next_due)
+        self._times[_DUE] = next_due
 
     def beat_due(self) -> float:
-        due: float = _DUE.unpack(self._memory[:8])[0]
-        return due
+        return self._times[_DUE]
 
     def note_loop(self, now: float, stuck: bool) -> None:
         """Record whether the loop is stuck in one piece of work. A thread calls this while a beat is late."""
-        self._memory[_LOOP_SEEN : _LOOP_SEEN + _DUE.size] = _DUE.pack(-now if stuck else now)
+        self._times[_LOOP_SEEN] = -now if stuck else now
 
     def loop_seen(self) -> tuple[float, bool]:
         """When `note_loop` was last called, and whether the loop was stuck then."""
-        (seen,) = _DUE.unpack(self._memory[_LOOP_SEEN : _LOOP_SEEN + _DUE.size])
+        seen = self._times[_LOOP_SEEN]
         return abs(seen), seen < 0
 
     def bar(self) -> None:
         """Forbid the worker to start calls. This flag is the only thing that the front writes."""
-        self._memory[_BARRED] = 1
+        self._words[_BARRED] = 1
 
     def unbar(self) -> None:
-        self._memory[_BARRED] = 0
+        self._words[_BARRED] = 0
 
     def mark_started(self, slot: int, call: int) -> bool:
         """Record that a call is starting. Returns False if the worker is barred, and so must not start it."""
-        if self._memory[_BARRED]:
+        words, at = self._words, (_ANSWER + slot * _SLOT) // 8
+        if words[_BARRED]:
             return False
-        _NOTE.pack_into(self._memory, _ANSWER + slot * _SLOT, call, 0)
+        words[at + 1] = 0
+        words[at] = call
         # Check again. Since the first check, the front may have barred this worker, found the call unstarted,
         # and sent it to another.
-        if self._memory[_BARRED]:
-            _NOTE.pack_into(self._memory, _ANSWER + slot * _SLOT, 0, 0)
+        if words[_BARRED]:
+            words[at] = 0
             return False
         return True
 
@@ -94,11 +102,14 @@ class Slate:
         return self._read(_HEADER + slot * _SLOT, call) or b""
 
     def _write(self, at: int, call: int, note: bytes) -> None:
-        body = at + _NOTE.size
-        self._memory[body : body + len(note)] = note
-        self._memory[at:body] = _NOTE.pack(call, len(note))  # last, so a kill leaves no partial note
+        """The number goes last, so that a kill leaves no partial note."""
+        body, length = at + _NOTE_HEAD, len(note)
+        self._memory[body : body + length] = note
+        self._words[at // 8 + 1] = length
+        self._words[at // 8] = call
 
     def _read(self, at: int, call: int) -> bytes | None:
-        body = at + _NOTE.size
-        number, length = _NOTE.unpack(self._memory[at:body])
-        return self._memory[body : body + min(length, ANSWER_LIMIT)] if number == call else None
+        if self._words[at // 8] != call:
+            return None
+        body = at + _NOTE_HEAD
+        return self._memory[body : body + min(self._words[at // 8 + 1], ANSWER_LIMIT)]

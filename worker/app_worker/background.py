@@ -31,10 +31,9 @@ class Background(NamedTuple):
 class BackgroundCall(Call):
     """One background task, through all its runs. It is a `Call` so that `context()` works in it."""
 
-    answered = True  # it has no caller
-
     def __init__(self, app: str, declared: Background, state: Any) -> None:
-        super().__init__(app, declared.name, 0, b"", state, 0)
+        super().__init__(app, declared.name, declared.name, 0, b"", state, 0)
+        self.answered = True  # it has no caller
         self.progress_timeout = declared.progress_timeout
         self._func = func = declared.func
         self._plain = not any(map(inspect.iscoroutinefunction, (func, inspect.unwrap(func))))

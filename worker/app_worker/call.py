@@ -5,10 +5,11 @@ import json
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
-from app_protos import headers
 from app_protos.errors import format_call_id
+from app_protos.headers import Metadata, unpack_metadata
 from app_worker.errors import CallEndedError
 
 _DETAILS_LIMIT = 64 * 1024
@@ -51,35 +52,34 @@ class Unpooled(Work):
         return not self._runs()
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Call:
     """One run of a handler, a route or other app code. A subclass says where its output goes."""
 
-    ended = False  # nobody waits for the call any more
-    cancelled = False
-    answered = False  # the answer has been sent, so whatever still runs is background work
-    completed = False  # one of the call's strands went on to return without an error
+    app: str
+    handler: str
+    name: str  # for people: the handler, or an HTTP route
+    number: int
+    headers: bytes
+    state: Any
+    deadline: float  # 0 for none
+
+    ended: bool = False  # nobody waits for the call any more
+    cancelled: bool = False
+    answered: bool = False  # the answer has been sent, so whatever still runs is background work
+    completed: bool = False  # one of the call's strands went on to return without an error
     # The call's task, or its thread's future if it needs no task. None once that has finished.
     task: asyncio.Future[Any] | None = None
     # The tasks that the call has started and that still run, each with its start time.
     subtasks: dict[asyncio.Task[Any], float] | None = None
-    progressed_at = 0.0
-    details = b""
+    progressed_at: float = 0.0
+    details: bytes = b""
     labels: dict[str, str] | None = None
-    metadata: headers.Metadata | None = None
+    metadata: Metadata | None = None
+    offloads: set[Work] = field(default_factory=set)
     # The offload that runs the whole call, as for a plain `def` handler. While it is queued, the call has not
     # started.
     own_offload: Work | None = None
-
-    def __init__(
-        self, app: str, handler: str, number: int, packed: bytes, state: Any, deadline: float
-    ) -> None:
-        self.app = app
-        self.handler = self.name = handler  # `name` is for people, and may be an HTTP route
-        self.number = number
-        self.headers = packed
-        self.state = state
-        self.deadline = deadline  # 0 for none
-        self.offloads: set[Work] = set()
 
     @property
     def call_id(self) -> str:
@@ -121,10 +121,10 @@ class Context:
         self.state = call.state
 
     @property
-    def metadata(self) -> headers.Metadata:
+    def metadata(self) -> Metadata:
         """gRPC metadata or HTTP headers, by lower-case name."""
         if self._call.metadata is None:
-            self._call.metadata = headers.unpack_metadata(self._call.headers)
+            self._call.metadata = unpack_metadata(self._call.headers)
         return self._call.metadata
 
     def time_remaining(self) -> float | None:

@@ -133,7 +133,7 @@ class TestClient:
             limit = min(filter(None, (timeout, found.timeout)), default=None)
             packed = headers.pack_metadata((name.lower(), value) for name, value in (metadata or {}).items())
             deadline = time.monotonic() + limit if limit else 0
-            call = _TestCall(self._name, handler, next(_numbers), packed, self._state, deadline)
+            call = _TestCall(self._name, handler, handler, next(_numbers), packed, self._state, deadline)
             call.items = queue.SimpleQueue()
             outcome = asyncio.run_coroutine_threadsafe(
                 _run(found, call, payloads.encode(request)), self._loop

@@ -30,7 +30,7 @@ class Reservation(Holder):
         self.route = route
         self._exchange = exchange
         self._window = 0  # the part of `held` for what may arrive while nobody reads
-        exchange.patience, exchange.connection.group = route.settings.timeout, route
+        exchange.patience, exchange.connection.group = route.timeout, route
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +81,7 @@ def submit(exchange: Exchange, route: Route, call: Call, refusal: CallError | No
     """Submit `call`, or answer it with `refusal`. From then on, closing the exchange closes the call."""
     connection = exchange.connection
     call.client, connection.group = connection.client[0], route
-    exchange.patience, exchange.call_id = route.settings.timeout, format_call_id(call.number).encode()
+    exchange.patience, exchange.call_id = route.timeout, format_call_id(call.number).encode()
     exchange.on_close = call.close
     if refusal:
         route.refuse(call, refusal)

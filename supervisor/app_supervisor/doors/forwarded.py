@@ -5,7 +5,7 @@ import ipaddress
 import re
 
 from app_protos.headers import Headers
-from app_protos.link_pb2 import Request
+from app_protos.web import Request
 
 _WITH_PORT = re.compile(r"\[([^]]*)\](?::([0-9]{1,5}))?|([^:]*):([0-9]{1,5})")
 _LONGEST_ADDRESS = 64
@@ -54,7 +54,7 @@ def _network(name: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
         return None
 
 
-def _split(hop: str) -> tuple[str, int]:
+def _split(hop: str) -> tuple[str, str]:
     if match := _WITH_PORT.fullmatch(hop):
-        return match[1] or match[3] or "", int(match[2] or match[4] or 0)
-    return hop, 0
+        return match[1] or match[3] or "", str(int(match[2] or match[4] or 0))
+    return hop, "0"

@@ -26,7 +26,7 @@ class GrpcDoor:
             **Reflection(self._servicers.describe).methods,
         }
 
-    def __call__(self, rpc: Rpc) -> None:
+    def serve(self, rpc: Rpc) -> None:
         rpc.on_error = refuse
         if not rpc.given.get(b"content-type", b"").startswith(b"application/grpc"):
             rpc.refuse_as_http(415)

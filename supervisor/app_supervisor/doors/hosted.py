@@ -10,15 +10,15 @@ from app_protos.headers import Headers
 from app_supervisor.doors import calls
 from app_supervisor.doors.calls import SMALL, Reservation
 from app_supervisor.doors.net.exchange import Exchange, content_length
-from app_supervisor.routing.call import Call
+from app_supervisor.routing.call import Call, Head
 from app_supervisor.routing.route import Route
 
 log = logging.getLogger("app_supervisor")
 
 
 def relay(exchange: Exchange, route: Route, call: Call, given: dict[bytes, bytes]) -> None:
-    length = content_length(given)
-    if max(length or 0, exchange.unread) > route.settings.max_body:
+    length = exchange.unread if exchange.complete else content_length(given)
+    if (length or exchange.unread) > route.settings.max_body:
         _submit(exchange, route, call, _too_large(route))
     elif exchange.complete:
         call.payload = exchange.take()
@@ -78,44 +78,44 @@ def _too_large(route: Route) -> CallError:
 
 def leave(call: Call, code: int = 0, reason: str = "") -> None:
     """Handle the exchange's close: if the app is still working, tell it, and drop its further output."""
-
-    def drop_output() -> None:
-        if call.done:
-            call.on_change = None
-            call.close()
-        else:
-            call.take_items()
-            call.return_credit()
-
     if not call.done:
         call.disconnect(code, reason)
-        call.on_change = drop_output
-    drop_output()
+        call.on_change = partial(_drop_output, call)
+    _drop_output(call)
 
 
-def response_headers(exchange: Exchange, packed: bytes) -> tuple[Headers, list[bytes]]:
-    """Return the app's headers, with our Call-Id unless it set one, and its Content-Length values."""
-    head, lengths, has_id = [], [], False
-    for name, value in headers.unpack(packed):
-        head.append((name := name.lower(), value))
-        if name == b"content-length":
-            lengths.append(value)
-        elif name == b"call-id":
-            has_id = True
-    if not has_id:
-        head.append((b"call-id", exchange.call_id))
-    return head, lengths
+def _drop_output(call: Call) -> None:
+    if call.done:
+        call.on_change = None
+        call.close()
+    else:
+        call.take_items()
+        call.return_credit()
+
+
+def response_headers(exchange: Exchange, head: Head) -> tuple[Headers, dict[bytes, bytes]]:
+    """Return the app's headers, with our Call-Id unless it set one, and the app's own by name."""
+    pairs = headers.unpack(head.headers)
+    if b"call-id" not in (given := dict(pairs)):
+        pairs.append((b"call-id", exchange.call_id))
+    return pairs, given
 
 
 def _start(exchange: Exchange, call: Call) -> int | None:
     """Start the response. Returns the body's required length: None if any will do, or -1 if invalid."""
     assert call.head
-    status, (head, lengths) = call.head.status, response_headers(exchange, call.head.headers)
-    exchange.start(status, head)
-    if not lengths or exchange.method == b"HEAD" or status in (204, 304):
+    status, (pairs, given) = call.head.status, response_headers(exchange, call.head)
+    exchange.start(status, pairs)
+    if (length := given.get(b"content-length")) is None or exchange.method == b"HEAD" or status in (204, 304):
         return None
-    length = lengths[0].strip()
-    return int(length) if length.isdigit() and len(length) < 20 and len(set(lengths)) == 1 else -1
+    if call.head.headers.count(b"content-length") > 1 and _lengths_conflict(pairs):
+        return -1
+    length = length.strip()
+    return int(length) if length.isdigit() and len(length) < 20 else -1
+
+
+def _lengths_conflict(pairs: Headers) -> bool:
+    return len({value for name, value in pairs if name == b"content-length"}) > 1
 
 
 def send_whole(exchange: Exchange, call: Call) -> None:

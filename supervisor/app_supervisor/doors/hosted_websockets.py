@@ -34,7 +34,7 @@ class WebSocketRelay:
             respond(exchange, handshake.status, TEXT, handshake.body)
             return
         assert call.request is not None
-        call.request.subprotocols.extend(handshake.subprotocols)
+        call.request.subprotocols = ",".join(handshake.subprotocols)
         calls.submit(exchange, self._route, call)
         exchange.on_close = self._on_close
         calls.deliver(exchange, call, self._deny, self._answer)
@@ -50,7 +50,7 @@ class WebSocketRelay:
         if call.head.status != 101:
             await hosted.send_stream(exchange, call)
             return
-        headers, _ = hosted.response_headers(exchange, call.head.headers)
+        headers, _ = hosted.response_headers(exchange, call.head)
         if call.head.subprotocol:
             headers.append((b"sec-websocket-protocol", "".join(call.head.subprotocol.split()).encode()))
         self._socket = socket = WebSocket(exchange, self._handshake, headers, self._upload, self._make_room)

@@ -9,7 +9,7 @@ import httptools
 
 from app_protos import gateway_pb2, headers
 from app_protos.errors import CallError
-from app_protos.link_pb2 import Request
+from app_protos.web import Request
 from app_supervisor.doors import calls, hosted, openapi
 from app_supervisor.doors.access import Access, host_name
 from app_supervisor.doors.forwarded import Proxies
@@ -19,7 +19,7 @@ from app_supervisor.doors.net.http1 import Http1Exchange
 from app_supervisor.doors.replies import JSON, TEXT, refuse, respond
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.routing.call import Call, Kind, parse_timeout
+from app_supervisor.routing.call import HTTP, STREAM, Call, Kind, parse_timeout
 from app_supervisor.routing.route import Route
 from app_supervisor.routing.router import unknown_app
 
@@ -30,17 +30,16 @@ _CONTENT_TYPES = {
 }
 
 
-def split_target(exchange: Exchange) -> tuple[bytes, bytes, str]:
+def split_target(exchange: Exchange) -> tuple[str, bytes, str]:
     """The path as it was sent, the query, and the path decoded. Raises CallError for a malformed request."""
     if exchange.malformed:
         raise CallError("invalid_request", exchange.malformed)
     try:
         url = httptools.parse_url(exchange.target)
-        raw_path = url.path or b"/"
-        path = raw_path.decode("ascii")
+        path = (url.path or b"/").decode("ascii")
     except (httptools.HttpParserInvalidURLError, UnicodeDecodeError):
         raise CallError("invalid_request", "the request's target is not a valid URL") from None
-    return raw_path, url.query or b"", unquote(path) if "%" in path else path
+    return path, url.query or b"", unquote(path) if "%" in path else path
 
 
 class HttpDoor:
@@ -50,7 +49,7 @@ class HttpDoor:
         self._access = access
         self._proxies = proxies
 
-    def __call__(self, exchange: Exchange, waited_since: float = 0) -> None:
+    def serve(self, exchange: Exchange, waited_since: float = 0) -> None:
         """Serve a request. One that had to wait for its app to start comes again, with `waited_since`."""
         exchange.on_error = refuse
         raw_path, query, path = split_target(exchange)
@@ -77,8 +76,7 @@ class HttpDoor:
         is_post = exchange.method == b"POST" and not exchange.asks_for_websocket
         if catalog.has_web_app and not (is_post and rest in catalog.handlers):
             if slash or exchange.asks_for_websocket:
-                request = Request(root_path=app and f"/{app}", raw_path=raw_path, query=query)
-                self._relay(exchange, route, given, request)
+                self._relay(exchange, route, given, app and f"/{app}", raw_path, query)
             else:
                 location = b"/%b/%b" % (app.encode(), query and b"?" + query)
                 respond(exchange, 307, TEXT, b"", (b"location", location))
@@ -106,20 +104,21 @@ class HttpDoor:
                 await probe.begun()
             finally:
                 probe.close()
-        self(exchange, probe.arrived)
+        self.serve(exchange, probe.arrived)
 
-    def _relay(self, exchange: Exchange, route: Route, given: dict[bytes, bytes], request: Request) -> None:
+    def _relay(
+        self, exchange: Exchange, route: Route, given: dict[bytes, bytes], root: str, path: str, query: bytes
+    ) -> None:
         connection, is_websocket = exchange.connection, exchange.asks_for_websocket
-        call = Call(Kind.WEBSOCKET if is_websocket else Kind.HTTP, "", b"", headers.pack(exchange.headers))
-        call.door, call.request = "http", request
-        request.http_version = exchange.version
-        request.client_host, request.client_port = connection.client
-        request.server_host, request.server_port = connection.server
         if is_websocket:
-            request.scheme = "wss" if connection.is_secure else "ws"
+            kind, method, scheme = Kind.WEBSOCKET, "", "wss" if connection.is_secure else "ws"
         else:
-            request.scheme = "https" if connection.is_secure else "http"
-            request.method = exchange.method.decode()
+            kind, method, scheme = HTTP, exchange.method.decode(), "https" if connection.is_secure else "http"
+        call = Call(kind, "", b"", headers.pack(exchange.headers))
+        call.door = "http"
+        call.request = request = Request(
+            method, path, query.decode("latin-1"), root, scheme, exchange.version, *connection.addresses
+        )
         if b"x-forwarded-for" in given or b"x-forwarded-proto" in given:
             self._proxies.apply(request, exchange.headers)
         if is_websocket and isinstance(exchange, Http1Exchange):
@@ -141,7 +140,7 @@ def _call_handler(
     exchange: Exchange, route: Route, handler: str, given: dict[bytes, bytes], waited_since: float
 ) -> None:
     key = given[b"call-key"].decode(errors="backslashreplace") if b"call-key" in given else ""
-    call = Call(Kind.STREAM, handler, b"", headers.pack(exchange.headers), key, _timeout(given))
+    call = Call(STREAM, handler, b"", headers.pack(exchange.headers), key, _timeout(given))
     call.door = "http"
     if waited_since:
         call.arrived = waited_since

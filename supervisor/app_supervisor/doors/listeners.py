@@ -41,8 +41,8 @@ class Listeners:
         self.addresses = {key: with_port(getattr(server, key), sockets[key].getsockname()[1]) for key in KEYS}
         self._apps = apps
         self._tls = tls = access.tls
-        grpc = GrpcDoor(apps, access, is_ready)
-        http = HttpDoor(apps, access, Proxies(server.forwarded_allow_ips))
+        grpc = GrpcDoor(apps, access, is_ready).serve
+        http = HttpDoor(apps, access, Proxies(server.forwarded_allow_ips)).serve
         probes = Probes(apps, incidents, access, is_ready)
         callers = Capacity(self._most_callers)
         self._doors = [

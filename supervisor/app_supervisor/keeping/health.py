@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import string
 from time import monotonic
+from urllib.parse import quote
 
 import anyio
 
 from app_protos import headers
 from app_protos.errors import CallError, shorten
-from app_protos.link_pb2 import Request
 from app_protos.report_pb2 import Manifest
+from app_protos.web import Request
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.routing.call import Call, Kind, Phase
 from app_supervisor.routing.lane import Lane
@@ -101,12 +103,8 @@ class HealthChecker:
             host = settings.hosts[0] if settings.hosts else "localhost"
             sent = [(b"host", host.encode()), (b"user-agent", b"app-supervisor-health")]
             call = Call(Kind.HTTP, "", b"", headers.pack(sent))
-            path, _, query = settings.health.encode().partition(b"?")
-            call.request = Request(
-                method="GET", scheme="http", http_version="1.1", raw_path=path, query=query
-            )
-            call.request.client_host = call.request.server_host = "127.0.0.1"
-            call.request.server_port = 80
+            path, _, query = quote(settings.health, safe=string.punctuation).partition("?")
+            call.request = Request("GET", path, query, "", "http", "1.1", "127.0.0.1", "0", "127.0.0.1", "80")
         else:
             call = Call(Kind.UNARY, settings.health, b"", b"")
         call.is_health_check = True

@@ -33,7 +33,7 @@ class AccessLog:
     def __init__(self, logs: Logs, everything: bool) -> None:
         AccessLog.current = self
         self._logs = logs
-        self._everything = everything
+        self.sees_all = everything
         self._loop = asyncio.get_running_loop()
         self._ended: list[tuple[Call, str, str, float]] = []  # not yet described
         self._is_due = False
@@ -47,12 +47,11 @@ class AccessLog:
         """Nothing is logged until the call ends."""
 
     def ended(self, call: Call, app: str, code: str) -> None:
-        if code != "ok" or self._everything:
-            self._ended.append((call, app, code, monotonic()))
-            if not self._is_due:
-                self._write_soon()
-            elif len(self._ended) >= _CALLS_AT_ONCE:
-                self._describe_ended()
+        self._ended.append((call, app, code, monotonic()))
+        if not self._is_due:
+            self._write_soon()
+        elif len(self._ended) >= _CALLS_AT_ONCE:
+            self._describe_ended()
 
     def _describe_ended(self) -> None:
         ended, self._ended = self._ended, []
@@ -75,15 +74,15 @@ class AccessLog:
         """Return the parts of the call's log line, or None if it gets no line."""
         # Cancelling is how many streams normally end.
         failed = code != "ok" and not (code == "cancelled" and call.began_at)
-        if not failed and (call.is_health_check or not self._everything):
+        if not failed and (call.is_health_check or not self.sees_all):
             return None
         key = _key(call, app, code)
         outcome = self._outcomes.get(key) or self._new_outcome(key, failed)
-        if not self._everything:
+        if not self.sees_all:
             return (outcome, "", "") if self._within_limit(outcome) else None
         if (request := call.request) is None:
             return outcome, outcome.path, _client(call.client)
-        return outcome, quoted(request.raw_path[:_LONGEST_PATH]), _client(request.client_host)
+        return outcome, quoted(request.raw_path[:_LONGEST_PATH].encode()), _client(request.client_host)
 
     def refused(
         self, app: str, method: str, status: int | str, error: CallError, target: bytes, client: str
@@ -92,7 +91,7 @@ class AccessLog:
         outcome, number = self._outcomes.get(key) or self._new_outcome(key, True), int(error.call_id, 16)
         self._describe_ended()  # to keep the lines in order
         self._write_soon()
-        if self._everything:
+        if self.sees_all:
             path = quoted(target.partition(b"?")[0][:_LONGEST_PATH]) or "-"
             self._batch.append((outcome, number, 0, path, _client(client)))
         elif self._within_limit(outcome):

@@ -10,6 +10,8 @@ from app_supervisor.routing.paths import UNKNOWN
 
 
 class Spans:
+    sees_all = True
+
     def __init__(self) -> None:
         self._provider = tracing.new_provider("app-supervisor")
         self._tracer = self._provider.get_tracer("app_supervisor")

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from time import monotonic
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from app_protos import link_pb2 as wire
 from app_protos.errors import CallError, format_call_id
 from app_protos.link import FRAME_COST, Link
+from app_protos.web import Request
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.routing.buffer import Buffer, Holder
 from app_supervisor.routing.target import Target
@@ -54,7 +55,13 @@ class Phase(Enum):
     OVER = auto()  # nothing of it runs anywhere
 
 
-class Head(NamedTuple):
+# Python 3.11 is slow to find a member on its enum, so the path of every call uses these names.
+HTTP, STREAM, ACTIVITY, RPC, PROBE = Kind.HTTP, Kind.STREAM, Kind.ACTIVITY, Kind.RPC, Kind.PROBE
+SENT, STRANDED, OVER = Phase.SENT, Phase.STRANDED, Phase.OVER
+
+
+@dataclass(slots=True)
+class Head:
     """How a hosted app's response begins."""
 
     status: int
@@ -67,6 +74,7 @@ class CallRoute(Protocol):
 
     name: str
     settings: AppSettings
+    timeout: float
     buffer: Buffer
 
     def cancel(self, call: "Call", error: CallError | None = None) -> None: ...
@@ -110,7 +118,7 @@ class Call(Holder):
     door: str = ""  # "http", "grpc", "temporal" or "admin"
     method: str = ""  # for the access log, if it is not the door's usual one
     client: str = ""  # the peer's address
-    request: wire.Request | None = None
+    request: Request | None = None
     rpc: wire.Rpc | None = None  # who calls a servicer
     more_body: bool = False  # its client has more to send
     on_change: Callable[[], None] | None = None  # for a door that has no task for each call
@@ -144,9 +152,7 @@ class Call(Holder):
 
     # The answer.
     done: bool = False
-    counted_as_answered: bool = (
-        False  # stall detection has counted it as answered, though its stream may go on
-    )
+    counted_as_answered: bool = False  # by stall detection, though its stream may go on
     error: CallError | None = None
     pause: float = 0.0  # seconds to wait before the caller is told of `error`
     label: str = ""  # the handler or route under which the metrics counted it

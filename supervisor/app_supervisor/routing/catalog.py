@@ -5,7 +5,7 @@ from collections import defaultdict
 from app_protos.activities import DYNAMIC
 from app_protos.report_pb2 import Handler, Manifest
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.routing.call import Call, Kind
+from app_supervisor.routing.call import ACTIVITY, RPC, Call
 from app_supervisor.routing.paths import Guesses, Paths
 from app_supervisor.routing.progress import Pace
 from app_supervisor.routing.target import Target
@@ -35,11 +35,11 @@ class Catalog:
         }
 
     def find(self, call: Call) -> Target | None:
-        if call.kind is Kind.RPC:
+        if call.kind is RPC:
             return self.methods.get(call.handler)
         if (request := call.request) is None:
             target = self.handlers.get(call.handler)
-            if target is None and call.kind is Kind.ACTIVITY:
+            if target is None and call.kind is ACTIVITY:
                 return self.activities.get(call.handler) or self.activities.get(DYNAMIC)
             return target
         if not self.has_web_app:

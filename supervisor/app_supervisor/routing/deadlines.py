@@ -6,8 +6,8 @@ from time import monotonic
 from urllib.parse import unquote
 
 from app_protos.errors import CallError
-from app_protos.link_pb2 import Request
-from app_supervisor.routing.call import Call, Kind, Phase
+from app_protos.web import Request
+from app_supervisor.routing.call import ACTIVITY, Call, Phase
 
 # A timer for each call is costly, and most calls end long before their deadline. So a call gets a timer only
 # once its deadline is this near.
@@ -16,16 +16,16 @@ _NEAR_SECONDS = 0.3
 
 def set_deadline(call: Call) -> None:
     """Set the deadline, counted from the call's arrival. Look up `call.target` first."""
-    settings = call.route.settings
     if call.request is None:
         declared = call.target.timeout if call.target else 0
     else:
-        declared = _path_timeout(call.request, settings.timeouts) if settings.timeouts else 0
+        timeouts = call.route.settings.timeouts
+        declared = _path_timeout(call.request, timeouts) if timeouts else 0
     limit = min(call.timeout, declared) if call.timeout and declared else call.timeout or declared
     # A workflow's timeout says how long its activity may take. Another caller's says only how long it waits.
-    call.declared = limit if call.kind is Kind.ACTIVITY else declared
+    call.declared = limit if call.kind is ACTIVITY else declared
     call.until_first = not limit or call.request is not None
-    call.limit = limit = limit or settings.timeout
+    call.limit = limit = limit or call.route.timeout
     call.deadline = call.arrived + limit
     if limit < _NEAR_SECONDS or call.timer:
         _set_timer(call)
@@ -33,7 +33,7 @@ def set_deadline(call: Call) -> None:
 
 def limit_unattended(call: Call) -> None:
     """Give a stream or WebSocket whose client has gone the app's `timeout` in which to end."""
-    call.limit = call.route.settings.timeout
+    call.limit = call.route.timeout
     call.deadline = monotonic() + call.limit
 
 
@@ -84,7 +84,7 @@ def describe_holder(call: Call) -> str:
 
 
 def _path_timeout(request: Request, timeouts: dict[str, float]) -> float:
-    path = unquote(request.raw_path.decode("latin-1")).removeprefix(request.root_path)
+    path = unquote(request.raw_path).removeprefix(request.root_path)
     prefixes = [prefix for prefix in timeouts if prefix.startswith("/") and path.startswith(prefix)]
     return timeouts[max(prefixes, key=len)] if prefixes else 0
 

@@ -9,7 +9,7 @@ from app_protos.errors import CallError
 from app_protos.link import Link
 from app_protos.link_pb2 import DATA, END, OPEN, Frame
 from app_protos.slate import Slate
-from app_supervisor.routing.call import Call, Head, Kind, Phase
+from app_supervisor.routing.call import ACTIVITY, SENT, Call, Head, Kind, Phase
 from app_supervisor.routing.catalog import Catalog
 from app_supervisor.routing.progress import Progress
 
@@ -62,7 +62,7 @@ class Lane:
             self._idle_beat, self._woken_at = due, now
         call.slot = self._free.pop() if self._free else self.load
         call.lane = self
-        call.phase = Phase.SENT
+        call.phase = SENT
         call.sent_at = self.sent_at = now
         self.load += 1
         self.calls[call.number] = call
@@ -78,12 +78,12 @@ class Lane:
                 frame.rpc.CopyFrom(call.rpc)
                 if call.timeout:
                     frame.rpc.deadline = call.deadline
-                frame.more_body = call.more_body
-            if call.kind is Kind.ACTIVITY:
+            elif call.kind is ACTIVITY:
                 frame.activity = True
         else:
-            frame.request.CopyFrom(call.request)
-            frame.more_body = call.more_body
+            frame.request = call.request.pack()
+        if call.more_body:
+            frame.more_body = True
         if call.left:
             self.link.send(call.number, wire.DISCONNECT, call.left[1], status=call.left[0])
 
@@ -173,14 +173,15 @@ class Lane:
                 self._recalled.discard(frame.call)
             self._not_a_call(frame, payload)
         elif kind == END:
+            lingers = frame.lingers
             if not call.done:
                 # Free the place first, since the caller may call again at once.
-                if not frame.lingers or frame.working:
+                if not lingers or frame.working:
                     call.route.free_place(call)
                 self._answer(call, frame, payload)
-            if not frame.lingers:
+            if not lingers:
                 self._release(call)
-            elif frame.working and call.phase is Phase.SENT:
+            elif frame.working and call.phase is SENT:
                 self._move_to_background(call)
             else:
                 self._strand(call)
@@ -234,12 +235,11 @@ class Lane:
                 self._note_answer(call, error.http_status)
             call.route.finish(call, error)
             return
-        if call.request is not None and frame.status:
-            if frame.status < 1000:
-                call.head = Head(frame.status, frame.headers, "")
-            else:
-                call.close_code = frame.status
-        if call.left and call.request and not frame.status and not frame.completed:
+        if (status := frame.status if call.request is not None else 0) >= 1000:
+            call.close_code = status
+        elif status:
+            call.head = Head(status, frame.headers, "")
+        if call.left and call.request and not status and not frame.completed:
             self._note_failure(call, gave_up=True)  # the app dropped it when its client left, as Django does
         elif not call.counted_as_answered:
             self._note_answer(call)
@@ -264,7 +264,7 @@ class Lane:
     def _note_answer(self, call: Call, status: int = 0) -> None:
         if (target := call.target) is None or call.is_health_check:
             return
-        if call.head and not status:
+        if call.head is not None and not status:
             status = call.head.status
         now = monotonic()
         if status < 400:

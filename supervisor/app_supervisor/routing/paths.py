@@ -81,7 +81,7 @@ class Paths:
         self._longest = max((route.path.count("/") + 1 for route in manifest.routes), default=0)
         self._shapes: dict[tuple[str, int], list[_Shape]] = {}  # by method and number of segments
 
-    def label(self, method: str, raw_path: bytes, root_path: str) -> str:
+    def label(self, method: str, raw_path: str, root_path: str) -> str:
         """Return the request's label.
 
         `method` is empty for a WebSocket; `raw_path` begins with `root_path`.
@@ -107,7 +107,7 @@ class Paths:
                     found, earliest = label, template.order
         return found or self.guesses.label(method, path, hopeful=False)
 
-    def learn(self, method: str, raw_path: bytes, root_path: str) -> str:
+    def learn(self, method: str, raw_path: str, root_path: str) -> str:
         """Record that the app answered a request that fits no declared route, and return its label."""
         if method not in self._methods:
             method = OTHER_METHOD if method else WEBSOCKET
@@ -128,8 +128,8 @@ class Paths:
         return found
 
 
-def _within(raw_path: bytes, root_path: str) -> bytes:
-    path = unquote_to_bytes(raw_path) if 37 in raw_path else raw_path  # 37 is "%"
+def _within(raw_path: str, root_path: str) -> bytes:
+    path = unquote_to_bytes(raw_path) if "%" in raw_path else raw_path.encode()
     return path[len(root_path) :] or b"/"
 
 

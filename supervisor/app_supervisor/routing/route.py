@@ -11,7 +11,7 @@ from app_supervisor.config.settings import AppSettings
 from app_supervisor.routing import deadlines
 from app_supervisor.routing.admission import HEADERS_LIMIT, Admission
 from app_supervisor.routing.buffer import Buffer
-from app_supervisor.routing.call import Call, Kind, Phase
+from app_supervisor.routing.call import OVER, PROBE, STRANDED, Call, Kind, Phase
 from app_supervisor.routing.catalog import Catalog
 from app_supervisor.routing.dispatch import Dispatcher
 from app_supervisor.routing.figures import Figures
@@ -25,6 +25,8 @@ _DID_NOT_RUN = {"app_unavailable", "unknown_handler", "invalid_request", "overlo
 
 class Observer(Protocol):
     """Sees each call come and go, for traces and the access log."""
+
+    sees_all: bool  # if not, it is told only of the ends of calls that fail
 
     def started(self, call: Call, app: str) -> None: ...
     def ended(self, call: Call, app: str, code: str) -> None: ...
@@ -43,7 +45,7 @@ class Route:
     ) -> None:
         """`on_demand` is called when a call waits, and there is no worker."""
         self.name = name
-        self.settings = settings
+        self._use(settings)
         self.figures = Figures()
         self.calls: dict[int, Call] = {}  # the unanswered calls, by number
         self.keys = Keys(name, locks)
@@ -55,6 +57,13 @@ class Route:
         self._no_worker_is_coming = False
         self._on_demand = on_demand
         self._observers = observers
+        self._observers_of_all = [observer for observer in observers if observer.sees_all]
+
+    def _use(self, settings: AppSettings) -> None:
+        self.settings = settings
+        # Copies of what every call reads, since a pydantic model's attributes are slow.
+        self.timeout, self._max_calls = settings.timeout, settings.max_calls
+        self._surely_fits = min(HEADERS_LIMIT, settings.max_message)
 
     # For the keeper.
 
@@ -71,8 +80,8 @@ class Route:
         A non-empty `closed` is the reason to refuse new calls. Calls that were already admitted wait for a
         lane, unless `final` says that none is coming.
         """
-        self.settings = self.admission.settings = settings
-        self.buffer.limit = settings.max_buffered
+        self._use(settings)
+        self.admission.settings, self.buffer.limit = settings, settings.max_buffered
         self.dispatcher.lanes, self.admission.closed, self._no_worker_is_coming = lanes, closed, final
         if lanes and self.catalog is not lanes[-1].catalog:
             self.catalog = lanes[-1].catalog
@@ -97,12 +106,11 @@ class Route:
     def submit(self, call: Call) -> None:
         """Admit a call and send or queue it. This never raises or waits: a refusal is the call's answer."""
         self._enter(call)
-        settings, admission, buffer, dispatcher = self.settings, self.admission, self.buffer, self.dispatcher
+        admission, buffer, dispatcher = self.admission, self.buffer, self.dispatcher
         size = len(call.payload) + len(call.headers)
         if (
-            admission.taken >= settings.max_calls
-            or size > HEADERS_LIMIT
-            or size > settings.max_message
+            admission.taken >= self._max_calls
+            or size > self._surely_fits
             or size > buffer.limit - buffer.used
             or admission.closed
             or call.key
@@ -119,7 +127,10 @@ class Route:
         if call.key and not self.keys.take(call):
             call.phase = Phase.AWAITING_KEY
         elif not dispatcher.waiting and not dispatcher.detours and (lane := dispatcher.open_lane(now)):
-            (self._send if lane.catalog is self.catalog else self._send_from_queue)(call, lane, now)
+            if lane.catalog is self.catalog:
+                self._send(call, lane, now)
+            else:
+                self._send_from_queue(call, lane, now)
         else:
             self.requeue(call)
 
@@ -135,8 +146,8 @@ class Route:
             call.target = target
             if not call.is_health_check:
                 target.pace.called_at = call.arrived
-        if self._observers and call.kind is not Kind.PROBE:
-            for observer in self._observers:
+        if self._observers_of_all and call.kind is not PROBE:
+            for observer in self._observers_of_all:
                 observer.started(call, self.name)
 
     def _places_lent_to(self, call: Call) -> int:
@@ -172,7 +183,7 @@ class Route:
 
     def _send(self, call: Call, lane: Lane, now: float) -> None:
         if (target := call.target) is None:
-            if call.kind is Kind.PROBE:
+            if call.kind is PROBE:
                 self.finish(call, None)
                 self.on_left_worker(call)
             else:
@@ -223,13 +234,13 @@ class Route:
             self.buffer.hold(call, (reply if reply <= call.window else 0) - len(call.payload))
         call.payload = b""
         self.last_active = now = monotonic()
-        if error or call.kind is not Kind.PROBE:
+        if error or call.kind is not PROBE:
             label = call.label = self._label(call)
             tally = self.figures.tally(label)
             tally.add(code, (call.began_at or now) - call.arrived)
             if error and code == "app_error" and error.http_status >= 500:
                 tally.server_faults += 1
-            for observer in self._observers:
+            for observer in self._observers_of_all if code == "ok" else self._observers:
                 observer.ended(call, self.name, code)
         call.wake()
 
@@ -257,7 +268,7 @@ class Route:
         self.finish(call, error or CallError("cancelled", "cancelled"))
         if call.lane:
             call.lane.cancel(call)
-        elif call.phase is not Phase.OVER:
+        elif call.phase is not OVER:
             self.dispatcher.remove(call)
             self.on_left_worker(call)
 
@@ -276,14 +287,15 @@ class Route:
             yield
         finally:
             call.is_being_read = False
-            if call.phase in (Phase.BACKGROUND, Phase.OVER):
+            if call.phase in (Phase.BACKGROUND, OVER):
                 self.free_place(call)
 
     def on_left_worker(self, call: Call) -> None:
         """Clean up once no worker runs any part of the call. An unanswered call is about to be sent again."""
         if call.done:
-            lingered, call.phase = call.phase is Phase.STRANDED, Phase.OVER
-            self.free_place(call)
+            lingered, call.phase = call.phase is STRANDED, OVER
+            if call.has_place:
+                self.free_place(call)
             if call.key:
                 self.keys.leave(call, self.requeue)
             if lingered:

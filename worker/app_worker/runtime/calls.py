@@ -19,9 +19,9 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from app_protos import headers
 from app_protos import link_pb2 as wire
 from app_protos.errors import CallError
+from app_protos.headers import pack
 from app_protos.link import FRAME_COST, Link
 from app_protos.link_pb2 import DATA, END, Assignment, Frame
 from app_protos.slate import ANSWER_LIMIT, Slate
@@ -65,6 +65,7 @@ class Host:
         self.draining = False
         self.beat_interval = 0.0
         self.calls: dict[int, LinkCall] = {}  # each stays until it is released
+        self.held_heads: list[Callable[[], None]] = []  # each sends a head that has had no body to go with
         # Calls that the next beat attends to.
         self.unrelayed: set[LinkCall] = set()  # those with a heartbeat to relay; any thread may add one
         self.progress_checked: dict[LinkCall, Handler] = {}  # those with a progress_timeout
@@ -76,20 +77,21 @@ class Host:
 
 
 class LinkCall(Call):
-    released = False
     failure = ""
     # True if the call runs wholly on one thread, as under a threaded server. It then sees none of the context
     # variables that the app set as it was imported.
     is_threaded = False
-    _entered = False
-    _emitted = False
     _granted = False
-    _changed: asyncio.Event | None = None
 
-    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
-        Call.__init__(self, host.name, frame.handler, frame.call, frame.headers, host.state, frame.deadline)
+    def __init__(self, host: Host, frame: Frame, payload: bytes, route: str = "") -> None:
+        handler = frame.handler
+        name = handler or route
+        Call.__init__(self, host.name, handler, name, frame.call, frame.headers, host.state, frame.deadline)
         self.host = host
-        self.name = frame.handler or frame.request.route or "a request"
+        self.released = False
+        self._entered = False
+        self._emitted = False
+        self._changed: asyncio.Event | None = None
         self.payload = payload
         self.slot = frame.slot
         self.until_first = frame.until_first
@@ -180,7 +182,7 @@ class LinkCall(Call):
     def on_labels(self) -> None:
         if self.labels and not (self.released or self.answered):  # after that, another call may have the slot
             pairs = [[text.encode(errors="replace") for text in pair] for pair in self.labels.items()]
-            self.host.slate.keep_labels(self.slot, self.number, headers.pack(pairs))
+            self.host.slate.keep_labels(self.slot, self.number, pack(pairs))
 
     # Frames from the front.
 
@@ -264,13 +266,24 @@ class LinkCall(Call):
         if not self.released:
             self.host.link.send(self.number, wire.PROGRESS, self.details)
 
+    def fits(self, payload: bytes) -> bool:
+        """Whether `payload` may be the answer without `make_room`."""
+        return len(payload) <= self.window and len(payload) <= self.host.max_message
+
     async def reply(self, payload: bytes = b"", **fields: Any) -> None:
         """Like `answer`, but first wait for room if the payload is large."""
-        if len(payload) > self.window or len(payload) > self.host.max_message:
+        if not self.fits(payload):
             await self.make_room(len(payload))
         self.answer(payload, **fields)
 
-    def answer(self, payload: bytes = b"", working: bool = False, **fields: Any) -> None:
+    def answer(
+        self,
+        payload: bytes = b"",
+        working: bool = False,
+        status: int = 0,
+        headers: bytes = b"",
+        **fields: Any,
+    ) -> None:
         """Send the call's END, once. `working` means that useful work goes on after the answer."""
         if self.answered or self.cancelled:
             return
@@ -279,7 +292,12 @@ class LinkCall(Call):
         host = self.host
         if self.details:
             self.relay_progress()
-        frame = host.link.send(self.number, END, payload, **fields)
+        if fields:
+            frame = host.link.send(self.number, END, payload, **fields)
+        else:  # a call with `**` is much slower
+            frame = host.link.send(self.number, END, payload)
+        if status:
+            frame.status, frame.headers = status, headers
         if not self._emitted and len(payload) < ANSWER_LIMIT:
             # Copy the answer to the slate, since the next call may block the loop or crash before it leaves.
             frame.payload = payload  # a frame in the link's backlog has no payload yet
@@ -290,6 +308,7 @@ class LinkCall(Call):
             frame.lingers, frame.working = True, working
         else:
             self._forget()
+        self.wake()  # in case the app left a reader waiting
 
     def fail(self, error: CallError, working: bool = False) -> None:
         self.failure = error.reason
@@ -308,7 +327,8 @@ class LinkCall(Call):
         return self.released
 
     def release(self) -> None:
-        self.host.link.send(self.number, wire.RELEASE).completed = self.completed and self.cancelled
+        if not self.host.link.stop_lingering(self.number):
+            self.host.link.send(self.number, wire.RELEASE).completed = self.completed and self.cancelled
         self._forget()
 
     def _withdraw(self) -> None:

@@ -1,10 +1,12 @@
 """The event loop that runs an app: by default uvloop's, if the app's environment has it."""
 
 import asyncio
+import contextvars
 import functools
 import logging
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -43,6 +45,24 @@ class _LoopMixin(_AnyLoop):
         self.pools = pools
         self._resolver = Threads(Ledger(quiet=True), "resolver", "resolver", 32)
         self._app_set_executor = False
+        self._posted: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._will_run_posted = False
+
+    def post(self, callback: Callable[..., object], *args: Any) -> None:
+        """Like `call_soon_threadsafe`, but cheaper: callbacks that gather share one handle and no context."""
+        self._posted.append((callback, args))
+        if not self._will_run_posted:
+            self._will_run_posted = True
+            self.call_soon_threadsafe(self._run_posted, context=contextvars.Context())
+
+    def _run_posted(self) -> None:
+        self._will_run_posted = False
+        for _ in range(len(self._posted)):
+            callback, args = self._posted.popleft()
+            try:
+                callback(*args)
+            except Exception:
+                log.exception("a callback failed in the worker")
 
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         task = super().create_task(coro, **options)

@@ -5,7 +5,6 @@ cancelled work queued, so behind strands its queue would grow without bound.
 """
 
 import asyncio
-import contextlib
 import contextvars
 import itertools
 import os
@@ -22,16 +21,17 @@ from app_worker.threads.ledger import Ledger, Offload
 class _Result(asyncio.Future[Any]):
     """A job's future. Cancelling it gives the job up at once, rather than on a later turn of the loop."""
 
-    give_up: Callable[[], None] | None = None
+    __slots__ = ("job",)
+    job: "Job | None"  # None once it has ended, or has been given up
 
     def cancel(self, msg: Any = None) -> bool:
-        if self.give_up:
-            self.give_up()
-            self.give_up = None
+        if job := self.job:
+            self.job = None
+            job.threads.give_up(job)
         return super().cancel(msg)
 
     def settle(self, value: Any, error: BaseException | None) -> None:
-        self.give_up = None
+        self.job = None
         if self.done():
             return
         if error is None:
@@ -103,7 +103,7 @@ class Threads:
         with self.ledger.lock:
             if not self.ledger.has_room():
                 raise ResourceExhaustedError("offload_threads", self.ledger.cap)
-            job.result.give_up = lambda: self._give_up(job)
+            job.result.job = job
             self.ledger.queue(job)
             self._dispatch()
         return job
@@ -147,7 +147,7 @@ class Threads:
                 self._handoff.put(None)
             self._idle = self._keep_idle = 0
 
-    def _give_up(self, job: Job) -> None:
+    def give_up(self, job: Job) -> None:
         with self.ledger.lock:
             job.given_up = True
             if self.withdraw(job):
@@ -161,7 +161,7 @@ class Threads:
         """Start queued jobs in the free slots. The caller must hold the ledger's lock."""
         tally = self._tally
         while tally.queued and len(tally.running) < self.width:
-            job = cast(Job, next(iter(tally.queued)))
+            job: Any = next(iter(tally.queued))
             self.ledger.start(job)
             if job.resumed:
                 job.resumed.set()
@@ -179,10 +179,11 @@ class Threads:
             self._handoff.put(job)
 
     def _serve(self) -> None:
-        while self._run(self._handoff.get()):
+        pid = os.getpid()
+        while self._run(self._handoff.get(), pid):
             pass
 
-    def _run(self, job: Job | None) -> bool:
+    def _run(self, job: Job | None, pid: int) -> bool:
         """Run one job, and return whether this thread should wait for another.
 
         This is a function of its own so that an idle thread holds no reference to its last job's data.
@@ -190,7 +191,7 @@ class Threads:
         if job is None:
             return False
         context, func, args, kwargs = job.work
-        value, error, pid = None, None, os.getpid()
+        value, error = None, None
         job.thread = threading.get_ident()
         self._current.job = job
         try:
@@ -213,5 +214,8 @@ class Threads:
 
 
 def _deliver(job: Job, value: Any, error: BaseException | None) -> None:
-    with contextlib.suppress(RuntimeError):  # a strand can outlive its loop
-        job.result.get_loop().call_soon_threadsafe(job.result.settle, value, error)
+    loop = job.result.get_loop()
+    try:
+        (getattr(loop, "post", None) or loop.call_soon_threadsafe)(job.result.settle, value, error)
+    except RuntimeError:  # a strand can outlive its loop
+        return

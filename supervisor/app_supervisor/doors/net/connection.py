@@ -74,7 +74,7 @@ class Connection(asyncio.Protocol):
     """One accepted socket. Its driver is created once any TLS handshake is over."""
 
     transport: asyncio.Transport
-    server: tuple[str, int]
+    addresses: tuple[str, str, str, str]  # the client's host and port, and then ours
 
     def __init__(
         self, make_driver: Callable[["Connection"], ProtocolDriver], client: tuple[str, int], is_secure: bool
@@ -108,7 +108,8 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.server = (transport.get_extra_info("sockname") or ("", 0))[:2]
+        server = transport.get_extra_info("sockname") or ("", 0)
+        self.addresses = self.client[0], str(self.client[1]), server[0], str(server[1])
         self.is_made = True
         self._timer = self.loop.call_later(self.idle_limit, self._check_idle)
         self.switch_to(self._make_driver(self), b"")
@@ -119,9 +120,8 @@ class Connection(asyncio.Protocol):
         self._stop()
         self.lost.set()
         self.driver.on_lost()
-        self.driver = ProtocolDriver(
-            self
-        )  # frees the parser and its buffers now, with no wait for the collector
+        # Free the parser and its buffers now, with no wait for the collector.
+        self.driver = ProtocolDriver(self)
 
     # Reading.
 

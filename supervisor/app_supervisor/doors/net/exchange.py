@@ -23,12 +23,12 @@ _MOST_PIECES = 64
 
 
 @functools.lru_cache(1)
-def _date_at(second: int) -> bytes:
+def _date_at(second: float) -> bytes:
     return formatdate(second, usegmt=True).encode()
 
 
 def date() -> bytes:
-    return _date_at(int(time.time()))
+    return _date_at(time.time() // 1)
 
 
 def content_length(given: dict[bytes, bytes]) -> int | None:

@@ -15,17 +15,15 @@ from app_supervisor.doors.net.connection import Connection, ProtocolDriver
 from app_supervisor.doors.net.exchange import Exchange, Serve, content_length, date
 
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
-_STATUS_LINES = {code: b"HTTP/1.1 %d %b\r\n" % (code, _PHRASES.get(code, b"")) for code in range(100, 600)}
+_STATUS_LINES = {code: b"HTTP/1.1 %d %b" % (code, _PHRASES.get(code, b"")) for code in range(100, 600)}
 _FRAMING = (b"content-length", b"transfer-encoding")
-_NOTED = {*_FRAMING, b"connection", b"date"}
 _JOINED = 64 << 10  # a body up to this size goes in one write with its head
 _MOST_UNREAD = 256 << 10
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Http1Exchange(Exchange):
-    driver: "Http1" = field(kw_only=True)
-    headers: Headers = field(init=False, default_factory=list)
+    driver: "Http1" = field(init=False)
     keep_alive: bool = False
     after_upgrade: bytes = b""  # what came behind a WebSocket's handshake
     _head: bytes = b""
@@ -35,32 +33,28 @@ class Http1Exchange(Exchange):
 
     def start(self, status: int, headers: Headers) -> None:
         self.started = True
-        lines, is_sized, says_close, has_date = [_STATUS_LINES[status]], False, False, False
-        for name, value in headers:
-            if name in _NOTED:
-                if name == b"transfer-encoding":
-                    continue
-                is_sized |= name == b"content-length"
-                has_date |= name == b"date"
-                says_close |= name == b"connection" and b"close" in value.lower()
-            lines += (name, b": ", value, b"\r\n")
-        if not has_date:
-            lines += (b"date: ", date(), b"\r\n")
+        given = dict(headers)
+        if b"transfer-encoding" in given:
+            headers = [pair for pair in headers if pair[0] != b"transfer-encoding"]
+        lines = [_STATUS_LINES[status], *map(b": ".join, headers)]
+        if b"date" not in given:
+            lines.append(b"date: " + date())
+        is_sized, says_close = b"content-length" in given, b"connection" in given and _says_close(headers)
         if says_close or status < 200 or not self.connection.keeps_alive:
             self.keep_alive = False
         elif not (self.complete or self._invited) and any(name == b"expect" for name, _ in self.headers):
             self.keep_alive = False  # the body may never come, and the next request would be mistaken for it
         if not self.keep_alive and not says_close and status != 101:
-            lines.append(b"connection: close\r\n")
+            lines.append(b"connection: close")
         if self.method == b"HEAD" or status < 200 or status in (204, 304):
             self._has_body = False
         elif self.version == "1.0":
             self._ends_with_close = not is_sized
         elif not is_sized:
             self._is_chunked = True
-            lines.append(b"transfer-encoding: chunked\r\n")
+            lines.append(b"transfer-encoding: chunked")
         lines.append(b"\r\n")
-        self._head = b"".join(lines)
+        self._head = b"\r\n".join(lines)
 
     def write(self, data: bytes) -> None:
         if not self.closed:
@@ -100,7 +94,8 @@ class Http1Exchange(Exchange):
         self.connection.abort(reset=True)
 
     def _acknowledge(self, size: int) -> None:
-        self.driver.read_on()
+        if self.connection.is_held:
+            self.driver.read_on()
 
     def _send_continue(self) -> None:
         if self.version != "1.0":
@@ -111,6 +106,10 @@ class Http1Exchange(Exchange):
 
     def _progress(self) -> object:
         return self.connection.progress()
+
+
+def _says_close(headers: Headers) -> bool:
+    return any(name == b"connection" and b"close" in value.lower() for name, value in headers)
 
 
 class Http1(ProtocolDriver):
@@ -133,6 +132,11 @@ class Http1(ProtocolDriver):
         # Data after the last request is ignored, not served.
         parser.set_dangerous_leniencies(lenient_data_after_close=True)
         return parser
+
+    def _new_exchange(self) -> Http1Exchange:
+        exchange = Http1Exchange(self.connection)
+        exchange.driver, exchange.headers = self, []
+        return exchange
 
     # Parsing.
 
@@ -168,7 +172,7 @@ class Http1(ProtocolDriver):
 
     def on_url(self, piece: bytes) -> None:
         if self._incoming is None:
-            self._incoming = Http1Exchange(self.connection, driver=self)
+            self._incoming = self._new_exchange()
         if not self._in_body:
             self._incoming.target += piece
 
@@ -220,7 +224,7 @@ class Http1(ProtocolDriver):
 
     def _reject(self, why: str) -> None:
         """Stop parsing at a malformed request. The requests before it are still answered."""
-        exchange = self._incoming or Http1Exchange(self.connection, driver=self)
+        exchange = self._incoming or self._new_exchange()
         exchange.malformed, exchange.keep_alive, self._takes_more = why, False, False
         if not self._in_body:
             self._queue.append(exchange)

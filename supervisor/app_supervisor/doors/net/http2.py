@@ -29,9 +29,9 @@ _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"te", b"trans
 class Stream(Exchange):
     """One HTTP/2 stream. `cost` is its share of the connection's allowance, until an app's caps cover it."""
 
-    session: "Http2" = field(kw_only=True)
-    number: int = field(kw_only=True)
-    fields: Fields = field(kw_only=True)
+    session: "Http2" = field(init=False)
+    number: int = field(init=False)
+    fields: Fields = field(init=False)
     version: str = "2"
     window: int = INITIAL_WINDOW
     cost: int = 0
@@ -39,6 +39,10 @@ class Stream(Exchange):
     _head: Fields | None = None
     _interleaved: bool = False
     _queued: int = 0  # total bytes given to the session
+
+    def read_head(self) -> None:
+        """Fill in the request from `fields`."""
+        raise NotImplementedError
 
     def charge(self, cost: int) -> None:
         self.session.allowance -= cost - self.cost
@@ -118,13 +122,13 @@ class HttpStream(Stream):
 
     _has_body: bool = True
 
-    def __post_init__(self) -> None:
+    def read_head(self) -> None:
         given = dict(fields := self.fields)
         self.method, self.target = given[b":method"], given.get(b":path", b"")
         self.headers = [(b"host", given.get(b":authority") or given.get(b"host", b""))]
         self.headers += [
-            pair for pair in fields if pair[0][0] != 58 and pair[0] not in (b"host", b"cookie")
-        ]  # ":"
+            pair for pair in fields if pair[0][:1] != b":" and pair[0] not in (b"host", b"cookie")
+        ]
         if b"cookie" in given:  # HTTP/2 splits them, and apps read only one
             self.headers.append((b"cookie", b"; ".join(value for name, value in fields if name == b"cookie")))
 
@@ -237,10 +241,9 @@ class Http2(Session, ProtocolDriver):
             self.connection.release()
 
     def on_request(self, stream: int, fields: Fields, ended: bool) -> None:
-        self._streams[stream] = opened = self._kind(
-            self.connection, session=self, number=stream, fields=fields
-        )
-        opened.complete = ended
+        self._streams[stream] = opened = self._kind(self.connection)
+        opened.session, opened.number, opened.fields, opened.complete = self, stream, fields, ended
+        opened.read_head()
         self._new.append(opened)
         self.connection.idle_since = 0
 

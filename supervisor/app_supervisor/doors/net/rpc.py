@@ -48,7 +48,7 @@ class Rpc(Stream):
     _rest: bytes | memoryview = b""  # taken from the stream, but not yet part of a message
     _count: int = 0
 
-    def __post_init__(self) -> None:
+    def read_head(self) -> None:
         self.given = given = dict(self.fields)
         self.target = given.get(b":path", b"")
         self.headers = [pair for pair in self.fields if pair[0] not in _NOT_METADATA]

@@ -1,5 +1,6 @@
 """One adapter for each kind of call: a `LinkCall` whose `serve` runs that kind of app code."""
 
+from app_protos import web
 from app_protos.link_pb2 import Frame
 from app_worker.runtime.adapters import servicers, temporal
 from app_worker.runtime.adapters.asgi import HttpCall, WebSocketCall
@@ -10,12 +11,11 @@ from app_worker.runtime.calls import Host, LinkCall
 
 def open_call(host: Host, frame: Frame, payload: bytes) -> LinkCall:
     """Choose the adapter for an OPEN frame. The front has checked the call against the manifest."""
+    if packed := frame.request:
+        request = web.unpack(packed)
+        if host.app.wsgi is not None:
+            return WsgiCall(host, frame, payload, request)
+        return (HttpCall if request.method else WebSocketCall)(host, frame, payload, request)
     if frame.activity:
         return temporal.open_call(host, frame, payload)
-    if handler := frame.handler:
-        return (servicers.adapter() if handler[0] == "/" else HandlerCall)(host, frame, payload)
-    if host.app.wsgi is not None:
-        return WsgiCall(host, frame, payload)
-    if frame.request.method:
-        return HttpCall(host, frame, payload)
-    return WebSocketCall(host, frame, payload)
+    return (servicers.adapter() if frame.handler[0] == "/" else HandlerCall)(host, frame, payload)

@@ -1,6 +1,7 @@
 """ASGI requests and WebSockets, as calls on the link. Where ASGI leaves a choice, this follows uvicorn."""
 
 import asyncio
+import functools
 import re
 import sys
 from collections import deque
@@ -12,6 +13,7 @@ from app_protos import headers
 from app_protos import link_pb2 as wire
 from app_protos.link import FRAME_COST
 from app_protos.link_pb2 import Frame
+from app_protos.web import Request
 from app_worker.runtime.adapters.streaming import ReceivingCall
 from app_worker.runtime.calls import Host, LinkCall
 from app_worker.threads import hooks
@@ -52,34 +54,48 @@ def _django_has_own_prefix() -> bool:
     return settings is not None and settings.configured and bool(settings.FORCE_SCRIPT_NAME)
 
 
-class _AsgiCall(ReceivingCall):
-    _disconnect: Message | None = None  # what `receive` gives once the inbox is empty
-    _client_gone = False
-    _responding = False
-    _head: dict[str, Any] | None = None  # the response's start, held back to go with its first body
+def _make_scope(request: Request, packed_headers: bytes, state: dict[str, Any]) -> dict[str, Any]:
+    path = request.raw_path
+    scope: dict[str, Any] = {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.3"},
+        "http_version": request.http_version,
+        "server": (request.server_host, int(request.server_port)),
+        "client": (request.client_host, int(request.client_port)),
+        "scheme": request.scheme,
+        "method": request.method,
+        "root_path": request.root_path,
+        "path": unquote(path) if "%" in path else path,
+        "raw_path": path.encode(),
+        "query_string": request.query.encode("latin-1"),
+        "headers": headers.unpack(packed_headers),
+        "state": state.copy(),
+    }
+    if not request.root_path:
+        return scope
+    if _django_has_own_prefix():
+        _strip_prefix(scope)
+        return scope
+    return _PrefixedScope(scope)
 
-    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
-        LinkCall.__init__(self, host, frame, b"")
-        request = frame.request
-        self.scope: dict[str, Any] = {
-            "http_version": request.http_version,
-            "server": (request.server_host, request.server_port),
-            "client": (request.client_host, request.client_port),
-            "scheme": request.scheme,
-            "root_path": request.root_path,
-            "path": unquote(request.raw_path.decode("latin-1")),
-            "raw_path": request.raw_path,
-            "query_string": request.query,
-            "headers": headers.unpack(self.headers),
-            "state": host.asgi_state.copy(),
-        }
-        if request.root_path:
-            if _django_has_own_prefix():
-                _strip_prefix(self.scope)
-            else:
-                self.scope = _PrefixedScope(self.scope)
-        # Each message with the credit that it took.
-        self._inbox: deque[tuple[Message, int]] = deque()
+
+def _send_held_heads(host: Host) -> None:
+    held, host.held_heads = host.held_heads, []
+    for send in held:
+        send()
+
+
+class _AsgiCall(ReceivingCall):
+    def __init__(self, host: Host, frame: Frame, request: Request) -> None:
+        LinkCall.__init__(self, host, frame, b"", request.route)
+        self.scope = _make_scope(request, self.headers, host.asgi_state)
+        self._inbox: deque[tuple[Message, int]] = deque()  # each message, with the credit that it took
+        self._disconnect: Message | None = None  # what `receive` gives once the inbox is empty
+        self._client_gone = False
+        self._responding = False
+        # The response's start, held back to go with its first body. The status is 0 while none is held.
+        self._status = 0
+        self._head = b""
 
     async def asgi_send(self, message: Message) -> None:
         raise NotImplementedError
@@ -92,7 +108,8 @@ class _AsgiCall(ReceivingCall):
             self.request_input()
             await self.wait_for_change()
         message, cost = self._inbox.popleft()
-        self.consumed(cost)
+        if cost:
+            self.consumed(cost)
         return message
 
     async def _run_app(self) -> None:
@@ -116,53 +133,51 @@ class _AsgiCall(ReceivingCall):
             self.host.stacks.remember_wait(self)
 
     def _start_response(self, message: Message) -> None:
-        if not 100 <= message["status"] < 600:
-            raise RuntimeError(f"Invalid HTTP status code {message['status']}.")
-        self._head = {"status": int(message["status"]), "headers": _pack(message.get("headers", ()))}
+        if not 100 <= (status := message["status"]) < 600:
+            raise RuntimeError(f"Invalid HTTP status code {status}.")
+        self._status, self._head = int(status), _pack(message.get("headers", ()))
         self._responding = True
         self.deadline = 0
-        self.host.loop.call_soon(self._send_head)
+        if not self.host.held_heads:
+            self.host.loop.call_soon(_send_held_heads, self.host)
+        self.host.held_heads.append(self._send_head)
 
     def _send_head(self) -> None:
-        if self._head and not self.cancelled:
+        if self._status and not self.cancelled:
             self.credit -= FRAME_COST
             self._emitted = True
-            self.host.link.send(self.number, wire.DATA, **self._head)
-        self._head = None
+            self.host.link.send(self.number, wire.DATA, status=self._status, headers=self._head)
+        self._status = 0
 
     async def _send_body(self, message: Message, disconnect: Message) -> None:
         body = message.get("body", b"")
         more = message.get("more_body", False)
-        size = min(self.window // 2, self.host.max_message)
-        if more or len(body) > size:
+        if more or len(body) > self.largest_piece:
             self._send_head()
-            for at in range(0, len(body), size):
+            for at in range(0, len(body), self.largest_piece):
                 if not self._client_gone:
-                    await self.emit(bytes(body[at : at + size]))
+                    await self.emit(bytes(body[at : at + self.largest_piece]))
             body = b""
         if not more:
-            head, self._head = self._head or {}, None
-            self._finish(disconnect, bytes(body), **head)
+            status, self._status = self._status, 0
+            self._finish(disconnect, bytes(body), status)
         elif self._client_gone:
             await asyncio.sleep(0)  # so that an app that sends for ever can't block the loop
 
-    def _finish(self, disconnect: Message, payload: bytes, **fields: Any) -> None:
+    def _finish(self, disconnect: Message, payload: bytes, status: int) -> None:
         """Send the end of the response. The app may go on afterwards, with background tasks."""
         self._inbox.clear()
         self._disconnect = self._disconnect or disconnect
-        self.answer(payload, working=True, **fields)
-        self.wake()
+        self.answer(payload, True, status, self._head)
 
 
 class HttpCall(_AsgiCall):
-    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
-        super().__init__(host, frame, payload)
-        self.scope.update(
-            type="http", asgi={"version": "3.0", "spec_version": "2.3"}, method=frame.request.method
-        )
-        self.input_requested = self._has_body = not frame.more_body
-        if payload or not frame.more_body:
-            self._inbox.append(({"type": "http.request", "body": payload, "more_body": frame.more_body}, 0))
+    def __init__(self, host: Host, frame: Frame, payload: bytes, request: Request) -> None:
+        _AsgiCall.__init__(self, host, frame, request)
+        more = frame.more_body
+        self.input_requested = self._has_body = not more
+        if payload or not more:
+            self._inbox.append(({"type": "http.request", "body": payload, "more_body": more}, 0))
 
     async def serve(self) -> None:
         await self._run_app()
@@ -216,12 +231,13 @@ class HttpCall(_AsgiCall):
 class WebSocketCall(_AsgiCall):
     _accepted = False
 
-    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
-        super().__init__(host, frame, payload)
+    def __init__(self, host: Host, frame: Frame, payload: bytes, request: Request) -> None:
+        super().__init__(host, frame, request)
+        del self.scope["method"]
         self.scope.update(
             type="websocket",
             asgi={"version": "3.0", "spec_version": "2.4"},
-            subprotocols=list(frame.request.subprotocols),
+            subprotocols=request.subprotocols.split(",") if request.subprotocols else [],
             extensions={"websocket.http.response": {}},
         )
         self._inbox.append(({"type": "websocket.connect"}, 0))
@@ -261,7 +277,7 @@ class WebSocketCall(_AsgiCall):
                 "code": code if self._accepted else 1006,
                 "reason": reason,
             }
-            self._finish(closed, reason.encode(), status=code)
+            self._finish(closed, reason.encode(), code)
         elif kind == "websocket.accept" and not self._responding:
             self._accepted = self._responding = True
             packed = _pack(message.get("headers", ()))
@@ -275,9 +291,16 @@ class WebSocketCall(_AsgiCall):
 
 
 def _pack(pairs: Iterable[Iterable[bytes]]) -> bytes:
-    parts = []
+    parts: list[bytes] = []
     for name, value in pairs:
-        if _BAD_NAME.search(name) or _BAD_VALUE.search(value):
-            raise RuntimeError("Invalid HTTP header name or value.")
-        parts.append((name, value))
-    return headers.pack(parts)
+        parts += _response_name(bytes(name)), value
+    if _BAD_VALUE.search(b"".join(parts)):
+        raise RuntimeError("Invalid HTTP header value.")
+    return b"\n".join(parts)
+
+
+@functools.lru_cache(512)
+def _response_name(name: bytes) -> bytes:
+    if _BAD_NAME.search(name):
+        raise RuntimeError("Invalid HTTP header name.")
+    return name.lower()

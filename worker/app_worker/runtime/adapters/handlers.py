@@ -10,4 +10,7 @@ class HandlerCall(LinkCall):
         if handler.progress_timeout:
             self.host.progress_checked[self] = handler
         payload, self.payload = self.payload, b""
-        await self.reply(await handler.run(self, payload))
+        reply = await handler.run(self, payload)
+        if not self.fits(reply):
+            await self.make_room(len(reply))
+        self.answer(reply)

@@ -28,6 +28,12 @@ class ReceivingCall(LinkCall):
     input_requested = False
     _credit_owed = 0
 
+    @property
+    def largest_piece(self) -> int:
+        """The most of a web response's body that one frame may carry."""
+        half, limit = self.window // 2, self.host.max_message
+        return half if half < limit else limit
+
     def request_input(self) -> None:
         """Give the front its first credit, without which it reads no more from the client.
 
@@ -53,8 +59,8 @@ class DuplexCall(ReceivingCall):
     _inbox: list[tuple[bytes, bool]] | None = None  # each payload, and whether more follows
     _outbox: "_Outbox | None" = None
 
-    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
-        LinkCall.__init__(self, host, frame, payload)
+    def __init__(self, host: Host, frame: Frame, payload: bytes, route: str = "") -> None:
+        LinkCall.__init__(self, host, frame, payload, route)
         self.input_ended = not frame.more_body
         self.threads = host.loop.pools.threads_of(DEFAULT)
 
@@ -77,10 +83,6 @@ class DuplexCall(ReceivingCall):
         self.input_ended = not frames[-1][1]
         self.consumed(sum(len(payload) + FRAME_COST for payload, _ in frames))
         return [payload for payload, _ in frames]
-
-    def answer(self, payload: bytes = b"", working: bool = False, **fields: Any) -> None:
-        LinkCall.answer(self, payload, working, **fields)
-        self.wake()  # in case the app left a reader waiting
 
     def cancel(self) -> None:
         super().cancel()
@@ -122,7 +124,7 @@ class DuplexCall(ReceivingCall):
         if self._outbox:
             self._outbox.add(step, 0)
         else:
-            self.host.loop.call_soon_threadsafe(step)
+            self.host.loop.post(step)
 
     def _wait(self, step: Future[T]) -> T:
         """Block this thread until `step` is done.

@@ -14,6 +14,7 @@ from wsgiref.util import FileWrapper, is_hop_by_hop
 
 from app_protos import link_pb2 as wire
 from app_protos.link_pb2 import Frame
+from app_protos.web import Request
 from app_worker.errors import CallEndedError
 from app_worker.runtime.adapters.threaded import ThreadedCall
 from app_worker.runtime.calls import Host
@@ -22,6 +23,14 @@ _STATUS = re.compile(r"[2-5]\d\d( .*)?")
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _BAD_VALUE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _UNLIMITED = sys.maxsize
+_ENVIRON: dict[str, Any] = {
+    "wsgi.version": (1, 0),
+    "wsgi.input_terminated": True,
+    "wsgi.file_wrapper": FileWrapper,
+    "wsgi.multiprocess": True,  # even one worker runs beside the next during a restart
+    "wsgi.run_once": False,
+    "SERVER_SOFTWARE": "app-supervisor",
+}
 
 
 class _ThreadState(threading.local):
@@ -38,16 +47,16 @@ class ClientGoneError(ConnectionResetError):
 
 class WsgiCall(ThreadedCall):
     is_threaded = True
-    _status = 0
-    _head = b""
-    _bytes_left = _UNLIMITED  # bytes that the response may still take
-    _head_sent = False
-    _complete = False
-    _client_gone = False
 
-    def __init__(self, host: Host, frame: Frame, payload: bytes) -> None:
-        ThreadedCall.__init__(self, host, frame, payload)
-        self.request = frame.request
+    def __init__(self, host: Host, frame: Frame, payload: bytes, request: Request) -> None:
+        ThreadedCall.__init__(self, host, frame, payload, request.route)
+        self.request = request
+        self._status = 0
+        self._head = b""
+        self._bytes_left = _UNLIMITED  # bytes that the response may still take
+        self._head_sent = False
+        self._complete = False
+        self._client_gone = False
 
     def receive(self, frame: Frame, payload: bytes) -> None:
         if frame.kind == wire.DISCONNECT:
@@ -58,9 +67,9 @@ class WsgiCall(ThreadedCall):
                 self.cancel()
         super().receive(frame, payload)
 
-    def _respond(self, body: bytes, head: dict[str, Any]) -> None:
+    def _respond(self, body: bytes, status: int) -> None:
         """End the response without waiting for the app's `close`, which may be slow."""
-        self.answer(body, working=bool(self.offloads), **head)
+        self.answer(body, bool(self.offloads), status, self._head)
 
     # The rest runs on the request's thread.
 
@@ -91,35 +100,28 @@ class WsgiCall(ThreadedCall):
 
     def _make_environ(self) -> dict[str, Any]:
         request = self.request
-        path = uri = request.raw_path.decode("latin-1")
+        path = uri = request.raw_path
         if "%" in path:
             path = unquote(path, "latin-1")
-        query, root = request.query.decode("latin-1"), request.root_path
+        query, root = request.query, request.root_path
         body, self.payload = self.payload, b""
-        environ = {
-            "wsgi.version": (1, 0),
-            "wsgi.url_scheme": "https" if request.scheme in ("https", "wss") else "http",
-            "wsgi.input": io.BytesIO(body) if self.input_ended else io.BufferedReader(_Upload(self, body)),
-            "wsgi.input_terminated": True,
-            "wsgi.errors": sys.stderr,
-            "wsgi.file_wrapper": FileWrapper,
-            "wsgi.multithread": self.threads.width > 1,
-            "wsgi.multiprocess": True,  # even one worker runs beside the next during a restart
-            "wsgi.run_once": False,
-            "SERVER_SOFTWARE": "app-supervisor",
-            "SERVER_PROTOCOL": f"HTTP/{request.http_version}",
-            "SERVER_NAME": request.server_host,
-            "SERVER_PORT": str(request.server_port),
-            "REMOTE_ADDR": request.client_host,
-            "REMOTE_PORT": str(request.client_port),
-            "REQUEST_METHOD": request.method or "GET",  # a WebSocket's handshake has none
-            "RAW_URI": f"{uri}?{query}" if query else uri,
-            "SCRIPT_NAME": root,
-            "PATH_INFO": path[len(root) :],
-            "QUERY_STRING": query,
-        }
+        environ = _ENVIRON.copy()
+        environ["wsgi.url_scheme"] = "https" if request.scheme in ("https", "wss") else "http"
+        environ["wsgi.input"] = (
+            io.BytesIO(body) if self.input_ended else io.BufferedReader(_Upload(self, body))
+        )
+        environ["wsgi.errors"] = sys.stderr
+        environ["wsgi.multithread"] = self.threads.width > 1
+        environ["SERVER_PROTOCOL"] = f"HTTP/{request.http_version}"
+        environ["SERVER_NAME"], environ["SERVER_PORT"] = request.server_host, request.server_port
+        environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = request.client_host, request.client_port
+        environ["REQUEST_METHOD"] = request.method or "GET"  # a WebSocket's handshake has none
+        environ["RAW_URI"] = f"{uri}?{query}" if query else uri
+        environ["SCRIPT_NAME"], environ["PATH_INFO"] = root, path[len(root) :]
+        environ["QUERY_STRING"] = query
         parts = iter(self.headers.decode("latin-1").split("\n"))
-        for name, value in zip(parts, parts, strict=False):
+        for name in parts:
+            value = next(parts, "")
             if key := _environ_key(name):
                 environ[key] = f"{environ[key]},{value}" if key in environ else value
         return environ
@@ -142,7 +144,7 @@ class WsgiCall(ThreadedCall):
                     continue
                 length = int(value)
             if lowered:
-                parts += name, value.strip(" \t")
+                parts += lowered, value.strip(" \t")
         self._status, self._head = code, "\n".join(parts).encode("latin-1")
         self._bytes_left = 0 if code in (204, 304) or self.request.method == "HEAD" else length
         return self._write
@@ -170,22 +172,21 @@ class WsgiCall(ThreadedCall):
             return
         chunk = chunk[: self._bytes_left]
         self._bytes_left -= len(chunk)
-        head = {} if self._head_sent else {"status": self._status, "headers": self._head}
+        status = 0 if self._head_sent else self._status
         self._head_sent = True
-        piece = min(self.window // 2, self.host.max_message)
-        if self._bytes_left or len(chunk) > piece or not head:
-            self._stream(chunk, head, piece)
-            chunk, head = b"", {}
+        if self._bytes_left or len(chunk) > self.largest_piece or not status:
+            self._stream(chunk, status)
+            chunk, status = b"", 0
         if not self._bytes_left:
             self._complete = True
-            self.after_output(functools.partial(self._respond, chunk, head))
+            self.after_output(functools.partial(self._respond, chunk, status))
 
-    def _stream(self, chunk: bytes, head: dict[str, Any], piece: int) -> None:
+    def _stream(self, chunk: bytes, status: int) -> None:
         with self.while_connected():
-            if head:
-                self.emit_from_thread(b"", **head)
-            for at in range(0, len(chunk), piece):
-                self.emit_from_thread(chunk[at : at + piece])
+            if status:
+                self.emit_from_thread(b"", status=status, headers=self._head)
+            for at in range(0, len(chunk), self.largest_piece):
+                self.emit_from_thread(chunk[at : at + self.largest_piece])
 
     @contextlib.contextmanager
     def while_connected(self) -> Iterator[None]:

@@ -101,7 +101,7 @@ class Rpc(ThreadedCall):
 
     def try_to_finish(self, reply: bytes) -> bool:
         is_plain = self.code is None and not (self.trailing_metadata or self.status_text)
-        if can := is_plain and len(reply) <= min(self.window, self.host.max_message):
+        if can := is_plain and self.fits(reply):
             self.answer(reply)
         return can
 
