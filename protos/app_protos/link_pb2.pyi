@@ -133,7 +133,7 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., code: _Optional[str] = ..., retryable: bool = ..., details: _Optional[bytes] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("name", "app", "factory", "directory", "env", "threads", "pools", "max_offloads", "max_message", "hang_timeout", "import_only")
+    __slots__ = ("name", "app", "factory", "directory", "env", "threads", "pools", "max_offloads", "max_message", "hang_timeout", "import_only", "routes_are_known")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -159,6 +159,7 @@ class Assignment(_message.Message):
     MAX_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     HANG_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     IMPORT_ONLY_FIELD_NUMBER: _ClassVar[int]
+    ROUTES_ARE_KNOWN_FIELD_NUMBER: _ClassVar[int]
     name: str
     app: str
     factory: bool
@@ -170,7 +171,8 @@ class Assignment(_message.Message):
     max_message: int
     hang_timeout: float
     import_only: bool
-    def __init__(self, name: _Optional[str] = ..., app: _Optional[str] = ..., factory: bool = ..., directory: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., threads: _Optional[int] = ..., pools: _Optional[_Mapping[str, int]] = ..., max_offloads: _Optional[int] = ..., max_message: _Optional[int] = ..., hang_timeout: _Optional[float] = ..., import_only: bool = ...) -> None: ...
+    routes_are_known: bool
+    def __init__(self, name: _Optional[str] = ..., app: _Optional[str] = ..., factory: bool = ..., directory: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., threads: _Optional[int] = ..., pools: _Optional[_Mapping[str, int]] = ..., max_offloads: _Optional[int] = ..., max_message: _Optional[int] = ..., hang_timeout: _Optional[float] = ..., import_only: bool = ..., routes_are_known: bool = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("pools", "wedged_since", "oldest_strand", "thread_names", "blocked_calls", "overdue_background", "queues")

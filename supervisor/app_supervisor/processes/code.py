@@ -25,6 +25,7 @@ class Code:
         self.loaded_at = time.time()
         self.directory = os.path.realpath(directory)
         self.shared: tuple[str, ...] = ()  # the libraries that the app's workers take from their template
+        self.routes = b""  # a Manifest with only the web app's routes, once a worker has listed them
         self._given_directory = directory
         self._contents = preloaded._copy_contents() if preloaded else b""
         self._fd = -1

@@ -81,6 +81,10 @@ class Worker:
             raise StartError(outcome)
         if outcome is None or self.exited.done():
             raise StartError(f"the worker {describe_exit(self.exited.result())} as it started")
+        if outcome.routes:
+            self.code.routes = Manifest(routes=outcome.routes).SerializeToString()
+        else:
+            outcome.MergeFromString(self.code.routes)
         self.manifest = outcome
 
     async def ask(self, kind: wire.Kind, seconds: float) -> bytes | None:
@@ -136,6 +140,7 @@ class Launcher(Protocol):
 def assignment(name: str, settings: AppSettings, code: Code, import_only: bool = False) -> Assignment:
     keys = {field.name for field in Assignment.DESCRIPTOR.fields} - {"directory"}
     fields = settings.model_dump(include=keys)
+    fields["routes_are_known"] = bool(code.routes)
     return Assignment(name=name, directory=code.directory, import_only=import_only, **fields)
 
 

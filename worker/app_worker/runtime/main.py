@@ -55,7 +55,7 @@ def run(
         with pinning.starting(pinned), sharing.loading_app():
             if app:  # preloaded, so a spare can do this much before it is needed
                 worker = Worker(app, assignment, loop, link, slate)
-                frameworks.list_routes(app.wsgi or app.asgi)  # frameworks cache most of this work
+                frameworks.list_routes(app.wsgi or app.asgi)  # fills caches that the first request needs
             wait_for_go()
             with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:  # what `top` shows
                 name.write(assignment.name)

@@ -46,6 +46,7 @@ class Worker(Host):
         self.traced: spans.Traced | None = None
         self._stop = asyncio.Event()
         self._kill_deadline = math.inf  # when the front will kill this process, as its STOP frame says
+        self._routes_are_known = assignment.routes_are_known
         self._own_tasks = asyncio.all_tasks(loop)
         # Calls see the variables that the app set as it was imported, and none of one another's.
         self._context = contextvars.copy_context()
@@ -112,7 +113,8 @@ class Worker(Host):
         )
         manifest.background = bool(self.app.background_tasks)
         self.app.servicers.describe(manifest)
-        manifest.routes.extend(frameworks.list_routes(web))
+        if schemas or not self._routes_are_known:
+            manifest.routes.extend(frameworks.list_routes(web))
         temporal.describe(self, manifest)
         return manifest.SerializeToString()
 
