@@ -35,7 +35,8 @@ class Beats:
         self._due = time.monotonic()
         self._beat()
         if self.report_blocking:
-            LoopWatch(self._host.slate, self._host.directory, self._hang_timeout).start()
+            watch = LoopWatch(self._host.slate, self._host.directory, self._hang_timeout)
+            self._host.loop.call_soon(watch.start)  # once READY has left, since a thread is slow to start
 
     def speed_up(self) -> None:
         """Switch to the busy interval, because a call has come to an idle worker."""

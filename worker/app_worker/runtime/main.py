@@ -56,6 +56,7 @@ def run(
             if app:  # preloaded, so a spare can do this much before it is needed
                 worker = Worker(app, assignment, loop, link, slate)
                 frameworks.list_routes(app.wsgi or app.asgi)  # fills caches that the first request needs
+                output.adopt_logging()
             wait_for_go()
             with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:  # what `top` shows
                 name.write(assignment.name)
@@ -63,7 +64,7 @@ def run(
                 app = load(assignment, directory, loop)
                 forks.exit_if_forked(pid, None)
                 worker = Worker(app, assignment, loop, link, slate)
-        output.adopt_logging()
+                output.adopt_logging()
     except BaseException as error:
         link.send(0, FAILED, loading.describe_failure(error).encode())
     else:

@@ -68,8 +68,8 @@ class Worker(Host):
                 self.background.running(self.app.background_tasks.values(), self.state),
             ):
                 self.traced = spans.start(self.name)
-                self.beats.start()
                 self.link.send(0, wire.READY, self._manifest(schemas=False))
+                self.beats.start()
                 ready = True
                 await self._stop.wait()
                 self.background.tell_to_stop()
