@@ -16,12 +16,9 @@ FRAMEWORKS = {
         *(f"django.db.backends.base.{name}" for name in ("base", "features", "introspection", "schema")),
         *(f"django.middleware.{name}" for name in ("clickjacking", "common", "security")),
         *(f"django.contrib.auth.{name}" for name in ("hashers", "password_validation", "tokens")),
-        *(
-            "django.contrib.sessions.backends.base",
-            "django.contrib.sessions.middleware",
-            "sqlite3",
-            "statistics",
-        ),
+        *(f"django.contrib.sessions.{name}" for name in ("backends.base", "middleware", "serializers")),
+        *(f"django.contrib.messages.{name}" for name in ("middleware", "storage.fallback")),
+        *("sqlite3", "statistics"),
     ],
     "sqlalchemy": [
         *("sqlalchemy.orm", "sqlalchemy.ext.asyncio"),
