@@ -20,6 +20,7 @@ from app_supervisor.doors.access import Access, Credentials
 from app_supervisor.handover.link import ParentLink, read_all
 from app_supervisor.keeping.app_state import Release
 from app_supervisor.keeping.apps import Apps
+from app_supervisor.keeping.view import View
 from app_supervisor.parent.protocol import DROP
 
 _PACKAGES = "supervisor's packages"
@@ -86,7 +87,7 @@ class Record:
         self._link.keep_bytes(_PACKAGES, await asyncio.to_thread(_archive_packages))
         self._link.keep_bytes(_SETTINGS, pickle.dumps(config.model_copy(update={"apps": {}})))
         self._is_open = True
-        self._apps.observers.append(self.save)
+        self._apps.observers.append(self._on_change)
         self.save()
         return [sys.executable, "-P", "-c", _RECOVER, os.path.join(state_dir, "recovered"), *sys.argv[1:]]
 
@@ -103,18 +104,29 @@ class Record:
                     self._link.keep_bytes(_CREDENTIALS, pickle.dumps(credentials))
                     self._credentials = credentials
 
+    def _on_change(self, name: str) -> None:
+        """Save the app that has changed. One that was added or removed may have moved all the others."""
+        keeper, saved = self._apps.keepers.get(name), self._saved.get(name)
+        if not keeper or not saved:
+            self.save()
+        elif self._is_open:
+            with contextlib.suppress(OSError):
+                self._save_app(saved[0], name, keeper.view)
+
     def _save_apps(self) -> None:
         for name in self._saved.keys() - self._apps.keepers.keys():
             del self._saved[name], self._modules[name]
             self._link.send(DROP, _APP + name)
         for position, (name, keeper) in enumerate(self._apps.keepers.items()):
-            view = keeper.view
-            if self._saved.get(name) != (now := (position, view.closed, view.code, view.settings)):
-                modules = len(view.code.files()) if view.code else 0
-                summary = AppSummary(position, view.closed, view.settings.exclusive, view.code is not None)
-                release = pickle.dumps(Release(view.settings, view.code))
-                self._link.keep_bytes(_APP + name, b"%b\n%b" % (json.dumps(summary).encode(), release))
-                self._saved[name], self._modules[name] = now, modules
+            self._save_app(position, name, keeper.view)
+
+    def _save_app(self, position: int, name: str, view: View) -> None:
+        if self._saved.get(name) != (now := (position, view.closed, view.code, view.settings)):
+            modules = len(view.code.files()) if view.code else 0
+            summary = AppSummary(position, view.closed, view.settings.exclusive, view.code is not None)
+            release = pickle.dumps(Release(view.settings, view.code))
+            self._link.keep_bytes(_APP + name, b"%b\n%b" % (json.dumps(summary).encode(), release))
+            self._saved[name], self._modules[name] = now, modules
 
     async def keep_current(self) -> None:
         """Save periodically, since an app's pinned code grows as its workers import more modules."""

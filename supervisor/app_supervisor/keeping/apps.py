@@ -29,9 +29,9 @@ class Apps:
         # its keys and `exclusive` still hold.
         self.leaving: dict[str, Keeper] = {}
         self.most_workers = 0  # the sum of every app's largest number of workers
-        self.observers: list[Callable[[], None]] = []  # told of every new view
+        self.observers: list[Callable[[str], None]] = []  # given an app's name when it has a new view
         self.services = services
-        self._admitted: dict[str, Catalog] = {}  # the catalog of each app's most recently admitted worker
+        self._admitted: dict[str, Catalog] = {}  # of each app's newest worker, if that has gRPC services
         self._scopes: dict[str, anyio.CancelScope] = {}
 
     def keeper(self, name: str) -> Keeper:
@@ -82,12 +82,16 @@ class Apps:
 
     def admit(self, name: str, settings: AppSettings, manifest: Manifest) -> str:
         """Admit a worker that has just started. Returns why it may not serve, or "" if it may."""
+        if problem := why_not_checkable(settings, manifest):
+            return problem
+        if not manifest.methods:
+            self._admitted.pop(name, None)
+            return ""
         catalog = Catalog(manifest, settings, None)
         # Another app's worker may have been admitted, and be about to serve.
         others = [(other, self._admitted.get(other)) for other in self.keepers]
         others += [(other, keeper.route.catalog) for other, keeper in self.keepers.items()]
-        problem = why_not_checkable(settings, manifest) or conflict(name, catalog, others)
-        if not problem:
+        if not (problem := conflict(name, catalog, others)):
             self._admitted[name] = catalog
         return problem
 
@@ -138,7 +142,7 @@ class Apps:
         if (view.settings.hosts, view.settings.workers) != (before.settings.hosts, before.settings.workers):
             self._index()
         for observer in self.observers:
-            observer()
+            observer(name)
 
     def _index(self) -> None:
         keepers = self.keepers.values()

@@ -58,6 +58,12 @@ class Checks:
         self._route.tick(clock.now)
         return (*self._blocked_keys(), *self._trials.troubles(clock.now))
 
+    def forget(self, worker: KeptWorker) -> None:
+        """Let go of a worker that is gone. An idle app has no further `run` to do that."""
+        self._vitals.pop(worker, None)
+        self._trials.forget(worker)
+        self._meter.forget(worker)
+
     def tell_if_all_started(self) -> None:
         if self._route.all_calls_started():
             self._tell(ev.AllStarted())

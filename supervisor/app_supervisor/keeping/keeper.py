@@ -170,6 +170,7 @@ class Keeper:
 
     def _forget(self, context: WorkerContext) -> None:
         if context.worker:
+            self._checks.forget(context.worker)
             self.past_cpu += context.worker.process.cpu_total
             waits = self.route.figures.past_waits
             for pool in context.worker.process.report.pools:

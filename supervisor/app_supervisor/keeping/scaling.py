@@ -47,6 +47,9 @@ class LoadMeter:
         self._read_at = 0.0
         self._cpu: dict[KeptWorker, float] = {}
 
+    def forget(self, worker: KeptWorker) -> None:
+        self._cpu.pop(worker, None)
+
     def read(self, workers: list[KeptWorker], calls: int, now: float) -> Load | None:
         """Sample the load, or return None if it is too soon after the last sample."""
         if (elapsed := now - self._read_at) < _SAMPLE_SECONDS:

@@ -70,6 +70,9 @@ class Trials:
         self._asked = wanted
         return wanted
 
+    def forget(self, worker: KeptWorker) -> None:
+        self._stalled_at.pop(worker, None)
+
     def is_testing(self, worker: KeptWorker, now: float) -> bool:
         """Whether a trial has yet to show if a fresh worker would do better than this one."""
         cases = [case for case in self._stalls.values() if worker in case.stalls]

@@ -28,6 +28,7 @@ class Children:
         self.by_mark: dict[int, Child] = {}  # a child stays here until `clean_up` has finished with it
         self._next_marks = iter(self.marks)
         self._unswept: set[int] = set()  # the marks of dead children whose descendants may still live
+        self._sweeping = asyncio.Lock()
         self._folder = folder
         self._output_log = output_log
         self._reaper = Reaper(self._find_owner)
@@ -69,6 +70,15 @@ class Children:
         """Kill what a dead child left running, and remove its temporary folder."""
         await asyncio.sleep(_SWEEP_DELAY)
         self._unswept.add(child.mark)
+        async with self._sweeping:  # a sweep reads all of /proc, so children that die together share one
+            if child.mark in self._unswept:
+                await self._sweep_after(child)
+        self._reaper.reap()  # so that their CPU time is counted
+        if child.tmp:
+            await to_thread.run_sync(shutil.rmtree, child.tmp, True)
+        del self.by_mark[child.mark]
+
+    async def _sweep_after(self, child: Child) -> None:
         dead = set(self._unswept)
         try:
             if survivors := await to_thread.run_sync(self._sweep, dead):
@@ -76,10 +86,6 @@ class Children:
             self._unswept -= dead
         except OSError as error:
             log.warning("can't look for what process %d left, and will try later: %s", child.pid, error)
-        self._reaper.reap()  # so that their CPU time is counted
-        if child.tmp:
-            await to_thread.run_sync(shutil.rmtree, child.tmp, True)
-        del self.by_mark[child.mark]
 
     def _sweep(self, dead: set[int]) -> list[int]:
         return marks.kill(lambda found: [pid for pid, mark in self.family(found).items() if mark in dead])

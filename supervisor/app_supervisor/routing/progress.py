@@ -1,7 +1,5 @@
 """How calls to each handler or HTTP route have fared. The keeper reads this to tell a stall from slowness."""
 
-from collections import deque
-
 _SAMPLES = 8
 _FAR_LONGER = 1.5
 _MISSES_KEPT = 16
@@ -14,7 +12,7 @@ class Pace:
         self.called_at = 0.0
         self.sampled_at = 0.0
         self.streams_end = False  # a response that came in pieces has been seen to finish, as a download does
-        self._samples: deque[float] = deque(maxlen=_SAMPLES)
+        self._samples: tuple[float, ...] = ()
 
     def sample(self, seconds: float, now: float) -> None:
         """Record how long an answer took.
@@ -22,7 +20,7 @@ class Pace:
         Pass only calls that were sent since `sampled_at`, so that all the calls that one outage held up count
         as one sample.
         """
-        self._samples.append(seconds)
+        self._samples = (seconds, *self._samples[: _SAMPLES - 1])
         self.sampled_at = now
 
     @property

@@ -28,7 +28,7 @@ class TemporalDoor:
         self._apps = apps
         self._changed = asyncio.Event()
         self._closed = False
-        apps.observers.append(self._changed.set)
+        apps.observers.append(lambda _: self._changed.set())
 
     def close(self) -> None:
         """Stop polling."""
