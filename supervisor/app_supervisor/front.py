@@ -59,6 +59,10 @@ class Front:
     def __init__(
         self, setup: FrontSetup, config: Config, launcher: Launcher, logs: Logs, locks: Locks
     ) -> None:
+        # All that is imported lives for ever, and need not be walked again. This must come before any app
+        # starts, or its first worker could never be collected.
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 20)
         self.apps_file, self.state_dir, self._server = apps_file, state_dir, server = setup[:3]
         self.config = config  # as it was at the start
         self.access = Access(server, setup.last_credentials)
@@ -106,8 +110,6 @@ class Front:
         self.services.start("check of memory", partial(periodic.check_memory, apps, self.memory_limit))
         self.services.start("return of memory", partial(give_back_memory, self._buffered))
         self.services.start("on_incident", self._notifier.run)
-        gc.freeze()  # all that is imported lives for ever, and need not be walked again
-        gc.set_threshold(20_000, 20, 20)
 
     def accept(self) -> None:
         assert self._doors
