@@ -20,7 +20,7 @@ TOKEN_HEADER = "worker-token"
 FRAME_COST = 64
 
 # Payload bytes in one batch. A larger payload goes in parts, which take turns with other calls.
-_BATCH_BYTES = 256 << 10
+BATCH_BYTES = 256 << 10
 # The most work in one batch: 24 calls opened or answered, or 240 other frames. Without a limit, each end
 # would idle while the other worked, and one batch could hold the front's loop for a long time.
 _BATCH_WORK = 240
@@ -43,9 +43,9 @@ class Link:
         self._work = 0
         self._last: Frame | None = None  # the last frame of `_batch`
         self._full: deque[bytes] = deque()  # serialized batches, which are sent before `_batch`
-        self._room = _BATCH_BYTES
+        self._room = BATCH_BYTES
         # By call: the frames whose payloads did not fit in a batch, and the frames queued behind those.
-        self._backlog: OrderedDict[int, deque[tuple[memoryview, Frame]]] = OrderedDict()
+        self._backlog: OrderedDict[int, deque[tuple[bytes | memoryview, Frame]]] = OrderedDict()
         self._parts: defaultdict[int, BytesIO] = defaultdict(BytesIO)  # `getvalue` makes no copy
         self._on_more: Callable[[], object] | None = None
 
@@ -60,7 +60,7 @@ class Link:
             self._on_more = None
         if len(payload) > self._room or call in self._backlog:
             frame = Frame(**fields)
-            self._backlog.setdefault(call, deque()).append((memoryview(payload), frame))
+            self._backlog.setdefault(call, deque()).append((payload, frame))
         else:
             self._room -= len(payload)
             self._work += _CALL_WORK if kind in _WHOLE_CALL else 1
@@ -101,7 +101,7 @@ class Link:
         """
         if self._full:
             return self._full.popleft()
-        self._room = _BATCH_BYTES
+        self._room = BATCH_BYTES
         if self._backlog:
             self._take_from_backlog()
         if not self._work:
@@ -131,13 +131,14 @@ class Link:
             await (write(batch) if batch else more.wait())
 
     def _take_from_backlog(self) -> None:
-        room, most_work = _BATCH_BYTES, self._work + _BATCH_WORK
+        room, most_work = BATCH_BYTES, self._work + _BATCH_WORK
         while self._backlog and room > 0 and self._work < most_work:
             call, queue = self._backlog.popitem(last=False)
             payload, frame = queue.popleft()
-            if len(payload) > _BATCH_BYTES:
-                queue.appendleft((payload[_BATCH_BYTES:], frame))
-                payload, frame = payload[:_BATCH_BYTES], Frame(call=call, kind=PART)
+            if len(payload) > BATCH_BYTES:
+                payload = memoryview(payload)
+                queue.appendleft((payload[BATCH_BYTES:], frame))
+                payload, frame = payload[:BATCH_BYTES], Frame(call=call, kind=PART)
             self._batch.frames.append(frame)
             self._batch.frames[-1].payload = bytes(payload)
             room -= len(payload)

@@ -1,7 +1,6 @@
 """Carry a hosted web app's requests and responses between the HTTP door and the link."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
 
 from app_protos import headers
@@ -132,19 +131,23 @@ def send_whole(exchange: Exchange, call: Call) -> None:
 async def send_stream(exchange: Exchange, call: Call) -> None:
     left = _start(exchange, call)
 
-    def write(pieces: list[bytes], finish: Callable[[bytes], None] | None = None) -> None:
+    def count(data: bytes, is_last: bool = False) -> bytes:
         nonlocal left
-        data = b"".join(pieces)
         if left is not None:
             left -= len(data)
-            if left < 0 or (finish and left):
+            if left < 0 or (is_last and left):
                 _cut_for_length(exchange, call)
-        (finish or exchange.write)(data)
+        return data
+
+    def write(pieces: list[bytes]) -> None:
+        # Small pieces share a write. Large ones would only be copied for nothing.
+        for data in pieces if min(map(len, pieces)) > SMALL else [b"".join(pieces)]:
+            exchange.write(count(data))
 
     if not call.has_items:  # send the head now, since there is no item for it to go with
-        write([])
+        exchange.write(count(b""))
     await calls.write_items(exchange, call, write)
-    write([call.reply], exchange.end)
+    exchange.end(count(call.reply, is_last=True))
 
 
 def _cut_for_length(exchange: Exchange, call: Call) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from app_protos import link_pb2 as wire
-from app_protos.link import FRAME_COST
+from app_protos.link import BATCH_BYTES, FRAME_COST
 from app_protos.link_pb2 import Frame
 from app_worker.errors import CallEndedError
 from app_worker.runtime.calls import Host, LinkCall
@@ -31,8 +31,7 @@ class ReceivingCall(LinkCall):
     @property
     def largest_piece(self) -> int:
         """The most of a web response's body that one frame may carry."""
-        half, limit = self.window // 2, self.host.max_message
-        return half if half < limit else limit
+        return min(self.window // 2, self.host.max_message, BATCH_BYTES)
 
     def request_input(self) -> None:
         """Give the front its first credit, without which it reads no more from the client.

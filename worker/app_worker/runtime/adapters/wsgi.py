@@ -210,13 +210,24 @@ class _Upload(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        call = self._call
-        while not self._rest and not call.input_ended:
-            with call.while_connected():
-                self._rest = memoryview(b"".join(call.run_on_loop(call.take_input())))
+        while not self._rest and not self._call.input_ended:
+            self._rest = memoryview(b"".join(self._next_pieces()))
         size = min(len(buffer), len(self._rest))
         buffer[:size], self._rest = self._rest[:size], self._rest[size:]
         return size
+
+    def readall(self) -> bytes:
+        """The inherited method would call `readinto` for every 8 KiB."""
+        with io.BytesIO() as whole:
+            whole.write(self._rest)
+            self._rest = memoryview(b"")
+            while not self._call.input_ended:
+                whole.writelines(self._next_pieces())
+            return whole.getvalue()
+
+    def _next_pieces(self) -> list[bytes]:
+        with self._call.while_connected():
+            return self._call.run_on_loop(self._call.take_input())
 
 
 @functools.lru_cache(512)
