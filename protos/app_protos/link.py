@@ -51,18 +51,19 @@ class Link:
 
     def send(self, call: int, kind: Kind, payload: bytes = b"", **fields: Any) -> Frame:
         """Queue a frame. Its other fields may be set until the caller next sends or awaits."""
-        if self._work >= _BATCH_WORK:
+        size = len(payload)
+        if self._work >= _BATCH_WORK or (self._room < size <= BATCH_BYTES and self._work):
             self._full.append(self._seal())
             if self.flush:
                 self.flush()
         if self._on_more:
             self._on_more()
             self._on_more = None
-        if len(payload) > self._room or call in self._backlog:
+        if size > self._room or call in self._backlog:
             frame = Frame(**fields)
             self._backlog.setdefault(call, deque()).append((payload, frame))
         else:
-            self._room -= len(payload)
+            self._room -= size
             self._work += _CALL_WORK if kind in _WHOLE_CALL else 1
             frame = self._last = self._add_frame(**fields) if fields else self._add_frame()
             frame.payload = payload
