@@ -25,6 +25,8 @@ from app_supervisor.parent.systemd import Systemd
 _TICK_SECONDS = 0.25
 _DUMP_SECONDS = 0.2  # for a silent front to write its stacks
 _RECOVERY_TRIES = 6
+_SHORT_LIFE_SECONDS = 1
+_LONGEST_PAUSE_SECONDS = 5
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGTSTP, signal.SIGCHLD)
 
 
@@ -49,6 +51,8 @@ class Parent:
         self._losses: list[tuple[list[str], int | None]] = []  # for the next front to file
         self._failed_recoveries = 0
         self._recover_at = 0.0
+        self._took_over_at = 0.0
+        self._short_lives = 0  # fronts in a row that were lost just after they took over
         self._owes_reload = False
         self._is_stopping = False
         self._exit_code = 0
@@ -171,7 +175,7 @@ class Parent:
         if front is not self._starting or self._is_stopping:
             return
         previous, self._serving, self._starting = self._serving, front, None
-        front.has_served = True
+        front.has_served, self._took_over_at = True, time.monotonic()
         front.channel.send(say.TAKE_OVER)
         if previous:
             # A socket that the new front does not want must close with the old one's copy of it.
@@ -251,7 +255,11 @@ class Parent:
             self._starting.signal(signal.SIGTERM)
             self._starting = None
         self._end_upgrade(f"{_describe(front, code)} as it took over, and is being recovered")
-        self._recover_at, self._failed_recoveries = time.monotonic(), 0
+        now = time.monotonic()
+        self._short_lives = self._short_lives + 1 if now - self._took_over_at < _SHORT_LIFE_SECONDS else 0
+        # A front that always crashes would otherwise take a whole core, and fill the incidents.
+        pause = min(max(0, self._short_lives - 3), _LONGEST_PAUSE_SECONDS)
+        self._recover_at, self._failed_recoveries = now + pause, 0
 
     def _on_failed_start(self, role: str, how: str, code: int) -> None:
         if role == say.FIRST:
