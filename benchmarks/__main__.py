@@ -17,6 +17,7 @@ from benchmarks import (
     recovery,
     results,
     scale,
+    shapes,
     stacks,
     watching,
 )
@@ -26,7 +27,7 @@ BENCHMARKS = {
     for run in (
         *(calls.grpc, calls.http, calls.spread, calls.large, calls.blocking, calls.asgi),
         *(everyday.twenty, everyday.revival),
-        *(hosted.wsgi, hosted.servicers),
+        *(hosted.wsgi, hosted.servicers, shapes.shapes),
         *(recovery.crash, hangs.hangs, recovery.neighbour, floods.floods),
         *(scale.workers, scale.memory, scale.start, scale.idle, scale.sleeping, calls.crowd),
         *(watching.access_log, watching.page),

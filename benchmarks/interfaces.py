@@ -161,4 +161,6 @@ def temporal() -> Iterator[Row]:
 
             for queue, what in (("activity", "Temporal activities"), ("handler", "Handlers as activities")):
                 ours, theirs = functools.partial(rate, queue), functools.partial(rate, "peer")
-                yield compare(f"{what}, 200 at once", "calls/s", ours, theirs, "temporalio's own worker")
+                yield compare(
+                    f"{what}, 200 at once", "calls/s", ours, theirs, "temporalio's own worker", 1, 11
+                )
