@@ -1,6 +1,7 @@
 """Judging by progress: stalls, trials, outages, health checks, and the caps that stuck calls fill."""
 
 import contextlib
+import itertools
 import threading
 from collections import Counter
 
@@ -10,6 +11,8 @@ from websockets.sync.client import connect
 
 from app_supervisor import CallError
 from harness import alive, background, eventually, failure
+
+MANY_ROUTES = 'env = { ROUTES = "150" }'
 
 
 @pytest.fixture
@@ -23,8 +26,8 @@ def stalling(serve):
 def ask(s, how, wait, seconds=0):
     """The pid that answered, or why none did."""
     try:
-        if how in ("route", "download"):
-            response = s.http.get("/one/orders/7" if how == "route" else "/one/export", timeout=wait)
+        if path := how if how.startswith("/") else {"route": "/orders/7", "download": "/export"}.get(how):
+            response = s.http.get(f"/one{path}", timeout=wait)
             return response.json() if response.is_success else response.json()["reason"]
         return s.call("one", how, seconds, timeout=wait)
     except httpx.TimeoutException:
@@ -35,12 +38,16 @@ def ask(s, how, wait, seconds=0):
 
 @contextlib.contextmanager
 def traffic(s, how, wait, every=0.1, seconds=0):
-    """Callers who come whatever befell those before them. Yields their answers, as they come."""
+    """Callers who come whatever befell those before them. Yields their answers, as they come.
+
+    `how` is what they all ask, or an iterator of what each one does.
+    """
     answers, stop = [], threading.Event()
+    hows = itertools.repeat(how) if isinstance(how, str) else how
 
     def arrive():
         while not stop.wait(every):
-            background(lambda: answers.append(ask(s, how, wait, seconds)))
+            background(lambda how: answers.append(ask(s, how, wait, seconds)), next(hows))
 
     arriving = background(arrive)
     try:
@@ -123,6 +130,48 @@ def test_an_outage_and_its_return_cost_no_worker(stalling, how, wait):
         assert len(s.notes("running")) - before <= 12 + 2 * len(s.notes("imports"))
         (s.folder / "outage").unlink()
         eventually(lambda: answers[-5:] == [pid] * 5)
+        kept_its_worker(s, pid)
+
+
+def test_a_trial_that_is_too_rarely_called_is_let_go_and_one_last_probe_decides(stalling):
+    s = stalling()
+    s.call("one", "on_loop")
+    old = s.call("one", "poison")
+    assert [ask(s, "on_loop", 0.6) for _ in range(2)] == ["deadline_exceeded"] * 2
+    eventually(lambda: "stopped finishing" in s.log())
+    trial = ask(s, "on_loop", 20)
+    assert trial != old
+    eventually(lambda: not alive(trial) and pids(s) == [old])
+    assert ask(s, "on_loop", 0.6) == "deadline_exceeded"
+    assert s.replaced("one", old)["last_restart"]["reason"] == "stalled"
+
+
+@pytest.mark.parametrize("wait", [0.6, 20], ids=["callers give up", "callers wait"])
+def test_a_stall_is_cured_though_no_route_gets_two_calls(stalling, wait):
+    s = stalling(MANY_ROUTES)
+    old = s.call("one", "poison")
+    with traffic(s, (f"/thin{number % 150}" for number in itertools.count()), wait) as answers:
+        trial = eventually(lambda: next((one for one in answers if isinstance(one, int)), None))
+        eventually(lambda: answers.count(trial) > 10)
+        assert (s.app("one")["pid"], s.json("incidents")) == (old, [])  # those answers prove nothing
+        with traffic(s, (f"/thin{number % 5}" for number in itertools.count()), wait):
+            assert s.replaced("one", old)["pid"] == trial
+    summary = s.incident("one")["summary"]
+    assert "a group of" in summary and "stalling.py:" in summary and "on_loop" in summary
+
+
+@pytest.mark.parametrize("wait", [0.6, 30], ids=["callers give up", "callers wait"])
+def test_an_outage_of_some_among_many_routes_costs_no_worker(stalling, wait):
+    s = stalling(MANY_ROUTES)
+    pid = s.app("one")["pid"]
+    (s.folder / "outage").touch()
+    paths = (f"/{'free' if number % 2 else 'thin'}{number % 80}" for number in itertools.count())
+    with traffic(s, paths, wait) as answers:
+        eventually(
+            lambda: "routes (the first was" in (text := s.app("one")["problem"]) and "no better" in text
+        )
+        (s.folder / "outage").unlink()
+        eventually(lambda: answers[-20:] == [pid] * 20)
         kept_its_worker(s, pid)
 
 

@@ -72,6 +72,11 @@ def order(number: int):
     return os.getpid()
 
 
+for number in range(int(os.environ.get("ROUTES", 0))):
+    api.get(f"/thin{number}")(on_loop)
+    api.get(f"/free{number}")(unaffected)
+
+
 @api.get("/export")
 async def export():
     def pieces():

@@ -103,6 +103,7 @@ class KeptWorker:
         self.verdict: Verdict | None = None
         self.summary = RestartSummary()
         self.stalled: set[str] = set()  # the handlers and routes whose calls have stopped finishing here
+        self.recovered_at = 0.0  # when a stall of many routes last ended by itself
         self.has_been_admitted = False
         self.stopping = False  # it has been told to stop, or is being killed
         self._context = context

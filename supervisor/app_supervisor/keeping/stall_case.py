@@ -12,7 +12,9 @@ from app_supervisor.keeping.kept_worker import KeptWorker
 from app_supervisor.keeping.stalls import Stall, queues_behind_healthy_work, unanswered
 from app_supervisor.keeping.troubles import Trouble, TroubleKind
 from app_supervisor.keeping.verdicts import Verdict
+from app_supervisor.routing.call import Call
 from app_supervisor.routing.dispatch import Detour
+from app_supervisor.routing.progress import Pace, Progress
 from app_supervisor.units import duration
 
 _TRIAL_CALLS = 2  # the most unanswered calls in a trial, so that it adds little load in an outage
@@ -60,7 +62,7 @@ class StallCase:
         helpers = peers or ([trial] if trial and self.wants_trial else [])
         detour.to = [helper.lane for helper in helpers]
         for helper in helpers:
-            self._answers_before.setdefault(helper, helper.lane.progress[self.name].answers)
+            self._answers_before.setdefault(helper, self._progress_in(helper).answers)
         is_cured = any(self._does_better(helper, clock) for helper in helpers)
         self._cured_at = (self._cured_at or now) if is_cured else 0
         if is_cured or peers:
@@ -77,7 +79,7 @@ class StallCase:
             detour.probed.clear()
             return {}
         sick = [worker for worker in self.stalls if self._is_sick(worker, helpers, clock)]
-        uncalled_for = now - max(self._cured_at, self._called_at)
+        uncalled_for = now - max(self._cured_at, self._pace.called_at)
         if not peers and not sick and uncalled_for > (_THIN_EVIDENCE + 1) * self._hang_timeout:
             self._let_go_of_cured_trial()
         return {worker: self._verdict(worker, clock) for worker in sick}
@@ -94,7 +96,7 @@ class StallCase:
 
     def is_live(self, now: float) -> bool:
         """Whether calls are still arriving, without which a trial can prove nothing."""
-        quiet_for = now - self._called_at
+        quiet_for = now - self._pace.called_at
         is_testing = self._first_call_at and not self._cured_at
         return bool(is_testing) or quiet_for < self._hang_timeout * (6 if self.no_better else 0.5)
 
@@ -113,12 +115,22 @@ class StallCase:
             kind, rest = TroubleKind.OUTAGE, "a fresh worker did no better, so look to what they depend on"
         else:
             kind, rest = TroubleKind.STALL, "new calls will show whether a fresh worker does better"
-        lead = f"calls to {self.name} have stopped finishing"
+        lead = f"calls to {self.subject} have stopped finishing"
         return Trouble(kind, f"{lead}; {rest}", f"{lead}{where and ', and wait' + where}; {rest}")
 
     @property
-    def _called_at(self) -> float:
-        return next(iter(self.stalls.values())).pace.called_at
+    def subject(self) -> str:
+        return self.name
+
+    @property
+    def _pace(self) -> Pace:
+        return next(iter(self.stalls.values())).pace
+
+    def _progress_in(self, helper: KeptWorker) -> Progress:
+        return helper.lane.progress[self.name]
+
+    def _unanswered_in(self, helper: KeptWorker) -> list[Call]:
+        return unanswered(helper)[self.name]
 
     # Before any other worker has answered.
 
@@ -135,28 +147,28 @@ class StallCase:
     def _await_answer(self, trial: KeptWorker, clock: Clock) -> None:
         """Send the trial a few calls, and declare an outage if it answers none in time."""
         detour, now = self.detour, clock.now
-        calls, pace = unanswered(trial)[self.name], trial.lane.catalog.paces[self.name]
+        calls, pace = self._unanswered_in(trial), self._pace
         if self._trial_ready_at and (calls or detour.budget < _TRIAL_CALLS):
             self._first_call_at = self._first_call_at or now
         self._trial_ready_at = self._trial_ready_at or now
         patience = max(self._hang_timeout / 2, pace.too_long) if pace.is_known else self._hang_timeout
         if clock.since(self._first_call_at) < patience:
-            stuck = trial.lane.progress[self.name].misses + sum(not call.done for call in calls)
+            stuck = self._progress_in(trial).misses + sum(not call.done for call in calls)
             detour.budget, detour.hold_until = max(0, _TRIAL_CALLS - stuck), now + patience
             if not self._first_call_at and now - self._trial_ready_at > _UNCALLED_TRIAL * self._hang_timeout:
                 self.end_round(failed=False)
             return
         detour.budget = detour.hold_until = 0
         self.no_better = True
-        trial.stalled.add(self.name)
+        trial.stalled.update([self.name, *(call.name for call in calls)])
         # Keep the trial while a caller waits for it, since a late answer would still count.
         if not any(call.is_wanted and not call.left for call in calls):
             self.end_round(failed=True)
 
     def _does_better(self, helper: KeptWorker, clock: Clock) -> bool:
         """Whether `helper` has answered a call in this round, and has not stalled since."""
-        progress = helper.lane.progress[self.name]
-        oldest = min((call.sent_at for call in unanswered(helper)[self.name]), default=0)
+        progress = self._progress_in(helper)
+        oldest = min((call.sent_at for call in self._unanswered_in(helper)), default=0)
         last_answer = progress.answered_at
         # A refusal, such as a 404, counts only if the stalled worker does not give those either.
         if all(stall.progress.declined_at < stall.since for stall in self.stalls.values()):
@@ -181,7 +193,7 @@ class StallCase:
 
         cured_for = clock.since(self._cured_at)
         given_up = sum(bool(call.done or call.left) for call in stall.calls)
-        answers = sum(one.lane.progress[self.name].answers - self._answers_before[one] for one in helpers)
+        answers = sum(self._progress_in(one).answers - self._answers_before[one] for one in helpers)
         if keeping_up and probe_failed and min(answers, stall.count) >= _CONVINCING:
             return True
         if keeping_up and probe and probe_failed and (probe.done or probe.left) and stall.count > 1:
@@ -224,13 +236,12 @@ class StallCase:
 
         Under overload or with long polls, calls wait in every worker.
         """
-        waits = (now - call.sent_at for call in unanswered(helper)[self.name] if call.is_wanted)
-        return not helper.lane.progress[self.name].misses and all(wait < seconds for wait in waits)
+        waits = (now - call.sent_at for call in self._unanswered_in(helper) if call.is_wanted)
+        return not self._progress_in(helper).misses and all(wait < seconds for wait in waits)
 
     def _verdict(self, worker: KeptWorker, clock: Clock) -> Verdict:
         stall = self.stalls[worker]
         waited = duration(clock.since(stall.since))
-        summary = (
-            f"{self.name} has answered none of {stall.count} calls in {waited}, but does in another worker"
-        )
+        lead = f"{self.subject} has answered none of {stall.count} calls in {waited}"
+        summary = f"{lead}, but does in another worker"
         return Verdict("stalled", summary, urgent=True, calls=stall.numbers)

@@ -9,9 +9,11 @@ from functools import partial
 from app_supervisor.keeping.clock import Clock
 from app_supervisor.keeping.health_case import HealthCase
 from app_supervisor.keeping.kept_worker import KeptWorker
+from app_supervisor.keeping.spread import SpreadCase, find_spread
 from app_supervisor.keeping.stall_case import StallCase
 from app_supervisor.keeping.stalls import Stall, find_stalls
 from app_supervisor.keeping.troubles import Trouble, TroubleKind
+from app_supervisor.routing.dispatch import MANY_ROUTES
 from app_supervisor.routing.route import Route
 
 log = logging.getLogger("app_supervisor")
@@ -90,15 +92,20 @@ class Trials:
     def _open_and_close_cases(self, clock: Clock, serving: list[KeptWorker]) -> None:
         found: defaultdict[str, dict[KeptWorker, Stall]] = defaultdict(dict)
         self._untestable = []
+        if isinstance(case := self._stalls.get(MANY_ROUTES), SpreadCase):
+            case.note_recoveries(clock.now)
         for worker in serving:
             # A silent loop is judged in verdicts.py instead.
             is_silent = clock.since(worker.process.slate.beat_due()) > worker.settings.hang_timeout / 2
-            stalls = {} if is_silent else find_stalls(worker, clock, self.is_testing(worker, clock.now))
-            stalls = {name: stall for name, stall in stalls.items() if _is_suspect(name, stall, serving)}
+            overdue = {} if is_silent else find_stalls(worker, clock, self.is_testing(worker, clock.now))
+            stalls = {name: stall for name, stall in overdue.items() if _is_suspect(name, stall, serving)}
             if worker.settings.exclusive:
                 self._untestable = sorted(name for name, stall in stalls.items() if stall.calls)
                 continue
             worker.stalled = set(stalls)
+            if len(overdue) > len(stalls) and (spread := find_spread(worker, clock, stalls.keys())):
+                worker.stalled.update(spread.names)
+                found[MANY_ROUTES][worker] = spread
             for name, stall in stalls.items():
                 found[name][worker] = stall
         self._stalled_at = {
@@ -112,7 +119,7 @@ class Trials:
             if name in self._stalls:
                 self._stalls[name].stalls = by_worker
             else:
-                self._open(StallCase(name, by_worker, clock.now))
+                self._open((SpreadCase if name == MANY_ROUTES else StallCase)(name, by_worker, clock.now))
 
     def _open(self, case: StallCase) -> None:
         self._stalls[case.name] = case

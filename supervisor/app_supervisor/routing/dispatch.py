@@ -7,6 +7,12 @@ from time import monotonic
 from app_supervisor.routing.call import Call, Phase
 from app_supervisor.routing.lane import Lane
 
+MANY_ROUTES = "*"  # the name of the detour for a stall that is spread over many handlers or routes
+
+
+def _any_call(_: Call) -> bool:
+    return True
+
 
 @dataclass
 class Detour:
@@ -20,6 +26,8 @@ class Detour:
     probed: dict[Lane, Call] = field(default_factory=dict)  # the last probe that was sent to each lane
     stalled_calls: int = 0  # how many places in max_calls the stalled calls lend to detoured ones
     held: dict[int, Call] = field(default_factory=dict)  # the calls that wait for this detour, by number
+    covers: Callable[[Call], bool] = _any_call
+    can_probe: Callable[[Call], bool] = _any_call
 
     def is_open(self, now: float) -> bool:
         return bool(self.probes or (self.to and self.budget > 0)) or now < self.hold_until
@@ -42,9 +50,13 @@ class Dispatcher:
             return self.lanes[0] if self.lanes[0].is_open(now) else None
         return _least_loaded(self.lanes, now)
 
+    def detour_for(self, call: Call) -> Detour | None:
+        detour = self.detours.get(call.name) or self.detours.get(MANY_ROUTES)
+        return detour if detour and detour.covers(call) else None
+
     def add(self, call: Call) -> None:
         call.phase = Phase.AWAITING_WORKER
-        detour = self.detours.get(call.name)
+        detour = self.detour_for(call)
         (detour.held if detour else self.waiting)[call.number] = call
         self.dispatch()
 
@@ -76,10 +88,10 @@ class Dispatcher:
     def _follow(self, detour: Detour, now: float) -> None:
         while detour.held:
             call = next(iter(detour.held.values()))
-            if lane := _least_loaded(detour.probes, now):
+            if (lane := _least_loaded(detour.probes, now)) and detour.can_probe(call):
                 detour.probes.remove(lane)
                 detour.probed[lane] = call
-            elif detour.budget > 0 and (lane := _least_loaded(detour.to, now)):
+            elif lane := (_least_loaded(detour.to, now) if detour.budget > 0 else None):
                 detour.budget -= 1
             elif now < detour.hold_until:
                 return

@@ -48,6 +48,19 @@ class Progress:
     declared = 0.0  # the longest timeout that the app declares for any of them
     missed: tuple[int, ...] = ()  # the numbers of the last few
 
+    @classmethod
+    def of_all(cls, parts: list["Progress"]) -> "Progress":
+        """Several routes' records as one. Misses count whatever the other routes have answered since."""
+        whole = cls()
+        for part in parts:
+            whole.answers += part.answers
+            whole.answered_at = max(whole.answered_at, part.answered_at)
+            whole.declined_at = max(whole.declined_at, part.declined_at)
+            whole.misses += part.misses
+            whole.missing_since = min(filter(None, (whole.missing_since, part.missing_since)), default=0)
+            whole.missed += part.missed
+        return whole
+
     def answer(self, now: float) -> None:
         self.answers += 1
         self.answered_at = now

@@ -151,7 +151,7 @@ class Route:
                 observer.started(call, self.name)
 
     def _places_lent_to(self, call: Call) -> int:
-        detour = self.dispatcher.detours.get(call.name)
+        detour = self.dispatcher.detour_for(call)
         return detour.stalled_calls if detour and detour.is_open(call.arrived) else 0
 
     def _refuse_if_full(self, call: Call) -> bool:
