@@ -21,7 +21,9 @@ SITE = "benchmarks.apps.site:app"
 def haproxy_gunicorn() -> Iterator[Stack]:
     with stacks.empty() as stack:
         path, env = stack.folder / "app0", {"HOME": str(stack.folder)}
-        stack.start(BIN / "gunicorn", "--bind", f"unix:{path}", "--threads", 8, SITE, env=env)
+        # By default it closes an idle connection after 2 s, which can be just as HAProxy reuses it.
+        options = ["--threads", 8, "--keep-alive", 300]
+        stack.start(BIN / "gunicorn", "--bind", f"unix:{path}", *options, SITE, env=env)
         stacks.haproxy(stack, stack.http, [path], "")
         yield stack
 

@@ -141,6 +141,7 @@ def haproxy_http(apps: int = 1) -> Iterator[Stack]:
         sockets = [stack.folder / f"app{number}" for number in range(apps)]
         for path in sockets:
             options = ["--no-access-log", "--no-proxy-headers", "--no-server-header", "--loop", "uvloop"]
+            options += ["--timeout-keep-alive", "300"]
             stack.start(BIN / "uvicorn", "benchmarks.apps.routes:app", "--uds", path, *options)
         haproxy(stack, stack.http, sockets, "")
         yield stack
