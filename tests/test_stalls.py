@@ -170,6 +170,9 @@ def test_an_outage_of_some_among_many_routes_costs_no_worker(stalling, wait):
         eventually(
             lambda: "routes (the first was" in (text := s.app("one")["problem"]) and "no better" in text
         )
+        if wait < 1:  # a trial is kept for as long as a caller waits for it
+            s.noted("imports", 3)
+        assert {ask(s, f"/free{number}", 30) for number in range(100, 150)} == {pid}
         (s.folder / "outage").unlink()
         eventually(lambda: answers[-20:] == [pid] * 20)
         kept_its_worker(s, pid)

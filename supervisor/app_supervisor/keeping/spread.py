@@ -14,8 +14,9 @@ from app_supervisor.keeping.clock import Clock
 from app_supervisor.keeping.kept_worker import KeptWorker
 from app_supervisor.keeping.stall_case import StallCase
 from app_supervisor.keeping.stalls import Stall, unanswered
+from app_supervisor.keeping.verdicts import Verdict
 from app_supervisor.routing.call import Call, Kind
-from app_supervisor.routing.progress import Progress
+from app_supervisor.routing.progress import Pace, Progress
 
 _FEWEST_ROUTES = 3
 _MOST_WORKING = 2  # routes that still answer, for each one that is stuck
@@ -31,24 +32,33 @@ class Spread(Stall):
 def find_spread(worker: KeptWorker, clock: Clock, judged_alone: Set[str]) -> Spread | None:
     lane, hang_timeout = worker.lane, worker.settings.hang_timeout
     paces, calls = lane.catalog.paces, unanswered(worker)
-    exempt = {name for name, pace in paces.items() if pace.too_long > _SLOW * hang_timeout} | judged_alone
+    suspects = {name for name, progress in lane.progress.items() if progress.missing_since}.union(calls)
     overdue = {
-        name: _overdue(worker, name, calls[name], clock.now) for name in {*lane.progress, *calls} - exempt
+        name: _overdue(worker, name, calls[name], clock.now)
+        for name in suspects - judged_alone
+        if not _is_slow(paces[name], hang_timeout)
     }
     names = sorted(filter(overdue.__getitem__, overdue), key=overdue.__getitem__)
+    if len(names) < _FEWEST_ROUTES:
+        return None
     heard = {name: max(one.answered_at, one.declined_at) for name, one in lane.progress.items()}
     times = sorted(heard.values())
     while names and len(times) - bisect(times, overdue[names[0]][0]) > _MOST_WORKING * len(names):
         del names[0]  # too much has worked since then, so it is no part of this stall
     if len(names) < _FEWEST_ROUTES or clock.since(since := overdue[names[0]][0]) < hang_timeout:
         return None
-    exempt |= {name for name, at in heard.items() if at > since}.difference(names)
+    exempt = {name for name, at in heard.items() if at > since}.difference(names)
+    exempt.update(judged_alone, (name for name, pace in paces.items() if _is_slow(pace, hang_timeout)))
     pace = copy.copy(max((paces[name] for name in names), key=lambda pace: (pace.too_long, pace.is_known)))
     pace.called_at = max(one.called_at for name, one in paces.items() if name not in exempt)
     count = sum(len(overdue[name]) for name in names)
     stuck = [call for name in names for call in calls[name]]
     progress = Progress.of_all([lane.progress[name] for name in names])
     return Spread(since, count, stuck, progress, pace, False, names, exempt)
+
+
+def _is_slow(pace: Pace, hang_timeout: float) -> bool:
+    return pace.too_long > _SLOW * hang_timeout
 
 
 def _overdue(worker: KeptWorker, name: str, calls: list[Call], now: float) -> list[float]:
@@ -66,8 +76,20 @@ class SpreadCase(StallCase):
 
     def __init__(self, name: str, stalls: dict[KeptWorker, Stall], now: float) -> None:
         super().__init__(name, stalls, now)
-        self.detour.covers = self._covers
-        self.detour.can_probe = lambda call: call.name in self._names
+        self._takes_untried = True  # whether calls to routes that are not known to be stuck are detoured
+        self.detour.covers = lambda call: (
+            self._concerns(call) if self._takes_untried else self._is_stuck(call)
+        )
+        self.detour.can_probe = self._is_stuck
+
+    def advance(
+        self, clock: Clock, peers: list[KeptWorker], trial: KeptWorker | None, may_try: bool
+    ) -> dict[KeptWorker, Verdict]:
+        """In an outage an untried route may work, so its calls must not wait for a trial that is stuck."""
+        verdicts = super().advance(clock, peers, trial, may_try)
+        is_prompt = not trial or self._keeps_up(trial, clock.now, self._least_patience)
+        self._takes_untried = bool(self._cured_at) or (is_prompt and not self.no_better)
+        return verdicts
 
     @property
     def _spreads(self) -> dict[KeptWorker, Spread]:
@@ -93,17 +115,20 @@ class SpreadCase(StallCase):
     def _is_exempt(self, name: str) -> bool:
         return any(name in spread.exempt for spread in self._spreads.values())
 
-    def _covers(self, call: Call) -> bool:
+    def _is_stuck(self, call: Call) -> bool:
+        return call.name in self._names
+
+    def _concerns(self, call: Call) -> bool:
         """Calls that may rightly last long stay where they are, since a trial may soon be stopped."""
         if call.target is None or call.target.streams or call.declared or call.kind is Kind.WEBSOCKET:
-            return call.name in self._names
+            return self._is_stuck(call)
         return not self._is_exempt(call.name)
 
     def _unanswered_in(self, helper: KeptWorker) -> list[Call]:
-        return [call for calls in unanswered(helper).values() for call in calls if self._covers(call)]
+        return [call for calls in unanswered(helper).values() for call in calls if self._concerns(call)]
 
     def _progress_in(self, helper: KeptWorker) -> Progress:
-        """Only a stuck route's answer counts for the helper, but any covered route's miss counts against."""
+        """Only a stuck route's answer counts for the helper, but a miss on any route counts against it."""
         whole = Progress.of_all([helper.lane.progress[name] for name in self._names])
         whole.misses = sum(
             progress.misses

@@ -69,6 +69,18 @@ class Dispatcher:
         self.waiting.update(self.detours.pop(name).held)
         self.dispatch()
 
+    def release_uncovered(self) -> None:
+        """Stop holding the calls that their detour no longer covers. Call `dispatch` afterwards."""
+        if detour := self.detours.get(MANY_ROUTES):
+            for call in list(detour.held.values()):
+                if call.number in detour.held and not detour.covers(call):
+                    del detour.held[call.number]
+                    self._give_up_detour(call)
+
+    def _give_up_detour(self, call: Call) -> None:
+        if not self._turn_back(call):
+            self.waiting[call.number] = call
+
     def dispatch(self) -> None:
         """Send waiting calls to open lanes.
 
@@ -98,8 +110,8 @@ class Dispatcher:
             del detour.held[call.number]
             if lane:
                 self._send(call, lane, now)
-            elif not self._turn_back(call):
-                self.waiting[call.number] = call
+            else:
+                self._give_up_detour(call)
 
 
 def _least_loaded(lanes: Iterable[Lane], now: float) -> Lane | None:

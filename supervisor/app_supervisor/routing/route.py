@@ -98,6 +98,7 @@ class Route:
 
     def tick(self, now: float) -> None:
         self.keys.try_again(self.requeue)
+        self.dispatcher.release_uncovered()
         self.dispatcher.dispatch()
         deadlines.set_near_timers(self.calls.values(), now)
 
