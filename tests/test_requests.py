@@ -1,7 +1,9 @@
 """Finding the request that failed: the access log, `logs --call`, and figures by route."""
 
 import json
+import os
 import re
+import signal
 import socket
 
 import pytest
@@ -136,6 +138,14 @@ def test_figures_are_by_route_with_the_worst_first(serve):
     slowest = s.metric("supervisor_call_slowest_seconds", handler="GET /orders/{id}")
     assert 0.25 < orders["latency_p99_seconds"] <= slowest
     assert re.search(r"ROUTE .*\nPOST /broken/\{id\} .*100.0%.*\nGET /orders", s.cli("status", "shop").stdout)
+
+
+@pytest.mark.parametrize("settings", ["", "preload_app = true"])
+def test_a_recovered_worker_keeps_the_declared_routes(serve, settings):
+    s = serve(f'[apps.one]\napp = "stalling:app"\n{settings}')
+    os.kill(pid := s.app("one")["pid"], signal.SIGKILL)
+    assert s.replaced("one", pid)["pid"] == s.http.get("/one/orders/7").json()
+    assert labels(s, "one") == {"GET /orders/{number}"}  # a guess would say {id}
 
 
 def test_an_app_with_no_framework_is_known_by_the_paths_that_it_answers(serve):
