@@ -43,6 +43,8 @@ class FrontLifecycle:
         self._urgent: list[str] = []  # the apps that the next front can't start until ours are gone
         self._upgrade: asyncio.Future[list[str]] | None = None
         self._report = -1
+        # Only an upgrade reports it. It is read now, since a failure would later cost the calls in flight.
+        self._version = version("app-supervisor") if link.role == say.UPGRADE else ""
         front.upgrade = self.upgrade
 
     # Taking over.
@@ -154,7 +156,7 @@ class FrontLifecycle:
             self._front.upgrading = False
         else:
             await asyncio.gather(*self._starts.values())
-        about = {"pid": os.getpid(), "version": version("app-supervisor"), "listeners": self._front.listeners}
+        about = {"pid": os.getpid(), "version": self._version, "listeners": self._front.listeners}
         self._link.send(say.SETTLED, json.dumps(about))
 
     async def upgrade(self) -> UpgradeResponse:
