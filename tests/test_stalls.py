@@ -99,12 +99,18 @@ def test_calls_that_queue_behind_a_stall_are_saved_though_no_new_call_comes(stal
     assert {call.result() for call in queued} == {s.replaced("one", old)["pid"]}
 
 
-def test_rare_calls_lose_no_more_than_three(stalling):
-    s = stalling()
+def stall_with_two_calls(s):
+    """Returns the stalled worker's pid."""
     s.call("one", "on_loop")
     old = s.call("one", "poison")
     assert [ask(s, "on_loop", 0.6) for _ in range(2)] == ["deadline_exceeded"] * 2
     eventually(lambda: "stopped finishing" in s.log())
+    return old
+
+
+def test_rare_calls_lose_no_more_than_three(stalling):
+    s = stalling()
+    old = stall_with_two_calls(s)
     answers = [ask(s, "on_loop", 20)]
     while s.app("one")["pid"] == old:
         answers.append(ask(s, "on_loop", 1))
@@ -135,10 +141,7 @@ def test_an_outage_and_its_return_cost_no_worker(stalling, how, wait):
 
 def test_a_trial_that_is_too_rarely_called_is_let_go_and_one_last_probe_decides(stalling):
     s = stalling()
-    s.call("one", "on_loop")
-    old = s.call("one", "poison")
-    assert [ask(s, "on_loop", 0.6) for _ in range(2)] == ["deadline_exceeded"] * 2
-    eventually(lambda: "stopped finishing" in s.log())
+    old = stall_with_two_calls(s)
     trial = ask(s, "on_loop", 20)
     assert trial != old
     eventually(lambda: not alive(trial) and pids(s) == [old])

@@ -23,6 +23,7 @@ async def running(app: App) -> AsyncIterator[tuple[Any, dict[str, Any]]]:
             if not isinstance(manager, AbstractAsyncContextManager):
                 manager = manager(app) if inspect.signature(manager).parameters else manager()
             state = await stack.enter_async_context(manager)
+        # None is ruled out first, since a new worker's first check against an abstract class is slow.
         asgi_state = dict(state) if state is not None and isinstance(state, Mapping) else {}
         if app.asgi is not None:
             await stack.enter_async_context(_asgi_lifespan(app.asgi, asgi_state))

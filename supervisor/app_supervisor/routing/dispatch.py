@@ -100,10 +100,11 @@ class Dispatcher:
     def _follow(self, detour: Detour, now: float) -> None:
         while detour.held:
             call = next(iter(detour.held.values()))
-            if (lane := _least_loaded(detour.probes, now)) and detour.can_probe(call):
+            probes = detour.probes if detour.probes and detour.can_probe(call) else ()
+            if lane := _least_loaded(probes, now):
                 detour.probes.remove(lane)
                 detour.probed[lane] = call
-            elif lane := (_least_loaded(detour.to, now) if detour.budget > 0 else None):
+            elif detour.budget > 0 and (lane := _least_loaded(detour.to, now)):
                 detour.budget -= 1
             elif now < detour.hold_until:
                 return

@@ -295,8 +295,7 @@ class Route:
         """Clean up once no worker runs any part of the call. An unanswered call is about to be sent again."""
         if call.done:
             lingered, call.phase = call.phase is STRANDED, OVER
-            if call.has_place:
-                self.free_place(call)
+            self.free_place(call)
             if call.key:
                 self.keys.leave(call, self.requeue)
             if lingered:

@@ -161,7 +161,7 @@ class Threads:
         """Start queued jobs in the free slots. The caller must hold the ledger's lock."""
         tally = self._tally
         while tally.queued and len(tally.running) < self.width:
-            job: Any = next(iter(tally.queued))
+            job = cast(Job, next(iter(tally.queued)))
             self.ledger.start(job)
             if job.resumed:
                 job.resumed.set()

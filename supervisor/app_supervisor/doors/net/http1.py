@@ -94,8 +94,7 @@ class Http1Exchange(Exchange):
         self.connection.abort(reset=True)
 
     def _acknowledge(self, size: int) -> None:
-        if self.connection.is_held:
-            self.driver.read_on()
+        self.driver.read_on()
 
     def _send_continue(self) -> None:
         if self.version != "1.0":

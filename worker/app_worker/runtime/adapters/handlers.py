@@ -10,7 +10,4 @@ class HandlerCall(LinkCall):
         if handler.progress_timeout:
             self.host.progress_checked[self] = handler
         payload, self.payload = self.payload, b""
-        reply = await handler.run(self, payload)
-        if not self.fits(reply):
-            await self.make_room(len(reply))
-        self.answer(reply)
+        await self.reply(await handler.run(self, payload))
