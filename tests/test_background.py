@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from app_worker import App, CallEndedError, context
+from app_worker.failure_streak import FailureStreak
 from app_worker.testing import TestClient
-from harness import alive, eventually
+from harness import alive, background, eventually
 
 APP = '[apps.one]\napp = "polling:app"\n'
 
@@ -142,3 +143,85 @@ def test_freezing_a_worker_with_its_front_makes_no_task_overdue(serve):
         process.resume()
     eventually(lambda: (app := s.app("one"))["restarts"] or app["uptime_seconds"] > 4)
     assert s.app("one")["restarts"] == 0
+
+
+@pytest.mark.parametrize(
+    ("failed_runs", "running_for", "keeps_failing"),
+    [
+        ([0], 0, False),
+        ([0] * 5, 0, False),  # a blip of a second or two
+        ([0] * 6, 1.9, True),
+        ([0] * 6, 2, False),
+        ([1, 1], 0, False),
+        ([1, 1, 1], 0, True),
+        ([30, 30, 30], 59, True),  # a connection that times out
+        ([30, 30, 30], 60, False),
+        ([86_400, 0, 0], 0, False),
+        ([86_400, *[0] * 5], 0, True),
+        ([86_400, *[0] * 5], 2, False),
+        ([3600] * 9, 0, False),  # each run recovered
+    ],
+)
+def test_which_runs_count_as_failing(failed_runs, running_for, keeps_failing):
+    streak, now = FailureStreak(), 0
+    for number, seconds in enumerate(failed_runs):
+        streak.begin_run(now)
+        streak.fail_run(now + seconds)
+        now += seconds + 0.1 * 2**number
+    streak.begin_run(now := round(now + 0.5))
+    assert streak.keeps_failing(now + running_for) == keeps_failing
+
+
+def consumers(**settings):
+    return "".join(f'[apps.{name}]\napp = "consuming:app"\n{more}\n' for name, more in settings.items())
+
+
+def test_a_task_that_keeps_failing_fails_the_deploy_that_brings_it(serve):
+    s = serve(consumers(at_once="", later="", alone="exclusive = true", blip=""))
+    before = {name: s.call(name, "pid") for name in ("at_once", "later", "blip")}
+    s.write(
+        consumers(
+            at_once='env = { FAILURES = "99" }',
+            later='env = { FAILURES = "99", AFTER = "1" }',
+            alone='exclusive = true\nenv = { FAILURES = "99" }',
+            blip='env = { FAILURES = "2" }',
+        )
+    )
+    result = s.cli("reload")
+    assert result.returncode == 1
+    assert "its background task consume keeps failing" in result.stdout
+    assert "ValueError: a bug" in result.stdout
+    for name in ("at_once", "later", "alone"):
+        assert s.call(name, "pid") == before.get(name, s.app(name)["pid"])
+        assert "its last deploy failed, so it runs the old code" in s.app(name)["problem"]
+    assert s.call("blip", "pid") != before["blip"]
+    assert not s.app("blip")["problem"]
+
+
+def test_an_outage_under_a_task_is_a_problem_but_keeps_no_worker_from_serving(serve):
+    s = serve(consumers(one="", alone="exclusive = true", crashing=""))
+
+    def is_failing(name):
+        return "task consume keeps failing with ConnectionError: the broker" in (s.app(name)["problem"] or "")
+
+    (s.folder / "broker.down").touch()
+    eventually(lambda: all(map(is_failing, ("one", "alone", "crashing"))))
+    assert s.metric("supervisor_app_problem", app="one", kind="background_failing") == 1
+    page = s.probes.get("/").text
+    assert "its background task consume keeps failing" in page and "the broker is down" not in page
+
+    restarts = [background(s.cli, "restart", name) for name in ("one", "alone")]
+    psutil.Process(crashed := s.call("crashing", "pid")).kill()
+    assert s.replaced("crashing", crashed)["pid"] == s.call("crashing", "pid")
+    assert [restart.result().returncode for restart in restarts] == [0, 0]
+
+    eventually(lambda: is_failing("one"))
+    (s.folder / "broker.down").unlink()
+    eventually(lambda: not s.app("one")["problem"])
+    assert s.app("one")["restarts"] == 1
+
+
+def test_a_first_start_serves_although_its_task_keeps_failing(serve):
+    s = serve(consumers(one='env = { FAILURES = "99" }'))
+    eventually(lambda: "consume keeps failing with ValueError: a bug" in (s.app("one")["problem"] or ""))
+    assert s.call("one", "pid") == s.app("one")["pid"]

@@ -175,7 +175,7 @@ class Assignment(_message.Message):
     def __init__(self, name: _Optional[str] = ..., app: _Optional[str] = ..., factory: bool = ..., directory: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., threads: _Optional[int] = ..., pools: _Optional[_Mapping[str, int]] = ..., max_offloads: _Optional[int] = ..., max_message: _Optional[int] = ..., hang_timeout: _Optional[float] = ..., import_only: bool = ..., routes_are_known: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("pools", "wedged_since", "oldest_strand", "thread_names", "blocked_calls", "overdue_background", "queues")
+    __slots__ = ("pools", "wedged_since", "oldest_strand", "thread_names", "blocked_calls", "overdue_background", "queues", "background_tasks")
     class ThreadNamesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +190,7 @@ class Report(_message.Message):
     BLOCKED_CALLS_FIELD_NUMBER: _ClassVar[int]
     OVERDUE_BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     QUEUES_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_TASKS_FIELD_NUMBER: _ClassVar[int]
     pools: _containers.RepeatedCompositeFieldContainer[_report_pb2.PoolFigures]
     wedged_since: float
     oldest_strand: float
@@ -197,7 +198,28 @@ class Report(_message.Message):
     blocked_calls: _containers.RepeatedScalarFieldContainer[int]
     overdue_background: str
     queues: _containers.RepeatedCompositeFieldContainer[Queue]
-    def __init__(self, pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., wedged_since: _Optional[float] = ..., oldest_strand: _Optional[float] = ..., thread_names: _Optional[_Mapping[int, str]] = ..., blocked_calls: _Optional[_Iterable[int]] = ..., overdue_background: _Optional[str] = ..., queues: _Optional[_Iterable[_Union[Queue, _Mapping]]] = ...) -> None: ...
+    background_tasks: _containers.RepeatedCompositeFieldContainer[BackgroundTask]
+    def __init__(self, pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., wedged_since: _Optional[float] = ..., oldest_strand: _Optional[float] = ..., thread_names: _Optional[_Mapping[int, str]] = ..., blocked_calls: _Optional[_Iterable[int]] = ..., overdue_background: _Optional[str] = ..., queues: _Optional[_Iterable[_Union[Queue, _Mapping]]] = ..., background_tasks: _Optional[_Iterable[_Union[BackgroundTask, _Mapping]]] = ...) -> None: ...
+
+class BackgroundTask(_message.Message):
+    __slots__ = ("name", "state", "error", "traceback")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNPROVEN: _ClassVar[BackgroundTask.State]
+        STEADY: _ClassVar[BackgroundTask.State]
+        FAILING: _ClassVar[BackgroundTask.State]
+    UNPROVEN: BackgroundTask.State
+    STEADY: BackgroundTask.State
+    FAILING: BackgroundTask.State
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    state: BackgroundTask.State
+    error: str
+    traceback: str
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[_Union[BackgroundTask.State, str]] = ..., error: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
 
 class Snapshot(_message.Message):
     __slots__ = ("report", "stacks", "waits")

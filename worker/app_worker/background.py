@@ -5,12 +5,16 @@ import contextlib
 import inspect
 import logging
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, NamedTuple
 
+from app_protos.errors import printable, shorten
+from app_protos.link_pb2 import BackgroundTask
 from app_worker import crashes
 from app_worker.call import Call, current_call
 from app_worker.errors import CallEndedError
+from app_worker.failure_streak import FailureStreak
 from app_worker.threads.ledger import Ledger
 from app_worker.threads.threads import Threads
 
@@ -41,6 +45,8 @@ class BackgroundCall(Call):
         self._thread = Threads(Ledger(quiet=True), "background", f"{app}-{declared.name}", 1)
         self._running = False
         self._sends_heartbeats = bool(self.progress_timeout)
+        self._streak = FailureStreak()
+        self._last_failure = BackgroundTask()
 
     @property
     def call_id(self) -> str:
@@ -53,12 +59,20 @@ class BackgroundCall(Call):
         limit = self.progress_timeout
         return bool(limit and self._running and not self.ended and now > self.progressed_at + limit)
 
+    def describe(self, now: float) -> BackgroundTask:
+        if (self.task and self.task.done()) or self._streak.is_steady(now):
+            return BackgroundTask(name=self.name, state=BackgroundTask.STEADY)
+        if self._streak.keeps_failing(now):
+            return self._last_failure
+        return BackgroundTask(name=self.name, state=BackgroundTask.UNPROVEN)
+
     async def keep_running(self) -> None:
         """Run the task until it returns or is told to stop. If it raises, start it again after a delay."""
         current_call.set(self)
         backoff = _FIRST_BACKOFF
         while not self.ended:
             began = time.monotonic()
+            self._streak.begin_run(began)
             try:
                 await self._run_once()
                 return
@@ -69,10 +83,21 @@ class BackgroundCall(Call):
                     return
                 if time.monotonic() - began > _MAX_BACKOFF:
                     backoff = _FIRST_BACKOFF
+                self._note_failure(error)
                 crashes.report(error, f"background task {self.name}")
                 log.info("background task %s starts again in %g s", self.name, backoff)
             await asyncio.sleep(backoff)
             backoff = min(2 * backoff, _MAX_BACKOFF)
+
+    def _note_failure(self, error: BaseException) -> None:
+        self._streak.fail_run(time.monotonic())
+        summary = " ".join("".join(traceback.format_exception_only(error)).split())
+        self._last_failure = BackgroundTask(
+            name=self.name,
+            state=BackgroundTask.FAILING,
+            error=printable(shorten(summary, 200)),
+            traceback=printable(shorten("".join(traceback.format_exception(error)).rstrip(), 16_000)),
+        )
 
     async def _run_once(self) -> None:
         self._running, self.progressed_at = True, time.monotonic()

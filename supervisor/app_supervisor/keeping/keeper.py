@@ -17,6 +17,7 @@ from app_supervisor.config.settings import AppSettings
 from app_supervisor.keeping import events as ev
 from app_supervisor.keeping import plan
 from app_supervisor.keeping.app_state import AppState, Mode, Phase, Release, Reply, State
+from app_supervisor.keeping.background_tasks import failing_tasks
 from app_supervisor.keeping.checks import Checks
 from app_supervisor.keeping.clock import Clock
 from app_supervisor.keeping.dependencies import Dependencies
@@ -58,6 +59,7 @@ class Keeper:
         self._contexts: dict[int, WorkerContext] = {}
         self._summaries: dict[int, RestartSummary] = {}  # by worker, until its restart has been counted
         self._history: deque[HistoryEntry] = deque(maxlen=_HISTORY)
+        self._failing_before_deploy = frozenset[str]()  # background tasks, by name
         self._checks = Checks(self.route, self._inbox.put_nowait, self._start_task)
         self._tasks: TaskGroup
 
@@ -72,6 +74,8 @@ class Keeper:
     def restart(
         self, reason: str, settings: AppSettings, force: bool = False, only_if_started: bool = False
     ) -> Reply:
+        if serving := [worker.process for worker in self.view.serving]:
+            self._failing_before_deploy = frozenset(task.name for task in failing_tasks(serving))
         return self._command(lambda reply: ev.Restart(reply, reason, settings, force, only_if_started))
 
     def stop(self, why: str = "is stopped", force: bool = False, bounded: bool = False) -> Reply:
@@ -139,6 +143,7 @@ class Keeper:
                     self._inbox.put_nowait,
                     self._why_not_admit,
                     anyio.CancelScope(),
+                    self._failing_before_deploy,
                 )
                 self._tasks.start_soon(run_worker, context, action, name=f"worker of {self.name}")
             case ev.Answer() if not action.reply.done():  # a cancelled reply is already done

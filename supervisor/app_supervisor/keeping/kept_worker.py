@@ -17,6 +17,7 @@ from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.keeping import events as ev
 from app_supervisor.keeping.app_state import Phase, WorkerState
+from app_supervisor.keeping.background_tasks import wait_until_steady
 from app_supervisor.keeping.dependencies import Dependencies
 from app_supervisor.keeping.health import HealthChecker
 from app_supervisor.keeping.inspection import Inspector
@@ -44,6 +45,7 @@ class WorkerContext:
     tell: Callable[[ev.Event], None]
     why_not_admit: Callable[[AppSettings, Manifest], str]
     starting: anyio.CancelScope
+    already_failing: frozenset[str]  # background tasks whose failure is not a deploy's fault
     worker: "KeptWorker | None" = None
 
 
@@ -158,16 +160,24 @@ class KeptWorker:
             )
 
     async def _prove(self, must_be_healthy: bool) -> str:
-        """Admit the worker, after a health check if asked. Returns why it may not serve, or ""."""
+        """Admit the worker, after a deploy's checks if asked. Returns why it may not serve, or ""."""
         if problem := self._context.why_not_admit(self.settings, self.process.manifest):
             return problem
-        if self.health and must_be_healthy:
+        if must_be_healthy:
             with anyio.CancelScope() as self._context.starting:
-                if self.state.phase is Phase.STARTING and (error := await self.health.wait_to_pass()):
-                    return f"the new worker started, but its health check, {self.settings.health}, {error}"
+                if self.state.phase is Phase.STARTING and (error := await self._check_deploy()):
+                    return f"the new worker started, but {error}"
         self.has_been_admitted = True
         self._context.tell(ev.Started(self.number, self.process.code))
         return ""
+
+    async def _check_deploy(self) -> str:
+        if self.health and (error := await self.health.wait_to_pass()):
+            return f"its health check, {self.settings.health}, {error}"
+        if not self.process.manifest.background:
+            return ""
+        ignored = self._context.already_failing
+        return await wait_until_steady(self.process, ignored, self.settings.start_timeout)
 
     async def _serve(self) -> None:
         while self.state.phase is Phase.STARTING:

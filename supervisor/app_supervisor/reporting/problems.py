@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from app_protos.admin_pb2 import AppStatus
 from app_supervisor.keeping.app_state import State
+from app_supervisor.keeping.background_tasks import failing_tasks
 from app_supervisor.keeping.troubles import TroubleKind
 from app_supervisor.keeping.view import View
+from app_supervisor.masking import mask
 from app_supervisor.routing.paths import UNKNOWN
 from app_supervisor.routing.route import Route
 from app_supervisor.units import duration
@@ -115,6 +117,9 @@ def _failing(view: View, route: Route) -> Iterator[Problem]:
     failed, calls = route.figures.failures(_LATEST_CALLS)
     if failed >= _LEAST_FAILURES and failed * 2 > calls:
         yield Problem("failing", f"{failed:,} of its last {calls:,} calls failed", "logs")
+    for task in failing_tasks(worker.process for worker in view.serving):
+        what = f"its background task {task.name} keeps failing"
+        yield Problem("background_failing", what, "logs", full=f"{what} with {mask(task.error)}")
     if route.figures.latest().faults >= _LEAST_ROUTE_FAILURES:
         for name, tally in route.figures.tallies.items():
             failed, calls = tally.failures(_LATEST_CALLS)

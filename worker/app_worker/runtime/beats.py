@@ -6,7 +6,7 @@ import time
 
 from app_protos import link_pb2 as wire
 from app_protos.errors import printable
-from app_protos.link_pb2 import Report
+from app_protos.link_pb2 import BackgroundTask, Report
 from app_protos.waits import where_calls_wait
 from app_worker.background import BackgroundCall
 from app_worker.runtime.calls import Host
@@ -30,6 +30,7 @@ class Beats:
         self._timer: asyncio.TimerHandle | None = None
         self._due = 0.0
         self._overdue = ""
+        self._background_tasks: list[BackgroundTask] = []
 
     def start(self) -> None:
         self._due = time.monotonic()
@@ -48,6 +49,7 @@ class Beats:
     def report(self) -> Report:
         report = self._ledger.report()
         report.overdue_background = self._overdue
+        report.background_tasks.extend(self._background_tasks)
         for thread in threading.enumerate():  # faulthandler gives only their numbers
             report.thread_names[thread.ident or 0] = printable(thread.name)
         return report
@@ -86,6 +88,9 @@ class Beats:
         overdue = next((call for call in calls if call.is_overdue(now)), None)
         if bool(overdue) != bool(self._overdue):
             self._overdue = self._describe_overdue(overdue) if overdue else ""
+            self._ledger.changed = True
+        if (tasks := [call.describe(now) for call in calls]) != self._background_tasks:
+            self._background_tasks = tasks
             self._ledger.changed = True
 
     def _describe_overdue(self, call: BackgroundCall) -> str:
