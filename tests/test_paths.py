@@ -2,7 +2,6 @@
 
 import random
 import re
-import string
 
 import django
 import flask
@@ -187,27 +186,6 @@ def test_labels_agree_with_a_plain_search_of_the_routes():
             assert paths.label("GET", "/" + target, "") == label, (routes, target)
 
 
-def made_up(count):
-    chance = random.Random(count)
-    return ["/" + "".join(chance.choices(string.ascii_lowercase, k=9)) for _ in range(count)]
-
-
-def test_an_unknown_app_has_its_routes_guessed():
-    paths = Paths(Manifest())
-    assert paths.label("GET", "/v2/orders/17", "") == "GET /v2/orders/{id}"
-    assert paths.label("GET", f"/u/ann@example.com/{UUID}", "") == "GET /u/{id}/{id}"
-    assert paths.label("PUT", "/a/b/c/d/e/f/g", "") == "PUT /a/b/c/d/e/{path}"
-
-
-@pytest.mark.parametrize("answers_everything", [False, True])
-def test_made_up_requests_neither_grow_the_labels_nor_crowd_out_a_real_route(answers_everything):
-    paths, labels = Paths(Manifest()), set()
-    for target in made_up(5000):
-        for method in ("GET", target[1:]):
-            labels.add(paths.label(method, target, ""))
-            if answers_everything:
-                labels.add(paths.learn(method, target, ""))
-    assert len(labels) < 60
-    for number in range(10 if answers_everything else 1):
-        paths.learn("GET", f"/orders/{number}", "")
-    assert Paths(Manifest(), paths.guesses).label("GET", "/orders/99", "") == "GET /orders/{id}"
+def test_no_path_becomes_a_label_unless_a_route_declares_it():
+    assert Paths(Manifest()).label("GET", "/users/alice", "") == UNKNOWN
+    assert paths_of(fastapi_app()).label("GET", "/users/alice", "") == UNKNOWN

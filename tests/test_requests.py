@@ -145,17 +145,13 @@ def test_a_recovered_worker_keeps_the_declared_routes(serve, settings):
     s = serve(f'[apps.one]\napp = "stalling:app"\n{settings}')
     os.kill(pid := s.app("one")["pid"], signal.SIGKILL)
     assert s.replaced("one", pid)["pid"] == s.http.get("/one/orders/7").json()
-    assert labels(s, "one") == {"GET /orders/{number}"}  # a guess would say {id}
+    assert labels(s, "one") == {"GET /orders/{number}"}
 
 
-def test_an_app_with_no_framework_is_known_by_the_paths_that_it_answers(serve):
-    s = serve('[apps.bare]\napp = "shop:bare"\ntimeouts = {"/hang" = 0.2}')
-    for number in range(100):
-        s.http.get(f"/bare/{'a' * (number % 10 + 1)}{'b' * (number // 10)}")
-    for path in ("items/1", "items/2", "hang"):
-        s.http.get(f"/bare/{path}")
-    assert labels(s, "bare") == {"GET /items/{id}", "GET /hang", "(unknown)"}
-    assert s.metric("supervisor_calls_total", handler="GET /items/{id}") == 2
+def test_the_paths_of_an_app_with_no_framework_stay_out_of_the_metrics(serve):
+    s = serve('[apps.bare]\napp = "shop:bare"')
+    assert s.http.get("/bare/items/alice").status_code == 200
+    assert labels(s, "bare") == {"(unknown)"}
 
 
 @pytest.mark.parametrize("site", ["flask_app", "django_asgi", "django_wsgi"])

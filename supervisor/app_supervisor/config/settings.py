@@ -54,7 +54,7 @@ class ServerSettings(Table):
     open_metrics: bool = False
     """Let the metrics listener beyond loopback go without a token."""
     allowed_hosts: tuple[v.Host, ...] = ()
-    """Further Host names that a loopback listener with no token accepts."""
+    """Further Host names by which handlers and metrics may be reached on loopback with no token."""
     forwarded_allow_ips: tuple[str, ...] = ("127.0.0.1", "::1")
     """Proxies whose X-Forwarded-For and X-Forwarded-Proto a web app should believe."""
     admin: v.Address | None = None
@@ -110,7 +110,7 @@ class AppSettings(Table):
     hosts: tuple[v.Host, ...] = ()
     """Host names that route here without a path prefix."""
     auth: Literal["door", "app"] = "door"
-    """"app" leaves tokens and origins to a web app's routes, and to servicers."""
+    """"app" lets callers reach a web app's routes, and servicers, without the server's token."""
     timeout: v.Duration = 60
     """For a call to which neither caller nor handler gives one."""
     timeouts: dict[str, v.Duration] = {}
@@ -145,6 +145,8 @@ class AppSettings(Table):
     """Running plus queued offloads, strands included."""
     workers: v.Workers = Field(cast(Any, 1), validate_default=True)
     """How many workers serve: a number, or a range such as "1-4" that follows the load."""
+    affinity: Literal["off", "client"] = "off"
+    """"client" sends all calls from one address to one worker, for as long as that worker serves."""
     health: v.Health | None = None
     """A path to GET, or a handler to call, in each worker."""
     health_interval: v.Duration = 10

@@ -63,14 +63,18 @@ class Access:
             raise ConfigError("\n".join(problems))
         return doors, admin
 
-    def check_http(self, headers: Mapping[bytes, bytes], host_is_an_apps: bool) -> None:
-        """Raise CallError unless the request may use the HTTP door.
-
-        Without a token, Host and Origin are checked, or any web page could make a browser call us, directly
-        or by DNS rebinding.
-        """
+    def check_door_token(self, headers: Mapping[bytes, bytes]) -> None:
         if self.door_tokens:
             check_token(self.door_tokens, headers.get(b"authorization", b""))
+
+    def check_handler_request(self, headers: Mapping[bytes, bytes], host_is_an_apps: bool) -> None:
+        """Raise CallError unless an HTTP request may call or describe handlers.
+
+        Without a token, Host and Origin are checked, or any web page could make a browser call them, directly
+        or by DNS rebinding. A web app makes such checks for itself.
+        """
+        if self.door_tokens:
+            self.check_door_token(headers)
             return
         host = headers.get(b"host", b"")
         if self._door_is_local and not host_is_an_apps:
@@ -78,7 +82,7 @@ class Access:
         origin = headers.get(b"origin")
         if origin is not None and origin.partition(b"://")[2].lower() != host.lower():
             raise CallError(
-                "unauthenticated", "a page from another origin may not call a door that has no token"
+                "unauthenticated", "a page from another origin may not call handlers that have no token"
             )
 
     def is_door_token(self, authorization: bytes) -> bool:

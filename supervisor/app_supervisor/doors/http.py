@@ -16,10 +16,11 @@ from app_supervisor.doors.forwarded import Proxies
 from app_supervisor.doors.hosted_websockets import WebSocketRelay
 from app_supervisor.doors.net.exchange import Exchange, content_length
 from app_supervisor.doors.net.http1 import Http1Exchange
-from app_supervisor.doors.replies import JSON, TEXT, refuse, respond
+from app_supervisor.doors.replies import JSON, refuse, respond
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.routing.call import HTTP, STREAM, Call, Kind, parse_timeout
+from app_supervisor.routing.deadlines import path_timeout
 from app_supervisor.routing.route import Route
 from app_supervisor.routing.router import unknown_app
 
@@ -56,33 +57,31 @@ class HttpDoor:
         given = dict(exchange.headers)
         route = self._router.hosts.get(host_name(given.get(b"host", b""))) if self._router.hosts else None
         if by_host := route is not None:
-            app, slash, rest = "", "/", path[1:]
+            app, rest = "", path[1:]
         else:
-            app, slash, rest = path[1:].partition("/")
+            app, _, rest = path[1:].partition("/")
             route = self._router.routes.get(app)
         exchange.app = route.name if route else ""
-        if checked := route is None or route.settings.auth == "door":
-            self._access.check_http(given, by_host)
         if route is None:
+            self._access.check_handler_request(given, by_host)
             if path != "/openapi.json":
                 raise unknown_app(app)
             exchange.run(_describe(exchange, list(self._apps.keepers.values())))
             return
+        if self._access.door_tokens and route.settings.auth == "door":
+            self._access.check_door_token(given)
         if (catalog := route.catalog) is None:
-            exchange.run(self._wait_for_start(exchange, route, given))
+            timeouts = route.settings.timeouts
+            declared = path_timeout(path, app and f"/{app}", timeouts) or timeouts.get(rest, 0)
+            exchange.run(self._wait_for_start(exchange, route, given, declared))
             return
         if self._access.door_tokens and self._access.is_door_token(given.get(b"authorization", b"")):
             exchange.headers = [pair for pair in exchange.headers if pair[0] != b"authorization"]
         is_post = exchange.method == b"POST" and not exchange.asks_for_websocket
         if catalog.has_web_app and not (is_post and rest in catalog.handlers):
-            if slash or exchange.asks_for_websocket:
-                self._relay(exchange, route, given, app and f"/{app}", raw_path, query)
-            else:
-                location = b"/%b/%b" % (app.encode(), query and b"?" + query)
-                respond(exchange, 307, TEXT, b"", (b"location", location))
+            self._relay(exchange, route, given, app and f"/{app}", raw_path, query, waited_since)
             return
-        if not checked:
-            self._access.check_http(given, by_host)
+        self._access.check_handler_request(given, by_host)
         if is_post:
             _call_handler(exchange, route, rest, given, waited_since)
         elif rest == "openapi.json":
@@ -92,11 +91,13 @@ class HttpDoor:
         else:
             raise CallError("unknown_handler", f"nothing is at this path; try POST /{route.name}/HANDLER")
 
-    async def _wait_for_start(self, exchange: Exchange, route: Route, given: dict[bytes, bytes]) -> None:
+    async def _wait_for_start(
+        self, exchange: Exchange, route: Route, given: dict[bytes, bytes], declared: float
+    ) -> None:
         """Wait for the app's first start, which shows whether the path is a handler's, and serve it then."""
         probe = Call(Kind.PROBE, "", b"", b"", timeout=_timeout(given))
         probe.door, probe.client = "http", exchange.connection.client[0]
-        probe.method = exchange.method.decode("latin-1")
+        probe.method, probe.declared = exchange.method.decode("latin-1"), declared
         with calls.Reservation(exchange, route) as reservation:
             reservation.hold(exchange.unread if exchange.complete else exchange.window)
             route.submit(probe)
@@ -107,7 +108,14 @@ class HttpDoor:
         self.serve(exchange, probe.arrived)
 
     def _relay(
-        self, exchange: Exchange, route: Route, given: dict[bytes, bytes], root: str, path: str, query: bytes
+        self,
+        exchange: Exchange,
+        route: Route,
+        given: dict[bytes, bytes],
+        root: str,
+        path: str,
+        query: bytes,
+        waited_since: float,
     ) -> None:
         connection, is_websocket = exchange.connection, exchange.asks_for_websocket
         if is_websocket:
@@ -115,12 +123,17 @@ class HttpDoor:
         else:
             kind, method, scheme = HTTP, exchange.method.decode(), "https" if connection.is_secure else "http"
         call = Call(kind, "", b"", headers.pack(exchange.headers))
-        call.door = "http"
+        if b"call-key" in given or b"call-timeout" in given:
+            call.key, call.timeout = _key(given), _timeout(given)
+        call.door, call.last_pids = "http", connection.last_pids
+        if waited_since:
+            call.arrived = waited_since
         call.request = request = Request(
             method, path, query.decode("latin-1"), root, scheme, exchange.version, *connection.addresses
         )
         if b"x-forwarded-for" in given or b"x-forwarded-proto" in given:
             self._proxies.apply(request, exchange.headers)
+            call.real_client = request.client_host
         if is_websocket and isinstance(exchange, Http1Exchange):
             WebSocketRelay(exchange, route, call).open()
         else:
@@ -132,6 +145,10 @@ async def _describe(exchange: Exchange, keepers: list[Keeper]) -> None:
     respond(exchange, 200, JSON, await openapi.document(keepers))
 
 
+def _key(given: dict[bytes, bytes]) -> str:
+    return given[b"call-key"].decode(errors="backslashreplace") if b"call-key" in given else ""
+
+
 def _timeout(given: dict[bytes, bytes]) -> float:
     return parse_timeout(given[b"call-timeout"]) if b"call-timeout" in given else 0
 
@@ -139,8 +156,7 @@ def _timeout(given: dict[bytes, bytes]) -> float:
 def _call_handler(
     exchange: Exchange, route: Route, handler: str, given: dict[bytes, bytes], waited_since: float
 ) -> None:
-    key = given[b"call-key"].decode(errors="backslashreplace") if b"call-key" in given else ""
-    call = Call(STREAM, handler, b"", headers.pack(exchange.headers), key, _timeout(given))
+    call = Call(STREAM, handler, b"", headers.pack(exchange.headers), _key(given), _timeout(given))
     call.door = "http"
     if waited_since:
         call.arrived = waited_since

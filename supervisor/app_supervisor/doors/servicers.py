@@ -15,7 +15,7 @@ from app_protos import headers
 from app_protos import link_pb2 as wire
 from app_protos.errors import CallError
 from app_supervisor.doors import calls
-from app_supervisor.doors.access import Access, check_token, host_name
+from app_supervisor.doors.access import Access, host_name
 from app_supervisor.doors.gateway import timeout_of
 from app_supervisor.doors.net.connection import Connection
 from app_supervisor.doors.net.rpc import Rpc
@@ -60,7 +60,7 @@ class Servicers:
         if (named is None or named.catalog) and (found := self._directory.find(service, host)):
             self._call(rpc, found, method, arrived)
             return
-        self._check_token(rpc)
+        self._access.check_door_token(rpc.given)
         if silent := [route.name for route in unknown if not route.catalog]:
             message = f"no app that is up offers this service, and {', '.join(silent[:5])} did not start"
             raise CallError("app_unavailable", message)
@@ -89,17 +89,13 @@ class Servicers:
         guarded = access.door_tokens and route.settings.auth == "door"
         return not guarded or access.is_door_token(rpc.given.get(b"authorization", b""))
 
-    def _check_token(self, rpc: Rpc) -> None:
-        if self._access.door_tokens:
-            check_token(self._access.door_tokens, rpc.given.get(b"authorization", b""))
-
     def _call(self, rpc: Rpc, route: Route, method: str, waited_since: float = 0) -> None:
         given = rpc.given
         if self._access.door_tokens:
             if self._access.is_door_token(given.get(b"authorization", b"")):
                 rpc.headers = [pair for pair in rpc.headers if pair[0] != b"authorization"]
             elif route.settings.auth == "door":
-                self._check_token(rpc)
+                self._access.check_door_token(given)
         assert route.catalog
         if (target := route.catalog.methods.get(method)) is None:
             raise _unimplemented("Method not found!")
@@ -107,6 +103,7 @@ class Servicers:
         key = given[b"call-key"].decode(errors="backslashreplace") if b"call-key" in given else ""
         call = Call(Kind.RPC, method, b"", headers.pack(rpc.headers), key, timeout)
         call.door, call.arrived = "grpc", waited_since or call.arrived
+        call.last_pids = rpc.connection.last_pids
         call.rpc = self._peers.get(rpc.connection) or self._peers.setdefault(
             rpc.connection, _peer(rpc.connection)
         )

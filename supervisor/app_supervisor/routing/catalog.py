@@ -6,12 +6,16 @@ from app_protos.activities import DYNAMIC
 from app_protos.report_pb2 import Handler, Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.routing.call import ACTIVITY, RPC, Call
-from app_supervisor.routing.paths import Guesses, Paths
+from app_supervisor.routing.paths import Paths
 from app_supervisor.routing.progress import Pace
 from app_supervisor.routing.target import Target
 
 # Many apps add these to their gRPC servers. The door answers them for all.
-_STANDARD_SERVICES = ("grpc.health.", "grpc.reflection.", "grpc.channelz.")
+_DOOR_SERVICES = {
+    "grpc.health.v1.Health",
+    "grpc.reflection.v1.ServerReflection",
+    "grpc.reflection.v1alpha.ServerReflection",
+}
 
 
 def service_of(method: str) -> str:
@@ -20,19 +24,17 @@ def service_of(method: str) -> str:
 
 class Catalog:
     def __init__(self, manifest: Manifest, settings: AppSettings, previous: "Catalog | None") -> None:
-        """Paths and paces that the `previous` version had learnt are carried over."""
+        """The paces that the `previous` version had learnt are carried over."""
         self.manifest = manifest
         self.settings = settings
         self.has_web_app = manifest.asgi
-        self.paths: Paths = Paths(manifest, previous.paths.guesses if previous else Guesses())
+        self.paths = Paths(manifest)
         self.paces: defaultdict[str, Pace] = previous.paces if previous else defaultdict(Pace)
         self._routes: dict[str, Target] = {}
         self.handlers = {handler.name: self._target(handler.name, handler) for handler in manifest.handlers}
         self.activities = {one.name: self._target(one.name, one) for one in manifest.activities}
         self.methods = {one.name: self._target(one.name, one) for one in manifest.methods}
-        self.services = {
-            name for name in map(service_of, self.methods) if not name.startswith(_STANDARD_SERVICES)
-        }
+        self.services = set(map(service_of, self.methods)) - _DOOR_SERVICES
 
     def find(self, call: Call) -> Target | None:
         if call.kind is RPC:

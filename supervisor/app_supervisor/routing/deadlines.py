@@ -6,8 +6,7 @@ from time import monotonic
 from urllib.parse import unquote
 
 from app_protos.errors import CallError
-from app_protos.web import Request
-from app_supervisor.routing.call import ACTIVITY, Call, Phase
+from app_supervisor.routing.call import ACTIVITY, PROBE, Call, Phase
 
 # A timer for each call is costly, and most calls end long before their deadline. So a call gets a timer only
 # once its deadline is this near.
@@ -16,11 +15,13 @@ _NEAR_SECONDS = 0.3
 
 def set_deadline(call: Call) -> None:
     """Set the deadline, counted from the call's arrival. Look up `call.target` first."""
-    if call.request is None:
-        declared = call.target.timeout if call.target else 0
-    else:
+    if (request := call.request) is not None:
         timeouts = call.route.settings.timeouts
-        declared = _path_timeout(call.request, timeouts) if timeouts else 0
+        declared = path_timeout(unquote(request.raw_path), request.root_path, timeouts) if timeouts else 0
+    elif call.target:
+        declared = call.target.timeout
+    else:
+        declared = call.declared if call.kind is PROBE else 0
     limit = min(call.timeout, declared) if call.timeout and declared else call.timeout or declared
     # A workflow's timeout says how long its activity may take. Another caller's says only how long it waits.
     call.declared = limit if call.kind is ACTIVITY else declared
@@ -58,7 +59,9 @@ def too_late(call: Call, key_holder: Call | None) -> CallError:
     """Build the deadline_exceeded error, naming the limit that passed and what the call was waiting for."""
     if call.limit == call.timeout:
         whose = "the caller's timeout"
-    elif call.declared and (call.request or call.handler in call.route.settings.timeouts):
+    elif call.declared and (
+        call.request or call.kind is PROBE or call.handler in call.route.settings.timeouts
+    ):
         whose = "its `timeouts` entry"
     else:
         whose = "the app's default timeout" if call.until_first else "the handler's timeout"
@@ -83,8 +86,9 @@ def describe_holder(call: Call) -> str:
     return text
 
 
-def _path_timeout(request: Request, timeouts: dict[str, float]) -> float:
-    path = unquote(request.raw_path).removeprefix(request.root_path)
+def path_timeout(path: str, root_path: str, timeouts: dict[str, float]) -> float:
+    """Return the timeout of the longest prefix of a decoded path that `timeouts` has, or 0."""
+    path = path.removeprefix(root_path) or "/"
     prefixes = [prefix for prefix in timeouts if prefix.startswith("/") and path.startswith(prefix)]
     return timeouts[max(prefixes, key=len)] if prefixes else 0
 

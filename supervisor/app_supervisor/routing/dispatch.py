@@ -8,6 +8,8 @@ from app_supervisor.routing.call import Call, Phase
 from app_supervisor.routing.lane import Lane
 
 MANY_ROUTES = "*"  # the name of the detour for a stall that is spread over many handlers or routes
+# Affinity is kept for groups of addresses, so that memory has a bound and yet no client is ever forgotten.
+_CLIENT_GROUPS = 4096
 
 
 def _any_call(_: Call) -> bool:
@@ -40,6 +42,8 @@ class Dispatcher:
         self.hold_until = 0.0  # until this time, calls wait for a replacement instead of using `lanes`
         self.detours: dict[str, Detour] = {}
         self.waiting: dict[int, Call] = {}
+        self.by_client = False  # `affinity = "client"`
+        self._homes: dict[int, int] = {}  # the pid of each client group's worker
         self._send = send
         self._turn_back = turn_back
 
@@ -49,6 +53,31 @@ class Dispatcher:
         if len(self.lanes) == 1:
             return self.lanes[0] if self.lanes[0].is_open(now) else None
         return _least_loaded(self.lanes, now)
+
+    def choose_lane(self, call: Call, now: float) -> Lane | None:
+        """Return the lane to which the caller must now send `call`, or None if it has to wait."""
+        if (lane := self.open_lane(now)) is None:
+            return None
+        if self.by_client and call.door in ("http", "grpc"):
+            return self._home(call.real_client or call.client, lane, now)
+        # Under the usual servers a connection belongs to one process, so keep to it while that is no busier.
+        if (last_pids := call.last_pids) is not None and (pid := last_pids.get(call.route.name)) != lane.pid:
+            last = self._lane_of(pid)
+            if last and last.load <= lane.load and last.is_open(now):
+                return last
+            last_pids[call.route.name] = lane.pid
+        return lane
+
+    def _home(self, client: str, least_loaded: Lane, now: float) -> Lane | None:
+        """Return the client's lane if it is open. A client whose worker no longer serves gets a new one."""
+        group = hash(client) % _CLIENT_GROUPS
+        if home := self._lane_of(self._homes.get(group)):
+            return home if home.is_open(now) else None
+        self._homes[group] = least_loaded.pid
+        return least_loaded
+
+    def _lane_of(self, pid: int | None) -> Lane | None:
+        return next((lane for lane in self.lanes if lane.pid == pid), None)
 
     def detour_for(self, call: Call) -> Detour | None:
         detour = self.detours.get(call.name) or self.detours.get(MANY_ROUTES)
@@ -92,10 +121,13 @@ class Dispatcher:
             self._follow(detour, now)
         if self.waiting and self.open_lane(now):
             for number in sorted(self.waiting):  # oldest first
-                if not (lane := self.open_lane(now)):
-                    break
-                if call := self.waiting.pop(number, None):
+                if (call := self.waiting.get(number)) is None:
+                    continue
+                if lane := self.choose_lane(call, now):
+                    del self.waiting[number]
                     self._send(call, lane, now)
+                elif not self.by_client:  # with affinity, a later call's worker may be open
+                    break
 
     def _follow(self, detour: Detour, now: float) -> None:
         while detour.held:

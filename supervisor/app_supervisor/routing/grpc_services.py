@@ -6,6 +6,9 @@ from app_supervisor.routing.catalog import Catalog
 from app_supervisor.routing.route import Route
 from app_supervisor.routing.router import Router
 
+# It describes a process, so any number of apps may add it. If several do, callers must name one by its host.
+_CHANNELZ = "grpc.channelz.v1.Channelz"
+
 
 def conflict(name: str, catalog: Catalog, others: Iterable[tuple[str, Catalog | None]]) -> str:
     """Return why this version of an app can't be served beside the others, or "" if it can."""
@@ -14,7 +17,7 @@ def conflict(name: str, catalog: Catalog, others: Iterable[tuple[str, Catalog | 
     for other, theirs in others:
         if other == name or not theirs or theirs.settings.hosts:
             continue
-        if shared := catalog.services & theirs.services:
+        if shared := (catalog.services & theirs.services) - {_CHANNELZ}:
             return (
                 f"{name} and {other} both offer the gRPC service {', '.join(sorted(shared))}. "
                 "Give one of them `hosts`, and have its clients dial that name"
@@ -38,9 +41,12 @@ class Directory:
         if route and _offers(route, service) and not route.settings.hosts and self._is_current(route):
             return route
         routes = self.offering(service)
-        if route := next((route for route in routes if not route.settings.hosts), None):
-            self._defaults[service] = route
-        return route or (routes[0] if len(routes) == 1 else None)
+        candidates = [route for route in routes if not route.settings.hosts] or routes
+        if len(candidates) != 1:
+            return None
+        if service != _CHANNELZ:
+            self._defaults[service] = candidates[0]
+        return candidates[0]
 
     def find_for_sure(self, service: str, host: str) -> Route | None:
         """Like `find`, but return None if an app that has not started yet might have a better claim."""

@@ -1,11 +1,10 @@
 """Name a request by its route, such as `GET /orders/{id}`, before any worker has seen it.
 
 The names label metrics, so their number has a bound whatever callers send. A worker lists the routes
-that its framework declares. Any other request is named by a guess from its path.
+that its framework declares. Any other request is UNKNOWN, since a path may hold a user's data.
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 from operator import itemgetter
@@ -72,10 +71,9 @@ _Shape = tuple[Callable[[list[bytes]], object], dict[object, list[tuple[_Templat
 
 
 class Paths:
-    """The routes of one version of an app. Pass the app's `guesses` on from one version to the next."""
+    """The routes of one version of an app."""
 
-    def __init__(self, manifest: Manifest, guesses: "Guesses | None" = None) -> None:
-        self.guesses = guesses or Guesses()
+    def __init__(self, manifest: Manifest) -> None:
         self._routes = manifest.routes
         self._methods = METHODS.union(*(route.methods for route in manifest.routes))
         self._longest = max((route.path.count("/") + 1 for route in manifest.routes), default=0)
@@ -86,16 +84,16 @@ class Paths:
 
         `method` is empty for a WebSocket; `raw_path` begins with `root_path`.
         """
+        if not self._routes:
+            return UNKNOWN
         if method not in self._methods:
             method = OTHER_METHOD if method else WEBSOCKET
         path = _within(raw_path, root_path)
-        if not self._routes:
-            return self.guesses.label(method, path, hopeful=True)
         segments = path.split(b"/", self._longest)
         shapes = self._shapes.get((method, len(segments)))
         if shapes is None:
             shapes = self._index(method, len(segments))
-        found, earliest = "", len(self._routes)
+        found, earliest = UNKNOWN, len(self._routes)
         for read, templates in shapes:
             for template, label in templates.get(read(segments), ()):
                 if template.order < earliest and (
@@ -105,13 +103,7 @@ class Paths:
                     else template.pattern.fullmatch(path)
                 ):
                     found, earliest = label, template.order
-        return found or self.guesses.label(method, path, hopeful=False)
-
-    def learn(self, method: str, raw_path: str, root_path: str) -> str:
-        """Record that the app answered a request that fits no declared route, and return its label."""
-        if method not in self._methods:
-            method = OTHER_METHOD if method else WEBSOCKET
-        return self.guesses.learn(method, _within(raw_path, root_path))
+        return found
 
     @cached_property
     def _templates(self) -> list[_Template]:
@@ -131,67 +123,3 @@ class Paths:
 def _within(raw_path: str, root_path: str) -> bytes:
     path = unquote_to_bytes(raw_path) if "%" in raw_path else raw_path.encode()
     return path[len(root_path) :] or b"/"
-
-
-_GUESSED_SEGMENTS = 5
-# A segment that reads as a fixed word rather than as a value.
-_WORD = re.compile(rb"[a-z._-]{0,32}|[a-zA-Z][a-z]{0,15}(?:[A-Z][a-z]{2,15}){0,3}|[a-z]{1,8}[0-9]")
-# How many guessed labels may exist: without an answer, with one real answer, and with _REPETITIONS answers.
-_ON_SIGHT = 16
-_ON_ANSWER = 32
-_ON_REPETITION = 64
-_REPETITIONS = 10
-_REMEMBERED = 1024
-
-
-class Guesses:
-    """Labels for paths that no declared route fits: `/orders/17` becomes `/orders/{id}`.
-
-    A guess earns its label by a real answer, so a scanner's 404s use up nothing that a real route needs.
-    An app may answer every path, so the last places are kept for paths that are asked for again and again.
-    """
-
-    def __init__(self) -> None:
-        self.unproven: set[str] = {UNKNOWN}  # labels that are in use, and have had no real answer
-        self._proven: set[str] = set()
-        self._answers: Counter[str] = Counter()
-        self._recent: dict[tuple[str, bytes], str] = {}
-
-    def label(self, method: str, path: bytes, hopeful: bool) -> str:
-        """Return the path's label, or UNKNOWN.
-
-        If `hopeful`, the first few guesses become labels before they are answered, so that a hang on the very
-        first call can be named.
-        """
-        guess = self._recent.get((method, path)) or self._guess(method, path)
-        if guess in self._proven or guess in self.unproven:
-            return guess
-        if hopeful and len(self.unproven) <= _ON_SIGHT:
-            self.unproven.add(guess)
-            return guess
-        return UNKNOWN
-
-    def learn(self, method: str, path: bytes) -> str:
-        guess = self._guess(method, path)
-        if guess in self._proven:
-            return guess
-        if len(self._answers) > _REMEMBERED:
-            self._answers.clear()
-        self._answers[guess] += 1
-        if len(self._proven) >= (_ON_REPETITION if self._answers[guess] >= _REPETITIONS else _ON_ANSWER):
-            return UNKNOWN
-        self._proven.add(guess)
-        self.unproven.discard(guess)
-        return guess
-
-    def _guess(self, method: str, path: bytes) -> str:
-        segments = path.split(b"/", _GUESSED_SEGMENTS + 1)
-        words = [text if _WORD.fullmatch(text) else b"{id}" for text in segments]
-        if len(words) > _GUESSED_SEGMENTS + 1:
-            words[-1] = b"{path}"
-        guess = f"{method} {b'/'.join(words).decode()}"
-        if len(self._recent) > _ON_REPETITION * 2:
-            self._recent.clear()
-        if len(path) < 200:
-            self._recent[method, path] = guess
-        return guess

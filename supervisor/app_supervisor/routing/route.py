@@ -52,6 +52,7 @@ class Route:
         self.buffer = Buffer(name, settings.max_buffered)
         self.admission = Admission(name, settings, self.buffer)
         self.dispatcher = Dispatcher(self._send_from_queue, self._refuse_if_full)
+        self.dispatcher.by_client = settings.affinity == "client"
         self.catalog: Catalog | None = None  # the newest worker's; None until one has started
         self.last_active = monotonic()
         self._no_worker_is_coming = False
@@ -82,6 +83,7 @@ class Route:
         """
         self._use(settings)
         self.admission.settings, self.buffer.limit = settings, settings.max_buffered
+        self.dispatcher.by_client = settings.affinity == "client"
         self.dispatcher.lanes, self.admission.closed, self._no_worker_is_coming = lanes, closed, final
         if lanes and self.catalog is not lanes[-1].catalog:
             self.catalog = lanes[-1].catalog
@@ -127,7 +129,9 @@ class Route:
         now = monotonic()
         if call.key and not self.keys.take(call):
             call.phase = Phase.AWAITING_KEY
-        elif not dispatcher.waiting and not dispatcher.detours and (lane := dispatcher.open_lane(now)):
+        elif (
+            not dispatcher.waiting and not dispatcher.detours and (lane := dispatcher.choose_lane(call, now))
+        ):
             if lane.catalog is self.catalog:
                 self._send(call, lane, now)
             else:
@@ -236,7 +240,7 @@ class Route:
         call.payload = b""
         self.last_active = now = monotonic()
         if error or call.kind is not PROBE:
-            label = call.label = self._label(call)
+            label = call.label = call.target.name if call.target else UNKNOWN
             tally = self.figures.tally(label)
             tally.add(code, (call.began_at or now) - call.arrived)
             if error and code == "app_error" and error.http_status >= 500:
@@ -244,17 +248,6 @@ class Route:
             for observer in self._observers_of_all if code == "ok" else self._observers:
                 observer.ended(call, self.name, code)
         call.wake()
-
-    def _label(self, call: Call) -> str:
-        """Return the call's metrics label. An undeclared path gets its own only if the app accepts it."""
-        if call.target is None:
-            return UNKNOWN
-        name, request = call.target.name, call.request
-        if request is None or not self.catalog or name not in self.catalog.paths.guesses.unproven:
-            return name
-        if not call.sent_at or (call.head and 300 <= call.head.status < 500):
-            return UNKNOWN
-        return self.catalog.paths.learn(request.method, request.raw_path, request.root_path)
 
     def cancel(self, call: Call, error: CallError | None = None) -> None:
         """Answer with `error`, and stop the work.

@@ -34,7 +34,7 @@ def list_routes(app: object) -> list[HttpRoute]:
             HttpRoute(path=printable(path), methods=sorted(methods or ())) for path, methods in _find(app)
         ]
     except Exception:
-        log.warning("the app's routes can't be listed, so metrics will guess them from paths", exc_info=True)
+        log.warning("the app's routes can't be listed, so metrics will not tell them apart", exc_info=True)
         return []
 
 
@@ -97,9 +97,7 @@ def _with_prefix(prefix: str, routes: Routes) -> Routes:
 def _mounted(prefix: str, app: object) -> Routes:
     inner = list(_find(app))
     yield from _with_prefix(prefix, iter(inner))
-    # An unknown app at the root gets no catch-all route, so that the front still guesses routes from its
-    # paths.
-    if not inner and (prefix or "starlette.staticfiles.StaticFiles" in _classes(app)):
+    if not inner:
         yield f"{prefix}/{{path:path}}", None
 
 

@@ -88,6 +88,7 @@ class Connection(asyncio.Protocol):
         self.is_secure = is_secure
         self.lost = asyncio.Event()
         self.group: object = None  # the group whose turns it shares: the app that it last called
+        self.last_pids: dict[str, int] = {}  # the worker that it last reached in each app
         self.keeps_alive = True  # false once the front is about to go
         self.has_served = False
         self.idle_since = monotonic()  # 0 while a request is under way
