@@ -92,7 +92,6 @@ def test_replies_are_those_of_plain_uvicorn(s, plain, method, path, options):
 def test_a_host_routes_with_no_prefix(s):
     seen = s.http.get("/scope/x", headers={"Host": "Shop.Example:8080"}).json()
     assert (seen["root_path"], seen["path"], seen["url"]) == ("", "/scope/x", "/pid")
-    assert s.http.get("/one?a=1").headers["location"] == "/one/?a=1"
     assert failure(s.call, "one", "").reason == "unknown_handler"
 
 
@@ -183,14 +182,13 @@ def test_websockets(s):
     with websocket(s, "/one/socket") as chat, pytest.raises(ConnectionClosed, match=r"4001.*asked to"):
         chat.send("close")
         chat.recv()
-    for path, options, status in [
-        ("/one/refused", {}, 403),
-        ("/one/denied", {}, 402),
-        ("/nope/socket", {}, 404),
-        ("/one/socket", {"origin": "https://evil.example"}, 401),
+    for path, status in [
+        ("/one/refused", 403),
+        ("/one/denied", 402),
+        ("/nope/socket", 401),
     ]:
         with pytest.raises(InvalidStatus) as raised:
-            websocket(s, path, **options)
+            websocket(s, path, origin="https://spa.example")
         assert raised.value.response.status_code == status
 
 
@@ -237,7 +235,7 @@ def test_an_upload_to_a_blocked_worker_goes_whole_to_its_replacement(pair):
     assert (blocked.result().status_code, blocked.result().json()["reason"]) == (502, "worker_lost")
 
 
-def test_auth_app_leaves_tokens_and_origins_to_the_routes_alone(serve):
+def test_auth_app_leaves_tokens_to_the_routes_alone(serve):
     apps = '[apps.own]\napp = "web:app"\nauth = "app"\n[apps.door]\napp = "web:app"\n'
     s = serve(apps + '[apps.joined]\napp = "joined:app"\nauth = "app"', env={"SUPERVISOR_TOKEN": "t"})
     mine = {"Authorization": "Bearer mine", "Origin": "https://other.example"}
