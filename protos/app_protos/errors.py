@@ -38,6 +38,8 @@ _CODES = {
     "cancelled": "CANCELLED",
 }
 _OWN_HTTP_STATUS = {"too_large": 413, "worker_lost": 502}
+# The reasons that tell a caller that none of its call ran.
+DID_NOT_RUN = {"app_unavailable", "unknown_handler", "invalid_request", "overloaded", "too_large"}
 _RETRYABLE = {"overloaded", "app_unavailable", "resource_exhausted"}
 
 
@@ -45,6 +47,7 @@ class CallError(Exception):
     """A call's failure, as its caller sees it. `code` is the name of a gRPC status."""
 
     details = b""  # this failure in its door's own format, such as Temporal's, if the worker built that
+    _http_status = 0
 
     def __init__(
         self, reason: str, message: str, *, code: str = "", retryable: bool | None = None, call_id: str = ""
@@ -62,7 +65,16 @@ class CallError(Exception):
 
     @property
     def http_status(self) -> int:
-        return _OWN_HTTP_STATUS.get(self.reason) or HTTP_STATUS[self.code]
+        return self._http_status or _OWN_HTTP_STATUS.get(self.reason) or HTTP_STATUS[self.code]
+
+    def part_way(self) -> "CallError":
+        """Restate this refusal for a call that may have started. Its statuses stay the same."""
+        message = (
+            f"the request was refused part-way, and the app may have acted on some of it: {self.message}"
+        )
+        error = CallError("interrupted", message, code=self.code)
+        error._http_status = self.http_status
+        return error
 
     def as_json(self) -> dict[str, str | bool]:
         return {

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 
 from app_protos.errors import CallError
 from app_supervisor.config.settings import AppSettings
@@ -18,7 +19,10 @@ _FLOOD_PAUSE_SECONDS = (0.02, 0.1)
 
 
 class Admission:
-    def __init__(self, app: str, settings: AppSettings, buffer: Buffer) -> None:
+    def __init__(
+        self, app: str, settings: AppSettings, buffer: Buffer, free_place: Callable[[], bool]
+    ) -> None:
+        """`free_place` is called when all places are taken, and returns whether it freed one."""
         self.settings = settings
         # How many places in max_calls are taken. A call keeps its place until all of its work has ended,
         # except for background tasks.
@@ -27,6 +31,7 @@ class Admission:
         self.closed = ""  # why new calls are refused, if they are
         self._app = app
         self._buffer = buffer
+        self._free_place = free_place
         self._spent_until = -math.inf
 
     def why_not(self, call: Call, extra_places: int) -> CallError | None:
@@ -39,9 +44,10 @@ class Admission:
             return error
         if self.closed:
             return self.unavailable()
-        if self.taken >= self.settings.max_calls + extra_places:
-            self.full_at = call.arrived
-            return self.overloaded()
+        while self.taken >= self.settings.max_calls + extra_places:
+            if not self._free_place():
+                self.full_at = call.arrived
+                return self.overloaded()
         return None
 
     def check_size(self, size: int) -> CallError | None:

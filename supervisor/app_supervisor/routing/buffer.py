@@ -1,5 +1,6 @@
 """The bytes that the front holds for one app, within its max_buffered."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from app_protos.errors import CallError
@@ -24,12 +25,19 @@ class Buffer:
     def __init__(self, app: str, limit: int) -> None:
         self.limit = limit
         self.used = 0
+        self.on_shortage: Callable[[int], None] | None = None  # may free room for that many bytes
         self._app = app
         self._granted = 0
         self._asking: dict[Holder, int] = {}
 
+    def has_room(self, size: int) -> bool:
+        return self.used + size <= self.limit
+
     def check_room(self, size: int) -> CallError | None:
-        if self.used + size > self.limit:
+        """Return an error unless there is room for `size` more bytes, or room can be made."""
+        if self.on_shortage and not self.has_room(size):
+            self.on_shortage(size)
+        if not self.has_room(size):
             return CallError("overloaded", f"{self._app} is at its max_buffered of {self.limit} bytes")
         return None
 
@@ -60,6 +68,10 @@ class Buffer:
         self._asking[holder] = size
         self._grant()
 
+    def smallest_ask(self) -> int:
+        """The fewest bytes for which a holder is waiting, or 0. One that has a grant waits for itself."""
+        return min((size for holder, size in self._asking.items() if not holder.granted), default=0)
+
     def stop_asking(self, holder: Holder) -> None:
         self._asking.pop(holder, None)
 
@@ -70,7 +82,7 @@ class Buffer:
         answered.
         """
         for holder, size in list(self._asking.items()):
-            if not holder.granted and not (self._granted and self.check_room(size)):
+            if not holder.granted and (not self._granted or self.has_room(size)):
                 del self._asking[holder]
                 holder.granted = size
                 self._granted += size

@@ -95,6 +95,7 @@ class CallLane(Protocol):
 
     def cancel(self, call: "Call") -> None: ...
     def has_started(self, call: "Call") -> bool: ...
+    def is_late(self, now: float) -> bool: ...
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -147,6 +148,7 @@ class Call(Holder):
     timer: asyncio.TimerHandle | None = None
 
     # Times on the monotonic clock; 0 means that the event has not happened.
+    heard_at: float = 0.0  # when more of its request last came, if it did not come all at once
     sent_at: float = 0.0  # a heartbeat, an upload or an item sets this again
     began_at: float = 0.0  # when its first item came
     stranded_at: float = 0.0
@@ -256,12 +258,23 @@ class Call(Holder):
             await self._uploader
         return not self.done
 
+    def on_input(self) -> None:
+        """Note that more of the request has come. The app's limits don't count the time that it takes."""
+        self.heard_at = monotonic()
+        if self.until_first and self.deadline:
+            self.count_from_last_input()
+
+    def count_from_last_input(self) -> None:
+        """Move the deadline, though not past the caller's own."""
+        self.deadline = self.heard_at + self.limit
+        if self.timeout:
+            self.deadline = min(self.deadline, self.arrived + self.timeout)
+
     def upload(self, payload: bytes, more_body: bool = False, text: bool = False) -> None:
         if self.lane and not self.done:
             self.credit -= len(payload) + FRAME_COST
-            self.more_body, self.sent_at = more_body, monotonic()
-            if self.until_first and self.deadline:
-                self.deadline = self.sent_at + self.limit
+            self.on_input()
+            self.more_body, self.sent_at = more_body, self.heard_at
             self.lane.link.send(
                 self.number, wire.DATA, payload, deadline=self.deadline, more_body=more_body, text=text
             )

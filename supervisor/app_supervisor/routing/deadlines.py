@@ -14,7 +14,7 @@ _NEAR_SECONDS = 0.3
 
 
 def set_deadline(call: Call) -> None:
-    """Set the deadline, counted from the call's arrival. Look up `call.target` first."""
+    """Set the deadline, counted from the end of the request. Look up `call.target` first."""
     if (request := call.request) is not None:
         timeouts = call.route.settings.timeouts
         declared = path_timeout(unquote(request.raw_path), request.root_path, timeouts) if timeouts else 0
@@ -28,6 +28,8 @@ def set_deadline(call: Call) -> None:
     call.until_first = not limit or call.request is not None
     call.limit = limit = limit or call.route.timeout
     call.deadline = call.arrived + limit
+    if call.heard_at:
+        call.count_from_last_input()
     if limit < _NEAR_SECONDS or call.timer:
         _set_timer(call)
 

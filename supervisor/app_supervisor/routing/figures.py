@@ -17,7 +17,7 @@ _MINUTE = 60 // SAMPLE_SECONDS
 _HOUR = 60 * _MINUTE
 _RECOVERED = 5  # good answers in a row
 # Errors that are the caller's own doing, or the app's considered answer.
-BLAMELESS = ("app_error", "invalid_request", "unknown_handler", "too_large")
+BLAMELESS = ("app_error", "invalid_request", "unknown_handler", "too_large", "interrupted")
 
 
 class Sample(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import Protocol
 
-from app_protos.errors import CallError, shorten
+from app_protos.errors import DID_NOT_RUN, CallError, shorten
 from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.routing import deadlines
@@ -19,8 +19,7 @@ from app_supervisor.routing.keys import Keys
 from app_supervisor.routing.lane import Lane
 from app_supervisor.routing.locks import Locks
 from app_supervisor.routing.paths import UNKNOWN
-
-_DID_NOT_RUN = {"app_unavailable", "unknown_handler", "invalid_request", "overloaded"}
+from app_supervisor.routing.silent_callers import SilentCallers
 
 
 class Observer(Protocol):
@@ -50,7 +49,9 @@ class Route:
         self.calls: dict[int, Call] = {}  # the unanswered calls, by number
         self.keys = Keys(name, locks)
         self.buffer = Buffer(name, settings.max_buffered)
-        self.admission = Admission(name, settings, self.buffer)
+        self.silent_callers = SilentCallers(self.calls, self.buffer)
+        self.buffer.on_shortage = self.silent_callers.free_memory
+        self.admission = Admission(name, settings, self.buffer, self.silent_callers.free_place)
         self.dispatcher = Dispatcher(self._send_from_queue, self._refuse_if_full)
         self.dispatcher.by_client = settings.affinity == "client"
         self.catalog: Catalog | None = None  # the newest worker's; None until one has started
@@ -225,7 +226,7 @@ class Route:
             call.timer.cancel()
         code = "ok"
         if error:
-            if call.ran_before and error.reason in _DID_NOT_RUN:
+            if call.ran_before and error.reason in DID_NOT_RUN:
                 message = (
                     f"the call had started when its worker was lost, and can't run again: {error.message}"
                 )
@@ -259,6 +260,8 @@ class Route:
         if error is None and deadlines.has_passed(call):
             holder = self.keys.holder(call.key) if call.phase is Phase.AWAITING_KEY else None
             error = deadlines.too_late(call, holder)
+        elif error and call.lane and error.reason in DID_NOT_RUN:  # the worker may start it at any moment
+            error = error.part_way()
         self.finish(call, error or CallError("cancelled", "cancelled"))
         if call.lane:
             call.lane.cancel(call)
