@@ -18,12 +18,13 @@ class Order(BaseModel):
 
 @asynccontextmanager
 async def lifespan() -> AsyncIterator[str]:
-    path = f"{tempfile.gettempdir()}/orders.sqlite"  # each worker has a temporary folder of its own
     rows = [(1, "kettle", "Lisbon"), (2, "teapot", "Osaka"), (3, "tray", "Lisbon")]
-    with closing(sqlite3.connect(path)) as database, database:
-        database.execute("create table if not exists orders (id integer primary key, item text, city text)")
-        database.executemany("replace into orders values (?, ?, ?)", rows)
-    yield path
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/orders.sqlite"
+        with closing(sqlite3.connect(path)) as database, database:
+            database.execute("create table orders (id integer primary key, item text, city text)")
+            database.executemany("insert into orders values (?, ?, ?)", rows)
+        yield path
 
 
 app = App(lifespan=lifespan)

@@ -114,7 +114,7 @@ def test_a_preloaded_app_is_imported_once_for_each_deploy(apps):
         logging.basicConfig(filename="app.log")
         sqlite3.connect("data.db").execute("create table if not exists t (x)").connection.close()
         with open(os.environ["SCRATCH"] + "/imports.notes", "a") as file: print(os.getpid(), file=file)
-        result = [os.environ["KEY"], tempfile.mkdtemp(), numpy.random.rand()]
+        result = [os.environ["KEY"], tempfile.mkdtemp(dir=os.environ["SCRATCH"]), numpy.random.rand()]
     """
     s = apps(one=(source, 'preload_app = true\nenv = { KEY = "mine" }'))
     first, draws = s.call("one", "get"), set()
@@ -126,7 +126,7 @@ def test_a_preloaded_app_is_imported_once_for_each_deploy(apps):
     (template,) = s.notes("imports")
     s.restart("one")
     assert len(s.notes("imports")) == 2
-    eventually(lambda: not alive(int(template)) and not os.path.exists(first[1]))
+    eventually(lambda: not alive(int(template)))
 
 
 def test_a_preloaded_app_may_have_several_workers_or_be_exclusive(apps):

@@ -117,30 +117,18 @@ def test_apps_recover_after_the_temporary_folder_is_cleaned(serve, short_folder)
     worker = s.app("two")["pid"]
     kill_children(s, but=[s.app("one")["pid"]])
     s.replaced("two", worker)
-    assert all(s.call(name, "use_tmp").startswith(str(run_folder)) for name in ("one", "two"))
-
-
-@pytest.mark.parametrize("length", [60, 75, 150])
-def test_a_long_tmpdir_leaves_room_for_sockets(serve, short_folder, length):
-    (tmp := Path(f"{short_folder}/".ljust(length, "x"))).mkdir()
-    s = serve(ONE, env={"TMPDIR": str(tmp)})
-    assert s.call("one", "use_tmp").startswith(str(tmp))
-    shortcut = Path(s.call("one", "shell", 'printf %s "$TMPDIR"')).parent
-    s.stop()
-    assert (list(tmp.iterdir()), os.path.lexists(shortcut)) == ([], False)
+    assert all(s.call(name, "use_tmp").startswith(str(short_folder)) for name in ("one", "two"))
 
 
 def test_memory_in_files_counts_towards_max_memory(serve):
-    places = ["memfd", "unlinked", "tmpdir"]
+    places = ["memfd", "unlinked"]
     apps = "".join(f'[apps.{name}]\napp = "unruly:app"\nmax_memory = "80MiB"\n' for name in places)
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as tmp:
-        s = serve(apps + '[apps.mapped]\napp = "unruly:app"\nmax_memory = "150MiB"', env={"TMPDIR": tmp})
-        s.call("mapped", "hoard", "mapped")
-        for name in places:
-            s.begin(name, "hoard", name).exception()
-        assert [s.incident(name)["reason"] for name in places] == ["memory"] * 3
-        assert 100 << 20 < s.app("mapped")["memory_bytes"] < 150 << 20, "a file that is mapped counts once"
-        s.stop()
+    s = serve(apps + '[apps.mapped]\napp = "unruly:app"\nmax_memory = "150MiB"')
+    s.call("mapped", "hoard", "mapped")
+    for name in places:
+        s.begin(name, "hoard", name).exception()
+    assert [s.incident(name)["reason"] for name in places] == ["memory"] * 2
+    assert 100 << 20 < s.app("mapped")["memory_bytes"] < 150 << 20, "a file that is mapped counts once"
 
 
 def test_nice_and_cpus_apply_to_a_worker_and_its_children(serve):

@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import grpc
 import psutil
@@ -238,14 +237,13 @@ def test_an_exclusive_app_stops_before_it_starts(pair):
     assert [line.split()[0] for line in s.notes("one.life")] == ["start", "stop"] * 5 + ["start"]
 
 
-def test_each_worker_has_a_tmpdir_until_it_is_gone(pair):
-    s = pair()
-    mine, others = (Path(s.call(app, "about")["env"]["TMPDIR"]) for app in ("one", "other"))
-    (mine / "file").touch()
-    assert mine != others
+def test_workers_inherit_the_temporary_folder_and_leave_it_alone(serve, tmp_path):
+    s = serve(ONE + 'pass_env = ["SCRATCH"]', env={"TMPDIR": str(tmp_path)})
+    assert s.call("one", "about")["env"]["TMPDIR"] == str(tmp_path)
+    (tmp_path / "session").touch()
     s.restart("one", force=True)
-    eventually(lambda: not mine.exists())
-    assert others.exists()
+    s.stop()
+    assert [path.name for path in tmp_path.iterdir()] == ["session"]
 
 
 def test_stop_and_start(pair):
@@ -278,7 +276,6 @@ def test_an_idle_app_stops_and_a_call_starts_it(pair):
 def test_shutdown_drains_running_and_queued_calls(serve, number):
     s = serve(ONE)
     worker, family = s.app("one")["pid"], psutil.Process(s.process.pid).children(recursive=True)
-    tmp = Path(s.call("one", "about")["env"]["TMPDIR"])
     calls = [background(s.call, "one", "plain_wait", "gate") for _ in range(3)]
     calls.append(background(lambda: s.http.post("/one/wait", json="gate").json()))
     eventually(lambda: s.app("one")["calls_in_flight"] == 4)
@@ -289,7 +286,6 @@ def test_shutdown_drains_running_and_queued_calls(serve, number):
     assert s.process.wait(60) == 0
     eventually(lambda: not any(alive(child.pid) for child in family))
     assert s.notes("one.life")[-1] == f"stop {worker}"
-    assert not tmp.parent.exists()
 
 
 def test_shutdown_waits_for_replies_that_are_still_being_written(serve):
@@ -326,20 +322,21 @@ def test_descendants_die_with_their_worker(pair):
         eventually(lambda pids=pids: not any(map(psutil.pid_exists, pids)))
 
 
-def test_sigkill_of_the_front_takes_everything_along(serve):
-    s = serve(ONE + 'hang_timeout = "1h"\n[apps.two]\napp = "forking:app"')
+def test_sigkill_of_the_front_takes_everything_along(serve, tmp_path):
+    env = {"TMPDIR": str(tmp_path)}
+    s = serve(ONE + 'hang_timeout = "1h"\n[apps.two]\napp = "forking:app"', env=env)
     pids = s.call("two", "descendants") + [
         child.pid for child in psutil.Process(s.process.pid).children(recursive=True)
     ]
-    tmp = Path(s.call("one", "about")["env"]["TMPDIR"])
+    (run_folder,) = tmp_path.iterdir()
     background(s.call, "one", "hold_gil")
     s.noted("gil")
     s.process.kill()
     eventually(lambda: not any(map(alive, pids)))
     ports = "".join(f'{name} = "{address}"\n' for name, address in s.listeners.items())
-    again = serve(ONE, folder=s.folder, ports=ports)
+    again = serve(ONE, folder=s.folder, ports=ports, env=env)
     assert (again.listeners, again.call("one", "echo", 1)) == (s.listeners, 1)
-    assert not tmp.parent.exists()
+    assert not run_folder.exists()
 
 
 def test_a_second_supervisor_refuses_to_start(serve):

@@ -67,16 +67,13 @@ def hoard(where: str):
     if where in ("memfd", "mapped"):
         fd = ctypes.CDLL(None).memfd_create(b"hoard", 0)
     else:
-        fd, name = tempfile.mkstemp(dir="/dev/shm" if where == "unlinked" else None)
+        fd, name = tempfile.mkstemp(dir="/dev/shm")
+        os.unlink(name)
     for _ in range(100):
         os.write(fd, bytes(1 << 20))
     if where == "mapped":
         kept.append(mmap.mmap(fd, 0))
         kept[-1].find(b"x", 0)
-    elif where == "unlinked":
-        os.unlink(name)
-    elif where == "tmpdir":
-        os.close(fd)
 
 
 @app.handler

@@ -123,7 +123,6 @@ def test_user_drops_privileges(serve):
         s = serve(table, directory=folder / "apps", env={"SCRATCH": name})
         about, nobody = s.call("one", "about"), pwd.getpwnam("nobody").pw_uid
         assert (about["uid"], about["env"]["USER"]) == (nobody, "nobody")
-        assert Path(about["env"]["TMPDIR"]).stat().st_uid == nobody
         assert failure(s.call, "one", "hold_gil").reason == "worker_lost"
         assert "hold_gil" in s.incident("one")["summary"]
         assert s.call("one", "about")["uid"] == nobody

@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import stat
-from pathlib import Path
 from time import monotonic
 
 import psutil
@@ -28,7 +27,6 @@ class Child:
         self.mark = mark
         self.uid = uid
         self.pid = 0
-        self.tmp: Path | None = None
         self.exited: asyncio.Future[int] = loop.create_future()
         # Figures for the process together with its descendants.
         self.memory = 0

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import pwd
-import shutil
 from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
 
@@ -55,27 +54,18 @@ class Children:
             self._reaper.watch(pid, began, child.on_exit)
         child.on_start(pid)
 
-    def make_tmp(self, child: Child) -> str:
-        child.tmp = self._folder.make_tmp(str(child.mark - self.marks.start), child.uid)
-        return str(child.tmp)
-
     def restore_files(self) -> None:
         """Put back what a cleaner of old temporary files has removed."""
         self._folder.restore()
-        for child in self.by_mark.values():
-            if child.tmp and not child.exited.done() and not child.tmp.exists():
-                self.make_tmp(child)
 
     async def clean_up(self, child: Child) -> None:
-        """Kill what a dead child left running, and remove its temporary folder."""
+        """Kill what a dead child left running."""
         await asyncio.sleep(_SWEEP_DELAY)
         self._unswept.add(child.mark)
         async with self._sweeping:  # a sweep reads all of /proc, so children that die together share one
             if child.mark in self._unswept:
                 await self._sweep_after(child)
         self._reaper.reap()  # so that their CPU time is counted
-        if child.tmp:
-            await to_thread.run_sync(shutil.rmtree, child.tmp, True)
         del self.by_mark[child.mark]
 
     async def _sweep_after(self, child: Child) -> None:

@@ -134,8 +134,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
     async def _assign(self, worker: ForkedWorker, start: Start, pinned: bool) -> None:
         await worker.wait_until_linked()
         if worker.settings is None:
-            assignment = start.assignment(self._children.make_tmp(worker.child))
-            worker.assign(assignment, start.settings, start.code, pinned)
+            worker.assign(start.assignment(), start.settings, start.code, pinned)
 
     @contextlib.asynccontextmanager
     async def _turn(self, start: Start) -> AsyncIterator[None]:

@@ -70,9 +70,7 @@ class Meter:
         on_host = psutil.virtual_memory().shared
         if exactly or abs(on_host - self._files_on_host) > _FILES_CHANGE or monotonic() > self._files_due:
             devices = _memory_devices()
-            self._files = {
-                child.mark: _memory_files(child, members[child.mark], devices) for child in children
-            }
+            self._files = {child.mark: _memory_files(members[child.mark], devices) for child in children}
             self._files_on_host, self._files_due = on_host, monotonic() + _FILES_SECONDS
         figures = {}
         for child in children:
@@ -115,8 +113,8 @@ def _memory_devices() -> set[int]:
     return {os.makedev(*map(int, number.split(b":"))) for number in numbers}
 
 
-def _memory_files(child: Child, pids: list[int], devices: set[int]) -> _Files:
-    """Files in memory that these processes are writing or alone keep alive, and those in their TMPDIR."""
+def _memory_files(pids: list[int], devices: set[int]) -> _Files:
+    """Files in memory that these processes are writing or alone keep alive."""
     found: list[os.stat_result] = []
     for pid in pids:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
@@ -124,12 +122,6 @@ def _memory_files(child: Child, pids: list[int], devices: set[int]) -> _Files:
                 with contextlib.suppress(OSError):
                     if _is_held_in_memory(path := f"/proc/{pid}/fd/{fd}", devices):
                         found.append(os.stat(path))
-    with contextlib.suppress(OSError):
-        if child.tmp and child.tmp.stat().st_dev in devices:
-            for folder, _, names in os.walk(child.tmp):
-                for name in names:
-                    with contextlib.suppress(OSError):
-                        found.append(os.lstat(os.path.join(folder, name)))
     return {(status.st_dev, status.st_ino): status.st_blocks * 512 for status in found}
 
 

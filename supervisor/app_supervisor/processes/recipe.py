@@ -18,7 +18,7 @@ _AT_START = (
 )
 _OURS = ("SUPERVISOR_TOKEN", "SUPERVISOR_ADMIN_TOKEN", "NOTIFY_SOCKET", "WATCHDOG_*", "CREDENTIALS_DIRECTORY")
 _OUR_INTERPRETER = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
-_ALWAYS = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ")
+_ALWAYS = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR")
 _DEFAULTS = {
     # With fork support, a child that the app forks while a channel is live can fail at random.
     "GRPC_ENABLE_FORK_SUPPORT": "0",

@@ -48,10 +48,8 @@ class Start:
         if template.failure:
             raise StartError(template.failure)
 
-    def assignment(self, tmp: str) -> Assignment:
-        message = assignment(self.name, self.settings, self.code, self.import_only)
-        message.env.setdefault("TMPDIR", tmp)
-        return message
+    def assignment(self) -> Assignment:
+        return assignment(self.name, self.settings, self.code, self.import_only)
 
     @property
     def importer(self) -> Child | None:

@@ -200,13 +200,8 @@ class Templates:
         template = Template(child, parent.recipe, parent, start.code)
         template.app = child.output.app = start.name
         setup = {"pinned": start.pinned, "directory": start.settings.directory}
-
-        async def fork() -> int:
-            assignment = start.assignment(self._children.make_tmp(child))
-            setup["assignment"] = assignment.SerializeToString().hex()
-            return await parent.fork(child)
-
-        return self._adopt(template, fork, setup, None)
+        setup["assignment"] = start.assignment().SerializeToString().hex()
+        return self._adopt(template, lambda: parent.fork(child), setup, None)
 
     def _adopt(
         self, template: Template, begin: Callable[[], Awaitable[int]], setup: Message, seconds: float | None
