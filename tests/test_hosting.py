@@ -21,6 +21,8 @@ PREFIXED = {
     "api": "habits:rooted",
     "wrapped": "habits:wrapped",
     "proxied": "habits:behind_a_proxy",
+    "copied": "habits:copied",
+    "copied-rooted": "habits:copied_rooted",
     "django-asgi": "django_prefixed:asgi",
     "django-wsgi": "django_prefixed:wsgi",
 }
@@ -60,11 +62,11 @@ def test_dict_config_does_not_silence_the_workers_own_log(s):
     eventually(lambda: "LookupError: the reason why" in s.log())
 
 
-def test_an_app_with_no_logging_set_up_shows_info(s):
+def test_an_app_with_no_logging_set_up_shows_what_it_would_under_uvicorn(s):
     s.http.get("/none/log")
-    eventually(lambda: logged(s, "none[", "a bare line"))
-    assert logged(s, "none[", "shop: a line at info")
-    assert not logged(s, "none[", "a line at debug")
+    eventually(lambda: logged(s, "none[", "a printed line") and logged(s, "none[", "through the server"))
+    assert logged(s, "none[", "shop: a line at warning")
+    assert not logged(s, "none[", "a line at info") and not logged(s, "none[", "a bare line")
 
 
 def test_streams_signals_and_the_loop_are_the_apps_to_set(s):
@@ -80,6 +82,12 @@ def test_streams_signals_and_the_loop_are_the_apps_to_set(s):
 def test_an_app_with_its_own_root_path_sees_what_it_would_under_uvicorn(s, name):
     assert s.http.get(f"/{name}/where").json() == ["/api", "/where", "/api/where"]
     assert s.http.get(f"/{name}/api/where").json() == ["/api", "/api/where", "/api/where"]
+
+
+@pytest.mark.parametrize("how", ["dict", "method", "copy", "deepcopy"])
+def test_middleware_may_copy_the_scope(s, how):
+    assert s.http.get(f"/copied/where?{how}").json() == ["/copied", "/copied/where", "/copied/where"]
+    assert s.http.get(f"/copied-rooted/where?{how}").json() == ["/api", "/where", "/api/where"]
 
 
 def test_a_root_path_may_be_the_apps_own_prefix(s):

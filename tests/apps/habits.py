@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import io
 import logging
 import logging.config
@@ -64,6 +65,7 @@ async def write_logs(first: str = ""):
     for level in ("debug", "info", "warning"):
         getattr(log, level)(f"a line at {level}")
     logging.info("a bare line")
+    logging.getLogger("uvicorn.error").info("through the server")
     print("a printed line")
 
 
@@ -114,6 +116,19 @@ rooted.get("/where")(where)
 wrapped = CORSMiddleware(rooted)
 unrooted = FastAPI()
 unrooted.get("/where")(where)
+
+
+def copying(app):
+    ways = {b"dict": dict, b"copy": copy.copy, b"deepcopy": copy.deepcopy}
+
+    async def middleware(scope, receive, send):
+        way = ways.get(scope.get("query_string"))
+        await app(way(scope) if way else scope.copy(), receive, send)
+
+    return middleware
+
+
+copied, copied_rooted = copying(unrooted), copying(rooted)
 
 
 async def behind_a_proxy(scope, receive, send):

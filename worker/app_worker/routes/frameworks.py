@@ -49,18 +49,32 @@ def import_django_urls() -> None:
             importlib.import_module("django.urls").get_resolver().url_patterns  # noqa: B018
 
 
+def own_prefix(app: object) -> str:
+    """The prefix that the app's framework is set to use in place of an ASGI scope's `root_path`, or ""."""
+    framework, _ = _nearest_framework(app)
+    if "fastapi.applications.FastAPI" in _classes(framework):
+        return str(framework.root_path or "")
+    settings = getattr(sys.modules.get("django.conf"), "settings", None)
+    return str(settings.FORCE_SCRIPT_NAME or "") if settings is not None and settings.configured else ""
+
+
 def _find(app: object) -> Routes:
-    """The routes of the nearest framework that `app` refers to."""
+    framework, read = _nearest_framework(app)
+    return read(framework)
+
+
+def _nearest_framework(app: object) -> tuple[Any, Callable[[Any], Routes]]:
+    """The nearest framework's app that `app` refers to, or None, with the function that reads its routes."""
     queue, seen = deque([app]), {id(app)}
     while queue and len(seen) < _MAX_OBJECTS:
         found = queue.popleft()
         if read := next((_READERS[name] for name in _classes(found) if name in _READERS), None):
-            yield from read(found)
-            return
+            return found, read
         for inner in _wrapped(found):
             if id(inner) not in seen and (callable(inner) or type(inner) is dict):
                 seen.add(id(inner))
                 queue.append(inner)
+    return None, lambda _: iter(())
 
 
 def _classes(value: object) -> list[str]:

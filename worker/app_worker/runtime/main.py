@@ -5,7 +5,6 @@ import atexit
 import contextlib
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, NoReturn
 
@@ -50,13 +49,11 @@ def run(
     pid, slate = os.getpid(), Slate(slate_fd)
     forks.guard(loop, link, address, slate)
     try:
-        os.environ["TMPDIR"], tempfile.tempdir = assignment.env["TMPDIR"], None
         # Outside the loop, so that an app may call `asyncio.run` as it is imported.
         with pinning.starting(pinned), sharing.loading_app():
             if app:  # preloaded, so a spare can do this much before it is needed
                 worker = Worker(app, assignment, loop, link, slate)
                 frameworks.list_routes(app.wsgi or app.asgi)  # fills caches that the first request needs
-                output.adopt_logging()
             wait_for_go()
             with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:  # what `top` shows
                 name.write(assignment.name)
@@ -64,7 +61,6 @@ def run(
                 app = load(assignment, directory, loop)
                 forks.exit_if_forked(pid, None)
                 worker = Worker(app, assignment, loop, link, slate)
-                output.adopt_logging()
     except BaseException as error:
         link.send(0, FAILED, loading.describe_failure(error).encode())
     else:

@@ -6,11 +6,13 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
 
 from app_protos import output
 from app_protos.errors import shorten
 from app_worker.call import current_call
+
+# The runtime's own, and those that the usual servers set up. Apps log to these, and borrow their handlers.
+_SERVER_LOGGERS = ("app_worker", "uvicorn", "uvicorn.access", "gunicorn.error")
 
 
 class _TaggedStream(io.TextIOWrapper):
@@ -69,52 +71,17 @@ class _OwnLogger(logging.Logger):
     disabled = property(lambda _: False, lambda *_: None)
 
 
-class _Level(int):
-    """Marks a log level as set by the runtime, so that it can be told from one that the app set."""
-
-
-class _RootHandlers(list[logging.Handler]):
-    """The root logger's list of handlers. Until the app adds one, a stand-in shows INFO and above.
-
-    The stand-in is seen only by iterating. The list still counts as empty, so `basicConfig` and `hasHandlers`
-    find logging unconfigured.
-    """
-
-    def __init__(self) -> None:
-        self._stand_in = _Handler()
-        self._stand_in.setFormatter(logging.Formatter("%(name)s: %(message)s"))
-
-    def __iter__(self) -> Iterator[logging.Handler]:
-        return super().__iter__() if self else iter([self._stand_in])
-
-    def append(self, handler: logging.Handler) -> None:
-        # A bare `logging.info(...)` adds this handler by itself, and asks for no change of level.
-        is_default = getattr(handler, "stream", None) is sys.stderr and (
-            getattr(handler.formatter, "_fmt", None) == logging.BASIC_FORMAT
-        )
-        if isinstance(logging.root.level, _Level) and not is_default:
-            logging.root.setLevel(logging.WARNING)
-        super().append(handler)
-
-
 def capture() -> None:
     # Setting `__stdout__` and `__stderr__` keeps these streams from being collected, and so closed, when an
     # app replaces `sys.stdout` with a new wrapper around its buffer.
     sys.stdout = sys.__stdout__ = _TaggedStream(1)  # type: ignore[misc]
     sys.stderr = sys.__stderr__ = _TaggedStream(2)  # type: ignore[misc]
-    own = logging.getLogger("app_worker")
-    own.__class__ = _OwnLogger
-    own.addHandler(_Handler())
-    own.setLevel(logging.INFO)
-    own.propagate = False
-
-
-def adopt_logging() -> None:
-    """Show the app's logs from INFO up, unless it configures logging itself, now or later.
-
-    Call this after the app's import.
-    """
-    if not logging.root.handlers:
-        logging.root.handlers = _RootHandlers()
-        if logging.root.level == logging.WARNING:
-            logging.root.setLevel(_Level(logging.INFO))
+    logging.getLogger("app_worker").__class__ = _OwnLogger
+    for name in _SERVER_LOGGERS:
+        logger = logging.getLogger(name)
+        logger.addHandler(_Handler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    # Python uses this for a record that finds no handler. Its own would lose the record's level.
+    logging.lastResort = _Handler(logging.WARNING)
+    logging.lastResort.setFormatter(logging.Formatter("%(name)s: %(message)s"))

@@ -14,6 +14,7 @@ from app_protos import link_pb2 as wire
 from app_protos.link import FRAME_COST
 from app_protos.link_pb2 import Frame
 from app_protos.web import Request
+from app_worker.routes import frameworks
 from app_worker.runtime.adapters.streaming import ReceivingCall
 from app_worker.runtime.calls import Host, LinkCall
 from app_worker.threads import hooks
@@ -23,6 +24,7 @@ Message = Mapping[str, Any]
 _BAD_NAME = re.compile(rb"[^\w!#$%&'*+.^`|~/?-]")
 _BAD_VALUE = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _DISCONNECT_SECONDS = 0.02
+_ROUTE_BY_ROOT_PATH = frozenset({"starlette", "django", "quart", "litestar"})
 
 
 class ClientDisconnected(OSError):
@@ -30,31 +32,41 @@ class ClientDisconnected(OSError):
 
 
 class _PrefixedScope(dict[str, Any]):
-    """The scope of a request under `/APP/`.
+    """The scope of a request under `/APP/`, for a framework that routes by `root_path`.
 
-    An app may overwrite `root_path`, as `FastAPI(root_path=...)` does. It could then no longer strip our
+    Middleware may overwrite `root_path`, for a proxy in front. The framework could then no longer strip our
     prefix from the path, so this class strips it at that moment.
     """
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if key == "root_path" and not (value and self["path"].startswith(f"{value}/")):
-            _strip_prefix(self)
+        if key == "root_path":
+            _replace_prefix(self, value)
         dict.__setitem__(self, key, value)
 
+    def copy(self) -> "_PrefixedScope":
+        return _PrefixedScope(self)
 
-def _strip_prefix(scope: dict[str, Any]) -> None:
-    prefix = scope["root_path"]
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `copy` and `pickle`, which would otherwise set the items one by one."""
+        return _PrefixedScope, (dict(self),)
+
+
+def _replace_prefix(scope: dict[str, Any], own_prefix: str) -> None:
+    """Take our prefix out of the scope, unless the app's own prefix covers it."""
+    if own_prefix and f"{scope['path']}/".startswith(f"{own_prefix.rstrip('/') or own_prefix}/"):
+        return
+    prefix = scope.get("root_path", "")
     path, raw_path = scope["path"].removeprefix(prefix), scope["raw_path"].removeprefix(prefix.encode())
-    scope.update(path=path, raw_path=raw_path, root_path="")
+    scope.update(path=path or "/", raw_path=raw_path or b"/", root_path="")
 
 
-def _django_has_own_prefix() -> bool:
-    """Whether Django has FORCE_SCRIPT_NAME set, which it reads in place of `root_path`."""
-    settings = getattr(sys.modules.get("django.conf"), "settings", None)
-    return settings is not None and settings.configured and bool(settings.FORCE_SCRIPT_NAME)
+@functools.cache
+def _prefix_habits(host: Host) -> tuple[str, bool]:
+    """The prefix that the app is set to use, if any, and whether its framework routes by `root_path`."""
+    return frameworks.own_prefix(host.app.asgi), not _ROUTE_BY_ROOT_PATH.isdisjoint(sys.modules)
 
 
-def _make_scope(request: Request, packed_headers: bytes, state: dict[str, Any]) -> dict[str, Any]:
+def _make_scope(request: Request, packed_headers: bytes, host: Host) -> dict[str, Any]:
     path = request.raw_path
     scope: dict[str, Any] = {
         "type": "http",
@@ -69,14 +81,15 @@ def _make_scope(request: Request, packed_headers: bytes, state: dict[str, Any]) 
         "raw_path": path.encode(),
         "query_string": request.query.encode("latin-1"),
         "headers": headers.unpack(packed_headers),
-        "state": state.copy(),
+        "state": host.asgi_state.copy(),
     }
     if not request.root_path:
         return scope
-    if _django_has_own_prefix():
-        _strip_prefix(scope)
+    own_prefix, routes_by_root_path = _prefix_habits(host)
+    if own_prefix:
+        _replace_prefix(scope, own_prefix)
         return scope
-    return _PrefixedScope(scope)
+    return _PrefixedScope(scope) if routes_by_root_path else scope  # compiled frameworks need a plain dict
 
 
 def _send_held_heads(host: Host) -> None:
@@ -88,7 +101,7 @@ def _send_held_heads(host: Host) -> None:
 class _AsgiCall(ReceivingCall):
     def __init__(self, host: Host, frame: Frame, request: Request) -> None:
         LinkCall.__init__(self, host, frame, b"", request.route)
-        self.scope = _make_scope(request, self.headers, host.asgi_state)
+        self.scope = _make_scope(request, self.headers, host)
         self._inbox: deque[tuple[Message, int]] = deque()  # each message, with the credit that it took
         self._disconnect: Message | None = None  # what `receive` gives once the inbox is empty
         self._client_gone = False
