@@ -1,7 +1,7 @@
 """The state folder, which outlives a supervisor, and the run folder, which does not.
 
 The run folder is in the system's temporary folder, where an app that runs as another user can reach
-it. It holds the worker's code, each worker's TMPDIR, and the links by which commands find the state folder.
+it. It holds the worker's code, and the links by which commands find the state folder.
 """
 
 import contextlib
@@ -13,14 +13,12 @@ import time
 import zlib
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from app_supervisor.config import ConfigError
 
 _SOCKET = "admin.sock"
 _PREFIX = "supervisor-"
-# A socket's path holds 107 bytes, and multiprocessing adds 32 to TMPDIR. Other libraries add more.
-_LONGEST_TMPDIR = 48
 
 
 class InUseError(Exception):
@@ -43,52 +41,52 @@ def admin_address(state_dir: str) -> str:
     return f"unix:{socket_path(state_dir)}"
 
 
-def socket_path(state_dir: str, name: str = _SOCKET) -> str:
-    path = os.path.join(state_dir, name)
+def socket_path(state_dir: str) -> str:
+    path = os.path.join(state_dir, _SOCKET)
     # A socket's path holds 108 bytes, and gRPC reads it as a URI.
     if len(path) > 100 or not path.isascii() or set(path) & set("%?# "):
         with contextlib.suppress(OSError):
-            path = f"/proc/self/fd/{os.open(state_dir, os.O_RDONLY)}/{name}"
+            path = f"/proc/self/fd/{os.open(state_dir, os.O_RDONLY)}/{_SOCKET}"
     return path
-
-
-def front_socket(pid: int, kind: str) -> str:
-    """The name of a socket that only one front uses."""
-    return f"front-{pid}-{kind}.sock"
-
-
-def remove_sockets(state_dir: str, of_front: int | None = None) -> None:
-    """Remove the sockets of the front with pid `of_front`, or all of the supervisor's sockets."""
-    names = [front_socket(of_front, "*")] if of_front else [_SOCKET, "front-*-*.sock"]
-    for path in [path for name in names for path in Path(state_dir).glob(name)]:
-        path.unlink(missing_ok=True)
 
 
 class RunFolder:
     """The run folder, as a context manager.
 
     A cleaner of old temporary files may remove any part of it, so `restore` can rebuild it from memory.
+
+    A front that replaces a lost one unpickles that one's folder and goes on using it, since the disk may be
+    full by then. Each user holds a shared lock on it, and the last to leave removes it.
     """
 
     def __init__(self, apps_file: str, state_dir: str | None) -> None:
         for stale in _run_folders(apps_file):
-            if (fd := _lock(stale)) is not None:  # its supervisor was killed
-                _remove(stale)
-                os.close(fd)
-        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
-        self._lock = _lock(self.path)
-        self.path.chmod(0o711)
+            _remove_if_unused(stale)  # its supervisor was killed
+        self._open(Path(tempfile.mkdtemp(prefix=_PREFIX)))
         # Made only once the folder is locked, or another supervisor could take it for stale.
         self._links = {"apps": os.path.abspath(apps_file)} | ({"state": state_dir} if state_dir else {})
         self._files: dict[str, tuple[bytes, int]] = {}  # each one's contents and time of change
         self.restore()
 
+    def _open(self, path: Path) -> None:
+        self.path, self.lock = path, os.open(path, os.O_RDONLY)
+        fcntl.flock(self.lock, fcntl.LOCK_SH)
+        if path.stat().st_mode & 0o777 != 0o711:  # on a read-only disk even an idle chmod fails
+            path.chmod(0o711)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open(self.path if _is_ours(self.path) else Path(tempfile.mkdtemp(prefix=_PREFIX)))
+
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        if not failure:  # no recovery follows, so this unlocks the parent's copy too
+            fcntl.flock(self.lock, fcntl.LOCK_UN)
+        os.close(self.lock)
         if _is_ours(self.path):
-            _remove(self.path)
+            _remove_if_unused(self.path)
 
     def copy_runtime(self) -> Path:
         """Copy the worker's packages into the folder, and return their path.
@@ -96,12 +94,12 @@ class RunFolder:
         The copy keeps our other packages off an app's path, and keeps an upgrade on disk from changing this
         front's workers.
         """
-        for package in ("app_worker", "app_protos"):
+        for package in () if self._files else ("app_worker", "app_protos"):
             spec = find_spec(package)
             assert spec and spec.origin
             root = Path(spec.origin).parent
             for file in filter(Path.is_file, root.rglob("*.py*")):
-                name = os.path.join(self.path, "lib", package, file.relative_to(root))
+                name = os.path.join("lib", package, file.relative_to(root))
                 self._files[name] = zlib.compress(file.read_bytes(), 1), file.stat().st_mtime_ns
         self.restore()
         return self.path / "lib"
@@ -110,8 +108,8 @@ class RunFolder:
         """Recreate whatever is missing from the folder. Raises OSError."""
         self._restore_top()
         for name, (contents, changed_at) in self._files.items():
-            if not os.path.exists(name):
-                file = Path(name)
+            if not os.path.exists(f"{self.path}/{name}"):
+                file = self.path / name
                 for folder in reversed(file.relative_to(self.path).parents[:-1]):
                     (self.path / folder).mkdir(exist_ok=True)
                     (self.path / folder).chmod(0o755)
@@ -120,26 +118,12 @@ class RunFolder:
                 os.utime(draft, ns=(time.time_ns(), changed_at))  # or its bytecode would look stale
                 draft.replace(file)
 
-    def make_tmp(self, name: str, uid: int) -> Path:
-        """Create one process's TMPDIR, and return a path to it that is short enough to hold a socket."""
-        self._restore_top()
-        (tmp := self.path / name).mkdir(0o700, exist_ok=True)
-        if uid != os.geteuid():
-            os.chown(tmp, uid, -1)
-        if len(os.fsencode(tmp)) > _LONGEST_TMPDIR:
-            with contextlib.suppress(OSError):
-                _shortcut(self.path).symlink_to(self.path)
-            if _is_ours(_shortcut(self.path)):
-                return _shortcut(self.path) / name
-        return tmp
-
     def _restore_top(self) -> None:
         if not _is_ours(self.path):
             self.path.mkdir(0o700)  # which fails if another user has taken the name
-            if self._lock is not None:
-                os.close(self._lock)
-            self._lock = _lock(self.path)
-            self.path.chmod(0o711)
+            replaced = self.lock
+            self._open(self.path)
+            os.close(replaced)
         for name, target in self._links.items():
             if not (self.path / name).is_symlink():
                 (self.path / name).symlink_to(target)
@@ -153,7 +137,7 @@ def running_state_dirs(apps_file: str) -> list[str]:
     """
     found = set()
     for folder in _run_folders(apps_file):
-        if (fd := _lock(folder, fcntl.LOCK_SH)) is not None:
+        if (fd := _lock(folder)) is not None:
             os.close(fd)
         elif (folder / "state").is_symlink():
             found.add(os.readlink(folder / "state"))
@@ -163,19 +147,16 @@ def running_state_dirs(apps_file: str) -> list[str]:
 def _run_folders(apps_file: str) -> list[Path]:
     """Return the run folders for `apps_file`. Paths are resolved now, as a deploy may swap a symlink."""
     wanted = os.path.realpath(apps_file)
-    folders = filter(_is_ours, Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"))
+    # Where `tempfile` may have put them. It can't be asked, since it skips a folder whose disk is full.
+    places = {os.environ.get(name, "") for name in ("TMPDIR", "TEMP", "TMP")} | {"/tmp", "/var/tmp"}
+    folders = filter(_is_ours, [one for place in places for one in Path(place).glob(f"{_PREFIX}*")])
     return [one for one in folders if not one.is_symlink() and os.path.realpath(one / "apps") == wanted]
 
 
-def _shortcut(folder: Path) -> Path:
-    return Path("/tmp", f"{folder.name}-link")
-
-
-def _remove(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        if _shortcut(folder).readlink() == folder:
-            _shortcut(folder).unlink()
+def _remove_if_unused(folder: Path) -> None:
+    if (fd := _lock(folder)) is not None:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(fd)
 
 
 def _is_ours(path: Path) -> bool:
@@ -185,11 +166,11 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-def _lock(folder: str | Path, kind: int = fcntl.LOCK_EX) -> int | None:
+def _lock(folder: str | Path) -> int | None:
     with contextlib.suppress(FileNotFoundError):
         fd = os.open(folder, os.O_RDONLY)
         try:
-            fcntl.flock(fd, kind | fcntl.LOCK_NB)
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return fd
         except BlockingIOError:
             os.close(fd)

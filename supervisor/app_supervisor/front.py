@@ -96,15 +96,10 @@ class Front:
         )
         self.listeners.update(self._doors.addresses)
         limit = self._receive_limit
-        self._admins.append(AdminListener(sockets[ADMIN_SOCKET], Admin(self, False), self.state_dir, limit))
+        self._admins.append(AdminListener(sockets[ADMIN_SOCKET], Admin(self), limit, None))
         if server.admin:
-            sock = sockets["admin"]
-            self._admins.append(
-                AdminListener(sock, Admin(self, True), self.state_dir, limit, self.access.tls)
-            )
-            self.listeners["admin"] = with_port(server.admin, sock.getsockname()[1])
-        for admin in self._admins:
-            await admin.server.start()
+            self._admins.append(AdminListener(sockets["admin"], Admin(self), limit, self.access))
+            self.listeners["admin"] = with_port(server.admin, sockets["admin"].getsockname()[1])
         self._make_temporal_door(self.config)
         self.services.start("check of apps", partial(periodic.check_apps, apps))
         self.services.start("check of memory", partial(periodic.check_memory, apps, self.memory_limit))
@@ -253,17 +248,12 @@ class Front:
                 if self._temporal:
                     await self._temporal_ended.wait()
 
-    async def close(self, patience: float = 0) -> None:
-        """Flush reports and stop the Admin service, giving its open commands `patience` seconds to finish."""
+    async def close(self, patience: float = 0.05) -> None:
+        """Flush reports, once the operators' open commands have had `patience` seconds to finish."""
         with anyio.move_on_after(patience):
             for admin in self._admins:
                 await admin.wait_closed()
-        await asyncio.gather(
-            self.incidents.flush(),
-            self._notifier.flush(),
-            self._observers.flush(),
-            *(admin.server.stop(0.05) for admin in self._admins),
-        )
+        await asyncio.gather(self.incidents.flush(), self._notifier.flush(), self._observers.flush())
 
 
 async def _refuse_upgrade() -> admin_pb2.UpgradeResponse:
@@ -273,6 +263,6 @@ async def _refuse_upgrade() -> admin_pb2.UpgradeResponse:
 def _receive_limit(config: Config) -> int:
     """Return the Admin service's message limit.
 
-    It is above max_message, so that a payload that is slightly too large gets our error rather than gRPC's.
+    It is above max_message, so that a payload that is slightly too large gets the error that names it.
     """
     return max(64 * _MIB, *(app.max_message for app in config.apps.values())) + _MIB

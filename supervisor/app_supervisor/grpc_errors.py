@@ -32,14 +32,6 @@ def status_of(error: CallError, limit: int = 0) -> Any:
     return status
 
 
-def set_status(context: Any, error: CallError, limit: int = 0) -> None:
-    """Set `error` as the status of a grpcio servicer's call."""
-    status = status_of(error, limit)
-    context.set_code(grpc.StatusCode[error.code])
-    context.set_details(status.message)
-    context.set_trailing_metadata(((_DETAILS, status.SerializeToString()),))
-
-
 def _fit(text: str, limit: int) -> str:
     size = len(text.encode())
     return text if size <= limit else shorten(text, limit - 40 if text.isascii() else limit // 4 - 40)

@@ -66,7 +66,7 @@ def test_fifty_upgrades_leave_memory_and_descriptors_flat(serve):
     memory_after, _, front_memory_after, _ = upgrade(50)
     assert memory_after <= memory + (256 << 10) and front_memory_after <= front_memory * 1.1
     eventually(lambda: parent.num_fds() <= fds and s.front.num_fds() <= front_fds + 2)
-    assert len(list((s.folder / ".supervisor").glob("*.sock"))) == 2
+    assert len(list((s.folder / ".supervisor").glob("*.sock"))) == 1
 
 
 @contextlib.contextmanager

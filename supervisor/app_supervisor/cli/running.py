@@ -41,6 +41,8 @@ class Lifecycle(Protocol):
 async def run_until_stopped(front: Front, lifecycle: Lifecycle, watch: bool) -> None:
     loop, until_stopped, replaced = asyncio.get_running_loop(), anyio.CancelScope(), asyncio.Event()
 
+    wants_reload = asyncio.Event()
+
     def on_interrupt() -> None:
         if until_stopped.cancel_called:
             log.warning("stopping at once")
@@ -48,7 +50,15 @@ async def run_until_stopped(front: Front, lifecycle: Lifecycle, watch: bool) -> 
                 keeper.stop("is shutting down", force=True)
         until_stopped.cancel()
 
+    async def reload_when_asked() -> None:
+        while True:
+            await wants_reload.wait()
+            wants_reload.clear()
+            front.services.start("reload", reload)  # so that one slow deploy holds up no later reload
+
     async def reload() -> None:
+        while front.upgrading:  # it would be refused, and nobody is there to ask again
+            await anyio.sleep(0.05)
         lifecycle.notify(f"RELOADING=1\nMONOTONIC_USEC={monotonic_ns() // 1000}")
         try:
             await front.reload()
@@ -65,13 +75,15 @@ async def run_until_stopped(front: Front, lifecycle: Lifecycle, watch: bool) -> 
             watching.cancel_scope.cancel()
 
     async with front.services.running():
+        # A signal's handler runs outside any task, where anyio can't start one.
         loop.add_signal_handler(signal.SIGTERM, until_stopped.cancel)
         loop.add_signal_handler(signal.SIGINT, on_interrupt)
-        loop.add_signal_handler(signal.SIGHUP, front.services.start, "reload", reload)
+        loop.add_signal_handler(signal.SIGHUP, wants_reload.set)
         try:
             with until_stopped:
                 await lifecycle.begin()
                 _announce(front)
+                front.services.start("wait for SIGHUP", reload_when_asked)
                 if watch:
                     front.services.start("watch on files", watch_until_replaced)
                 await lifecycle.serve()
@@ -83,8 +95,6 @@ async def run_until_stopped(front: Front, lifecycle: Lifecycle, watch: bool) -> 
         except (StartError, folders.InUseError):
             await front.stop()  # the apps that did start end their lifespans
             raise
-        finally:
-            loop.add_signal_handler(signal.SIGHUP, lambda: None)
 
 
 def _announce(front: Front) -> None:

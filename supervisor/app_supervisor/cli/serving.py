@@ -5,7 +5,6 @@ from argparse import Namespace
 
 import uvloop
 
-from app_supervisor import folders
 from app_supervisor.cli import CommandError
 from app_supervisor.cli.running import forking, logging_to_stderr, run_loop, run_until_stopped
 from app_supervisor.config import ConfigError
@@ -22,7 +21,7 @@ def run_front(arguments: Namespace) -> int:
     async def run() -> None:
         inheritance = Inheritance(link, arguments.apps, arguments.state_dir)
         config, setup, allowed = inheritance.config, inheritance.setup, cgroup_limit()
-        with folders.RunFolder(arguments.apps, setup.state_dir) as run_folder:
+        with inheritance.run_folder as run_folder:
             async with (
                 logging_to_stderr(arguments.json or config.server.log_format == "json") as logs,
                 forking(run_folder, logs) as launcher,

@@ -1,145 +1,88 @@
-"""Where the Admin service listens.
+"""The Admin service on the wire. On its Unix socket the folder's mode is the credential; over TCP, a token.
 
-It runs on grpcio, which can't be given a socket, yet its sockets must outlive any one front. So the front
-accepts on them, and relays each connection to a grpcio server on a private socket in the state folder.
+It runs on the same HTTP/2 as the gRPC door, since its sockets must outlive any one front, and grpcio can't
+be given a socket.
 """
 
 import contextlib
-import os
-import secrets
+import logging
+import math
 import socket
-from collections.abc import Iterator
-from time import monotonic
-from urllib.parse import unquote
 
-from grpc_reflection.v1alpha import reflection
+from google.protobuf import descriptor_pool
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message_factory import GetMessageClass
 
 from app_protos import admin_pb2
-from app_supervisor import folders
-from app_supervisor.doors import grpc_server
-from app_supervisor.doors.certificates import Certificates
-from app_supervisor.doors.net.connection import WRITE_SIZE, Connection, ProtocolDriver
+from app_protos.errors import CallError
+from app_supervisor.config import ConfigError
+from app_supervisor.doors.access import Access, check_token
+from app_supervisor.doors.admin import Admin, caller
+from app_supervisor.doors.builtin import read_request
+from app_supervisor.doors.net.http2 import Http2
 from app_supervisor.doors.net.listener import Capacity, Listener
+from app_supervisor.doors.net.rpc import Rpc
+from app_supervisor.doors.reflection import Reflection
+from app_supervisor.grpc_errors import status_of
+
+log = logging.getLogger("app_supervisor")
 
 ADMIN_SOCKET = "admin socket"  # its key among the listeners; "admin" is the one on TCP
 
+_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
+_METHODS = {f"/{_SERVICE.full_name}/{method.name}".encode(): method for method in _SERVICE.methods}
 _MOST_CONNECTIONS = 128
-_FRAME_HEAD = 9
-# An HTTP/2 GOAWAY that refuses no stream (RFC 9113, 6.8). grpcio sends one only as it fails new calls.
-_GOAWAY = bytes.fromhex("000008 07 00 00000000  7fffffff 00000000")
-_SETTLE_SECONDS = 0.1  # for a new connection to send its first call, and for a call that crosses the GOAWAY
+_TRACEBACK_BYTES = 80_000  # our own commands take larger trailers than a door's callers do
 
 
 class AdminListener(Listener):
-    def __init__(
-        self,
-        sock: socket.socket,
-        servicer: object,
-        state_dir: str,
-        receive_limit: int,
-        tls: Certificates | None = None,
-    ) -> None:
-        path = folders.socket_path(state_dir, folders.front_socket(os.getpid(), sock.family.name))
+    def __init__(self, sock: socket.socket, admin: Admin, receive_limit: int, access: Access | None) -> None:
+        """`access` has the tokens and certificates for a listener on TCP."""
+        tls = access.tls if access else None
         super().__init__(
             sock,
-            lambda connection: _Relay(connection, path),
+            lambda connection: Http2(connection, Rpc, self._serve_rpc),
             Capacity(lambda: _MOST_CONNECTIONS),
             lambda: tls.current.grpc if tls else None,
         )
-        self.server = grpc_server.new_server(receive_limit)
-        service = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
-        grpc_server.add_service(self.server, service, servicer)
-        reflection.enable_server_reflection([service.full_name, reflection.SERVICE_NAME], self.server)
-        self.server.add_insecure_port(f"unix:{path}")
-        os.chmod(path, 0o600)
+        self._admin = admin
+        self._receive_limit = receive_limit
+        self._access = access
+        self._reflection = Reflection(lambda _: [([_SERVICE.full_name], descriptor_pool.Default())], own=[])
 
-
-def caller(peer: str) -> str:
-    """Return the real client's address for the relayed connection that grpcio calls `peer`."""
-    return unquote(peer).partition("/")[2] or "an unknown address"
-
-
-class _Relay(ProtocolDriver):
-    def __init__(self, connection: Connection, path: str) -> None:
-        super().__init__(connection)
-        self._loop = connection.loop
-        self._to_server = bytearray()
-        self._from_server = bytearray()  # less than one frame
-        self._is_greeted = False  # the server's first frame has gone to the client
-        self._quiet_at = float("inf")
-        self._server = socket.socket(socket.AF_UNIX)
-        self._server.setblocking(False)
-        host, port = connection.client
-        if host:  # the name of our end tells the server who is calling; only Linux has such names
-            address = f"ipv6:[{host}]:{port}" if ":" in host else f"ipv4:{host}:{port}"
-            with contextlib.suppress(OSError):
-                self._server.bind(f"\0{secrets.token_hex(8)}/{address}")
-        if self._server.connect_ex(path):
-            self._loop.call_soon(connection.abort)
+    def _serve_rpc(self, rpc: Rpc) -> None:
+        rpc.on_error = _refuse
+        if reflect := self._reflection.methods.get(rpc.target):
+            reflect(rpc)
+        elif method := _METHODS.get(rpc.target):
+            if self._access:
+                check_token(self._access.admin_tokens, rpc.given.get(b"authorization", b""))
+            rpc.run(self._answer(rpc, method))
         else:
-            self.on_writable()
+            raise CallError("invalid_request", "the Admin service has no such method", code="UNIMPLEMENTED")
 
-    def feed(self, data: bytes) -> None:
-        self.connection.idle_since = 0  # a quiet call may last as long as it likes
-        self._to_server += data
-        self._send()
-
-    def _send(self) -> None:
-        with self._until_closed():
-            del self._to_server[: self._server.send(self._to_server)]
-        if self._to_server:
-            self.connection.hold()
-            self._loop.add_writer(self._server.fileno(), self._send)
-        else:
-            self._loop.remove_writer(self._server.fileno())
-            self.connection.release()
-
-    def on_writable(self) -> None:
-        self._loop.add_reader(self._server.fileno(), self._receive)
-
-    def _receive(self) -> None:
-        """Relay the server's output in whole frames, so that a GOAWAY can be put between them at any time."""
-        with self._until_closed():
-            if not (data := self._server.recv(WRITE_SIZE)):
-                raise ConnectionAbortedError
-            frames, end = self._from_server, 0
-            frames += data
-            while (after := end + _FRAME_HEAD + int.from_bytes(frames[end : end + 3])) <= len(frames):
-                end = after
-            self.connection.write(bytes(frames[:end]))
-            del frames[:end]
-            self._is_greeted |= bool(end)
-            if self.connection.blocked:
-                self._loop.remove_reader(self._server.fileno())
-
-    @contextlib.contextmanager
-    def _until_closed(self) -> Iterator[None]:
+    async def _answer(self, rpc: Rpc, method: MethodDescriptor) -> None:
+        request = await read_request(rpc, GetMessageClass(method.input_type), largest=self._receive_limit)
+        if request is None:
+            raise CallError("invalid_request", "the call has no request message", code="UNIMPLEMENTED")
+        rpc.admitted()
+        rpc.patience = math.inf  # an operator may leave the output in a pager
+        answer = getattr(self._admin, method.name)(request, rpc)
         try:
-            yield
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._to_server.clear()
-            self._loop.remove_reader(self._server.fileno())
-            self.connection.close()
+            if not method.server_streaming:
+                rpc.reply((await answer).SerializeToString())
+                return
+            async with contextlib.aclosing(answer):
+                async for response in answer:
+                    rpc.send([response.SerializeToString()])
+                    await rpc.drained()
+            rpc.close()
+        except ConfigError as error:
+            raise CallError("invalid_config", str(error), code="INVALID_ARGUMENT") from None
 
-    def on_lost(self) -> None:
-        self._loop.remove_reader(self._server.fileno())
-        self._loop.remove_writer(self._server.fileno())
-        self._server.close()
 
-    def warn(self, grace: float) -> None:
-        self._loop.call_later(_SETTLE_SECONDS, self._go_away)
-
-    def _go_away(self) -> None:
-        if self._is_greeted:
-            self.connection.write(_GOAWAY)
-            self._quiet_at = monotonic() + _SETTLE_SECONDS
-        elif not self.connection.closing:
-            self.warn(0)
-
-    def may_bring_calls(self) -> bool:
-        return monotonic() < self._quiet_at
-
-    def seal(self) -> None:
-        """Do nothing: the client closes the connection itself, once its calls have ended."""
+def _refuse(rpc: Rpc, error: CallError) -> None:
+    if error.reason == "unauthenticated":
+        log.warning("admin: refused a request with no valid token, from %s", caller(rpc))
+    status = status_of(error, _TRACEBACK_BYTES if error.reason in ("start_failed", "invalid_config") else 0)
+    rpc.close(status.code, status.message, details=status.SerializeToString())

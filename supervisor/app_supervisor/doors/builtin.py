@@ -1,4 +1,4 @@
-"""What the gRPC door's own small services share: health and reflection. No app's caps cover their calls."""
+"""What our own gRPC services share: health, reflection and Admin. No app's caps cover their calls."""
 
 from typing import TypeVar
 
@@ -12,12 +12,14 @@ M = TypeVar("M", bound=Message)
 _LARGEST_REQUEST = 16 << 10
 
 
-async def read_request(rpc: Rpc, kind: type[M], may_idle: bool = False) -> M | None:
+async def read_request(
+    rpc: Rpc, kind: type[M], may_idle: bool = False, largest: int = _LARGEST_REQUEST
+) -> M | None:
     """The next request, or None if the client has finished."""
 
     def admit(size: int, _: bytes) -> None:
-        if size > _LARGEST_REQUEST:
-            raise CallError("too_large", f"a request to this service may take {_LARGEST_REQUEST} bytes")
+        if size > largest:
+            raise CallError("too_large", f"a request to this service may take {largest} bytes")
         rpc.charge(max(rpc.cost, 2 * size))
 
     message = await rpc.read_message(admit, may_idle)

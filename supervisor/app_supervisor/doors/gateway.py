@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import AsyncIterator
 from functools import lru_cache, partial
-from typing import Any
 
 from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import UInt64Value
@@ -16,6 +15,7 @@ from app_supervisor.doors.access import Access, check_token
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.routing.buffer import Buffer, Holder
 from app_supervisor.routing.call import Call, Kind, parse_timeout
+from app_supervisor.routing.route import Route
 from app_supervisor.routing.router import Router, unknown_app
 
 SERVICE = "app_supervisor.v1.Gateway"
@@ -153,15 +153,13 @@ async def _send_items(rpc: Rpc, call: Call) -> None:
     rpc.close()
 
 
-async def call_as_admin(router: Router, request: CallRequest, context: Any) -> AsyncIterator[CallResponse]:
-    """Gateway.Stream for the Admin service, which grpcio serves. Raises the call's error."""
-    metadata = [pair for pair in context.invocation_metadata() or () if pair[0] != "authorization"]
-    timeout = timeout_of(context.time_remaining(), dict(metadata).get("call-timeout"))
-    packed = headers.pack_metadata(metadata)
+async def call_as_admin(route: Route, request: CallRequest, rpc: Rpc) -> AsyncIterator[CallResponse]:
+    """Gateway.Stream for the Admin service. Raises the call's error."""
+    timeout = timeout_of(rpc.timeout(), rpc.given.get(b"call-timeout"))
+    packed = headers.pack([pair for pair in rpc.headers if pair[0] != b"authorization"])
     call = Call(Kind.STREAM, request.handler, request.payload, packed, request.key, timeout)
-    call.door = "admin"
-    router.submit(request.app, call)
-    context.add_done_callback(lambda _: call.close())  # grpcio may leave a generator unclosed
+    call.door, rpc.on_close = "admin", call.close
+    route.submit(call)
     await call.begun()
     assert call.target
     while items := await call.items():

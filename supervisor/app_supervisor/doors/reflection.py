@@ -22,7 +22,7 @@ _SERVICES = ["grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.Ser
 _STREAM_COST = 256 << 10  # its window, and a response that may wait for its reader
 
 
-def _own_source() -> Source:
+def _own_source(services: Iterable[str]) -> Source:
     pool = DescriptorPool()
     for module in (gateway_pb2, health_pb2, reflection_pb2):
         pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)
@@ -37,13 +37,15 @@ def _own_source() -> Source:
         method.input_type = method.input_type.replace("v1alpha", "v1")
         method.output_type = method.output_type.replace("v1alpha", "v1")
     pool.AddSerializedFile(v1.SerializeToString())
-    return [gateway.SERVICE, health.SERVICE, *_SERVICES], pool
+    return [*services, *_SERVICES], pool
 
 
 class Reflection:
-    def __init__(self, more: Callable[[Rpc], Iterable[Source]]) -> None:
-        """`more` returns the services that a caller may see beside the door's own."""
-        self._own = _own_source()
+    def __init__(
+        self, more: Callable[[Rpc], Iterable[Source]], own: Iterable[str] = (gateway.SERVICE, health.SERVICE)
+    ) -> None:
+        """`more` returns the services that a caller may see beside the listener's `own`."""
+        self._own = _own_source(own)
         self._more = more
         self.methods: dict[bytes, Callable[[Rpc], None]] = {
             f"/{service}/ServerReflectionInfo".encode(): self._open for service in _SERVICES

@@ -1,4 +1,4 @@
-"""All that a front starts from: its settings, its apps' code, its state folder, its sockets and its locks."""
+"""All that a front starts from: its settings, its apps' code, its folders, its sockets and its locks."""
 
 import os
 
@@ -6,6 +6,7 @@ from app_supervisor import folders
 from app_supervisor.config.loading import load
 from app_supervisor.front import FrontSetup
 from app_supervisor.handover.link import ParentLink
+from app_supervisor.handover.packages import PACKAGES
 from app_supervisor.handover.record import PreviousRecord
 from app_supervisor.handover.sockets import Sockets
 from app_supervisor.keeping.app_state import Release
@@ -26,7 +27,8 @@ class Inheritance:
         previous = PreviousRecord(link.inherited)
         self.before = previous.apps  # the apps as the previous front had them
         credentials = None
-        if link.role in (say.RECOVERY, say.ROLLBACK):
+        if link.is_rerun:
+            link.keep(PACKAGES, link.inherited.pop(PACKAGES))  # it stays open, since we import from it
             credentials = previous.credentials()
             self.config, self.releases = previous.restore()
         else:
@@ -37,6 +39,7 @@ class Inheritance:
         self.sockets = Sockets(self.config.server, state_dir, link.inherited)
         self.setup = FrontSetup(os.path.abspath(apps_file), state_dir, self.sockets.server, credentials)
         self.locks = _open_locks(link)
+        self.run_folder = previous.run_folder() if link.is_rerun else folders.RunFolder(apps_file, state_dir)
         link.close_inherited()
 
 

@@ -10,9 +10,8 @@ import anyio
 
 from app_protos.admin_pb2 import UpgradeResponse
 from app_protos.errors import CallError, shorten
-from app_supervisor import folders
 from app_supervisor.front import Front
-from app_supervisor.handover import losses
+from app_supervisor.handover import losses, packages
 from app_supervisor.handover.inheritance import Inheritance
 from app_supervisor.handover.link import ParentLink, read_all
 from app_supervisor.handover.record import Record
@@ -34,6 +33,7 @@ class FrontLifecycle:
         self._link = link
         self._sockets = inheritance.sockets
         self._releases = inheritance.releases
+        self._run_folder = inheritance.run_folder
         self._before = inheritance.before
         self._record = Record(link, front.apps, front.access)
         self._starts: dict[str, Reply] = {}
@@ -70,8 +70,8 @@ class FrontLifecycle:
         await front.open(self._sockets.by_key)
         for name, sock in self._sockets.named().items():
             link.keep(name, sock.fileno())
-        command = await self._record.open(front.config, front.state_dir)
-        link.send(say.HELLO, str(losses.leave_stacks(link)), *command)
+        await self._record.open(front.config, self._run_folder)
+        link.send(say.HELLO, str(losses.leave_stacks(link)), *packages.recovery_command())
         link.send(say.READY, *later)
         await self._taken_over.wait()
         front.accept()
@@ -234,5 +234,4 @@ class FrontLifecycle:
 
     def _on_lost(self, words: list[str], stacks: int | None) -> None:
         pid, exit_code, silence = words[:3]
-        folders.remove_sockets(self._front.state_dir, int(pid))
         self._front.incidents.add(losses.incident(int(pid), int(exit_code), silence, stacks))

@@ -38,6 +38,11 @@ class ParentLink:
         """Whether another front serves until this one is ready."""
         return self.role in (say.UPGRADE, say.ROLLBACK)
 
+    @property
+    def is_rerun(self) -> bool:
+        """Whether this front runs what an earlier one ran, rather than what is on disk."""
+        return self.role in (say.RECOVERY, say.ROLLBACK)
+
     def send(self, *words: str, fd: int | None = None) -> None:
         self._channel.send(*words, fd=fd)
         if self._channel.unsent:

@@ -6,34 +6,26 @@ supervisor, so it can read pickles. An upgrade reads only the line of JSON that 
 
 import asyncio
 import contextlib
-import importlib.util
-import io
 import json
-import os
 import pickle
-import sys
-import tarfile
 from typing import Any, NamedTuple
 
 from app_supervisor.config.settings import Config
 from app_supervisor.doors.access import Access, Credentials
+from app_supervisor.folders import RunFolder
+from app_supervisor.handover import packages
 from app_supervisor.handover.link import ParentLink, read_all
 from app_supervisor.keeping.app_state import Release
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.view import View
 from app_supervisor.parent.protocol import DROP
 
-_PACKAGES = "supervisor's packages"
+_RUN_FOLDER = "run folder"
+_RUN_FOLDER_LOCK = "run folder's lock"
 _SETTINGS = "settings"
 _CREDENTIALS = "credentials"
 _APP = "app "
 _CHECK_SECONDS = 1
-_RECOVER = (
-    "import os, shutil, sys; folder = sys.argv.pop(1); shutil.rmtree(folder, ignore_errors=True); "
-    f"fd = next(name.rpartition('_')[2] for name, value in os.environ.items() if value == {_PACKAGES!r}); "
-    "shutil.unpack_archive(f'/proc/self/fd/{fd}', folder, 'tar'); sys.path.insert(0, folder); "
-    "from app_supervisor.cli import main; main()"
-)
 
 
 class AppSummary(NamedTuple):
@@ -64,6 +56,10 @@ class PreviousRecord:
             update={"apps": {name: one.settings for name, one in releases.items()}}
         ), releases
 
+    def run_folder(self) -> RunFolder:
+        found: RunFolder = pickle.loads(read_all(self._inherited[_RUN_FOLDER]))
+        return found
+
     def credentials(self) -> Credentials:
         found: Credentials = pickle.loads(read_all(self._inherited[_CREDENTIALS]))
         return found
@@ -79,17 +75,16 @@ class Record:
         self._modules: dict[str, int] = {}  # how many modules each app had loaded when it was last saved
         self._is_open = False
 
-    async def open(self, config: Config, state_dir: str) -> list[str]:
-        """Start keeping the record.
-
-        Returns a command that recovers this front, even if the packages change.
-        """
-        self._link.keep_bytes(_PACKAGES, await asyncio.to_thread(_archive_packages))
+    async def open(self, config: Config, run_folder: RunFolder) -> None:
+        """Start keeping the record."""
+        if not self._link.is_rerun:
+            self._link.keep_bytes(packages.PACKAGES, await asyncio.to_thread(packages.archive))
+        self._link.keep_bytes(_RUN_FOLDER, pickle.dumps(run_folder))
+        self._link.keep(_RUN_FOLDER_LOCK, run_folder.lock)  # so that the folder outlives this front's crash
         self._link.keep_bytes(_SETTINGS, pickle.dumps(config.model_copy(update={"apps": {}})))
         self._is_open = True
         self._apps.observers.append(self._on_change)
         self.save()
-        return [sys.executable, "-P", "-c", _RECOVER, os.path.join(state_dir, "recovered"), *sys.argv[1:]]
 
     def close(self) -> None:
         """Stop saving, so that stopping the apps now is not recorded as an operator's wish."""
@@ -140,14 +135,3 @@ class Record:
                 ):
                     self._saved[name] = ()
             self.save()
-
-
-def _archive_packages() -> bytes:
-    with tarfile.open(
-        fileobj=(archive := io.BytesIO()), mode="w", format=tarfile.GNU_FORMAT, dereference=True
-    ) as tar:
-        for package in ("app_supervisor", "app_worker", "app_protos"):
-            spec = importlib.util.find_spec(package)
-            assert spec and spec.origin
-            tar.add(os.path.dirname(spec.origin), package)
-    return archive.getvalue()

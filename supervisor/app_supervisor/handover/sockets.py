@@ -131,9 +131,11 @@ def _new_socket(key: str, address: str) -> socket.socket:
 
 
 def _bind_admin_socket(sock: socket.socket, state_dir: str) -> None:
-    """Bind the admin socket. We hold the folder's lock, so any sockets already there are stale."""
-    folders.remove_sockets(state_dir)
-    sock.bind(path := folders.socket_path(state_dir))
+    """Bind the admin socket. We hold the folder's lock, so a socket already there is stale."""
+    path = folders.socket_path(state_dir)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    sock.bind(path)
     os.chmod(path, 0o600)
 
 

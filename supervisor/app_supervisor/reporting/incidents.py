@@ -33,6 +33,7 @@ class Incidents:
         self._on_report = on_report
         # One thread, so that a slow disk delays no recovery, and a listing sees every earlier report.
         self._disk = ThreadPoolExecutor(1, "incidents")
+        self._unwritten: dict[Path, str] = {}  # the reports that the disk refused; only that thread uses it
         # By app, the time and reason of the last few from before this front started, oldest first.
         self.earlier: dict[str, list[tuple[float, str]]] = {}
         for path in self._paths(""):
@@ -56,7 +57,7 @@ class Incidents:
         loop = asyncio.get_running_loop()
         for path in await loop.run_in_executor(self._disk, self._paths, app):
             try:
-                stored = json.loads(await loop.run_in_executor(self._disk, path.read_bytes))
+                stored = json.loads(await loop.run_in_executor(self._disk, self._read, path))
                 yield ParseDict(stored, Incident(), ignore_unknown_fields=True)
             except FileNotFoundError:  # it was pruned after the listing
                 pass
@@ -71,14 +72,20 @@ class Incidents:
 
     def _paths(self, app: str) -> list[Path]:
         found = [path for path in self._folder.glob(f"{app or '*'}/*.json") if _NAME.fullmatch(path.name)]
+        found += [path for path in self._unwritten if app in ("", path.parent.name)]
         return sorted(found, key=lambda path: path.name, reverse=True)
 
+    def _read(self, path: Path) -> str | bytes:
+        return self._unwritten.get(path) or path.read_bytes()
+
     def _write(self, path: Path, report: object) -> None:
+        # Prune before writing, so that the new report survives even if the clock has been set back.
+        pruned = self._paths(path.parent.name)[self._keep - 1 :]
+        pruned = [old for old in pruned if not self._unwritten.pop(old, None)]
         try:
             for folder in (self._folder, path.parent):
                 folder.mkdir(0o700, exist_ok=True)
-            # Prune before writing, so that the new report survives even if the clock has been set back.
-            for old in self._paths(path.parent.name)[self._keep - 1 :] + list(path.parent.glob("*.part")):
+            for old in pruned + list(path.parent.glob("*.part")):
                 old.unlink()
             with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".part", delete=False) as file:
                 file.write(json.dumps(report))
@@ -86,4 +93,5 @@ class Incidents:
                 os.fsync(file.fileno())
             os.replace(file.name, path)
         except OSError as error:
-            log.error("an incident is only in this log, since %s can't be written: %s", path, error)
+            self._unwritten[path] = json.dumps(report)
+            log.error("an incident is only in memory, since %s can't be written: %s", path, error)
