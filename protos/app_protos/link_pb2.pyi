@@ -21,6 +21,7 @@ class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     STOP: _ClassVar[Kind]
     INSPECT: _ClassVar[Kind]
     DESCRIBE: _ClassVar[Kind]
+    LOOK: _ClassVar[Kind]
     END: _ClassVar[Kind]
     RELEASE: _ClassVar[Kind]
     WITHDRAWN: _ClassVar[Kind]
@@ -42,6 +43,7 @@ DRAIN: Kind
 STOP: Kind
 INSPECT: Kind
 DESCRIBE: Kind
+LOOK: Kind
 END: Kind
 RELEASE: Kind
 WITHDRAWN: Kind
@@ -252,3 +254,67 @@ class Wait(_message.Message):
     queued: bool
     builtin: str
     def __init__(self, stack: _Optional[_Union[_report_pb2.Stack, _Mapping]] = ..., calls: _Optional[_Iterable[int]] = ..., depth: _Optional[int] = ..., queued: bool = ..., builtin: _Optional[str] = ...) -> None: ...
+
+class LookRequest(_message.Message):
+    __slots__ = ("calls", "whole")
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedScalarFieldContainer[int]
+    whole: bool
+    def __init__(self, calls: _Optional[_Iterable[int]] = ..., whole: bool = ...) -> None: ...
+
+class Look(_message.Message):
+    __slots__ = ("places", "bystanders", "seconds")
+    class Waits(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        OTHER: _ClassVar[Look.Waits]
+        OWN_LOCK: _ClassVar[Look.Waits]
+        POOL: _ClassVar[Look.Waits]
+        SIGNAL: _ClassVar[Look.Waits]
+        SLEEP: _ClassVar[Look.Waits]
+        OUTSIDE: _ClassVar[Look.Waits]
+        CLIENT: _ClassVar[Look.Waits]
+    OTHER: Look.Waits
+    OWN_LOCK: Look.Waits
+    POOL: Look.Waits
+    SIGNAL: Look.Waits
+    SLEEP: Look.Waits
+    OUTSIDE: Look.Waits
+    CLIENT: Look.Waits
+    class Place(_message.Message):
+        __slots__ = ("calls", "key", "waits", "words", "has_timer", "is_queued", "hides_holder")
+        CALLS_FIELD_NUMBER: _ClassVar[int]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        WAITS_FIELD_NUMBER: _ClassVar[int]
+        WORDS_FIELD_NUMBER: _ClassVar[int]
+        HAS_TIMER_FIELD_NUMBER: _ClassVar[int]
+        IS_QUEUED_FIELD_NUMBER: _ClassVar[int]
+        HIDES_HOLDER_FIELD_NUMBER: _ClassVar[int]
+        calls: _containers.RepeatedScalarFieldContainer[int]
+        key: str
+        waits: Look.Waits
+        words: str
+        has_timer: bool
+        is_queued: bool
+        hides_holder: bool
+        def __init__(self, calls: _Optional[_Iterable[int]] = ..., key: _Optional[str] = ..., waits: _Optional[_Union[Look.Waits, str]] = ..., words: _Optional[str] = ..., has_timer: bool = ..., is_queued: bool = ..., hides_holder: bool = ...) -> None: ...
+    class Bystander(_message.Message):
+        __slots__ = ("waits", "call", "may_hold_lock", "may_hold_connection", "is_job")
+        WAITS_FIELD_NUMBER: _ClassVar[int]
+        CALL_FIELD_NUMBER: _ClassVar[int]
+        MAY_HOLD_LOCK_FIELD_NUMBER: _ClassVar[int]
+        MAY_HOLD_CONNECTION_FIELD_NUMBER: _ClassVar[int]
+        IS_JOB_FIELD_NUMBER: _ClassVar[int]
+        waits: Look.Waits
+        call: int
+        may_hold_lock: bool
+        may_hold_connection: bool
+        is_job: bool
+        def __init__(self, waits: _Optional[_Union[Look.Waits, str]] = ..., call: _Optional[int] = ..., may_hold_lock: bool = ..., may_hold_connection: bool = ..., is_job: bool = ...) -> None: ...
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    BYSTANDERS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    places: _containers.RepeatedCompositeFieldContainer[Look.Place]
+    bystanders: _containers.RepeatedCompositeFieldContainer[Look.Bystander]
+    seconds: float
+    def __init__(self, places: _Optional[_Iterable[_Union[Look.Place, _Mapping]]] = ..., bystanders: _Optional[_Iterable[_Union[Look.Bystander, _Mapping]]] = ..., seconds: _Optional[float] = ...) -> None: ...
