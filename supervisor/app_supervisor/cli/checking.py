@@ -73,6 +73,7 @@ def check(arguments: Namespace) -> int:
             names = result["handlers"] + result["services"] + result["activities"]
             kinds = ["a web app"] * result["asgi"] + ["background tasks"] * result["background"]
             offers = ", ".join(names + kinds) or "no handlers"
+            offers += f"; listens on {', '.join(app.listen)}" if app.listen else ""
             print(
                 escape(f"{name}: ok ({offers})" if result["ok"] else f"{name}: failed\n{result['error']}"),
                 flush=True,

@@ -54,7 +54,11 @@ def _status(found: ListAppsResponse) -> str:
     notes += _sharing(found.apps)
     routes = [_route_row(route) for app in found.apps for route in app.routes]
     listeners = ", ".join(f"{name} {address}" for name, address in sorted(found.listeners.items()))
-    parts = [lines, problems, notes, _table([_ROUTE_COLUMNS, *routes]) if routes else [], [listeners]]
+    addresses = [
+        listeners,
+        *(f"{app.name} listens on {', '.join(app.listen)}" for app in found.apps if app.listen),
+    ]
+    parts = [lines, problems, notes, _table([_ROUTE_COLUMNS, *routes]) if routes else [], addresses]
     return "\n\n".join(filter(None, map("\n".join, parts)))
 
 

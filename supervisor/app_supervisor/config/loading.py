@@ -13,6 +13,7 @@ from dotenv.parser import parse_stream
 from pydantic import ValidationError
 
 from app_supervisor.config import ConfigError
+from app_supervisor.config.addresses import HTTPS, overlap
 from app_supervisor.config.settings import (
     APP_NAME,
     AppSettings,
@@ -95,6 +96,7 @@ class _Reader:
             elif app := self._app(f"apps.{name}", own, tables["defaults"]):
                 apps[name] = app
         self.problems += _conflicts(apps, {"server": server, "temporal": temporal})
+        self.problems += _address_conflicts(apps, server) if server else ()
         return Config(server=server, temporal=temporal, apps=apps) if server and temporal else None
 
     def _table(self, key: str, value: object) -> dict[str, Any]:
@@ -152,6 +154,22 @@ def _read_env(path: str) -> dict[str, str]:
         if line.key and line.value is not None:
             env[line.key] = line.value
     return env
+
+
+def _address_conflicts(apps: dict[str, AppSettings], server: ServerSettings) -> Iterator[str]:
+    taken: dict[str, list[tuple[str, str]]] = {}  # each address and its owner, by port or path
+    for key, address in server.listeners().items():
+        taken.setdefault(address.rpartition(":")[2], []).append((address, f"server.{key}"))
+    for name, app in apps.items():
+        for address in app.listen:
+            if address.startswith(HTTPS) and not server.tls_cert:
+                yield f"apps.{name}.listen: {address} needs tls_cert and tls_key, under [server]"
+            rivals = taken.setdefault(address.rpartition(":")[2], [])
+            for other, owner in rivals:
+                if overlap(address, other):
+                    yield f"apps.{name}.listen: {address} is in use by {owner}, at {other}; move one of them"
+                    break
+            rivals.append((address, f"apps.{name}"))
 
 
 def _conflicts(

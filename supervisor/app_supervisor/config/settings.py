@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from app_supervisor.config import values as v
 
 APP_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,62}$"
+SERVER_LISTENERS = ("grpc", "http", "metrics", "admin")  # the keys of [server] that hold addresses
 _MIB = 1 << 20
 
 
@@ -15,11 +16,11 @@ class Table(BaseModel):
 
 
 class ServerSettings(Table):
-    grpc: v.Address = "127.0.0.1:50051"
-    """Where the gRPC door listens. Port 0 picks a free port."""
-    http: v.Address = "127.0.0.1:8080"
+    grpc: v.Listener = "127.0.0.1:50051"
+    """Where the gRPC door listens: "host:port" or "unix:PATH". Port 0 picks a free port."""
+    http: v.Listener = "127.0.0.1:8080"
     """Where the HTTP door listens."""
-    metrics: v.Address = "127.0.0.1:9464"
+    metrics: v.Listener = "127.0.0.1:9464"
     """Where /metrics, the probes and the status page listen."""
     state_dir: v.Path = Field(".supervisor", validate_default=True)
     """Holds the admin socket and incident reports."""
@@ -44,7 +45,7 @@ class ServerSettings(Table):
     token_file: v.File | None = None
     """Bearer tokens for the doors, one to a line. SUPERVISOR_TOKEN gives one too."""
     tls_cert: v.File | None = None
-    """A PEM certificate chain, for both doors and for `admin`."""
+    """A PEM certificate chain, for both doors, `admin`, and each "https://" in an app's `listen`."""
     tls_key: v.File | None = None
     """Its PEM key."""
     tls_client_ca: v.File | None = None
@@ -57,10 +58,13 @@ class ServerSettings(Table):
     """Further Host names by which handlers and metrics may be reached on loopback with no token."""
     forwarded_allow_ips: tuple[str, ...] = ("127.0.0.1", "::1")
     """Proxies whose X-Forwarded-For and X-Forwarded-Proto a web app should believe."""
-    admin: v.Address | None = None
-    """Serve the Admin service over TCP too."""
+    admin: v.Listener | None = None
+    """Serve the Admin service at this address too."""
     admin_token_file: v.File | None = None
     """Bearer tokens for `admin`. SUPERVISOR_ADMIN_TOKEN gives one too."""
+
+    def listeners(self) -> dict[str, str]:
+        return {key: address for key in SERVER_LISTENERS if (address := getattr(self, key))}
 
 
 class TemporalSettings(Table):
@@ -107,6 +111,10 @@ class AppSettings(Table):
     """The scheduling priority of the workers and their children. The default is the supervisor's."""
     cpus: v.Cpus | None = None
     """The numbers of the CPUs that the workers and their children may run on."""
+    listen: v.AppListeners = ()
+    """Addresses for this app's web routes and servicers alone: host:port, unix:PATH or https://host:port."""
+    root_path: v.UrlPrefix = ""
+    """A prefix that a proxy strips from requests to `listen` or `hosts`, like uvicorn's --root-path."""
     hosts: tuple[v.Host, ...] = ()
     """Host names that route here without a path prefix."""
     auth: Literal["door", "app"] = "door"

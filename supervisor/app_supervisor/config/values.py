@@ -1,6 +1,5 @@
 """The kinds of value that apps.toml holds, as people write them."""
 
-import ipaddress
 import math
 import os
 import pwd
@@ -9,6 +8,10 @@ import shutil
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, WithJsonSchema
+
+from app_supervisor.config.addresses import HTTPS, UNIX
+from app_supervisor.config.addresses import join_address as join_address
+from app_supervisor.config.addresses import split_address as split_address
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1} | {
@@ -41,28 +44,44 @@ def _bytes(value: object) -> int:
     return int(_quantity(value, _BYTES, 'a size: give bytes, or text such as "512MiB" or "2GB"'))
 
 
-def split_address(address: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):([0-9]{1,5})", address)
-    if not match or int(match[3]) > 65535:
-        raise ValueError(f'{address!r} is not host:port, such as "127.0.0.1:8080" or "[::1]:8080"')
-    return match[1] or match[2], int(match[3])
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def is_loopback(address: str) -> bool:
-    host = split_address(address)[0]
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _address(value: str) -> str:
     split_address(value.strip())
     return value.strip()
+
+
+def _listener(value: str, info: ValidationInfo) -> str:
+    if not (value := value.strip()).startswith(UNIX):
+        return _address(value)
+    path = value.removeprefix(UNIX).removeprefix("//")
+    if not path.isprintable() or path.startswith("@"):
+        raise ValueError(f'{value!r} is not a socket file\'s path, such as "unix:/run/shop/shop.sock"')
+    return UNIX + _path(path, info)
+
+
+def _app_listener(value: str, info: ValidationInfo) -> str:
+    scheme, rest = re.findall(r"^(https?://|tcp://)?(.*)", value.strip(), re.DOTALL)[0]
+    if rest.startswith(UNIX) and not scheme:
+        return _listener(rest, info)
+    place = re.sub("^:", "0.0.0.0:", rest.removesuffix("/"))  # gunicorn's ":8000"
+    try:
+        split_address(place)
+    except ValueError:
+        examples = '"127.0.0.1:8000", "[::]:8000", "https://0.0.0.0:443" or "unix:shop.sock"'
+        raise ValueError(f"{value!r} is not an address, such as {examples}") from None
+    return HTTPS + place if scheme == HTTPS else place
+
+
+def _one_or_more(value: object) -> object:
+    if not isinstance(value, str | list):
+        raise ValueError('should be an address, as in "127.0.0.1:8000", or a list of them')
+    return [value] if isinstance(value, str) else value
+
+
+def _url_prefix(value: str) -> str:
+    """Return it without its last slash, so that the root is ""."""
+    if not re.fullmatch(r"(/(?!\.\.?(/|$))[\w.~!$&'()*+,;=:@-]+)+/?|/", value, re.ASCII):
+        raise ValueError(f'{value!r} is not the start of a URL\'s path, such as "/static"')
+    return value.removesuffix("/")
 
 
 def _path(value: str, info: ValidationInfo) -> str:
@@ -165,6 +184,13 @@ Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), _NUMBER_OR_T
 Size = Annotated[int, Field(gt=0), BeforeValidator(_bytes), _NUMBER_OR_TEXT]
 Count = Annotated[int, Field(gt=0, le=1_000_000, strict=True)]
 Address = Annotated[str, AfterValidator(_address)]
+Listener = Annotated[str, AfterValidator(_listener)]
+AppListeners = Annotated[
+    tuple[Annotated[str, AfterValidator(_app_listener)], ...],
+    BeforeValidator(_one_or_more),
+    WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
+]
+UrlPrefix = Annotated[str, AfterValidator(_url_prefix)]
 Path = Annotated[str, AfterValidator(_path)]
 File = Annotated[Path, AfterValidator(_file)]
 Folder = Annotated[Path, AfterValidator(_folder)]

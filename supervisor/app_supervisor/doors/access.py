@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from app_protos.errors import CallError
 from app_supervisor.config import ConfigError
+from app_supervisor.config.addresses import is_local, join_address, split_address
 from app_supervisor.config.loading import read_text
 from app_supervisor.config.settings import ServerSettings
-from app_supervisor.config.values import is_loopback, join_address, split_address
 from app_supervisor.doors.certificates import Certificates, Pem
 
 Tokens = list[bytes]
@@ -37,8 +37,8 @@ class Access:
                 raise
             self.door_tokens, self.admin_tokens = last.tokens
         self.tls = Certificates(server, last.pem if last else None) if server.tls_cert else None
-        self._door_is_local = is_loopback(server.http)
-        self._metrics_are_local = is_loopback(server.metrics)
+        self._door_is_local = is_local(server.http)
+        self._metrics_are_local = is_local(server.metrics)
 
     def credentials(self) -> Credentials:
         return Credentials((self.door_tokens, self.admin_tokens), self.tls.current.pem if self.tls else None)
@@ -53,7 +53,7 @@ class Access:
             ("metrics", server.open_metrics, "or open_metrics = true"),
         ):
             address = getattr(server, key)
-            if not (is_loopback(address) or doors or excused or server.allow_unauthenticated):
+            if not (is_local(address) or doors or excused or server.allow_unauthenticated):
                 problems.append(f"server.{key}: {address} is beyond loopback, so set token_file, {advice}")
         if server.admin and not admin:
             problems.append("server.admin: needs admin_token_file, or SUPERVISOR_ADMIN_TOKEN")

@@ -1,12 +1,19 @@
-"""What a trusted proxy says of its client, in X-Forwarded-For and X-Forwarded-Proto."""
+"""What a trusted proxy says of a request: its client, its scheme, and for a WSGI app its prefix."""
 
 import functools
 import ipaddress
 import re
+from collections.abc import Mapping
+from urllib.parse import unquote
 
+from app_protos.errors import CallError
 from app_protos.headers import Headers
 from app_protos.web import Request
+from app_supervisor.doors.net.exchange import Exchange
 
+# gunicorn's `secure_scheme_headers`, each with the value that means HTTPS.
+_SECURE = {b"x-forwarded-proto": b"https", b"x-forwarded-ssl": b"on", b"x-forwarded-protocol": b"ssl"}
+_WSGI_HEADERS = frozenset({*_SECURE, b"x-forwarded-for", b"script_name"})
 _WITH_PORT = re.compile(r"\[([^]]*)\](?::([0-9]{1,5}))?|([^:]*):([0-9]{1,5})")
 _LONGEST_ADDRESS = 64
 _MOST_HOPS = 32
@@ -16,35 +23,86 @@ class Proxies:
     def __init__(self, trusted: tuple[str, ...]) -> None:
         """Each is an address, a network, or "*" for any."""
         self._trusts_all = "*" in trusted
-        self._literals = set(trusted)
         self._networks = [network for name in trusted if (network := _network(name))]
         self._trusts = functools.lru_cache(1024)(self._is_trusted)
 
     def apply(self, request: Request, headers: Headers) -> None:
-        """If the request's peer is trusted, put its client's address and scheme in place of its own."""
+        """If the request's peer is trusted, take its client's address and scheme, as uvicorn does."""
         if not self._trusts(request.client_host):
             return
         schemes = [value.decode("latin-1").strip() for name, value in headers if name == b"x-forwarded-proto"]
         if schemes and schemes[-1] in ("http", "https", "ws", "wss"):
             request.scheme = schemes[-1] if request.method else schemes[-1].replace("http", "ws")
+        self._find_client(request, headers)
+
+    def apply_for_wsgi(
+        self, request: Request, exchange: Exchange, given: Mapping[bytes, bytes], env: Mapping[str, str]
+    ) -> None:
+        """Like `apply`, but with the scheme and SCRIPT_NAME as gunicorn finds them. Raises CallError."""
+        if not given.keys().isdisjoint(_WSGI_HEADERS) and self._trusts(request.client_host):
+            self._find_client(request, exchange.headers)
+            _find_scheme(request, exchange.headers)
+            if b"script_name" in given:
+                _take_script_name_header(request, exchange, given[b"script_name"].decode("latin-1"))
+                return
+        if "SCRIPT_NAME" in env and not request.root_path:
+            _set_script_name(request, env["SCRIPT_NAME"])
+
+    def _find_client(self, request: Request, headers: Headers) -> None:
+        """Each proxy adds its peer at the end, so the client is the last that is not a proxy of ours.
+
+        Where a proxy gives something else than an address, such as "unknown", that proxy stands for it.
+        """
         hops = b",".join(value for name, value in headers if name == b"x-forwarded-for").split(b",")
-        # Each proxy adds its peer at the end, so the client is the last that is not a proxy of ours.
-        for hop in hops[:1] if self._trusts_all else hops[: -_MOST_HOPS - 1 : -1]:
-            host, port = _split(hop.decode("latin-1").strip())
-            if not self._trusts(host[:_LONGEST_ADDRESS]):
-                break
-        if host:
-            request.client_host, request.client_port = host, port
+        for hop in hops[:_MOST_HOPS] if self._trusts_all else hops[: -_MOST_HOPS - 1 : -1]:
+            host, port = _split(hop.strip()[:_LONGEST_ADDRESS].decode("latin-1"))
+            if _address(host):
+                request.client_host, request.client_port = host, port
+                if self._trusts_all or not self._trusts(host):
+                    return
+            elif not self._trusts_all:
+                return
 
     def _is_trusted(self, host: str) -> bool:
-        if self._trusts_all or host in self._literals:
+        if self._trusts_all or not host:  # the peer of a Unix socket has none
             return True
-        try:
-            address = ipaddress.ip_address(host)
-        except ValueError:
-            return False
+        address = _address(host)
         address = getattr(address, "ipv4_mapped", None) or address  # as a listener on [::] sees IPv4 peers
-        return any(address in network for network in self._networks)
+        return address is not None and any(address in network for network in self._networks)
+
+
+def _find_scheme(request: Request, headers: Headers) -> None:
+    is_secure = {value in (_SECURE[name], b"wss") for name, value in headers if name in _SECURE}
+    if len(is_secure) > 1:
+        raise CallError("invalid_request", "the proxy's headers disagree on whether the request is HTTPS")
+    if is_secure:
+        request.scheme = "https" if is_secure.pop() else "http"
+
+
+def _take_script_name_header(request: Request, exchange: Exchange, prefix: str) -> None:
+    # Under this name it reaches the app too. Any other name with an underscore is dropped.
+    exchange.headers = [pair for pair in exchange.headers if pair[0] != b"script-name"]
+    exchange.headers.append((b"script-name", prefix.encode("latin-1")))
+    if not prefix or _set_script_name(request, prefix):
+        return
+    if not request.root_path:
+        message = "the request's path does not start with the proxy's SCRIPT_NAME"
+        raise CallError("invalid_request", message, code="INTERNAL")
+    _set_script_name(request, request.root_path + prefix)
+
+
+def _set_script_name(request: Request, prefix: str) -> bool:
+    if fits := request.raw_path.startswith(prefix):
+        request.root_path = unquote(prefix, "latin-1").replace("\n", " ")  # no field may hold a line feed
+    return fits
+
+
+@functools.lru_cache(1024)
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
 
 
 def _network(name: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:

@@ -50,12 +50,15 @@ class HttpDoor:
         self._access = access
         self._proxies = proxies
 
-    def serve(self, exchange: Exchange, waited_since: float = 0) -> None:
-        """Serve a request. One that had to wait for its app to start comes again, with `waited_since`."""
+    def serve(self, exchange: Exchange, waited_since: float = 0, own: Route | None = None) -> None:
+        """Serve a request. One that had to wait for its app to start comes again, with `waited_since`.
+
+        On an app's `own` listener there is nothing but that app's web routes.
+        """
         exchange.on_error = refuse
         raw_path, query, path = split_target(exchange)
-        given = dict(exchange.headers)
-        route = self._router.hosts.get(host_name(given.get(b"host", b""))) if self._router.hosts else None
+        given, hosts = dict(exchange.headers), self._router.hosts
+        route = own or (hosts.get(host_name(given.get(b"host", b""))) if hosts else None)
         if by_host := route is not None:
             app, rest = "", path[1:]
         else:
@@ -73,14 +76,16 @@ class HttpDoor:
         if (catalog := route.catalog) is None:
             timeouts = route.settings.timeouts
             declared = path_timeout(path, app and f"/{app}", timeouts) or timeouts.get(rest, 0)
-            exchange.run(self._wait_for_start(exchange, route, given, declared))
+            exchange.run(self._wait_for_start(exchange, route, given, declared, own))
             return
         if self._access.door_tokens and self._access.is_door_token(given.get(b"authorization", b"")):
             exchange.headers = [pair for pair in exchange.headers if pair[0] != b"authorization"]
         is_post = exchange.method == b"POST" and not exchange.asks_for_websocket
-        if catalog.has_web_app and not (is_post and rest in catalog.handlers):
+        if catalog.has_web_app and (own or not (is_post and rest in catalog.handlers)):
             self._relay(exchange, route, given, app and f"/{app}", raw_path, query, waited_since)
             return
+        if own:
+            raise CallError("unknown_handler", "this app has no web routes")
         self._access.check_handler_request(given, by_host)
         if is_post:
             _call_handler(exchange, route, rest, given, waited_since)
@@ -92,7 +97,7 @@ class HttpDoor:
             raise CallError("unknown_handler", f"nothing is at this path; try POST /{route.name}/HANDLER")
 
     async def _wait_for_start(
-        self, exchange: Exchange, route: Route, given: dict[bytes, bytes], declared: float
+        self, exchange: Exchange, route: Route, given: dict[bytes, bytes], declared: float, own: Route | None
     ) -> None:
         """Wait for the app's first start, which shows whether the path is a handler's, and serve it then."""
         probe = Call(Kind.PROBE, "", b"", b"", timeout=_timeout(given))
@@ -105,7 +110,7 @@ class HttpDoor:
                 await probe.begun()
             finally:
                 probe.close()
-        self.serve(exchange, probe.arrived)
+        self.serve(exchange, probe.arrived, own)
 
     def _relay(
         self,
@@ -122,18 +127,26 @@ class HttpDoor:
             kind, method, scheme = Kind.WEBSOCKET, "", "wss" if connection.is_secure else "ws"
         else:
             kind, method, scheme = HTTP, exchange.method.decode(), "https" if connection.is_secure else "http"
+        if not root and route.settings.root_path:
+            root = route.settings.root_path
+            path = root + path
+        request = Request(
+            method, path, query.decode("latin-1"), root, scheme, exchange.version, *connection.addresses
+        )
+        assert route.catalog
+        if route.catalog.is_wsgi:
+            self._proxies.apply_for_wsgi(request, exchange, given, route.settings.env)
+        elif b"x-forwarded-for" in given or b"x-forwarded-proto" in given:
+            self._proxies.apply(request, exchange.headers)
         call = Call(kind, "", b"", headers.pack(exchange.headers))
+        call.request = request
+        if b"x-forwarded-for" in given:
+            call.real_client = request.client_host
         if b"call-key" in given or b"call-timeout" in given:
             call.key, call.timeout = _key(given), _timeout(given)
         call.door, call.last_pids = "http", connection.last_pids
         if waited_since:
             call.arrived = waited_since
-        call.request = request = Request(
-            method, path, query.decode("latin-1"), root, scheme, exchange.version, *connection.addresses
-        )
-        if b"x-forwarded-for" in given or b"x-forwarded-proto" in given:
-            self._proxies.apply(request, exchange.headers)
-            call.real_client = request.client_host
         if is_websocket and isinstance(exchange, Http1Exchange):
             WebSocketRelay(exchange, route, call).open()
         else:

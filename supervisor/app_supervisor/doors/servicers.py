@@ -46,6 +46,15 @@ class Servicers:
         else:
             rpc.run(self._find_and_call(rpc, method, service, host))
 
+    def serve_if_offered(self, rpc: Rpc) -> bool:
+        """Serve a call to a health or reflection service that an app has added itself, if it may be made."""
+        method = rpc.target.decode("latin-1")
+        for route in self._router.routes.values():
+            if route.catalog and method in route.catalog.methods and self._may_call(rpc, route):
+                self._call(rpc, route, method)
+                return True
+        return False
+
     async def _find_and_call(self, rpc: Rpc, method: str, service: str, host: str) -> None:
         """Wait for the apps that have never started, whose services are unknown, and then route the call."""
         arrived = monotonic()
@@ -137,7 +146,8 @@ def _unimplemented(message: str) -> CallError:
 def _peer(connection: Connection) -> wire.Rpc:
     """Describe the connection's peer as a grpcio servicer expects to see it."""
     host, port = connection.client
-    peer = wire.Rpc(peer=f"ipv6:%5B{host}%5D:{port}" if ":" in host else f"ipv4:{host}:{port}")
+    address = f"ipv6:%5B{host}%5D:{port}" if ":" in host else f"ipv4:{host}:{port}"
+    peer = wire.Rpc(peer=address if host else "unix:")
     peer.tls = connection.is_secure
     tls = connection.transport.get_extra_info("ssl_object")
     if tls and (certificate := tls.getpeercert()):

@@ -28,6 +28,7 @@ class Catalog:
         self.manifest = manifest
         self.settings = settings
         self.has_web_app = manifest.asgi
+        self.is_wsgi = manifest.wsgi
         self.paths = Paths(manifest)
         self.paces: defaultdict[str, Pace] = previous.paces if previous else defaultdict(Pace)
         self._routes: dict[str, Target] = {}

@@ -1,7 +1,8 @@
-"""Which app answers for a gRPC service. Several may offer one, if at most one of them has no `hosts`."""
+"""Which app answers for a gRPC service. Several may offer one, if all but one have `hosts` or `listen`."""
 
 from collections.abc import Iterable
 
+from app_supervisor.config.settings import AppSettings
 from app_supervisor.routing.catalog import Catalog
 from app_supervisor.routing.route import Route
 from app_supervisor.routing.router import Router
@@ -12,15 +13,15 @@ _CHANNELZ = "grpc.channelz.v1.Channelz"
 
 def conflict(name: str, catalog: Catalog, others: Iterable[tuple[str, Catalog | None]]) -> str:
     """Return why this version of an app can't be served beside the others, or "" if it can."""
-    if catalog.settings.hosts:
+    if _has_own_address(catalog.settings):
         return ""
     for other, theirs in others:
-        if other == name or not theirs or theirs.settings.hosts:
+        if other == name or not theirs or _has_own_address(theirs.settings):
             continue
         if shared := (catalog.services & theirs.services) - {_CHANNELZ}:
             return (
                 f"{name} and {other} both offer the gRPC service {', '.join(sorted(shared))}. "
-                "Give one of them `hosts`, and have its clients dial that name"
+                "Give one of them `listen` or `hosts`, and have its clients dial that"
             )
     return ""
 
@@ -28,20 +29,26 @@ def conflict(name: str, catalog: Catalog, others: Iterable[tuple[str, Catalog | 
 class Directory:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._defaults: dict[str, Route] = {}  # a cache of the app without `hosts` that offers each service
+        self._defaults: dict[str, Route] = {}  # a cache of the app that takes each service's other calls
 
     def offering(self, service: str) -> list[Route]:
         return [route for route in self._router.routes.values() if _offers(route, service)]
 
     def find(self, service: str, host: str) -> Route | None:
-        """Return the app with that host name, or else the one with no `hosts`, or else the only one."""
+        """Return the app with that host name, or else the one that callers have the fewest ways to name."""
         if (route := self._router.hosts.get(host)) and _offers(route, service):
             return route
         route = self._defaults.get(service)
-        if route and _offers(route, service) and not route.settings.hosts and self._is_current(route):
+        if (
+            route
+            and _offers(route, service)
+            and not _has_own_address(route.settings)
+            and self._is_current(route)
+        ):
             return route
         routes = self.offering(service)
-        candidates = [route for route in routes if not route.settings.hosts] or routes
+        nameless = [route for route in routes if not route.settings.hosts]
+        candidates = [route for route in nameless if not route.settings.listen] or nameless or routes
         if len(candidates) != 1:
             return None
         if service != _CHANNELZ:
@@ -55,7 +62,7 @@ class Directory:
             return route
         if named and not named.catalog:
             return None
-        if route.settings.hosts and not all(
+        if _has_own_address(route.settings) and not all(
             one.catalog or one.admission.closed for one in self._router.routes.values()
         ):
             return None
@@ -63,6 +70,10 @@ class Directory:
 
     def _is_current(self, route: Route) -> bool:
         return self._router.routes.get(route.name) is route
+
+
+def _has_own_address(settings: AppSettings) -> bool:
+    return bool(settings.hosts or settings.listen)
 
 
 def _offers(route: Route, service: str) -> bool:

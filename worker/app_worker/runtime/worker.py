@@ -111,6 +111,7 @@ class Worker(Host):
         manifest = Manifest(
             handlers=[handler.describe(schemas) for handler in handlers], asgi=web is not None
         )
+        manifest.wsgi = self.app.wsgi is not None
         manifest.background = bool(self.app.background_tasks)
         self.app.servicers.describe(manifest)
         if schemas or not self._routes_are_known:

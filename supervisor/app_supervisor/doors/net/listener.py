@@ -9,6 +9,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 from app_protos import turns
 from app_supervisor.doors.net import limits
@@ -59,6 +60,14 @@ def _worth(connection: Connection) -> tuple[bool, bool, float]:
     return not connection.idle_since, connection.has_served, connection.idle_since
 
 
+def _is_for(listening: socket.socket, connected: socket.socket) -> bool:
+    ours, its = listening.getsockname(), connected.getsockname()
+    if socket.AF_UNIX in (listening.family, connected.family):
+        return bool(ours == its)
+    any_host = "::" if connected.family == socket.AF_INET6 else "0.0.0.0"
+    return ours[1] == its[1] and ours[0] in (its[0], any_host)
+
+
 class Listener:
     """Accepts on a bound socket. Another front may share the socket, so it is closed but never shut down."""
 
@@ -97,16 +106,15 @@ class Listener:
         """
         if self._socket.fileno() < 0 or self._tls():
             return False
-        (host, port), (our_host, our_port) = sock.getsockname()[:2], self._socket.getsockname()[:2]
-        if fits := port == our_port and our_host in (host, "0.0.0.0", "::"):
+        if fits := _is_for(self._socket, sock):
             self._adopted.put_nowait(sock)
-        return bool(fits)
+        return fits
 
     async def _take_adopted(self, group: asyncio.TaskGroup) -> None:
         sock = await self._adopted.get()
         with contextlib.suppress(OSError):  # its client may have gone
             if self._capacity.make_room():
-                return self._add(group, sock, sock.getpeername()[:2])
+                return self._add(group, sock, sock.getpeername())
         sock.close()
 
     async def _accept(self, group: asyncio.TaskGroup) -> None:
@@ -126,13 +134,14 @@ class Listener:
                 await asyncio.sleep(0.1 if error.errno in _EXHAUSTED else 0.001)
                 continue
             if self._capacity.make_room():
-                self._add(group, sock, address[:2] if address else ("", 0))
+                self._add(group, sock, address)
             else:
                 sock.close()
             await turns.wait(self)
 
-    def _add(self, group: asyncio.TaskGroup, sock: socket.socket, client: tuple[str, int]) -> None:
+    def _add(self, group: asyncio.TaskGroup, sock: socket.socket, peer: Any) -> None:
         tls = self._tls()
+        client = peer[:2] if isinstance(peer, tuple) else ("", 0)  # a Unix socket's peer has no address
         connection = Connection(self._make_driver, client, is_secure=tls is not None)
         connection.keeps_alive = self._keeps_alive
         task = group.create_task(self._hold(connection, sock, tls))
