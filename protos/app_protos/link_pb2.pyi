@@ -135,7 +135,7 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., code: _Optional[str] = ..., retryable: bool = ..., details: _Optional[bytes] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("name", "app", "factory", "directory", "env", "threads", "pools", "max_offloads", "max_message", "hang_timeout", "import_only", "routes_are_known")
+    __slots__ = ("name", "app", "factory", "directory", "env", "threads", "pools", "max_offloads", "max_message", "hang_timeout", "import_only", "routes_are_known", "max_spooled")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +162,7 @@ class Assignment(_message.Message):
     HANG_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     IMPORT_ONLY_FIELD_NUMBER: _ClassVar[int]
     ROUTES_ARE_KNOWN_FIELD_NUMBER: _ClassVar[int]
+    MAX_SPOOLED_FIELD_NUMBER: _ClassVar[int]
     name: str
     app: str
     factory: bool
@@ -174,7 +175,8 @@ class Assignment(_message.Message):
     hang_timeout: float
     import_only: bool
     routes_are_known: bool
-    def __init__(self, name: _Optional[str] = ..., app: _Optional[str] = ..., factory: bool = ..., directory: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., threads: _Optional[int] = ..., pools: _Optional[_Mapping[str, int]] = ..., max_offloads: _Optional[int] = ..., max_message: _Optional[int] = ..., hang_timeout: _Optional[float] = ..., import_only: bool = ..., routes_are_known: bool = ...) -> None: ...
+    max_spooled: int
+    def __init__(self, name: _Optional[str] = ..., app: _Optional[str] = ..., factory: bool = ..., directory: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., threads: _Optional[int] = ..., pools: _Optional[_Mapping[str, int]] = ..., max_offloads: _Optional[int] = ..., max_message: _Optional[int] = ..., hang_timeout: _Optional[float] = ..., import_only: bool = ..., routes_are_known: bool = ..., max_spooled: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("pools", "wedged_since", "oldest_strand", "thread_names", "blocked_calls", "overdue_background", "queues", "background_tasks")

@@ -143,6 +143,8 @@ class AppSettings(Table):
     """One request body, for a web app."""
     max_buffered: v.Size = 256 * _MIB
     """All that the front holds for this app."""
+    max_spooled: v.Size = 2048 * _MIB
+    """Temporary files for a WSGI app's slow clients: its uploads in all, and each worker's replies."""
     max_memory: v.Size | None = None
     """The worker with its children."""
     threads: v.Count = 8

@@ -140,6 +140,8 @@ class Launcher(Protocol):
 def assignment(name: str, settings: AppSettings, code: Code, import_only: bool = False) -> Assignment:
     keys = {field.name for field in Assignment.DESCRIPTOR.fields} - {"directory"}
     fields = settings.model_dump(include=keys)
+    if settings.max_memory:  # on tmpfs the spool is the worker's memory, which slow clients must not fill
+        fields["max_spooled"] = min(settings.max_spooled, settings.max_memory // 4)
     fields["routes_are_known"] = bool(code.routes)
     return Assignment(name=name, directory=code.directory, import_only=import_only, **fields)
 

@@ -54,6 +54,7 @@ class Host:
         self.name = assignment.name
         self.directory = assignment.directory
         self.max_message = assignment.max_message
+        self.max_spooled = assignment.max_spooled
         self.pid = os.getpid()
         self.loop = loop
         self.link = link
