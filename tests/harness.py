@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -72,6 +73,19 @@ def run(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
+def http_client(address, verify=False, **options):
+    """For an address as `status` shows it."""
+    path = address.removeprefix("unix:") if address.startswith("unix:") else None
+    url = "http://localhost" if path else address if "://" in address else f"http://{address}"
+    transport = httpx.HTTPTransport(uds=path, verify=verify, **options)
+    return httpx.Client(base_url=url, transport=transport, timeout=60, trust_env=False)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return f"127.0.0.1:{taken.getsockname()[1]}"
+
+
 class Supervisor:
     def __init__(self, folder, apps, server="", env=None, ports=ANY_PORTS, directory=APPS):
         self.folder = folder
@@ -100,10 +114,7 @@ class Supervisor:
         self._door = self._closing.enter_context(grpc.insecure_channel(self.listeners["grpc"]))
         self.call, self.stream = self.client.call, self.client.stream
         self.http, self.probes = (
-            self._closing.enter_context(
-                httpx.Client(base_url=f"http://{at}", timeout=60, trust_env=False, verify=False)
-            )
-            for at in (self.listeners["http"], self.listeners["metrics"])
+            self._closing.enter_context(http_client(self.listeners[key])) for key in ("http", "metrics")
         )
         if wait:
             eventually(lambda: all(app["state"] != "starting" for app in self.status()["apps"]), 120)

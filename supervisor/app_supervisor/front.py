@@ -16,11 +16,13 @@ from app_protos import admin_pb2
 from app_protos.errors import CallError
 from app_supervisor.config import ConfigError
 from app_supervisor.config.loading import load
-from app_supervisor.config.settings import Config, ServerSettings
+from app_supervisor.config.settings import AppSettings, Config
 from app_supervisor.doors import listeners
-from app_supervisor.doors.access import Access, Credentials, with_port
+from app_supervisor.doors.access import Access, Credentials
 from app_supervisor.doors.admin import Admin
-from app_supervisor.doors.admin_listener import ADMIN_SOCKET, AdminListener
+from app_supervisor.doors.admin_listener import AdminListener
+from app_supervisor.doors.app_listeners import AppListeners
+from app_supervisor.doors.sockets.table import ADMIN_SOCKET, Sockets
 from app_supervisor.heap import give_back_memory
 from app_supervisor.keeping import periodic
 from app_supervisor.keeping.app_state import Reply
@@ -46,7 +48,7 @@ _GRACE_SECONDS = 2  # in an upgrade, for how long an open connection may still b
 class FrontSetup(NamedTuple):
     apps_file: str
     state_dir: str
-    server: ServerSettings  # with the addresses of any sockets that systemd has passed
+    sockets: Sockets
     last_credentials: Credentials | None = None
 
 
@@ -63,18 +65,20 @@ class Front:
         # starts, or its first worker could never be collected.
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)
-        self.apps_file, self.state_dir, self._server = apps_file, state_dir, server = setup[:3]
+        self.apps_file, self.state_dir, self.sockets = apps_file, state_dir, sockets = setup[:3]
         self.config = config  # as it was at the start
-        self.access = Access(server, setup.last_credentials)
+        self.access = Access(sockets.server, setup.last_credentials)
         self.logs = logs
         self._notifier = Notifier(config.server, os.path.dirname(apps_file))
         self.incidents = Incidents(state_dir, config.server.max_incidents, self._notifier.add)
         self.services = Services()
         self._observers = Observers(config.server, logs)
         self.apps = Apps(
-            Dependencies(launcher, logs, self.incidents, self._observers.all, locks), self.services
+            Dependencies(launcher, logs, self.incidents, self._observers.all, locks, self._reserve),
+            self.services,
         )
-        self.listeners: dict[str, str] = {}
+        self.listeners = {key: bound.shown() for key, bound in sockets.of_server.items()}
+        self.app_listeners = AppListeners(sockets, self.apps)
         self.stopping = False
         self.reloadable = True
         self.upgrading = False
@@ -88,18 +92,19 @@ class Front:
         self._temporal: TemporalDoor | None = None
         self._temporal_ended = asyncio.Event()
 
+    async def _reserve(self, name: str, settings: AppSettings) -> None:
+        await self.app_listeners.reserve(name, settings)
+
     async def open(self, sockets: Mapping[str, socket.socket]) -> None:
         """Build the listeners without accepting, so that any failure comes before the old front retires."""
-        server, apps = self._server, self.apps
+        server, apps = self.sockets.server, self.apps
         self._doors = listeners.Listeners(
-            sockets, server, apps, self.incidents, self.access, lambda: not self.stopping
+            self.sockets, self.app_listeners, apps, self.incidents, self.access, lambda: not self.stopping
         )
-        self.listeners.update(self._doors.addresses)
         limit = self._receive_limit
         self._admins.append(AdminListener(sockets[ADMIN_SOCKET], Admin(self), limit, None))
         if server.admin:
             self._admins.append(AdminListener(sockets["admin"], Admin(self), limit, self.access))
-            self.listeners["admin"] = with_port(server.admin, sockets["admin"].getsockname()[1])
         self._make_temporal_door(self.config)
         self.services.start("check of apps", partial(periodic.check_apps, apps))
         self.services.start("check of memory", partial(periodic.check_memory, apps, self.memory_limit))
@@ -194,6 +199,12 @@ class Front:
         for name, reply in self.apps.apply(config.apps).items():
             if error := await reply:
                 plan.failed[name] = error
+        for (
+            name,
+            problem,
+        ) in self.app_listeners.update().items():  # a stopped app has no start to fail
+            if name not in plan.unchanged:
+                plan.failed.setdefault(name, problem)
         return plan
 
     async def stop(self) -> None:
@@ -204,6 +215,7 @@ class Front:
         if self._doors and self._is_accepting:
             self._doors.stop_keeping_alive()
             await anyio.sleep(self.config.server.shutdown_delay)
+            self.sockets.remove_files()
         give_up = monotonic() + self._longest_drain()
         if self._doors:
             await self._doors.drain()

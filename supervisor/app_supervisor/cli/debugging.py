@@ -11,8 +11,8 @@ from app_supervisor import folders
 from app_supervisor.cli import CommandError
 from app_supervisor.cli.running import logging_to_stderr, plain_errors, run_loop, run_until_stopped
 from app_supervisor.config.loading import load
+from app_supervisor.doors.sockets.table import Sockets
 from app_supervisor.front import Front, FrontSetup
-from app_supervisor.handover.sockets import Sockets
 from app_supervisor.routing.locks import Locks
 
 
@@ -32,7 +32,8 @@ def dev(arguments: Namespace) -> None:
 
     async def run() -> None:
         async with logging_to_stderr(arguments.json) as logs:
-            front = Front(FrontSetup(apps_file, state_dir, config.server), config, launcher, logs, Locks())
+            sockets = Sockets(config, state_dir, {})
+            front = Front(FrontSetup(apps_file, state_dir, sockets), config, launcher, logs, Locks())
             front.reloadable = False
             await run_until_stopped(front, _DevLifecycle(front), watch=False)
 
@@ -58,10 +59,8 @@ class _DevLifecycle:
 
     async def begin(self) -> None:
         front = self._front
-        sockets = Sockets(front.config.server, front.state_dir, {})
-        sockets.listen()
         self._starts = front.apps.apply(front.config.apps)
-        await front.open(sockets.by_key)
+        await front.open(front.sockets.by_key)
         front.accept()
 
     async def serve(self) -> None:

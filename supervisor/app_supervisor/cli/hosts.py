@@ -34,7 +34,7 @@ class Host:
         self.address = address
         self._advice = advice
         self._always: list[tuple[str, str]] = []
-        remote = not address.startswith("unix:")
+        remote = bool(arguments.admin)  # the state folder's own socket takes no credentials
         if remote and (token := _token(arguments)):
             self._always.append(("authorization", f"Bearer {token}"))
         files = [_read(path) for path in (arguments.tls_ca, arguments.tls_key, arguments.tls_cert)]
@@ -117,7 +117,8 @@ def _state_dir(arguments: Namespace) -> str:
 
 def _resolve(given: str) -> list[tuple[str, str]]:
     if given.startswith("unix:") or "/" in given or os.path.exists(given):
-        return [(f"unix:{os.path.abspath(given.removeprefix('unix:').removeprefix('//'))}", "")]
+        path = os.path.abspath(given.removeprefix("unix:").removeprefix("//"))
+        return [(f"unix:{path}", "localhost")]
     name, _, port = given.rpartition(":")
     if not name or not port.isdecimal():
         raise CommandError(f"--admin takes host:port, or a socket's path; {given!r} is neither", 2)

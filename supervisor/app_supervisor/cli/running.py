@@ -17,6 +17,7 @@ from app_protos.errors import CallError
 from app_supervisor import folders
 from app_supervisor.cli import INHERITED, CommandError
 from app_supervisor.config import ConfigError
+from app_supervisor.config.addresses import as_url
 from app_supervisor.front import Front
 from app_supervisor.parent import protocol
 from app_supervisor.processes import StartError
@@ -102,8 +103,8 @@ def _announce(front: Front) -> None:
     if front.logs.as_json:
         text = json.dumps({"level": "INFO", "message": "listening", "listeners": places})
     else:
-        scheme = "https" if front.access.tls else "http"
-        text = f"gRPC on {places['grpc']}, HTTP on {scheme}://{places['http']}, status on http://{places['metrics']}"
+        http = as_url(places["http"], "https" if front.access.tls else "http")
+        text = f"gRPC on {places['grpc']}, HTTP on {http}, status on {as_url(places['metrics'])}"
     with contextlib.suppress(OSError):
         os.write(1, f"{text}\n".encode())
 

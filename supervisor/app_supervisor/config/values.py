@@ -9,9 +9,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, WithJsonSchema
 
-from app_supervisor.config.addresses import HTTPS, UNIX
-from app_supervisor.config.addresses import join_address as join_address
-from app_supervisor.config.addresses import split_address as split_address
+from app_supervisor.config.addresses import HTTPS, UNIX, split_address
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1} | {
@@ -74,6 +72,8 @@ def _app_listener(value: str, info: ValidationInfo) -> str:
 def _one_or_more(value: object) -> object:
     if not isinstance(value, str | list):
         raise ValueError('should be an address, as in "127.0.0.1:8000", or a list of them')
+    if isinstance(value, list) and len(set(map(str, value))) < len(value):
+        raise ValueError("an address is listed twice")
     return [value] if isinstance(value, str) else value
 
 

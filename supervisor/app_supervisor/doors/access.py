@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from app_protos.errors import CallError
 from app_supervisor.config import ConfigError
-from app_supervisor.config.addresses import is_local, join_address, split_address
+from app_supervisor.config.addresses import is_local
 from app_supervisor.config.loading import read_text
 from app_supervisor.config.settings import ServerSettings
 from app_supervisor.doors.certificates import Certificates, Pem
@@ -133,7 +133,3 @@ def _tokens(key: str, path: str | None, variable: str) -> Tokens:
     if not all(token.isascii() and token.isprintable() for token in tokens):
         raise ConfigError(f"server.{key}: a token may hold only printable ASCII")
     return [token.encode() for token in tokens]
-
-
-def with_port(address: str, port: int) -> str:
-    return join_address(split_address(address)[0], port)

@@ -14,6 +14,7 @@ from app_protos.errors import CallError
 from app_protos.gateway_pb2 import CallRequest, CallResponse
 from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.doors import openapi
+from app_supervisor.doors.app_listeners import AppListeners
 from app_supervisor.doors.gateway import call_as_admin
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.keeping.app_state import Reply, State
@@ -35,6 +36,7 @@ class Front(Protocol):
     logs: Logs
     incidents: Incidents
     listeners: dict[str, str]
+    app_listeners: AppListeners
     upgrade: Callable[[], Awaitable[api.UpgradeResponse]]
 
     def check_can_change(self) -> None: ...
@@ -62,6 +64,7 @@ class Admin:
         for keeper in keepers:
             response.apps.append(status(keeper, with_routes=bool(request.app)))
             response.apps[-1].code_differs = keeper in differing
+            response.apps[-1].listen.extend(self._front.app_listeners.addresses(keeper.name))
             await yield_to_calls()
         return response
 

@@ -27,8 +27,6 @@ from app_supervisor.grpc_errors import status_of
 
 log = logging.getLogger("app_supervisor")
 
-ADMIN_SOCKET = "admin socket"  # its key among the listeners; "admin" is the one on TCP
-
 _SERVICE = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
 _METHODS = {f"/{_SERVICE.full_name}/{method.name}".encode(): method for method in _SERVICE.methods}
 _MOST_CONNECTIONS = 128

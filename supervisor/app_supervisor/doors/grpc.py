@@ -1,8 +1,9 @@
 """The gRPC door: finds the method that a call names, and turns errors into statuses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from app_protos.errors import CallError
+from app_supervisor.doors import gateway
 from app_supervisor.doors.access import Access
 from app_supervisor.doors.calls import name_refusal
 from app_supervisor.doors.gateway import Gateway
@@ -22,20 +23,25 @@ class GrpcDoor:
         self._servicers = Servicers(apps.router, access)
         self._methods: dict[bytes, Method] = {
             **Gateway(apps.router, access).methods,
-            **HealthService(apps, is_ready).methods,
+            **HealthService(apps, apps.router, is_ready, own=[gateway.SERVICE]).methods,
             **Reflection(self._servicers.describe).methods,
         }
 
     def serve(self, rpc: Rpc) -> None:
-        rpc.on_error = refuse
-        if not rpc.given.get(b"content-type", b"").startswith(b"application/grpc"):
-            rpc.refuse_as_http(415)
-        elif rpc.given[b":method"] != b"POST":
-            rpc.refuse_as_http(405)
-        elif method := self._methods.get(rpc.target):
-            method(rpc)
-        else:
-            self._servicers.serve(rpc)
+        serve(rpc, self._methods, self._servicers)
+
+
+def serve(rpc: Rpc, methods: Mapping[bytes, Method], servicers: Servicers) -> None:
+    """Serve a call with one of the listener's own `methods`, or else with an app's servicer."""
+    rpc.on_error = refuse
+    if not rpc.given.get(b"content-type", b"").startswith(b"application/grpc"):
+        rpc.refuse_as_http(415)
+    elif rpc.given[b":method"] != b"POST":
+        rpc.refuse_as_http(405)
+    elif method := methods.get(rpc.target):
+        method(rpc)
+    else:
+        servicers.serve(rpc)
 
 
 def refuse(rpc: Rpc, error: CallError) -> None:

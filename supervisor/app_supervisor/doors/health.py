@@ -1,7 +1,7 @@
 """gRPC's standard health service, for the front (the empty name), each app, and the apps' own services."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from google.protobuf import message_factory, text_format
@@ -9,13 +9,13 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from app_protos.errors import CallError
-from app_supervisor.doors import gateway
 from app_supervisor.doors.access import host_name
 from app_supervisor.doors.builtin import read_request
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.doors.own_health import servicer_health
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.routing.grpc_services import Directory
+from app_supervisor.routing.router import Router
 
 SERVICE = "grpc.health.v1.Health"
 
@@ -47,10 +47,13 @@ class _Subject(NamedTuple):
 
 
 class HealthService:
-    def __init__(self, apps: Apps, is_ready: Callable[[], bool]) -> None:
+    def __init__(self, apps: Apps, router: Router, is_ready: Callable[[], bool], own: Sequence[str]) -> None:
+        """It knows of the apps in `router`, and of the listener's `own` services."""
         self._apps = apps
+        self._router = router
         self._is_ready = is_ready
-        self._directory = Directory(apps.router)
+        self._own = ["", *own]
+        self._directory = Directory(router)
         # For each name that is watched: the status that was last sent, and to whom.
         self._watched: dict[_Subject, tuple[HealthCheckResponse, set[Rpc]]] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -61,13 +64,13 @@ class HealthService:
         }
 
     def _names(self) -> list[str]:
-        catalogs = [route.catalog for route in self._apps.router.routes.values() if route.catalog]
+        catalogs = [route.catalog for route in self._router.routes.values() if route.catalog]
         services = {service for catalog in catalogs for service in catalog.services}
-        return ["", gateway.SERVICE, *self._apps.keepers, *sorted(services)]
+        return [*self._own, *self._router.routes, *sorted(services)]
 
     def _subject(self, rpc: Rpc, name: str) -> _Subject:
         host = host_name(rpc.authority)
-        return _Subject(name, host if host in self._apps.router.hosts else "")
+        return _Subject(name, host if host in self._router.hosts else "")
 
     def _status(self, subject: _Subject) -> HealthCheckResponse:
         name = subject.name
@@ -77,8 +80,8 @@ class HealthService:
                 own.renew_if_old(route)
                 if own.not_serving:
                     return HealthCheckResponse(status=HealthCheckResponse.NOT_SERVING)
-        keeper = self._apps.keepers.get(name)
-        if keeper is None and name not in ("", gateway.SERVICE):
+        keeper = self._apps.keepers.get(name) if name in self._router.routes else None
+        if keeper is None and name not in self._own:
             return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
         up = self._is_ready() and (keeper is None or keeper.view.is_up)
         return HealthCheckResponse(

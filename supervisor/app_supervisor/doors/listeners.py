@@ -1,12 +1,14 @@
-"""The front's three listeners, put together: the gRPC door, the HTTP door and the metrics listener."""
+"""The front's listeners, put together: the two doors, the metrics listener, and the apps' own."""
 
 import asyncio
 import resource
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 
-from app_supervisor.config.settings import ServerSettings
-from app_supervisor.doors.access import Access, with_port
+from app_supervisor.doors.access import Access
+from app_supervisor.doors.app_door import AppDoor
+from app_supervisor.doors.app_listeners import AppListeners
 from app_supervisor.doors.forwarded import Proxies
 from app_supervisor.doors.grpc import GrpcDoor
 from app_supervisor.doors.http import HttpDoor
@@ -15,10 +17,10 @@ from app_supervisor.doors.net.listener import Capacity, Listener
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.doors.net.sniffing import EitherHttp
 from app_supervisor.doors.probes import Probes
+from app_supervisor.doors.sockets.table import Sockets
 from app_supervisor.keeping.apps import Apps
+from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.reporting.incidents import Incidents
-
-KEYS = ("grpc", "http", "metrics")  # in [server]
 
 # Descriptors that callers may not take. A worker needs its own, and as many again to be replaced.
 _FRONT_DESCRIPTORS = 96
@@ -30,41 +32,57 @@ class Listeners:
 
     def __init__(
         self,
-        sockets: Mapping[str, socket.socket],
-        server: ServerSettings,
+        sockets: Sockets,
+        of_apps: AppListeners,
         apps: Apps,
         incidents: Incidents,
         access: Access,
         is_ready: Callable[[], bool],
     ) -> None:
-        """`sockets` has a listening socket for each of KEYS. Nothing is accepted until `serve`."""
-        self.addresses = {key: with_port(getattr(server, key), sockets[key].getsockname()[1]) for key in KEYS}
-        self._apps = apps
+        """Nothing is accepted until `serve`."""
+        self._server = server = sockets.server
+        self._of_apps, self._apps, self._access = of_apps, apps, access
+        self._is_ready = is_ready
         self._tls = tls = access.tls
-        grpc = GrpcDoor(apps, access, is_ready).serve
-        http = HttpDoor(apps, access, Proxies(server.forwarded_allow_ips)).serve
+        self._callers = callers = Capacity(self._most_callers)
+        self._http_door = HttpDoor(apps, access, Proxies(server.forwarded_allow_ips))
+        grpc, http = GrpcDoor(apps, access, is_ready).serve, self._http_door.serve
         probes = Probes(apps, incidents, access, is_ready)
-        callers = Capacity(self._most_callers)
-        self._doors = [
-            Listener(
-                sockets["grpc"],
-                lambda connection: Http2(connection, Rpc, grpc, server.max_connection_age),
-                callers,
-                lambda: tls.current.grpc if tls else None,
-            ),
-            Listener(
-                sockets["http"],
-                lambda connection: EitherHttp(connection, http),
-                callers,
-                lambda: tls.current.http if tls else None,
-            ),
-        ]
-        self._http = self._doors[1]
+        self._grpc = Listener(
+            sockets.by_key["grpc"],
+            lambda connection: Http2(connection, Rpc, grpc, server.max_connection_age),
+            callers,
+            lambda: tls.current.grpc if tls else None,
+        )
+        self._http = Listener(
+            sockets.by_key["http"],
+            lambda connection: EitherHttp(connection, http),
+            callers,
+            lambda: tls.current.http if tls else None,
+        )
         # The metrics listener has its own capacity, so that crowded doors can't fail a probe.
         self._metrics = Listener(
-            sockets["metrics"], lambda connection: EitherHttp(connection, probes), Capacity(_most_probes)
+            sockets.by_key["metrics"],
+            lambda connection: EitherHttp(connection, probes),
+            Capacity(_most_probes),
         )
-        self._draining = self._doors
+        self._draining: list[Listener] = []
+        of_apps.open(self._listener_of_app)
+
+    def _listener_of_app(self, keeper: Keeper, sock: socket.socket, is_secure: bool) -> Listener:
+        door = AppDoor(keeper, self._apps, self._access, self._is_ready, self._http_door)
+        http2 = partial(door.http2, max_age=self._server.max_connection_age)
+        tls = self._tls if is_secure else None
+        return Listener(
+            sock,
+            lambda connection: EitherHttp(connection, door.serve_http, http2),
+            self._callers,
+            lambda: tls.current.http if tls else None,
+        )
+
+    @property
+    def _doors(self) -> list[Listener]:
+        return [self._grpc, self._http, *self._of_apps.all()]
 
     def _most_callers(self) -> int:
         workers = self._apps.most_workers
@@ -74,7 +92,7 @@ class Listeners:
     async def serve(self) -> None:
         """Accept until cancelled. Cancellation cuts any connections that are left."""
         async with asyncio.TaskGroup() as group:
-            for listener in (*self._doors, self._metrics):
+            for listener in (self._grpc, self._http, self._metrics, self._of_apps):
                 group.create_task(listener.serve())
             if self._tls:
                 group.create_task(self._tls.watch())
@@ -91,13 +109,16 @@ class Listeners:
         The metrics listener goes on answering, unless there is a `successor`: a way to give another front the
         descriptor of an idle connection.
         """
+        self._of_apps.close()
         self._draining = [*self._doors, self._metrics] if successor else self._doors
         await asyncio.gather(*(listener.drain(grace, successor) for listener in self._draining))
 
     def adopt(self, fd: int) -> None:
         """Adopt an idle connection from the previous front, or close it if we don't serve its address."""
         sock = socket.socket(fileno=fd)
-        if not any(listener.adopt(sock) for listener in (self._http, self._metrics)):
+        if not any(
+            listener.adopt(sock) for listener in (self._http, self._metrics, *self._of_apps.current())
+        ):
             sock.close()
 
     def seal(self) -> None:

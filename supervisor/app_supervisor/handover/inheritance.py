@@ -4,11 +4,11 @@ import os
 
 from app_supervisor import folders
 from app_supervisor.config.loading import load
+from app_supervisor.doors.sockets.table import Sockets
 from app_supervisor.front import FrontSetup
 from app_supervisor.handover.link import ParentLink
 from app_supervisor.handover.packages import PACKAGES
 from app_supervisor.handover.record import PreviousRecord
-from app_supervisor.handover.sockets import Sockets
 from app_supervisor.keeping.app_state import Release
 from app_supervisor.parent import protocol as say
 from app_supervisor.processes.memory_files import memory_file
@@ -36,8 +36,8 @@ class Inheritance:
             self.releases = {name: Release(settings) for name, settings in self.config.apps.items()}
         state_dir = os.path.realpath(state_dir or self.config.server.state_dir)
         _claim_state(link, state_dir)
-        self.sockets = Sockets(self.config.server, state_dir, link.inherited)
-        self.setup = FrontSetup(os.path.abspath(apps_file), state_dir, self.sockets.server, credentials)
+        self.sockets = Sockets(self.config, state_dir, link.inherited, link)
+        self.setup = FrontSetup(os.path.abspath(apps_file), state_dir, self.sockets, credentials)
         self.locks = _open_locks(link)
         self.run_folder = previous.run_folder() if link.is_rerun else folders.RunFolder(apps_file, state_dir)
         link.close_inherited()

@@ -1,10 +1,11 @@
 """The dependencies that all keepers share. Those from `reporting` are protocols, to keep imports one-way."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from app_protos.report_pb2 import Incident
+from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes.worker import Launcher
 from app_supervisor.routing.locks import Locks
 from app_supervisor.routing.route import Observer
@@ -25,4 +26,6 @@ class Dependencies:
     logs: AppLogs
     incidents: IncidentStore
     observers: Sequence[Observer]
-    locks: Locks = field(default_factory=Locks)
+    locks: Locks
+    # Binds the addresses in an app's `listen`, or raises StartError.
+    reserve_addresses: Callable[[str, AppSettings], Awaitable[None]]

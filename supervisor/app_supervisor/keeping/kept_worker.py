@@ -66,6 +66,8 @@ async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
     held = contextlib.ExitStack()
     try:
         with context.starting:
+            if not release.code:
+                await context.dependencies.reserve_addresses(name, release.settings)
             await context.dependencies.locks.take_worker(name, release.settings.exclusive)
             held.callback(context.dependencies.locks.release_worker, name)
             began = monotonic()

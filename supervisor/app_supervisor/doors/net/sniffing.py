@@ -1,5 +1,7 @@
 """Tell HTTP/2 from HTTP/1.1 by the preface that every HTTP/2 client sends, with or without ALPN."""
 
+from collections.abc import Callable
+
 from app_supervisor.doors.net.connection import Connection, ProtocolDriver
 from app_supervisor.doors.net.exchange import Serve
 from app_supervisor.doors.net.http1 import Http1
@@ -9,15 +11,21 @@ _PREFACE = b"PRI * HTTP/2.0"
 
 
 class EitherHttp(ProtocolDriver):
-    def __init__(self, connection: Connection, serve: Serve) -> None:
+    def __init__(
+        self, connection: Connection, serve: Serve, http2: Callable[[Connection], Http2] | None = None
+    ) -> None:
+        """`http2` makes the driver for HTTP/2, if that is to carry more than plain HTTP."""
         super().__init__(connection)
         self._serve = serve
+        self._http2 = http2
         self._seen = b""
 
     def feed(self, data: bytes) -> None:
         self._seen += data
+        driver: ProtocolDriver
         if self._seen.startswith(_PREFACE):
-            driver: ProtocolDriver = Http2(self.connection, HttpStream, self._serve)
+            connection = self.connection
+            driver = self._http2(connection) if self._http2 else Http2(connection, HttpStream, self._serve)
         elif _PREFACE.startswith(self._seen):
             return
         else:

@@ -1,0 +1,197 @@
+"""Keep each app's own listeners in step with its `listen` setting.
+
+A deploy reserves its new addresses before its worker starts. They serve once it has succeeded, and the old
+ones then drain. If it fails, the new ones are closed and the old ones go on.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Callable
+from time import monotonic
+from typing import NamedTuple
+
+import anyio
+
+from app_supervisor.config.addresses import HTTPS, as_url
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.doors.net.listener import Listener
+from app_supervisor.doors.sockets.bound import BoundSocket
+from app_supervisor.doors.sockets.table import Sockets, binding
+from app_supervisor.folders import InUseError
+from app_supervisor.keeping.app_state import State
+from app_supervisor.keeping.apps import Apps
+from app_supervisor.keeping.keeper import Keeper
+from app_supervisor.processes import StartError
+
+log = logging.getLogger("app_supervisor")
+
+_OWNER = "apps."
+_RETRY_SECONDS = 1
+_CLOSING_SECONDS = 1  # for the parent to close its copy of a socket that we gave up
+
+MakeListener = Callable[[Keeper, socket.socket, bool], Listener]
+"""Builds an app's listener, on a socket that it is to close, with TLS or without."""
+
+
+class _Use(NamedTuple):
+    """What a socket is used for. If any of it changes, the old connections drain."""
+
+    keeper: Keeper
+    bound: BoundSocket
+    scheme: str
+
+
+class AppListeners:
+    """Call `open`, and then run `serve`. A deploy may `reserve` addresses even before those."""
+
+    def __init__(self, sockets: Sockets, apps: Apps) -> None:
+        self._sockets = sockets
+        self._apps = apps
+        self._make: MakeListener | None = None
+        self._in_use: dict[_Use, Listener] = {}
+        self._serving: dict[Listener, asyncio.Task[None]] = {}  # with those that are draining
+        self._tasks: asyncio.TaskGroup | None = None
+        self._seen: dict[str, tuple[tuple[str, ...], ...]] = {}  # each app's addresses, in force and next
+        self._changed = asyncio.Event()
+        self._problems: dict[str, str] = {}
+        self._removed_at = 0.0
+        self._is_closed = False
+        apps.observers.append(self._on_view)
+
+    def all(self) -> list[Listener]:
+        return list(dict.fromkeys([*self._in_use.values(), *self._serving]))
+
+    def current(self) -> list[Listener]:
+        return list(self._in_use.values())
+
+    def addresses(self, name: str) -> list[str]:
+        return [use.scheme + use.bound.shown() for use in self._in_use if use.keeper.name == name]
+
+    async def reserve(self, name: str, settings: AppSettings) -> None:
+        """Bind the addresses that a deploy needs. Raises StartError."""
+        while not self._is_closed:
+            try:
+                for address in settings.listen:
+                    self._socket_for(name, address, settings)
+                return
+            except InUseError as error:
+                if monotonic() > self._removed_at + _CLOSING_SECONDS:
+                    raise StartError(str(error)) from None
+            await asyncio.sleep(0.05)
+
+    def open(self, make: MakeListener) -> None:
+        """Build the listeners without accepting, so that they can adopt the previous front's connections."""
+        self._make = make
+        self.update()
+
+    async def serve(self) -> None:
+        """Accept, and follow the apps' settings, until cancelled."""
+        async with asyncio.TaskGroup() as self._tasks:
+            while True:
+                self._changed.clear()
+                self.update()
+                with anyio.move_on_after(_RETRY_SECONDS if self._problems else None):
+                    await self._changed.wait()
+
+    def close(self) -> None:
+        """Stop following the settings. Each socket now closes when its listener drains."""
+        self._is_closed = True
+        for bound in self._sockets.others:
+            bound.socket.close()
+
+    def update(self) -> dict[str, str]:
+        """Open and close listeners to match the settings. Returns why any app lacks one of its addresses."""
+        if self._is_closed or not self._make:
+            return {}
+        before, self._in_use, problems = self._in_use, {}, dict[str, str]()
+        for name, keeper in self._apps.keepers.items():
+            for address in keeper.view.settings.listen:
+                try:
+                    use = self._use(keeper, address)
+                    with binding(f"{_OWNER}{name}.listen", address):
+                        self._in_use[use] = before.pop(use) if use in before else self._new_listener(use)
+                except InUseError as error:
+                    problems[name] = str(error)
+                    self._report(keeper, str(error))
+        self._problems = problems
+        if self._tasks:  # until then, another front may be serving, and may go on doing so
+            self._start_and_stop(self._tasks, before)
+        return problems
+
+    def _start_and_stop(self, tasks: asyncio.TaskGroup, unused: dict[_Use, Listener]) -> None:
+        for use, listener in self._in_use.items():
+            if listener not in self._serving:
+                self._serving[listener] = tasks.create_task(listener.serve())
+                url = as_url(use.scheme + use.bound.shown())
+                log.info("listening on %s", url, extra={"app": use.keeper.name})
+        for listener in unused.values():
+            tasks.create_task(self._drain(listener))
+        for bound in list(self._sockets.others):
+            if not any(_wants(keeper, bound, in_force=True) for keeper in self._apps.keepers.values()):
+                self._sockets.remove(bound)
+                self._removed_at = monotonic()
+
+    async def _drain(self, listener: Listener) -> None:
+        await listener.drain()
+        await listener.wait_closed()
+        with contextlib.suppress(KeyError):
+            self._serving.pop(listener).cancel()
+
+    def _use(self, keeper: Keeper, address: str) -> _Use:
+        bound = self._socket_for(keeper.name, address, keeper.view.settings)
+        self._sockets.give(bound, _OWNER + keeper.name, address)
+        return _Use(keeper, bound, HTTPS if address.startswith(HTTPS) else "")
+
+    def _new_listener(self, use: _Use) -> Listener:
+        assert self._make
+        use.bound.listen()
+        return self._make(use.keeper, use.bound.socket.dup(), use.scheme == HTTPS)
+
+    def _socket_for(self, name: str, address: str, settings: AppSettings) -> BoundSocket:
+        """Find or bind a socket that the app may have. Raises InUseError."""
+        owner, sockets = _OWNER + name, self._sockets
+        refusal = f"{owner}.listen: can't listen on {address}"
+        if address.startswith(HTTPS) and not sockets.server.tls_cert:
+            raise InUseError(f"{refusal}: the new server.tls_cert needs `supervisor upgrade`")
+        for key, taken in sockets.of_server.items():
+            if taken.fits(owner, address):
+                raise InUseError(f"{refusal}: it is server.{key} until `supervisor upgrade` moves that")
+        if bound := sockets.find(owner, address):
+            if bound.owner != owner and self._is_staying(bound):
+                raise InUseError(f"{refusal}: it is in use by {bound.owner}")
+            if not bound.has_lost_its_file:
+                return bound
+            sockets.remove(bound)
+            self._changed.set()
+        with binding(f"{owner}.listen", address):
+            leaving = [one for one in sockets.others if not self._is_staying(one)]
+            return sockets.add(owner, address, settings.listen, leaving)
+
+    def _is_staying(self, bound: BoundSocket) -> bool:
+        keeper = self._apps.keepers.get(bound.owner.removeprefix(_OWNER))
+        return keeper is not None and bound.owner.startswith(_OWNER) and _wants(keeper, bound, in_force=False)
+
+    def _report(self, keeper: Keeper, problem: str) -> None:
+        """Make sure that the operator hears of it. An app that has yet to start fails, and says why."""
+        view = keeper.view
+        if view.state is State.IDLE and not view.code:
+            keeper.wake()
+        elif (view.code or view.closed) and self._problems.get(keeper.name) != problem:
+            log.error("%s; trying again each second", problem, extra={"app": keeper.name})
+
+    def _on_view(self, name: str) -> None:
+        keeper = self._apps.keepers.get(name)
+        now = (keeper.view.settings.listen, keeper.view.newest_settings.listen) if keeper else ()
+        before = self._seen.pop(name, ())
+        if any(now):
+            self._seen[name] = now
+        if name in self._problems or (now != before and (any(now) or before)):
+            self._changed.set()
+
+
+def _wants(keeper: Keeper, bound: BoundSocket, in_force: bool) -> bool:
+    """Whether the app's newest settings name the socket. With `in_force`, those that it runs count too."""
+    addresses = keeper.view.newest_settings.listen + (keeper.view.settings.listen if in_force else ())
+    return any(bound.fits(_OWNER + keeper.name, address) for address in addresses)
