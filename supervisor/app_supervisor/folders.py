@@ -81,9 +81,11 @@ class RunFolder:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        if not failure:  # no recovery follows, so this unlocks the parent's copy too
-            fcntl.flock(self.lock, fcntl.LOCK_UN)
+    def unlock(self) -> None:
+        """Unlock the parent's copy of `lock` too, once it is certain that no recovery will follow."""
+        fcntl.flock(self.lock, fcntl.LOCK_UN)
+
+    def __exit__(self, *_: object) -> None:
         os.close(self.lock)
         if _is_ours(self.path):
             _remove_if_unused(self.path)

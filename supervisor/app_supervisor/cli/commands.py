@@ -103,7 +103,14 @@ def reload(arguments: Namespace) -> int:
 
 def upgrade(arguments: Namespace) -> None:
     with _progress("upgrading"):
-        front = hosts.one(arguments).ask("Upgrade")
+        try:
+            front = hosts.one(arguments).ask("Upgrade")
+        except CommandError as error:
+            if error.fields.get("reason") != "connection_failed":
+                raise
+            pid = hosts.one(arguments).ask("ListApps").front_pid  # which fails too, if nothing is running
+            message = f"the old front was lost during the upgrade; front {pid} serves, and the log says more"
+            raise CommandError(message, 1, **error.fields) from None
     _show(arguments, plain(front), f"version {front.version} has taken over, as front {front.pid}")
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+from enum import Enum, auto
 from importlib.metadata import version
 
 import anyio
@@ -27,6 +28,16 @@ log = logging.getLogger("app_supervisor")
 _OPTIONAL_SECONDS = 5  # how much longer an upgrade waits for apps that are not `required`
 
 
+class _Part(Enum):
+    """This front's part in the parent's stage. Commands may change the apps only while it is SERVING."""
+
+    STARTING = auto()  # until the parent says TAKE_OVER
+    SETTLING = auto()  # an upgrade's new front, until its last apps have started or its rollback has failed
+    SERVING = auto()
+    UPGRADING = auto()  # it has asked for an upgrade, and still serves
+    RETIRING = auto()
+
+
 class FrontLifecycle:
     def __init__(self, front: Front, link: ParentLink, inheritance: Inheritance) -> None:
         self._front = front
@@ -37,15 +48,21 @@ class FrontLifecycle:
         self._before = inheritance.before
         self._record = Record(link, front.apps, front.access)
         self._starts: dict[str, Reply] = {}
-        self._taken_over = asyncio.Event()
-        self._replaced = asyncio.Event()
+        self._part = _Part.STARTING
+        self._first_part = _Part.SETTLING if link.role == say.UPGRADE else _Part.SERVING
+        self._reached = {part: asyncio.Event() for part in _Part}
         self._sealed = asyncio.Event()
-        self._urgent: list[str] = []  # the apps that the next front can't start until ours are gone
+        self._urgent: set[str] = set()  # the apps that a later front can't start until ours are gone
         self._upgrade: asyncio.Future[list[str]] | None = None
         self._report = -1
         # Only an upgrade reports it. It is read now, since a failure would later cost the calls in flight.
         self._version = version("app-supervisor") if link.role == say.UPGRADE else ""
         front.upgrade = self.upgrade
+
+    def _become(self, part: _Part, only_from: _Part | None = None) -> None:
+        if only_from in (None, self._part):
+            self._part, self._front.upgrading = part, part is not _Part.SERVING
+            self._reached[part].set()
 
     # Taking over.
 
@@ -62,24 +79,34 @@ class FrontLifecycle:
         if link.has_predecessor:
             if link.role == say.UPGRADE:
                 await self._prove_apps()
+                self._starts = {}
             else:
-                await asyncio.gather(*self._starts.values())
+                await self._wait_for_unblocked_starts()
             self._sockets.listen()
-            self._starts = front.apps.resume({name: self._releases[name] for name in later}, stopped)
+            self._starts |= front.apps.resume({name: self._releases[name] for name in later}, stopped)
             front.apps.apply(front.config.apps)  # which puts them in the file's order
         await front.open(self._sockets.by_key)
         for name, sock in self._sockets.named().items():
             link.keep(name, sock.fileno())
         await self._record.open(front.config, self._run_folder)
         link.send(say.HELLO, str(losses.leave_stacks(link)), *packages.recovery_command())
-        link.send(say.READY, *later)
-        await self._taken_over.wait()
+        link.send(say.READY, *{*later, *front.apps.dependencies.locks.blocked})
+        await self._reached[self._first_part].wait()
         front.accept()
         front.services.start("record for a recovery", self._record.keep_current)
 
     def _must_take_turns(self, name: str) -> bool:
         before = self._before.get(name)
         return before is not None and (before.exclusive or self._releases[name].settings.exclusive)
+
+    async def _wait_for_unblocked_starts(self) -> None:
+        """Wait for the apps of a rollback, but not for one that only the failed upgrade made exclusive.
+
+        The front that serves keeps that one's worker until we take over.
+        """
+        blocked = self._front.apps.dependencies.locks.blocked
+        while waiting := [one for name, one in self._starts.items() if not (one.done() or name in blocked)]:
+            await asyncio.wait(waiting, timeout=0.05)
 
     async def _prove_apps(self) -> None:
         """Raise StartError unless the apps start and pass their health checks.
@@ -128,7 +155,7 @@ class FrontLifecycle:
         """Returns once another front has taken over."""
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._settle)
-            await self._replaced.wait()
+            await self._reached[_Part.RETIRING].wait()
             tasks.cancel_scope.cancel()
 
     async def retire(self) -> None:
@@ -146,14 +173,14 @@ class FrontLifecycle:
     async def _settle(self) -> None:
         """Wait for the apps that had not started when this front took over."""
         if self._link.role == say.UPGRADE:
-            self._front.upgrading = True
             try:
                 await self._prove_apps()
             except StartError as error:
-                self._link.report(str(error))
-                self._link.send(say.ROLL_BACK)
+                await self._link.roll_back(str(error))
+                log.error("the upgrade could not be rolled back, so this front goes on serving")
                 return
-            self._front.upgrading = False
+            finally:
+                self._become(_Part.SERVING, only_from=_Part.SETTLING)
         else:
             await asyncio.gather(*self._starts.values())
         about = {"pid": os.getpid(), "version": self._version, "listeners": self._front.listeners}
@@ -171,10 +198,10 @@ class FrontLifecycle:
             self._link.send(say.BEGIN_UPGRADE, fd=self._report)
         except OSError as error:
             raise CallError("app_unavailable", f"the upgrade can't begin: {error.strerror}") from None
-        self._front.upgrading = True
+        self._become(_Part.UPGRADING)
         self._upgrade = asyncio.get_running_loop().create_future()
         failure, *about = await asyncio.shield(self._upgrade)
-        if self._replaced.is_set():
+        if self._part is _Part.RETIRING:
             await self._sealed.wait()  # so that whatever the operator does next reaches the new front
         if failure:
             raise CallError("start_failed", failure, code="FAILED_PRECONDITION")
@@ -193,6 +220,7 @@ class FrontLifecycle:
         for name in self._sockets.named():
             self._link.send(say.DROP, name)
         await self._front.stop()
+        self._run_folder.unlock()
 
     def notify(self, message: str) -> None:
         """Send a message to systemd, through the parent."""
@@ -202,7 +230,7 @@ class FrontLifecycle:
 
     async def _listen_to_parent(self) -> None:
         listeners = {
-            say.TAKE_OVER: lambda *_: self._taken_over.set(),
+            say.TAKE_OVER: lambda *_: self._become(self._first_part),
             say.RETIRE: self._on_retire,
             say.UPGRADE_ENDED: self._on_upgrade_ended,
             say.CONNECTION: self._on_connection,
@@ -211,20 +239,20 @@ class FrontLifecycle:
         await self._link.run(self._front.config.server.hang_timeout, listeners)
 
     def _on_retire(self, urgent: list[str], _: int | None) -> None:
-        self._urgent = urgent
-        self._replaced.set()
+        self._urgent.update(urgent)
+        self._become(_Part.RETIRING)
 
     def _on_upgrade_ended(self, words: list[str], _: int | None) -> None:
         failure, *about = words
         reason = mask(shorten(read_all(self._report).decode(errors="replace").strip(), 50_000))
         os.close(self._report)
         if failure:
-            if self._replaced.is_set():
+            if self._part is _Part.RETIRING:
                 failure = f"the upgrade failed: {failure}\n{reason}".strip()
             else:
                 failure = f"the upgrade failed, and the old front goes on serving:\n{reason or failure}"
             log.error("%s", failure)
-        self._front.upgrading = self._replaced.is_set()
+        self._become(_Part.SERVING, only_from=_Part.UPGRADING)
         assert self._upgrade
         self._upgrade.set_result([failure, *about])
 

@@ -1,7 +1,9 @@
 """The front's link with its parent."""
 
 import asyncio
+import contextlib
 import ctypes
+import fcntl
 import os
 import signal
 from collections.abc import Callable
@@ -71,6 +73,24 @@ class ParentLink:
         """Report why this front failed to the operator who asked for the upgrade."""
         if self._report is not None:
             os.write(self._report, f"{failure}\n".encode(errors="backslashreplace"))
+
+    async def roll_back(self, failure: str) -> None:
+        """Ask for this upgrade to be undone. Returns if that fails, and so no front will take over from us.
+
+        Parents of release 0.2.0 don't say so. But every process has closed the report by then, and that
+        frees a lock that we leave on it.
+        """
+        assert self._report is not None
+        self.report(failure)
+        fcntl.flock(self._report, fcntl.LOCK_EX)
+        with open(f"/proc/self/fd/{self._report}", "rb") as reopened:
+            os.close(self._report)
+            self._report = None
+            self.send(say.ROLL_BACK)
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    return fcntl.flock(reopened, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                await anyio.sleep(0.02)
 
     async def run(self, hang_timeout: float, listeners: dict[str, Listener]) -> None:
         """Send heartbeats to the parent, and pass each of its messages to the listener for its first word."""

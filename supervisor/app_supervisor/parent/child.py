@@ -12,7 +12,6 @@ _START_SECONDS = 60.0  # how long a new front has for its first beat
 class Child:
     def __init__(self, role: str, command: list[str], descriptors: dict[str, int]) -> None:
         """Fork and exec the front. Raises OSError."""
-        self.role = role
         self.kept: dict[str, int] = {}
         self.recovery_command: list[str] = []
         self.dump_signal = 0
@@ -35,6 +34,21 @@ class Child:
     def inheritable(self) -> dict[str, int]:
         """Return the descriptors that this front's successor inherits."""
         return {name: fd for name, fd in self.kept.items() if not name.startswith(protocol.OWN)}
+
+    def listeners(self) -> dict[str, int]:
+        return {name: fd for name, fd in self.kept.items() if name.startswith(protocol.LISTENER)}
+
+    def take_record(self, other: "Child") -> None:
+        """Have this front's successor run what `other` ran, but on this front's sockets."""
+        for name in self.inheritable().keys() - self.listeners().keys():
+            self.drop(name)
+        for name in other.inheritable():
+            self.keep(name, other.kept.pop(name))
+        self.recovery_command = other.recovery_command
+
+    def keep(self, name: str, fd: int) -> None:
+        self.drop(name)
+        self.kept[name] = fd
 
     def drop(self, name: str) -> None:
         if name in self.kept:

@@ -1,14 +1,4 @@
-"""Which front serves: start one, replace one that is lost, and see an upgrade through.
-
-Each new front says READY, and is told to TAKE_OVER. Once its apps have started, it says SETTLED.
-
-- If the FIRST front exits before that, so does the parent.
-- If the front that serves dies, or is silent, a RECOVERY front runs what it ran.
-- The front that serves may ask for an UPGRADE front. If that exits, nothing has changed. If it takes over
-  and then asks to ROLL_BACK, a ROLLBACK front runs what the asker ran.
-
-When one front takes over, the one before it is told to retire, and exits once it has drained.
-"""
+"""The parent's loop: it turns signals, messages and exits into events, and does what `stages` decides."""
 
 import contextlib
 import os
@@ -20,6 +10,7 @@ import time
 from app_supervisor.parent import protocol as say
 from app_supervisor.parent.child import Child
 from app_supervisor.parent.orphans import Orphans
+from app_supervisor.parent.stages import Action, Event, Stage, decide
 from app_supervisor.parent.systemd import Systemd
 
 _TICK_SECONDS = 0.25
@@ -38,23 +29,42 @@ def main() -> None:
     sys.exit(Parent(sys.argv[1:]).run())
 
 
+class _Cause:
+    """What came with an event: the front that caused it, and that front's message or exit."""
+
+    def __init__(
+        self,
+        front: Child | None = None,
+        words: list[str] | None = None,
+        report: int = -1,
+        how: str = "",
+        code: int = 1,
+    ) -> None:
+        self.front = front
+        self.words = words or []
+        self.report = report
+        self.how = how  # how it ended, for the operator
+        self.code = code
+
+
 class Parent:
     def __init__(self, command: list[str]) -> None:
         self._command = command
         self._systemd = Systemd()
         self._activated = say.take_descriptors()
+        self._stage = Stage.BOOTING
+        self._events: list[tuple[Event, _Cause]] = []  # the first is being handled
         self._living: list[Child] = []
         self._serving: Child | None = None  # a dead front stays here until its replacement takes over
         self._starting: Child | None = None
-        self._upgrading: Child | None = None  # the front that asked for the upgrade that is under way
-        self._report = -1
+        self._asker: Child | None = None  # the front that asked for the upgrade that is under way
+        self._report = -1  # where the fronts of that upgrade write why they failed
         self._losses: list[tuple[list[str], int | None]] = []  # for the next front to file
         self._failed_recoveries = 0
         self._recover_at = 0.0
         self._took_over_at = 0.0
         self._short_lives = 0  # fronts in a row that were lost just after they took over
         self._owes_reload = False
-        self._is_stopping = False
         self._exit_code = 0
         self._orphans = Orphans()
 
@@ -65,7 +75,7 @@ class Parent:
             signal.signal(number, lambda *_: None)
         self._start(say.FIRST, self._command, {})
         ticked_at = time.monotonic()
-        while self._living or self._recover_at:
+        while self._living or self._stage is not Stage.STOPPING:
             if signals in self._wait(signals):
                 for received in os.read(signals, 256):
                     self._on_signal(received)
@@ -75,8 +85,8 @@ class Parent:
             if (now := time.monotonic()) - ticked_at >= _TICK_SECONDS:
                 self._tick(min(now - ticked_at, 2 * _TICK_SECONDS))
                 ticked_at = now
-            if 0 < self._recover_at <= now:
-                self._recover()
+            if self._stage is Stage.PAUSING and self._recover_at <= now:
+                self._on(Event.PAUSE_ENDED, _Cause())
         return self._exit_code
 
     def _wait(self, signals: int) -> list[int]:
@@ -106,7 +116,7 @@ class Parent:
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGHUP:  # forwarded to the serving front, once no other front is starting
-            self._owes_reload = bool(self._starting or self._upgrading or self._recover_at)
+            self._owes_reload = self._stage is not Stage.SERVING
             if self._serving and not self._owes_reload:
                 self._serving.signal(number)
         elif number == signal.SIGTSTP:
@@ -122,20 +132,17 @@ class Parent:
 
     def _stop(self, number: int = signal.SIGTERM) -> None:
         self._signal_all(number)
-        if not self._is_stopping:
-            self._is_stopping, self._recover_at = True, 0
-            self._systemd.notify("STOPPING=1")
+        self._on(Event.STOP, _Cause())
 
-    # What fronts say.
+    # Events.
 
     def _read(self, front: Child) -> None:
         while message := front.channel.receive():
             (word, *arguments), fd = message
             if word == say.KEEP and fd is not None:
-                front.drop(arguments[0])
-                front.kept[arguments[0]] = fd
-            elif word == say.BEGIN_UPGRADE and fd is not None:
-                self._begin_upgrade(front, fd)
+                front.keep(arguments[0], fd)
+            elif word == say.BEGIN_UPGRADE:
+                self._on_upgrade_asked(front, fd)
             elif fd is not None:
                 if word == say.CONNECTION and self._serving in self._living:
                     self._serving.channel.send(word, fd=fd)
@@ -146,73 +153,24 @@ class Parent:
                 front.silence, front.patience = 0, float(arguments[0])
             elif word == say.HELLO:
                 front.dump_signal, front.recovery_command = int(arguments[0]), arguments[1:]
-            elif word == say.READY:
-                self._hand_over(front, arguments)
-            elif word == say.SETTLED:
-                self._on_settled(front, arguments)
-            elif word == say.ROLL_BACK:
-                self._roll_back(front)
-            elif word == say.STOPPING and front is self._serving and not self._is_stopping:
-                self._stop()
-            elif word == say.NOTIFY and not self._is_stopping:
+            elif word == say.NOTIFY and self._stage is not Stage.STOPPING:
                 self._systemd.notify(arguments[0])
+            elif word == say.READY and front is self._starting:
+                self._on(Event.READY, _Cause(front, arguments))
+            elif word == say.SETTLED and front is self._serving:
+                self._on(Event.SETTLED, _Cause(front, arguments))
+            elif word == say.ROLL_BACK and front is self._serving:
+                self._on(Event.ROLLBACK_ASKED, _Cause(front))
+            elif word == say.STOPPING and front is self._serving and self._stage is not Stage.STOPPING:
+                self._stop()
 
-    def _begin_upgrade(self, front: Child, report: int) -> None:
-        if self._upgrading or self._starting or self._is_stopping or front is not self._serving:
-            os.close(report)
-            front.channel.send(say.UPGRADE_ENDED, "another front is starting, or this one is stopping")
+    def _on_upgrade_asked(self, front: Child, report: int | None) -> None:
+        if report is None:
+            front.channel.send(say.UPGRADE_ENDED, "the parent is out of descriptors")
+        elif front is self._serving:
+            self._on(Event.UPGRADE_ASKED, _Cause(front, report=report))
         else:
-            self._upgrading, self._report = front, report
-            self._start(say.UPGRADE, self._command, front.inheritable() | {say.REPORT: report})
-
-    def _roll_back(self, front: Child) -> None:
-        if self._upgrading and front is self._serving and not self._is_stopping:
-            listeners = {name: fd for name, fd in front.kept.items() if name.startswith(say.LISTENER)}
-            descriptors = self._upgrading.inheritable() | listeners | {say.REPORT: self._report}
-            self._start(say.ROLLBACK, self._upgrading.recovery_command, descriptors)
-
-    def _hand_over(self, front: Child, word_to_previous: list[str]) -> None:
-        if front is not self._starting or self._is_stopping:
-            return
-        previous, self._serving, self._starting = self._serving, front, None
-        front.has_served, self._took_over_at = True, time.monotonic()
-        front.channel.send(say.TAKE_OVER)
-        if previous:
-            # A socket that the new front does not want must close with the old one's copy of it.
-            previous.drop_all(say.LISTENER)
-            previous.channel.send(say.RETIRE, *word_to_previous)
-            self._forget(previous)
-        self._report_losses()
-
-    def _on_settled(self, front: Child, word_to_asker: list[str]) -> None:
-        if front is self._serving and not self._is_stopping:
-            self._systemd.notify("READY=1")
-            if front.role == say.UPGRADE:
-                self._end_upgrade("", *word_to_asker)
-            elif front.role == say.ROLLBACK:
-                self._end_upgrade("it was rolled back")
-
-    def _end_upgrade(self, failure: str, *words: str) -> None:
-        if asker := self._upgrading:
-            self._upgrading = None
-            os.close(self._report)
-            asker.channel.send(say.UPGRADE_ENDED, failure, *words)
-            self._forget(asker)
-
-    # Starts and exits.
-
-    def _start(self, role: str, command: list[str], descriptors: dict[str, int]) -> None:
-        try:
-            self._starting = Child(role, command, descriptors | self._activated)
-        except OSError as error:
-            self._on_failed_start(role, f"no process could be made for the new front: {error.strerror}", 1)
-        else:
-            self._living.append(self._starting)
-
-    def _recover(self) -> None:
-        assert self._serving
-        self._recover_at = 0
-        self._start(say.RECOVERY, self._serving.recovery_command, self._serving.inheritable())
+            _refuse(front, report)
 
     def _reap(self) -> None:
         exits = {}
@@ -231,52 +189,118 @@ class Parent:
             self._on_exit(front, exits[front.pid])
 
     def _on_exit(self, front: Child, code: int) -> None:
-        was_starting = front is self._starting
-        if was_starting:
-            self._starting = None
+        if was_starting := front is self._starting:
+            self._starting = None  # first, so that a READY among its last messages counts for nothing
         self._read(front)
         front.channel.close()
-        if self._is_stopping:
-            if front is self._serving:
-                self._exit_code = _as_shell_would(code)
-        elif was_starting:
-            self._on_failed_start(front.role, _describe(front, code), code)
+        cause = _Cause(front, how=_describe(front, code), code=code)
+        if front.has_served and (code or front is self._serving) and self._stage is not Stage.STOPPING:
+            self._note_loss(front, code)
+        if was_starting:
+            self._on(Event.START_FAILED, cause)
         elif front is self._serving:
-            self._note_loss(front, code)
-            self._on_loss(front, code)
-        elif code and front.has_served:  # it was retiring
-            self._note_loss(front, code)
+            self._on(Event.LOST, cause)
         front.drop_all(say.OWN)
         self._forget(front)
         self._report_losses()
 
-    def _on_loss(self, front: Child, code: int) -> None:
-        if self._starting:
-            self._starting.signal(signal.SIGTERM)
-            self._starting = None
-        self._end_upgrade(f"{_describe(front, code)} as it took over, and is being recovered")
+    def _on(self, event: Event, cause: _Cause) -> None:
+        """Handle an event. One that an action causes waits until the other actions are done."""
+        self._events.append((event, cause))
+        if len(self._events) == 1:
+            while self._events:
+                event, cause = self._events[0]
+                self._stage, actions = decide(self._stage, event)
+                for action in actions:
+                    self._act(action, cause)
+                del self._events[0]
+
+    # Actions.
+
+    def _act(self, action: Action, cause: _Cause) -> None:
+        serving, asker = self._serving, self._asker
+        match action:
+            case Action.START_UPGRADE if serving:
+                self._asker, self._report = serving, cause.report
+                self._start(say.UPGRADE, self._command, serving.inheritable() | {say.REPORT: self._report})
+            case Action.START_ROLLBACK if serving and asker:
+                descriptors = asker.inheritable() | serving.listeners() | {say.REPORT: self._report}
+                self._start(say.ROLLBACK, asker.recovery_command, descriptors)
+            case Action.START_RECOVERY if serving:
+                self._start(say.RECOVERY, serving.recovery_command, serving.inheritable())
+            case Action.ABANDON_START if self._starting:
+                self._starting.signal(signal.SIGTERM)
+                self._starting = None
+            case Action.HAND_OVER if self._starting:
+                self._hand_over(self._starting, cause.words)
+            case Action.TELL_SYSTEMD:
+                self._systemd.notify("READY=1")
+            case Action.REFUSE if serving:
+                _refuse(serving, cause.report)
+            case Action.ANSWER_DONE:
+                self._answer("", *cause.words)
+            case Action.ANSWER_FAILED:
+                self._answer(f"the new front {cause.how}")
+            case Action.ANSWER_ROLLED_BACK:
+                self._answer("it was rolled back" + (cause.how and f", and the new front {cause.how}"))
+            case Action.ANSWER_NOT_ROLLED_BACK:
+                self._answer(f"the new front goes on serving, since the one for a rollback {cause.how}")
+            case Action.RESTORE_OLD_RECORD if serving and asker:
+                serving.take_record(asker)
+            case Action.PAUSE_AFTER_LOSS:
+                self._pause_after_loss()
+            case Action.PAUSE_OR_GIVE_UP:
+                self._pause_or_give_up(cause.how)
+            case Action.KEEP_EXIT_CODE:
+                self._exit_code = 128 - cause.code if cause.code < 0 else cause.code  # as a shell would
+            case Action.ANNOUNCE_STOP:
+                self._systemd.notify("STOPPING=1")
+
+    def _start(self, role: str, command: list[str], descriptors: dict[str, int]) -> None:
+        try:
+            self._starting = Child(role, command, descriptors | self._activated)
+        except OSError as error:
+            self._on(Event.START_FAILED, _Cause(how=f"could not be given a process: {error.strerror}"))
+        else:
+            self._living.append(self._starting)
+
+    def _hand_over(self, front: Child, urgent_apps: list[str]) -> None:
+        previous, self._serving, self._starting = self._serving, front, None
+        front.channel.send(say.TAKE_OVER)
+        for earlier in self._living:  # one from an earlier upgrade may still be running an urgent app
+            if earlier.has_served:
+                earlier.channel.send(say.RETIRE, *urgent_apps)
+        front.has_served, self._took_over_at, self._failed_recoveries = True, time.monotonic(), 0
+        if previous:
+            # A socket that the new front does not want must close with the old one's copy of it.
+            previous.drop_all(say.LISTENER)
+            self._forget(previous)
+        self._report_losses()
+
+    def _answer(self, failure: str, *words: str) -> None:
+        if asker := self._asker:
+            self._asker = None
+            os.close(self._report)
+            asker.channel.send(say.UPGRADE_ENDED, failure, *words)
+            self._forget(asker)
+
+    def _pause_after_loss(self) -> None:
         now = time.monotonic()
         self._short_lives = self._short_lives + 1 if now - self._took_over_at < _SHORT_LIFE_SECONDS else 0
         # A front that always crashes would otherwise take a whole core, and fill the incidents.
-        pause = min(max(0, self._short_lives - 3), _LONGEST_PAUSE_SECONDS)
-        self._recover_at, self._failed_recoveries = now + pause, 0
+        self._recover_at = now + min(max(0, self._short_lives - 3), _LONGEST_PAUSE_SECONDS)
 
-    def _on_failed_start(self, role: str, how: str, code: int) -> None:
-        if role == say.FIRST:
-            self._exit_code = _as_shell_would(code)
-        elif role == say.RECOVERY:
-            self._retry_recovery(how)
-        else:
-            self._end_upgrade(how)
-
-    def _retry_recovery(self, how: str) -> None:
+    def _pause_or_give_up(self, how: str) -> None:
         self._failed_recoveries += 1
-        if self._failed_recoveries < _RECOVERY_TRIES:
-            self._recover_at = time.monotonic() + 0.1 * 2**self._failed_recoveries
-        else:  # exit, so that callers are refused and whatever started us can try again
-            self._exit_code = 1
+        self._recover_at = time.monotonic() + 0.1 * 2**self._failed_recoveries
+        if self._failed_recoveries >= _RECOVERY_TRIES:
+            self._exit_code = 1  # so that callers are refused, and whatever started us can try again
             self._stop()
-            print(f"supervisor: giving up after {_RECOVERY_TRIES} tries, since {how}", file=sys.stderr)
+            message = f"supervisor: giving up after {_RECOVERY_TRIES} tries, since the new front {how}\n"
+            with contextlib.suppress(OSError):  # the log's disk may be full
+                os.write(2, message.encode())
+
+    # What fronts leave behind.
 
     def _note_loss(self, front: Child, code: int) -> None:
         silence = f"{front.patience:g}" if front.is_condemned else ""
@@ -291,16 +315,17 @@ class Parent:
 
     def _forget(self, front: Child) -> None:
         """Close the descriptors that a front left with us, unless a recovery or rollback may need them."""
-        if front not in (self._serving, self._upgrading):
+        if front not in (self._serving, self._asker):
             for name in front.inheritable():
                 front.drop(name)
 
 
+def _refuse(front: Child, report: int) -> None:
+    os.close(report)
+    front.channel.send(say.UPGRADE_ENDED, "another front is starting, or this one is stopping")
+
+
 def _describe(front: Child, code: int) -> str:
     if front.is_condemned:
-        return f"the new front was silent for {front.patience:g} s"
-    return f"the new front {f'was killed by signal {-code}' if code < 0 else f'exited with code {code}'}"
-
-
-def _as_shell_would(code: int) -> int:
-    return 128 - code if code < 0 else code
+        return f"was silent for {front.patience:g} s"
+    return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

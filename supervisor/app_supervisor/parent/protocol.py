@@ -44,7 +44,7 @@ CONNECTION = "connection"  # an idle client's, from a front that retires to the 
 
 # From the parent.
 TAKE_OVER = "take over"
-RETIRE = "retire"  # what the new front said in READY
+RETIRE = "retire"  # what the new front said in READY; said again at each later takeover
 UPGRADE_ENDED = "upgrade ended"  # how it failed; or "", and what the new front said in SETTLED
 LOST = "lost"  # a front's pid, its exit code, and for how many seconds it was silent; with its STACKS
 

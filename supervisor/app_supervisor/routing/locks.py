@@ -21,6 +21,7 @@ class Locks:
         self._fd = fd
         self._command = _F_OFD_SETLK
         self._workers: Counter[str] = Counter()
+        self.blocked: set[str] = set()  # the apps whose last try to start a worker found another front's
 
     def take_key(self, app: str, key: str) -> bool:
         return self._set(f"{app}\0{key}", fcntl.F_WRLCK)
@@ -31,7 +32,9 @@ class Locks:
     async def take_worker(self, app: str, exclusive: bool) -> None:
         """Wait until no other front has a worker of the app that rules out one more."""
         while not self._workers[app] and not self._set(app, fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK):
+            self.blocked.add(app)
             await asyncio.sleep(POLL_SECONDS)
+        self.blocked.discard(app)
         self._workers[app] += 1
 
     def release_worker(self, app: str) -> None:
