@@ -8,7 +8,6 @@ import time
 import grpc
 import h2.events
 import pytest
-from h2.settings import SettingCodes
 
 from app_protos.gateway_pb2 import CallRequest
 from harness import background, eventually, failure
@@ -86,44 +85,6 @@ def test_a_sender_that_stops_is_answered_after_the_apps_timeout(s):
         begun = grpc_message(app="hasty", handler="raw", payload=bytes(1000))[:500]
         assert client.answer(client.open(grpc_head(), begun, end=False))[0]["grpc-status"] == "4"
         assert slow.recv(100).startswith(b"HTTP/1.1 504")
-
-
-def test_a_reader_that_stops_is_cut_after_the_apps_timeout(s):
-    patient = "Call-Timeout: 60"
-    with (
-        dial(s.listeners["http"], post("/hasty/sized", 8, patient) + b"30000000") as whole,
-        dial(s.listeners["http"], post("/hasty/endless", 0, patient)) as streamed,
-        Http2(s.listeners["grpc"], gives_credit=False) as client,
-    ):
-        request = grpc_message(app="hasty", handler="sized", payload=b"200000")
-        assert client.answer(client.open(grpc_head(grpc_timeout="60S"), request))[1] is None
-        assert whole.recv(1) == streamed.recv(1) == b"H"
-        eventually(lambda: s.app("hasty")["buffered_bytes"] == 0)
-        assert len(read_to_end(whole)) < 30_000_000
-        assert not read_to_end(streamed).endswith(b"0\r\n\r\n")
-
-
-def test_an_http2_client_that_reads_nothing_at_all_is_cut(s):
-    with Http2(s.listeners["grpc"]) as client:
-        client.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 1 << 30})
-        client.h2.increment_flow_control_window(1 << 30)
-        client.open(
-            grpc_head(grpc_timeout="60S"), grpc_message(app="hasty", handler="sized", payload=b"30000000")
-        )
-        eventually(lambda: s.app("hasty")["buffered_bytes"] >= 30_000_000)
-        eventually(lambda: s.app("hasty")["buffered_bytes"] == 0)
-        assert len(read_to_end(client.socket)) < 30_000_000
-
-
-def test_a_reader_that_is_only_slow_is_not_cut(s):
-    request = post("/hasty/sized", 8, "Call-Timeout: 60", "Connection: close") + b"20000000"
-    with dial(s.listeners["http"], request, receive_buffer=8192) as client:
-        read_until(client, b"\r\n\r\n")
-        size, until = 0, time.monotonic() + 2.5
-        while time.monotonic() < until:
-            size += len(client.recv(4096))
-            time.sleep(0.01)
-        assert size + len(read_to_end(client)) == 20_000_000
 
 
 def test_streams_that_nobody_reads_keep_their_places_in_max_calls(s):

@@ -71,7 +71,7 @@ class Reservation(Holder):
     def speed_up(self, call: Call, size: int) -> None:
         """Widen the stream's window if its latest piece, of `size` bytes, is large and there is room."""
         more = call.window - self._window
-        if size >= _FAST_PIECE and self._window and more > 0 and not self.route.buffer.check_room(more):
+        if size >= _FAST_PIECE and self._window and more > 0 and self.route.buffer.has_room(more):
             self.route.buffer.hold(self, more)
             self._window = call.window
             self._exchange.widen(call.window)
@@ -82,7 +82,8 @@ def submit(exchange: Exchange, route: Route, call: Call, refusal: CallError | No
     connection = exchange.connection
     call.client, connection.group = connection.client[0], route
     exchange.patience, exchange.call_id = route.timeout, format_call_id(call.number).encode()
-    exchange.on_close = call.close
+    exchange.on_close, exchange.call, exchange.silent_callers = call.close, call, route.silent_callers
+    call.heard_at = exchange.heard_at
     if refusal:
         route.refuse(call, refusal)
     else:

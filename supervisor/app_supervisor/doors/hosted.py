@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from urllib.parse import unquote
 
 from app_protos import headers
 from app_protos.errors import CallError
@@ -9,6 +10,7 @@ from app_protos.headers import Headers
 from app_supervisor.doors import calls
 from app_supervisor.doors.calls import SMALL, Reservation
 from app_supervisor.doors.net.exchange import Exchange, content_length
+from app_supervisor.routing import deadlines
 from app_supervisor.routing.call import Call, Head
 from app_supervisor.routing.route import Route
 
@@ -22,10 +24,14 @@ def relay(exchange: Exchange, route: Route, call: Call, given: dict[bytes, bytes
     elif exchange.complete:
         call.payload = exchange.take()
         _submit(exchange, route, call)
-    elif length is not None and length <= SMALL and b"expect" not in given:
-        exchange.run(_read_small_body(exchange, route, call, length))
     else:
-        exchange.run(_upload(exchange, route, call))
+        assert call.request
+        path, root = unquote(call.request.raw_path), call.request.root_path
+        exchange.body_patience = deadlines.path_timeout(path, root, route.settings.timeouts)
+        if length is not None and length <= SMALL and b"expect" not in given:
+            exchange.run(_read_small_body(exchange, route, call, length))
+        else:
+            exchange.run(_upload(exchange, route, call))
 
 
 def _submit(exchange: Exchange, route: Route, call: Call, refusal: CallError | None = None) -> None:
@@ -59,14 +65,33 @@ async def _upload(exchange: Exchange, route: Route, call: Call) -> None:
             _submit(exchange, route, call, error)
             return
         call.more_body, total = True, 0
-        _submit(exchange, route, call)
-        while call.more_body and await call.invited():
-            piece = await exchange.read(may_idle=True)  # the call's deadline covers this wait
+
+        def pass_on(piece: bytes) -> None:
+            nonlocal total
             total += len(piece)
             if total > route.settings.max_body:
                 route.cancel(call, _too_large(route))
             call.upload(piece, more_body=not exchange.complete)
-            reservation.speed_up(call, len(piece))
+
+        def on_close() -> None:
+            """A client that sent all of its request and then left is served, whatever its body's size."""
+            if exchange.complete and call.more_body and not call.done:
+                rest = exchange.take()
+                if not total:  # the call may yet go to another worker, which then needs all of it
+                    route.buffer.hold(call, len(rest))
+                    call.payload = rest
+                pass_on(rest)
+                call.more_body = False
+            leave(call)
+
+        _submit(exchange, route, call)
+        exchange.on_close = on_close
+        try:
+            while call.more_body and await call.invited():
+                pass_on(piece := await exchange.read())
+                reservation.speed_up(call, len(piece))
+        except CallError as error:
+            route.cancel(call, error.with_traceback(None))
         if call.more_body:  # it was answered early, and its client may read nothing until it has sent all
             exchange.discard_body()
 
@@ -114,7 +139,7 @@ def _start(exchange: Exchange, call: Call) -> int | None:
 
 
 def _lengths_conflict(pairs: Headers) -> bool:
-    return len({value for name, value in pairs if name == b"content-length"}) > 1
+    return len({value.strip() for name, value in pairs if name == b"content-length"}) > 1
 
 
 def send_whole(exchange: Exchange, call: Call) -> None:

@@ -34,7 +34,7 @@ _CONTENT_TYPES = {
 def split_target(exchange: Exchange) -> tuple[str, bytes, str]:
     """The path as it was sent, the query, and the path decoded. Raises CallError for a malformed request."""
     if exchange.malformed:
-        raise CallError("invalid_request", exchange.malformed)
+        raise exchange.malformed
     try:
         url = httptools.parse_url(exchange.target)
         path = (url.path or b"/").decode("ascii")

@@ -1,19 +1,16 @@
-"""One accepted socket: it reads and writes in turns, and is closed when its peer stays silent."""
+"""One accepted socket: it reads and writes in turns, and knows when its peer last took any output."""
 
 import asyncio
 import contextlib
-import fcntl
 import logging
 import socket
-import struct
-import termios
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
 from typing import cast
 
 from app_protos import turns
-from app_supervisor.doors.net import limits
+from app_supervisor.doors.net import limits, sockets
 
 log = logging.getLogger("app_supervisor")
 
@@ -23,6 +20,7 @@ _READ_AHEAD = 64 << 10
 # full of small requests or messages.
 _SMALLEST_SLICE = 512
 _SLICE_SECONDS = 0.0002
+_MOST_DISCARDED = 16 << 20  # input that a closing connection reads and drops
 
 
 class ProtocolDriver:
@@ -104,7 +102,11 @@ class Connection(asyncio.Protocol):
         self._feeding = False
         self._reading = True
         self._unsent: deque[memoryview] = deque()
-        self._written = 0
+        self.written = 0  # bytes given to the transport
+        self.confirmed = 0  # how many of those the peer has shown that it read, by answering a ping
+        self._delivered = 0  # how many had reached the peer at the last look
+        self._took_at = self.idle_since
+        self._resets_on_close = False
         self._full = False  # the transport's write buffer is full
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -116,10 +118,10 @@ class Connection(asyncio.Protocol):
         self.switch_to(self._make_driver(self), b"")
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.lost.set()
         if not self.is_made:  # its TLS handshake failed
             return
         self._stop()
-        self.lost.set()
         self.driver.on_lost()
         # Free the parser and its buffers now, with no wait for the collector.
         self.driver = ProtocolDriver(self)
@@ -128,6 +130,7 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self.closing:
+            self._discard(data)
             return
         if len(data) <= _SMALLEST_SLICE and not (self._unread or self.is_held) and turns.is_free(self.group):
             began = monotonic()
@@ -145,9 +148,33 @@ class Connection(asyncio.Protocol):
 
     def eof_received(self) -> bool:
         self._eof = True
-        if not self._unread and not self.closing:
+        if self.closing:
+            self._timer.cancel()
+            self._linger(0.005, 0)
+        elif not self._unread:
             self.driver.on_eof()
-        return not self.is_secure  # TLS has no half-close
+        return True
+
+    @property
+    def _socket(self) -> socket.socket:
+        return cast(socket.socket, self.transport.get_extra_info("socket"))
+
+    def watch_for_hang_up(self) -> bool:
+        """After EOF, abort once the peer is known to have gone, rather than half-closed.
+
+        Returns True if only a write can show that soon. A TCP peer that has gone answers one with a reset.
+        """
+
+        def check(pause: float) -> None:
+            if not self.closing and sockets.has_hung_up(self._socket):
+                self.abort()
+            elif not self.closing:
+                self.loop.call_later(pause, check, min(2 * pause, 1))
+
+        check(0.001)
+        if needs_write := not self.closing and self._socket.family != socket.AF_UNIX:
+            sockets.probe_often(self._socket)
+        return needs_write
 
     @property
     def has_unread(self) -> bool:
@@ -216,7 +243,7 @@ class Connection(asyncio.Protocol):
         if self.closing:
             return
         if len(data) <= WRITE_SIZE and not self._unsent:
-            self._written += len(data)
+            self.written += len(data)
             self.transport.write(data)
         else:
             self.blocked = True
@@ -238,7 +265,7 @@ class Connection(asyncio.Protocol):
                 self._unsent.appendleft(data[WRITE_SIZE:])
             # Copy, since a view would keep the whole body in memory after it has left the app's buffer.
             piece = bytes(data[:WRITE_SIZE])
-            self._written += len(piece)
+            self.written += len(piece)
             self.transport.write(piece)
         if self.blocked and not (self._unsent or self._full or self.closing):
             self.blocked = False
@@ -246,17 +273,43 @@ class Connection(asyncio.Protocol):
             return False
         return bool(self._unsent) and not self._full
 
-    def progress(self) -> object:
-        """A value that changes while the peer reads, however slowly."""
-        return self._written, self._undelivered()
+    # The peer's progress. Bytes in our buffers, or in the kernel's, have not been delivered.
 
-    def _undelivered(self) -> int:
-        """The kernel can hold megabytes, so the transport's buffer alone would hide slow progress."""
-        in_kernel = 0
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or not on Linux
-            number = self.transport.get_extra_info("socket").fileno()
-            (in_kernel,) = struct.unpack("i", fcntl.ioctl(number, termios.TIOCOUTQ, bytes(4)))
-        return in_kernel + self.transport.get_write_buffer_size()
+    def backlog(self) -> int:
+        """How many bytes of output have yet to reach the peer."""
+        return self._in_transit() + self.queued
+
+    @property
+    def queued(self) -> int:
+        """The part of the backlog that has not been given to the transport."""
+        return sum(map(len, self._unsent))
+
+    def took_at(self) -> float:
+        """When the peer was last seen to take output. Only a call to this looks, so call it regularly."""
+        delivered = self.written - self._in_transit()
+        if delivered > self._delivered:
+            self._took_at = monotonic()
+        self._delivered = delivered  # it can fall, since the kernel also counts the overhead of each write
+        return self._took_at
+
+    @property
+    def may_be_far_behind(self) -> bool:
+        """Whether much output may still be unread, if only in the peer's own buffers."""
+        return self.written - self.confirmed > limits.FAR_BEHIND_BYTES
+
+    def _in_transit(self) -> int:
+        if self.lost.is_set():
+            return 0
+        return sockets.undelivered(self._socket) + self.transport.get_write_buffer_size()
+
+    def is_dispensable(self) -> bool:
+        """Whether to close this connection if another needs its descriptor."""
+        if not self.driver.is_dispensable():
+            return False
+        if not self.is_made or self.lost.is_set():
+            return True
+        would_lose_output = self._resets_on_close or self.transport.get_write_buffer_size()
+        return not would_lose_output or monotonic() - self.took_at() >= limits.PATIENCE_SECONDS
 
     # Closing.
 
@@ -269,56 +322,78 @@ class Connection(asyncio.Protocol):
         busy = self.closing or self.is_secure or self._eof or self._unread or self._unsent
         if not busy and self.driver.is_between_requests() and not self.transport.get_write_buffer_size():
             with contextlib.suppress(OSError):
-                send(self.transport.get_extra_info("socket").fileno())
+                send(self._socket.fileno())
                 self.abort()
 
     def _check_idle(self) -> None:
         left = self.idle_since + self.idle_limit - monotonic() if self.idle_since else self.idle_limit
         self._timer = self.loop.call_later(left if left > 0 else limits.CLOSING_SECONDS, self._check_idle)
-        if left <= 0:
+        if left <= 0 and not self.backlog():  # a client that is still reading its reply is not idle
             self.driver.on_idle()
 
-    def close(self, peer_is_done: bool = False) -> None:
-        """Close once what was written has arrived, or has stopped arriving.
+    def close(self, peer_is_done: bool = False, awaits_peer: bool = False) -> None:
+        """Close once what was written has arrived, however long that takes.
 
-        To close a socket whose peer is still sending would reset it, and lose the end of the last reply.
+        Input that comes after the close resets the connection, and the peer may then drop what it has yet to
+        read. `peer_is_done` says that none will come. `awaits_peer` is for protocols whose readers write.
         """
         if self.closing:
             return
         self._stop()
-        if (peer_is_done or self._eof) and not self.is_secure:  # TLS would give a slow reader too little time
+        is_small = self.written <= limits.FAR_BEHIND_BYTES and not self._resets_on_close
+        if (peer_is_done or self._eof) and is_small:
             self.transport.close()
-        elif not self.transport.is_closing():
+            return
+        self.end_output()
+        if not self._reading and not self._eof:
+            self.transport.resume_reading()
+        wait = 0.0
+        if awaits_peer and not self._eof:
+            wait = limits.IDLE_SECONDS if self.grace is None else limits.CLOSING_SECONDS
+            wait -= monotonic() - self.idle_since if self.idle_since else 0
+        self._timer = self.loop.call_later(0.005, self._linger, 0.01, wait)
+
+    def _linger(self, pause: float, wait: float) -> None:
+        """Close when all output has arrived, and the peer has closed too or has had `wait` seconds to."""
+        if not self.transport.get_write_buffer_size():  # the kernel would deliver the rest without us
+            self.reset_on_close(False)
+        is_delivered = monotonic() - self.took_at() >= wait and not self.backlog()
+        if is_delivered or sockets.has_hung_up(self._socket):
+            self.transport.close()
+        else:
+            self._timer = self.loop.call_later(pause, self._linger, min(2 * pause, 1), wait)
+
+    def _discard(self, data: bytes) -> None:
+        """Drop input while closing, since a peer that can't finish sending may never read."""
+        self._unread_size += len(data)
+        if self._unread_size > _MOST_DISCARDED:
             self.transport.pause_reading()
-            self.end_output()
-        self._linger(0.005, None, monotonic())
-
-    def _linger(self, pause: float, undelivered: int | None, since: float) -> None:
-        def check() -> None:
-            now, left = monotonic(), self._undelivered()
-            if left == undelivered and now > since + limits.CLOSING_SECONDS:
-                self.abort()
-                return
-            if not left and not self.transport.is_closing():
-                self.transport.close()
-            self._linger(min(2 * pause, 1), left, since if left == undelivered else now)
-
-        self._timer = self.loop.call_later(pause, check)
 
     def end_output(self) -> None:
-        if self.transport.can_write_eof():
+        if not self.transport.is_closing():
             with contextlib.suppress(OSError):
                 self.transport.write_eof()
 
+    def reset_on_close(self, reset: bool) -> None:
+        """Use this while the peer would take a plain close for the end of its reply. `close` undoes it."""
+        if reset != self._resets_on_close:
+            self._resets_on_close = reset
+            sockets.set_reset_on_close(self._socket, reset)
+
+    def cut(self) -> None:
+        """Close in the middle of a reply, in such a way that the peer knows."""
+        if self._resets_on_close:
+            self.abort()
+        else:
+            self.close()
+
     def abort(self, reset: bool = False) -> None:
-        """With `reset`, the peer sees an error, where it might take a close for the end of a reply."""
+        """Close now. With `reset`, the peer sees an error, and what the kernel holds for it is dropped."""
         if self.lost.is_set():
             return
         self._stop()
         if reset:
-            with contextlib.suppress(OSError, AttributeError):
-                sock = self.transport.get_extra_info("socket")
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.reset_on_close(True)
         self.transport.abort()
 
     def _stop(self) -> None:
@@ -327,27 +402,3 @@ class Connection(asyncio.Protocol):
         self._unread.clear()
         self._unsent.clear()
         self._unread_size = self._read_from = 0
-
-
-class StallWatch:
-    """Calls `on_stall` once `progress` has given the same value for `patience` seconds."""
-
-    def __init__(self, progress: Callable[[], object], patience: float, on_stall: Callable[[], None]) -> None:
-        self._progress, self._patience, self._on_stall = progress, patience, on_stall
-        self._last: object = self  # a sentinel, unequal to any real progress
-        self._since = monotonic()
-        self._wait()
-
-    def cancel(self) -> None:
-        self._timer.cancel()
-
-    def _wait(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(min(self._patience / 8, 1), self._check)
-
-    def _check(self) -> None:
-        if (progress := self._progress()) != self._last:
-            self._last, self._since = progress, monotonic()
-        if monotonic() - self._since < self._patience:
-            self._wait()
-        else:
-            self._on_stall()

@@ -7,12 +7,15 @@ import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from email.utils import formatdate
+from time import monotonic
 from typing import Any
 
 from app_protos.errors import CallError
 from app_protos.headers import Headers
 from app_supervisor.doors.net import limits
-from app_supervisor.doors.net.connection import Connection, StallWatch
+from app_supervisor.doors.net.connection import Connection
+from app_supervisor.routing.call import Call
+from app_supervisor.routing.silent_callers import SilentCallers
 
 log = logging.getLogger("app_supervisor")
 
@@ -53,16 +56,20 @@ class Exchange:
     target: bytes = b""
     version: str = "1.1"
     headers: Headers = field(init=False)
-    malformed: str = ""  # why it can't be understood
+    malformed: CallError | None = None  # why it can't be understood
     complete: bool = False  # all of its body has arrived
     unread: int = 0
+    heard_at: float = 0.0  # when more of its body last came, if `read` had to wait for that
     window: int = 0  # how much unread body it can hold, beyond what its connection always may
     asks_for_websocket: bool = False
 
     # Set by the door.
     app: str = ""  # set only once the app is known to exist
     call_id: bytes = b""
+    call: Call | None = None
+    silent_callers: SilentCallers | None = None  # those of the call's app
     patience: float = limits.PATIENCE_SECONDS
+    body_patience: float = 0  # in place of `patience`, for the wait for more of the body
     pending: bool = True  # it may yet become a call, so a drain waits for it
     on_error: Callable[[Any, CallError], None] = field(init=False)
     on_close: Callable[[], None] | None = None
@@ -76,7 +83,9 @@ class Exchange:
     _invited: bool = False
     _reader: asyncio.Future[None] | None = None
     _writer: asyncio.Future[None] | None = None
-    _watch: StallWatch | None = None
+    _watch: asyncio.TimerHandle | None = None  # runs while the client has output to take
+    _moved_at: float = 0.0  # when the client last sent a byte, or had nothing to take
+    _behind_at: float = 0.0  # when it was last seen to have much to read
     _tasks: tuple[asyncio.Task[None], ...] = ()
 
     # The request's body.
@@ -92,7 +101,7 @@ class Exchange:
     async def read(self, may_idle: bool = False) -> bytes:
         """Wait for more of the body, and return it. Returns b"" at the end of the body.
 
-        Raises CallError if the body is malformed, or, unless it `may_idle`, if `patience` runs out.
+        Raises CallError if the body is malformed, or, unless it `may_idle`, if it has stopped arriving.
         """
         while not (self._pieces or self.complete or self.malformed):
             if not self._invited and not self.started:
@@ -101,16 +110,24 @@ class Exchange:
                     name == b"expect" and value.lower() == b"100-continue" for name, value in self.headers
                 ):
                     self._send_continue()
-            self._reader = self.connection.loop.create_future()
-            try:
-                async with asyncio.timeout(None if may_idle else self.patience):
-                    await self._reader
-            except TimeoutError:
-                message = f"the timeout of {self.patience:.3g} s passed with the request's body unfinished"
-                raise CallError("deadline_exceeded", message) from None
+            await self._wait_for_body(None if may_idle else self.body_patience or self.patience)
         if self.malformed:
-            raise CallError("invalid_request", self.malformed)
+            raise self.malformed
         return self.take()
+
+    async def _wait_for_body(self, seconds: float | None) -> None:
+        self._reader, began = self.connection.loop.create_future(), monotonic()
+        try:
+            async with asyncio.timeout(seconds):
+                await self._reader
+        except TimeoutError:
+            if self._behind_at < began:  # otherwise it may be reading the reply before it sends more
+                message = f"the timeout of {seconds:.3g} s passed with the request's body unfinished"
+                raise CallError("deadline_exceeded", message) from None
+        else:
+            self.heard_at = self._moved_at = monotonic()
+            if self.call:
+                self.call.on_input()
 
     def discard_body(self) -> None:
         self._discards = True
@@ -137,10 +154,63 @@ class Exchange:
         raise NotImplementedError
 
     async def drained(self) -> None:
-        """Wait until what was written has left. A client that stops reading for `patience` is cut."""
+        """Wait until what was written has left. That has no time limit: see `SilentCallers`."""
         while self._is_backed_up() and not self.closed:
             self._writer = self.connection.loop.create_future()
             await self._writer
+
+    # A client that may have stopped reading.
+
+    def silent_for(self) -> float:
+        """For how long the client has had output to take, and has neither taken nor sent a byte."""
+        now = monotonic()
+        if not self._watch:
+            return 0
+        if not self._is_owed_output():
+            self._moved_at = now
+        return now - max(self._moved_at, self._took_at())
+
+    def note_input(self) -> None:
+        self._moved_at = monotonic()
+
+    @property
+    def is_dispensable(self) -> bool:
+        """Whether to cut it if its connection's descriptor is needed. A half-sent request is no call yet."""
+        return (self.pending and not self.started) or self.silent_for() >= self.patience
+
+    def evict(self) -> None:
+        """Like `cut`, but free at once all that waits for the client."""
+        raise NotImplementedError
+
+    def _watch_client(self) -> None:
+        self._watch = self.connection.loop.call_later(min(self.patience / 8, 1), self._look_at_client)
+
+    def _look_at_client(self) -> None:
+        if not self._is_owed_output():
+            self._stop_watching()
+            return
+        if self._is_backed_up() or self.connection.backlog() > limits.FAR_BEHIND_BYTES:
+            self._behind_at = monotonic()
+        self._watch_client()
+        is_silent = self.silent_for() >= self.patience
+        if self.call and self.silent_callers:
+            if is_silent:
+                self.silent_callers.add(self.call, self)
+            else:
+                self.silent_callers.discard(self.call)
+
+    def _stop_watching(self) -> None:
+        if self._watch:
+            self._watch.cancel()
+            self._watch = None
+        if self.call and self.silent_callers:
+            self.silent_callers.discard(self.call)
+
+    def _is_owed_output(self) -> bool:
+        return self._is_backed_up() or self.connection.backlog() > 0
+
+    def _took_at(self) -> float:
+        return self.connection.took_at()
 
     # Tasks and errors.
 
@@ -192,25 +262,21 @@ class Exchange:
             _wake(self._reader)
 
     def check_output(self) -> None:
-        """Start or stop the stall watch, after output may have backed up or drained."""
+        """Call this after output was written, or may have drained."""
         if not self._is_backed_up():
-            if self._watch:
-                self._watch.cancel()
-                self._watch = None
             _wake(self._writer)
-        elif not self._watch and not self.closed:
-            self._watch = StallWatch(self._progress, self.patience, self._stalled)
+        if not self._watch and not self.closed:
+            self._moved_at = monotonic()
+            self._watch_client()
 
     def finish(self) -> None:
         if self.closed:
             return
         self.closed = self._discards = True
         self.pending = False
-        if self._pieces:
-            self.take()
         if self._watch:
-            self._watch.cancel()
-            self._watch = None
+            self._stop_watching()
+        self.call = None
         if self._tasks:
             for task in self._tasks:
                 task.cancel()
@@ -218,9 +284,8 @@ class Exchange:
         if on_close := self.on_close:
             self.on_close = None
             on_close()
-
-    def _stalled(self) -> None:
-        self.cut()
+        if self._pieces:
+            self.take()
 
     def _acknowledge(self, size: int) -> None:
         raise NotImplementedError
@@ -229,9 +294,6 @@ class Exchange:
         raise NotImplementedError
 
     def _is_backed_up(self) -> bool:
-        raise NotImplementedError
-
-    def _progress(self) -> object:
         raise NotImplementedError
 
 

@@ -1,6 +1,5 @@
 """HTTP/1.1, parsed by llhttp through httptools. A connection serves its requests one at a time, in order."""
 
-import socket
 from collections import deque
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -9,8 +8,9 @@ from time import monotonic
 import httptools
 
 from app_protos import turns
+from app_protos.errors import CallError
 from app_protos.headers import Headers
-from app_supervisor.doors.net import limits
+from app_supervisor.doors.net import heads, limits
 from app_supervisor.doors.net.connection import Connection, ProtocolDriver
 from app_supervisor.doors.net.exchange import Exchange, Serve, content_length, date
 
@@ -26,10 +26,11 @@ class Http1Exchange(Exchange):
     driver: "Http1" = field(init=False)
     keep_alive: bool = False
     after_upgrade: bytes = b""  # what came behind a WebSocket's handshake
+    owes_pong: bool = False  # a WebSocket's ping may lie unread, even if all output has arrived
     _head: bytes = b""
     _has_body: bool = True
     _is_chunked: bool = False
-    _ends_with_close: bool = False
+    _is_event_stream: bool = False
 
     def start(self, status: int, headers: Headers) -> None:
         self.started = True
@@ -48,8 +49,9 @@ class Http1Exchange(Exchange):
             lines.append(b"connection: close")
         if self.method == b"HEAD" or status < 200 or status in (204, 304):
             self._has_body = False
-        elif self.version == "1.0":
-            self._ends_with_close = not is_sized
+        elif self.version == "1.0" and not is_sized:  # the connection's end is the body's
+            self.connection.reset_on_close(True)
+            self._is_event_stream = given.get(b"content-type", b"").startswith(b"text/event-stream")
         elif not is_sized:
             self._is_chunked = True
             lines.append(b"transfer-encoding: chunked")
@@ -85,13 +87,24 @@ class Http1Exchange(Exchange):
 
     def cut(self) -> None:
         if not self.closed:
-            if self._ends_with_close:
-                self.connection.abort(reset=True)
-            self.connection.close()
+            self.connection.cut()
             self.finish()
 
-    def _stalled(self) -> None:
+    def evict(self) -> None:
         self.connection.abort(reset=True)
+        self.finish()
+
+    def on_half_close(self) -> None:
+        """Find out whether the client still reads, by writing whatever can be written ahead of time."""
+        if not self.connection.watch_for_hang_up() or self.ended:
+            return
+        if not self.started:  # every response begins with this
+            self.driver.send_ahead(b"H")
+        elif self._is_chunked:  # a chunk's size may have leading zeros
+            self.connection.reset_on_close(True)  # some clients would take a lone zero for the body's end
+            self.driver.send_ahead(b"0")
+        elif self._is_event_stream:  # it may be quiet for long, and its app wants to know who has left
+            self.cut()
 
     def _acknowledge(self, size: int) -> None:
         self.driver.read_on()
@@ -103,8 +116,8 @@ class Http1Exchange(Exchange):
     def _is_backed_up(self) -> bool:
         return self.connection.blocked
 
-    def _progress(self) -> object:
-        return self.connection.progress()
+    def _is_owed_output(self) -> bool:
+        return self.owes_pong or Exchange._is_owed_output(self)
 
 
 def _says_close(headers: Headers) -> bool:
@@ -118,13 +131,15 @@ class Http1(ProtocolDriver):
         self._parser = self._new_parser()
         self._incoming: Http1Exchange | None = None  # the one that is being parsed
         self._in_body = False
+        self._hosts = 0  # Host headers in the head that is being parsed
+        self._is_unusual = False  # that head needs a closer look
         self._knows_length = False  # while false, `body_left` counts down from 0
         self._queue: deque[Http1Exchange] = deque()  # parsed requests that wait their turn
         self._current: Http1Exchange | None = None
         self._overhead = 0  # bytes parsed since the last body byte: a head, chunk sizes or trailers
         self._takes_more = True  # false once the last request that will be served has been parsed
         self._has_eof = False
-        self._sent_ahead = False  # `on_eof` has already sent the response's first byte
+        self._sent_ahead = b""  # a byte of the response that went before its time
 
     def _new_parser(self) -> httptools.HttpRequestParser:
         parser = httptools.HttpRequestParser(self)
@@ -150,9 +165,10 @@ class Http1(ProtocolDriver):
             except httptools.HttpParserCallbackError:
                 raise
             except httptools.HttpParserError as error:
-                self._reject(f"this is not valid HTTP: {error}")
+                self._reject(heads.parser_error(error, data))
         if self._overhead > limits.HEAD_BYTES and self._takes_more:
-            self._reject(f"the request's headers are past the limit of {limits.HEAD_BYTES} bytes")
+            why = f"the request's headers are past the limit of {limits.HEAD_BYTES} bytes"
+            self._reject(CallError("invalid_request", why))
         if self._in_body and self._incoming and not self._knows_length:
             self._knows_length = True
             self.body_left += content_length(dict(self._incoming.headers)) or 0
@@ -177,7 +193,12 @@ class Http1(ProtocolDriver):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self._in_body:  # trailers are dropped
-            self._incoming.headers.append((name.lower(), value.rstrip(b" \t")))  # type: ignore[union-attr]
+            name = name.lower()
+            if name == b"host":
+                self._hosts += 1
+            elif name == b"transfer-encoding" and value != b"chunked":
+                self._is_unusual = True
+            self._incoming.headers.append((name, value.rstrip(b" \t")))  # type: ignore[union-attr]
 
     def on_headers_complete(self) -> None:
         exchange, parser = self._incoming, self._parser
@@ -188,14 +209,20 @@ class Http1(ProtocolDriver):
             exchange.method = parser.get_method()
             exchange.version = version = parser.get_http_version()
             exchange.keep_alive = version == "1.1" and parser.should_keep_alive()
-            if version not in ("1.1", "1.0"):
-                exchange.malformed = f"HTTP/{version} is not spoken in this way"
+            if self._hosts > 1 or self._is_unusual or version != "1.1" or exchange.target[:1] != b"/":
+                exchange.malformed = heads.check(exchange)
+                exchange.keep_alive = exchange.keep_alive and not exchange.malformed
+            self._hosts, self._is_unusual = 0, False
             self._queue.append(exchange)
 
     def on_body(self, piece: bytes) -> None:
         self._overhead = 0
         self.body_left -= len(piece)
-        self._incoming.add_body(piece, False)  # type: ignore[union-attr]
+        exchange = self._incoming
+        assert exchange
+        exchange.add_body(piece, False)
+        if exchange.closed:  # it was answered early, and its client may read nothing until it has sent all
+            self.connection.idle_since = monotonic()
 
     def on_message_complete(self) -> None:
         if not self._parser.should_upgrade():
@@ -221,7 +248,7 @@ class Http1(ProtocolDriver):
         framing = b"".join(b"%b: %b\r\n" % pair for pair in exchange.headers if pair[0] in _FRAMING)
         return b"POST / HTTP/1.1\r\n%b\r\n%b" % (framing, rest)
 
-    def _reject(self, why: str) -> None:
+    def _reject(self, why: CallError) -> None:
         """Stop parsing at a malformed request. The requests before it are still answered."""
         exchange = self._incoming or self._new_exchange()
         exchange.malformed, exchange.keep_alive, self._takes_more = why, False, False
@@ -248,9 +275,13 @@ class Http1(ProtocolDriver):
 
     def write(self, data: bytes) -> None:
         if data and self._sent_ahead:
-            data, self._sent_ahead = data[1:], False
+            data, self._sent_ahead = data.removeprefix(self._sent_ahead), b""
         if data:
             self.connection.write(data)
+
+    def send_ahead(self, byte: bytes) -> None:
+        self.write(byte)
+        self._sent_ahead = byte
 
     def on_writable(self) -> None:
         if exchange := self._current:
@@ -287,23 +318,10 @@ class Http1(ProtocolDriver):
         if exchange is None:
             if not self._queue:
                 self.connection.close()
-        elif not exchange.complete or exchange.asks_for_websocket or exchange.started:
-            if not exchange.ended:
-                self.connection.close()
-        elif not self.connection.is_secure:
-            # Only a write tells a half-close from a client that has gone, which then resets the connection.
-            # Every response begins with "H", so that byte can be sent now.
-            self.write(b"H")
-            self._sent_ahead = True
-            self.connection.loop.call_later(0.001, self._check_for_reset, 0.002)
-
-    def _check_for_reset(self, pause: float) -> None:
-        connection = self.connection
-        if self._sent_ahead and not connection.closing:
-            if connection.transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-                connection.abort()
-            else:
-                connection.loop.call_later(pause, self._check_for_reset, min(2 * pause, 1))
+        elif exchange.ended or (exchange.complete and not exchange.asks_for_websocket):
+            exchange.on_half_close()
+        else:
+            exchange.cut()
 
     def on_lost(self) -> None:
         self._queue.clear()
@@ -313,7 +331,7 @@ class Http1(ProtocolDriver):
             exchange.finish()
 
     def is_dispensable(self) -> bool:
-        return self._current is None or (self._current.pending and not self._current.started)
+        return self._current is None or self._current.is_dispensable
 
     def warn(self, grace: float) -> None:
         if not grace and self.connection.has_served and not self._incoming:

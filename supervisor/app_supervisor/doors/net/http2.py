@@ -20,9 +20,12 @@ _FRAME_SIZE = 16 << 10
 _LOOK_AHEAD = 16 << 10
 _MOST_SENT_UNREAD = 64 << 10
 _STREAMS_A_STEP = 16
+_RESET_STEP = 1024
+_MOST_QUEUED_FOR_RESETS = 2 << 20
 # A client may write a stream's head just behind its answer to our ping.
 _STRAGGLER_SECONDS = 0.02
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade"}
+_NOT_COPIED = {*_HOP_BY_HOP, b"content-length"}
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -39,6 +42,8 @@ class Stream(Exchange):
     _head: Fields | None = None
     _interleaved: bool = False
     _queued: int = 0  # total bytes given to the session
+    _sent: int = 0  # how many of those had left it at the last look
+    _sent_at: float = 0.0
 
     def read_head(self) -> None:
         """Fill in the request from `fields`."""
@@ -65,19 +70,20 @@ class Stream(Exchange):
             self.session.widen(self.number, window)
             self.session.flush_soon()
 
-    def cut(self) -> None:
-        if not self.closed:
-            self.session.reset(self.number, ErrorCode.CANCEL if self._watch else ErrorCode.INTERNAL_ERROR)
-            self.session.flush_soon()
-            if not self.connection.blocked:
-                self.finish()
-            else:  # the output is freed only once the reset is sent, so it counts against the app until then
-                self.ended = True
-                self.connection.loop.call_later(min(self.patience, limits.CLOSING_SECONDS), self._give_up)
+    def cut(self, code: ErrorCode = ErrorCode.INTERNAL_ERROR) -> None:
+        if self.closed:
+            return
+        if self.session.reset_now(self.number, code):
+            self.finish()
+        else:  # the output is freed only once the reset is sent, so it counts against the app until then
+            self.ended = True
+            self.check_output()
 
-    def _give_up(self) -> None:
+    def evict(self) -> None:
+        self.cut(ErrorCode.CANCEL)
         if not self.closed:
             self.connection.abort(reset=True)
+            self.finish()
 
     def on_answered_early(self) -> None:
         """Tell the client to stop sending its request, since the whole response has been sent."""
@@ -108,12 +114,13 @@ class Stream(Exchange):
     def _is_backed_up(self) -> bool:
         return self.ended or self.session.unsent(self.number) > 0
 
-    def _progress(self) -> object:
-        session = self.session
-        sent = self._queued - session.unsent(self.number)
-        # If it is the connection that is slow, this stream may only be waiting behind others.
-        waits_its_turn = self.connection.blocked and session.has_window(self.number)
-        return sent, waits_its_turn and self.connection.progress()
+    def _took_at(self) -> float:
+        unsent = self.session.unsent(self.number)
+        if not unsent or self.session.has_window(self.number):  # it may be waiting behind other streams
+            return self.connection.took_at()
+        if self._queued - unsent != self._sent:
+            self._sent, self._sent_at = self._queued - unsent, monotonic()
+        return self._sent_at
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -136,8 +143,12 @@ class HttpStream(Stream):
         self.started = True
         self._has_body = self.method != b"HEAD" and status not in (204, 304)
         self._head = head = [(b":status", b"%d" % status)]
-        head += [(name, value.strip(b" \t")) for name, value in headers if name not in _HOP_BY_HOP]
-        if all(name != b"date" for name, _ in headers):
+        head += [(name, value.strip(b" \t")) for name, value in headers if name not in _NOT_COPIED]
+        given = dict(headers)
+        # HTTP/2 clients reject a length that is repeated, that is no number, or that is of no body.
+        if (length := given.get(b"content-length", b"").strip()).isdigit() and status not in (204, 304):
+            head.append((b"content-length", length))
+        if b"date" not in given:
             head.append((b"date", date()))
         if status < 200:
             self.cut()
@@ -184,6 +195,8 @@ class Http2(Session, ProtocolDriver):
         self._backed_up: set[Stream] = set()
         self._will_flush = False
         self._is_over = False
+        self._has_eof = False
+        self._written_at_ping = 0
         self.warned = False
         self._owes_ping = False
         self._sealed = False
@@ -278,6 +291,24 @@ class Http2(Session, ProtocolDriver):
             self._will_flush = True
             self.connection.loop.call_soon(self._flush)
 
+    def reset_now(self, stream: int, code: ErrorCode) -> bool:
+        """Reset a stream, and return whether its output is as good as freed.
+
+        The session frees that as it sends the reset. So if the connection is blocked, this takes the reset
+        from the session, with the rest of any frame that is ahead of it.
+        """
+        self.reset(stream, code)
+        self.flush_soon()
+        connection = self.connection
+        if not connection.blocked:
+            return True
+        taken = bytearray()
+        if connection.queued < _MOST_QUEUED_FOR_RESETS:
+            while stream in self._streams and (piece := self.output(_RESET_STEP)):
+                taken += piece
+            connection.write(bytes(taken))
+        return stream not in self._streams
+
     def on_writable(self) -> None:
         self._sent_unread = 0
         self._read_on()
@@ -301,9 +332,11 @@ class Http2(Session, ProtocolDriver):
         self._will_flush = not has_all_left and not connection.blocked
         self._check_streams(has_all_left)
         if has_all_left and self._is_over:
-            connection.close()
+            self._close()
+        elif has_all_left and self._has_eof:
+            self._end_what_needs_input()
         elif has_all_left and self._owes_ping:  # not sooner, since a ping would overtake the GOAWAY
-            self._owes_ping = False
+            self._owes_ping, self._written_at_ping = False, connection.written
             self.ping()
             self.flush_soon()
         return not has_all_left and not connection.blocked
@@ -329,6 +362,25 @@ class Http2(Session, ProtocolDriver):
 
     # Endings.
 
+    def _close(self) -> None:
+        self.connection.close(awaits_peer=self.connection.may_be_far_behind)
+
+    def on_eof(self) -> None:
+        """Answer the requests that have arrived whole, in case the client has only half-closed."""
+        self._has_eof = self.warned = self._sealed = True  # no new stream can come
+        if self._streams and self.connection.watch_for_hang_up():
+            self.ping()  # a client that has gone resets the connection at this
+        self._end_endless_streams()
+        self.flush_soon()
+
+    def _end_what_needs_input(self) -> None:
+        """After EOF no body can be finished, and no window opened."""
+        if all(stream.closed for stream in self._streams.values()):
+            self.connection.close()
+        for stream in list(self._streams.values()):
+            if self.unsent(stream.number) or not (stream.complete or stream.ended):
+                stream.cut(ErrorCode.CANCEL)
+
     def on_idle(self) -> None:
         if self._sealed or not self.connection.has_served:
             self.seal()
@@ -343,7 +395,7 @@ class Http2(Session, ProtocolDriver):
         self.written.clear()
 
     def is_dispensable(self) -> bool:
-        return all(one.pending and not one.started for one in self._streams.values())
+        return all(one.is_dispensable for one in self._streams.values())
 
     def warn(self, grace: float) -> None:
         self._go_away(max(grace, limits.CLOSING_SECONDS))
@@ -354,11 +406,15 @@ class Http2(Session, ProtocolDriver):
             self.announce_shutdown()
             self.flush_soon()
             self._set_timer(patience)
-            for stream in list(self._streams.values()):
-                if stream.on_drain and not stream.closed:
-                    stream.on_drain()
+            self._end_endless_streams()
+
+    def _end_endless_streams(self) -> None:
+        for stream in list(self._streams.values()):
+            if stream.on_drain and not stream.closed:
+                stream.on_drain()
 
     def on_pong(self) -> None:
+        self.connection.confirmed = self._written_at_ping
         if self.warned and not self._sealed:
             self._set_timer(_STRAGGLER_SECONDS)
 

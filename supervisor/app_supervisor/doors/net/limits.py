@@ -10,7 +10,10 @@ HTTP2_IDLE_SECONDS = 3600.0
 """The idle limit for an HTTP/2 connection that has been used. gRPC clients close theirs after half this."""
 
 PATIENCE_SECONDS = 60.0
-"""How long a client may stop sending or reading, until its request reaches an app and its `timeout`."""
+"""After how long a client counts as silent, until its request reaches an app and its `timeout`."""
+
+FAR_BEHIND_BYTES = 64 << 10
+"""With more than this to read, a client may be slow to answer a ping or to send more, and still be there."""
 
 CLOSING_SECONDS = 10.0
 """How long a peer has for its part of a TLS handshake, a GOAWAY or a close."""

@@ -12,8 +12,8 @@ from time import monotonic
 from typing import Any
 
 from app_protos import turns
-from app_supervisor.doors.net import limits
 from app_supervisor.doors.net.connection import Connection, ProtocolDriver
+from app_supervisor.doors.net.tls import Tls
 
 log = logging.getLogger("app_supervisor")
 
@@ -43,13 +43,13 @@ class Capacity:
             log.warning("at the limit of %d connections, so idle ones are closed; raise `ulimit -n`", limit)
         if not self._idlest and now > self._search_again_at:
             # Pick many at once, since the search visits every connection.
-            spare = (connection for connection in self.connections if connection.driver.is_dispensable())
+            spare = (connection for connection in self.connections if connection.is_dispensable())
             self._idlest = heapq.nsmallest(limit // 16 + 1, spare, _worth)
             self._idlest.reverse()
             self._search_again_at = 0 if self._idlest else now + 0.1
         while self._idlest:
             connection = self._idlest.pop()
-            if connection.driver.is_dispensable() and (task := self.connections.pop(connection, None)):
+            if connection.is_dispensable() and (task := self.connections.pop(connection, None)):
                 task.cancel()
                 return True
         return now > self._search_again_at and self.make_room()
@@ -156,23 +156,17 @@ class Listener:
         task.add_done_callback(forget)
 
     async def _hold(self, connection: Connection, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
-        with contextlib.suppress(OSError):  # such as a failed TLS handshake
+        with contextlib.suppress(OSError):  # its client may have gone
             # Finds a peer that vanished while it waited for a reply, or in a quiet stream.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             if sock.family != socket.AF_UNIX:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            patience = limits.CLOSING_SECONDS if tls else None
-            await connection.loop.connect_accepted_socket(
-                lambda: connection,
-                sock,
-                ssl=tls,
-                ssl_handshake_timeout=patience,
-                ssl_shutdown_timeout=patience,
-            )
+            protocol = Tls(tls, connection) if tls else connection
+            transport, _ = await connection.loop.connect_accepted_socket(lambda: protocol, sock)
             try:
                 await connection.lost.wait()
             finally:
-                connection.abort()
+                (connection if connection.is_made else transport).abort()
 
     def stop_keeping_alive(self) -> None:
         """Make each HTTP/1.1 reply its connection's last. New connections are still accepted."""

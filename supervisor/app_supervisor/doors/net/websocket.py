@@ -24,6 +24,7 @@ _DEFLATE = ServerPerMessageDeflateFactory(
 # A longer message goes in fragments, one to a step. Compressing is far slower than copying.
 _FRAGMENT, _COMPRESSED_FRAGMENT = 128 << 10, 8 << 10
 _MESSAGES_A_STEP = 16
+_PING_BYTES = 8  # a ping holds the number of bytes written before it, which its pong then confirms
 
 
 class Handshake:
@@ -76,6 +77,7 @@ class WebSocket(ProtocolDriver):
         self._unparsed = 0  # about how much of a frame has come
         self._paused = False
         self._heard = True  # the client has sent something since the last ping
+        self._pinged_at = 0  # how much had been written before the last ping
         self._timer: asyncio.TimerHandle = self.connection.loop.call_later(
             limits.WEBSOCKET_PING_SECONDS, self._ping
         )
@@ -109,6 +111,8 @@ class WebSocket(ProtocolDriver):
     def feed(self, data: bytes) -> None:
         protocol, was_open = self._protocol, self._is_open
         self._heard = True
+        self._exchange.owes_pong = False
+        self._exchange.note_input()
         protocol.receive_data(data)
         frames = protocol.events_received()
         self._unparsed = 0 if frames else self._unparsed + len(data)
@@ -116,6 +120,8 @@ class WebSocket(ProtocolDriver):
             assert isinstance(frame, Frame)
             if frame.opcode <= Opcode.BINARY and not self._take(frame):
                 break
+            if frame.opcode is Opcode.PONG and len(frame.data) == _PING_BYTES:
+                self.connection.confirmed = int.from_bytes(frame.data)
         if not protocol.eof_sent:
             self._has_room(self.unfinished)
         if protocol.eof_sent and was_open and (close := protocol.close_sent):
@@ -191,7 +197,11 @@ class WebSocket(ProtocolDriver):
             self._flush()
             self.resume()
             self._timer.cancel()
-            self._timer = self.connection.loop.call_later(limits.CLOSING_SECONDS, self.connection.close)
+            self._timer = self.connection.loop.call_later(limits.CLOSING_SECONDS, self._hang_up)
+
+    def _hang_up(self) -> None:
+        self.connection.close(awaits_peer=self.connection.may_be_far_behind)
+        self._exchange.finish()
 
     def _flush(self) -> bool:
         if output := self._protocol.data_to_send():
@@ -211,10 +221,13 @@ class WebSocket(ProtocolDriver):
         if not self._is_open:
             return
         self._timer = self.connection.loop.call_later(limits.WEBSOCKET_PING_SECONDS, self._ping)
-        # While we are not reading, or the ping is behind other output, silence says nothing of the client.
-        if self._heard or self._paused or self.connection.blocked:
-            self._heard = False
-            self._protocol.send_ping(b"")
+        connection = self.connection
+        if self._heard or self._paused:  # while we are not reading, silence says nothing of the client
+            self._heard, self._pinged_at = False, connection.written
+            self._protocol.send_ping(self._pinged_at.to_bytes(_PING_BYTES))
+        elif connection.blocked or self._pinged_at - connection.confirmed > limits.FAR_BEHIND_BYTES:
+            self._exchange.owes_pong = True  # a slow reader may not have come to the ping yet
+            self._exchange.check_output()
         else:
             self._protocol.fail(CloseCode.INTERNAL_ERROR, "keepalive ping timeout")
         self._flush()
