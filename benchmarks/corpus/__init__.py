@@ -1,1 +1,1 @@
-"""Hangs that real apps have, and cases that only look like one. The benchmark and the tests share them."""
+"""Hangs that real apps have, and healthy apps that look hung. The benchmark and the tests share them."""

@@ -20,10 +20,43 @@ import psycopg
 _Serve = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Coroutine[Any, Any, None]]
 
 
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port that a server may bind, and that the system gives to nobody else meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 class Postgres:
-    def __init__(self, port: int, process: psutil.Process) -> None:
+    def __init__(self, folder: str, port: int) -> None:
         self.port = port
-        self._process = process
+        found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"))
+        self._programs = Path(found).resolve().parent
+        self._folder = folder
+        if self._launch("initdb", "-N", "-Atrust", "-Upostgres", "data").wait():
+            raise RuntimeError("initdb failed")
+
+    def _launch(self, program: str, *arguments: str) -> psutil.Popen:
+        command = [str(self._programs / program), *arguments]
+        if os.getuid() == 0:  # which it refuses. Popen's `user` would fork, and grpcio can abort that child.
+            shutil.chown(self._folder, "nobody")
+            command = ["setpriv", "--reuid=nobody", *command]
+        return psutil.Popen(command, cwd=self._folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def start(self) -> None:
+        settings = ["max_connections=1000", "shared_buffers=16MB", "fsync=off", "unix_socket_directories="]
+        settings += ["listen_addresses=127.0.0.1", f"port={self.port}", "client_connection_check_interval=1s"]
+        self._process = self._launch("postgres", "-Ddata", *(f"-c{setting}" for setting in settings))
+        while subprocess.run([self._programs / "pg_isready", "-qh127.0.0.1", f"-p{self.port}"]).returncode:
+            if self._process.poll() is not None:
+                raise RuntimeError("PostgreSQL did not start")
+            time.sleep(0.05)
+
+    def end(self, how: signal.Signals) -> None:
+        self._process.send_signal(how)
+        self._process.wait()
 
     def url(self, port: int = 0) -> str:
         return f"postgresql://postgres@127.0.0.1:{port or self.port}/postgres"
@@ -49,6 +82,14 @@ class Postgres:
             self._signal_children(signal.SIGCONT)
             self._process.resume()
 
+    @contextlib.contextmanager
+    def shut_down(self) -> Iterator[None]:
+        self.end(signal.SIGINT)
+        try:
+            yield
+        finally:
+            self.start()
+
     def _signal_children(self, number: int) -> None:
         for child in self._process.children():
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -58,28 +99,13 @@ class Postgres:
 @contextlib.contextmanager
 def postgres() -> Iterator[Postgres]:
     """A new, empty server."""
-    found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"))
-    programs = Path(found).resolve().parent
-    user = "nobody" if os.getuid() == 0 else None  # it refuses to run as root
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-    settings = ["max_connections=500", "shared_buffers=16MB", "fsync=off", "unix_socket_directories="]
-    settings += ["listen_addresses=127.0.0.1", f"port={port}", "client_connection_check_interval=1s"]
-    with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
-        quiet: dict[str, Any] = {"user": user, "cwd": folder, "stdout": subprocess.DEVNULL}
-        subprocess.run([programs / "initdb", "-N", "-Atrust", "-Upostgres", "data"], check=True, **quiet)
-        command: list[Any] = [programs / "postgres", "-Ddata", *(f"-c{setting}" for setting in settings)]
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL, **quiet) as process:
-            try:
-                while subprocess.run([programs / "pg_isready", "-qh127.0.0.1", f"-p{port}"]).returncode:
-                    if process.poll() is not None:
-                        raise RuntimeError("PostgreSQL did not start")
-                    time.sleep(0.05)
-                yield Postgres(port, psutil.Process(process.pid))
-            finally:
-                process.send_signal(signal.SIGQUIT)
+    with tempfile.TemporaryDirectory() as folder, reserved_port() as port:
+        database = Postgres(folder, port)
+        database.start()
+        try:
+            yield database
+        finally:
+            database.end(signal.SIGQUIT)
 
 
 class Network:

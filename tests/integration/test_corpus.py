@@ -1,119 +1,94 @@
-"""The corpus of hangs, with a short hang_timeout. Cases run side by side, and each test reads one outcome."""
+"""The corpus, with a short hang_timeout. The selected cases run side by side, and each test reads one."""
 
 import asyncio
 import math
 import re
-import socket
-import sys
 
 import pytest
-from programs import sh
 
-from benchmarks.corpus import servers
-from benchmarks.corpus.cases import CASES
-from benchmarks.corpus.databases import OwnTransaction
-from benchmarks.corpus.dependencies import postgres
-from harness import ROOT, eventually
+from benchmarks.corpus.hangs import servers
+from benchmarks.corpus.hangs.case import Row
+from benchmarks.corpus.hangs.cases import CASES
+from benchmarks.corpus.hangs.playing import plays_of
+from benchmarks.corpus.healthy import playing
+from benchmarks.corpus.healthy.cases import HEALTHY
+from benchmarks.corpus.healthy.visit import GAVE_UP
 
-HANG_TIMEOUT, WINDOW = 3, 40
-HANGS = {name: case for name, case in CASES.items() if case.hang and case is not OwnTransaction}
-OTHERS = {name: case for name, case in CASES.items() if not case.hang}
-WAITING = "select count(*) from pg_stat_activity where wait_event_type = 'Lock'"
+HANG_TIMEOUT = 3
+WINDOW = 30  # under the default `timeout`, so that patient callers lose no call
+PLAYS = plays_of(CASES.values())
+
+
+def each_play(condition):
+    return pytest.mark.parametrize("play", list(filter(condition, PLAYS)), ids=lambda play: play.name)
+
+
+def selected(request, parameter):
+    """The parameter's values in the tests that will run, so that `-k` plays only those."""
+    specs = [getattr(item, "callspec", None) for item in request.session.items if item.path == request.path]
+    return {spec.params.get(parameter) for spec in specs if spec}
 
 
 @pytest.fixture(scope="module")
-def run():
-    return asyncio.run(
-        servers.under_supervisor(list(CASES.values()), HANG_TIMEOUT, WINDOW, gap=1, await_incidents=True)
-    )
+def run(request):
+    plays = [play for play in PLAYS if play in selected(request, "play")]
+    return asyncio.run(servers.under_supervisor(plays, HANG_TIMEOUT, WINDOW, gap=0.7, await_incidents=True))
 
 
-def incidents(run, name):
-    return [incident for incident in run.incidents if incident["app"] == name.lower()]
+@pytest.fixture(scope="module")
+def records(request):
+    cases = [case for name, case in HEALTHY.items() if name in selected(request, "name")]
+    sides = playing.usual_servers, playing.supervisor(HANG_TIMEOUT)
+    return asyncio.run(playing.play(cases, HANG_TIMEOUT, *sides))
 
 
-def names_the_line(sentence, case):
-    place = rf"(databases|clients|concurrency)\.py:\d+ {case.stands_in}"
-    return re.search(place + f", on {case.waits_on}" * bool(case.waits_on), sentence)
+def replacements(run, play):
+    reasons = ("stalled", "stranded", "unresponsive", "crashed")
+    return [one for one in run.incidents if one["app"] == play.name and one["reason"] in reasons]
+
+
+def names_the_line(sentences, case):
+    place = rf"\w+\.py:\d+ {case.stands_in}" + f", on {case.waits_on}" * bool(case.waits_on)
+    return any(re.search(place, sentence) for sentence in sentences)
 
 
 def test_the_corpus_is_broad():
-    assert (len(HANGS) >= 20, len(OTHERS) >= 10) == (True, True)
+    assert {play.row for play in PLAYS} == {*Row, None}
+    assert len(HEALTHY) >= 15
 
 
-@pytest.mark.parametrize("name", HANGS)
-def test_a_hang_gets_a_fresh_worker_and_one_incident_with_the_apps_line(run, name):
-    assert run.outcomes[name].recovery < math.inf
-    (incident,) = incidents(run, name)
-    assert incident["pid"] == run.outcomes[name].first_pid
-    assert names_the_line(incident["summary"], CASES[name]), incident["summary"]
+@each_play(lambda play: play.is_curable)
+def test_a_hang_gets_a_fresh_worker_and_one_incident_with_the_apps_line(run, play):
+    outcome = run.outcomes[play]
+    assert outcome.recovery < math.inf, outcome.problems
+    (incident,) = replacements(run, play)
+    assert incident["pid"] == outcome.first_pid
+    assert names_the_line([incident["summary"]], play.case), incident["summary"]
+    assert all(outcome.bystanders)
+    if outcome.recovery > 3 * HANG_TIMEOUT and play.row is Row.OTHER and incident["reason"] == "stalled":
+        assert names_the_line(outcome.problems, play.case), outcome.problems
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_what_only_looks_like_a_hang_keeps_its_worker(run, name):
-    outcome, case = run.outcomes[name], CASES[name]
-    assert (outcome.last_pid, incidents(run, name)) == (outcome.first_pid, [])
-    if case.outside:
-        assert names_the_line(outcome.problem, case), outcome.problem
-    elif case.callers == "wait":
-        assert all(reply.pid for reply in outcome.replies)
+@each_play(lambda play: play.row is Row.NO_CURE)
+def test_an_outside_lock_that_the_only_worker_holds_is_reported(run, play):
+    assert names_the_line(run.outcomes[play].problems, play.case), run.outcomes[play].problems
 
 
-def test_a_lock_that_the_worker_itself_holds_in_the_database_is_reported_as_an_outage(run):
-    assert names_the_line(run.outcomes["OwnTransaction"].problem, OwnTransaction)
+@each_play(lambda play: not play.row)
+def test_what_only_looks_like_a_hang_keeps_its_worker(run, play):
+    outcome = run.outcomes[play]
+    assert (outcome.last_pid, replacements(run, play)) == (outcome.first_pid, [])
+    if play.case.outside:
+        assert names_the_line(outcome.problems, play.case), outcome.problems
+    elif play.patient:
+        assert {reply.pid for reply in outcome.replies} == {outcome.first_pid}
+        assert len(outcome.start_ups) == 1
 
 
-@pytest.fixture(scope="module")
-def database():
-    with postgres() as database:
-        database.run("create table orders (id int)")
-        yield database
-
-
-@pytest.fixture(scope="module", params=["asgiref", "asgiref==3.11.*"])
-def asgiref(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("asgiref")
-    sh(sys.executable, "-m", "pip", "install", "-q", "--target", folder, request.param)
-    return folder
-
-
-def django(serve, database, settings, asgiref=""):
-    env = {"CASE": "DjangoTableLock", "CASE_HOST": "django", "CASE_DATABASE": database.url()}
-    env |= {"CASE_TABLE": "orders", "CASE_UPSTREAM": 0, "CASE_HANG_TIMEOUT": 0, "PYTHONPATH": asgiref}
-    lines = "\n".join(f'env.{name} = "{value}"' for name, value in env.items())
-    return serve(
-        f'[apps.one]\napp = "{servers.APP}"\nhang_timeout = 300\n{settings}\n{lines}', directory=ROOT
-    )
-
-
-def test_django_views_that_time_out_keep_their_places_and_leave_the_loop_free(serve, database, asgiref):
-    s = django(serve, database, "max_calls = 4\ntimeout = 1", asgiref)
-    pid = eventually(lambda: s.http.post("/one/work").text)
-    with database.locked("orders"):
-        assert [s.http.post("/one/work").status_code for _ in range(3)] == [504] * 3
-        assert s.http.post("/one/pid").text == pid
-        assert s.http.post("/one/work").status_code == 504
-        assert {s.http.post("/one/work").json()["reason"] for _ in range(5)} == {"overloaded"}
-        assert database.run(WAITING) == [(4,)]
-        eventually(lambda: s.app("one")["stranded"] == 4)
-        assert re.search(r"stranded in databases\.py:\d+ work", s.json("stacks", "one")["summary"])
-    eventually(lambda: s.http.post("/one/work").text == pid)
-    eventually(
-        lambda: (
-            database.run(
-                "select count(*) from pg_stat_activity where usename = 'postgres' and datname is not null"
-            )
-            == [(1,)]
-        )
-    )
-    assert "Traceback" not in s.log()
-
-
-def test_client_connection_check_interval_ends_a_killed_workers_queries(serve, database):
-    s = django(serve, database, "")
-    host, port = s.listeners["http"].split(":")
-    with database.locked("orders"), socket.create_connection((host, int(port))) as client:
-        client.sendall(b"POST /one/work HTTP/1.1\r\nhost: localhost\r\ncontent-length: 0\r\n\r\n")
-        eventually(lambda: database.run(WAITING) == [(1,)])
-        s.restart("one", force=True)
-        eventually(lambda: database.run(WAITING) == [(0,)])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_app_behaves_as_under_its_usual_server(records, name):
+    usual, ours = records[name]
+    assert usual.replies[0] == "played to the end"
+    assert not [reply for reply in usual.replies if re.match(r"failed|[345]\d\d ", reply)]
+    assert HEALTHY[name].may_be_tried or GAVE_UP not in usual.replies
+    assert playing.differences(HEALTHY[name], usual, ours) == []

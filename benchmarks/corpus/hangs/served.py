@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import inspect
 import os
+import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from benchmarks.corpus.cases import CASES
+from benchmarks.corpus.hangs.case import signature
+from benchmarks.corpus.hangs.cases import CASES
 
+_began = time.monotonic()
 case = CASES[os.environ["CASE"]]()
 urlpatterns: list[Any] = []
 
@@ -20,12 +23,12 @@ def _view(step: Callable[[], Any], respond: Callable[[str], Any], trips: bool = 
     def plain(*_: Any) -> Any:
         step()
         case.tripped |= trips
-        return respond(str(os.getpid()))
+        return respond(signature())
 
     async def waiting(*_: Any) -> Any:
         await step()
         case.tripped |= trips
-        return respond(str(os.getpid()))
+        return respond(signature())
 
     view: Callable[..., Any] = waiting if inspect.iscoroutinefunction(step) else plain
     vars(view)["__signature__"] = inspect.Signature()  # for frameworks that read it
@@ -40,10 +43,17 @@ def _views(respond: Callable[[str], Any]) -> dict[str, Callable[..., Any]]:
     }
 
 
+def _note_start() -> None:
+    """Add a line for this process, with its start-up time."""
+    with open(os.environ["CASE_STARTS"], "a") as file:
+        file.write(f"{time.monotonic() - _began}\n")
+
+
 @contextlib.asynccontextmanager
 async def _lifespan(_: object) -> AsyncIterator[None]:
     if inspect.isawaitable(started := case.start()):
         await started
+    _note_start()
     yield
 
 
@@ -52,8 +62,9 @@ def _fastapi() -> Any:
     from starlette.background import BackgroundTask
 
     api = FastAPI(lifespan=_lifespan)
-    for name, view in _views(int).items():
+    for name, view in _views(str).items():
         api.post(f"/{name}")(view)
+    case.add_routes(api)
 
     async def side_by_side(functions: list[Any]) -> None:
         await asyncio.gather(*(BackgroundTask(function)() for function in functions))
@@ -72,7 +83,7 @@ def _handler() -> Any:
     from app_worker import App
 
     app = App(lifespan=_lifespan)
-    for name, view in _views(int).items():
+    for name, view in _views(str).items():
         app.handler(name=name, timeout=case.declared_timeout * case.hang_timeout or None)(view)
     return app
 
@@ -84,6 +95,7 @@ def _flask() -> Any:
     for name, view in _views(str).items():
         app.add_url_rule(f"/{name}", name, view, methods=["POST"])
     case.start()
+    _note_start()
     return app
 
 
@@ -110,6 +122,7 @@ def _django(wsgi: bool = False) -> Any:
     urlpatterns.extend(path(name, view) for name, view in _views(HttpResponse).items())
     app = get_wsgi_application() if wsgi else get_asgi_application()
     case.start()
+    _note_start()
     return app
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from benchmarks.corpus.case import Case
+from benchmarks.corpus.hangs.case import Case, Row, signature
 
 _DATABASE_SOCKET = "a socket to the database"
 
@@ -23,6 +23,7 @@ class AsyncpgLeak(_Asyncpg):
     """FastAPI: an asyncpg pool's connections are leaked"""
 
     # https://github.com/MagicStack/asyncpg/issues/955
+    row = Row.LEAK
     waits_on = "a pool"
 
     async def trip(self) -> None:
@@ -30,18 +31,43 @@ class AsyncpgLeak(_Asyncpg):
 
 
 class AsyncpgLeakWithTimeouts(AsyncpgLeak):
-    """A handler: the same, and callers set a timeout of 1 s"""
+    """A handler: the same, and callers give up by a timeout of 1 s"""
 
     host = "handler"
-    callers = "set a timeout"
+    sets_timeout = True
+
+
+class AsyncpgLeakOverManyRoutes(AsyncpgLeak):
+    """FastAPI: the same, under ninety routes that are each called rarely"""
+
+    warm_up_calls = 90
+
+    @classmethod
+    def path(cls, number: int) -> str:
+        return f"report{number % 90}"
+
+    def add_routes(self, api: Any) -> None:
+        async def report() -> str:
+            await self.work()
+            return signature()
+
+        for number in range(90):
+            api.post(f"/{self.path(number)}")(report)
 
 
 class AsyncpgDropped(_Asyncpg):
     """FastAPI: a firewall silently drops an asyncpg pool's connections"""
 
+    row = Row.OTHER
     outside = "drop"
-    callers = "wait"
     waits_on = _DATABASE_SOCKET
+
+
+class AsyncpgDroppedSeveralWorkers(AsyncpgDropped):
+    """FastAPI: the same, with `workers = "1-2"` set"""
+
+    row = Row.SEVERAL_WORKERS
+    workers = "1-2"
 
 
 class _Sqlalchemy(Case):
@@ -59,6 +85,7 @@ class SqlalchemyLeak(_Sqlalchemy):
     """FastAPI `def`: SQLAlchemy connections are never closed"""
 
     # https://github.com/fastapi/fastapi/issues/27
+    row = Row.LEAK
     waits_on = "a pool"
 
     def trip(self) -> None:
@@ -68,6 +95,7 @@ class SqlalchemyLeak(_Sqlalchemy):
 class SqlalchemyAsyncLeak(Case):
     """FastAPI: the same with SQLAlchemy's async engine, inside `run_sync`"""
 
+    row = Row.LEAK
     stands_in = "load"
     waits_on = "a pool"
 
@@ -105,6 +133,7 @@ class _PsycopgPool(Case):
 class PsycopgPoolLeak(_PsycopgPool):
     """Flask: a psycopg pool's connections are leaked"""
 
+    row = Row.LEAK
     waits_on = "a pool"
 
     def trip(self) -> None:
@@ -115,6 +144,7 @@ class PsycopgDropped(Case):
     """FastAPI `def`: a firewall silently drops the one psycopg connection"""
 
     # https://github.com/psycopg/psycopg2/issues/561
+    row = Row.OTHER
     outside = "drop"
     waits_on = _DATABASE_SOCKET
 
@@ -143,6 +173,7 @@ class _Django(Case):
 class OwnTransaction(PsycopgPoolLeak):
     """Flask: the app's own forgotten transaction holds a table lock"""
 
+    row = Row.NO_CURE
     waits_on = _DATABASE_SOCKET
 
     def trip(self) -> None:
@@ -150,19 +181,27 @@ class OwnTransaction(PsycopgPoolLeak):
         self.leaked[0].execute(f"lock table {self.table}")
 
 
+class OwnTransactionSeveralWorkers(OwnTransaction):
+    """Flask: the same, with `workers = "1-2"` set"""
+
+    row = Row.OUTSIDE_LOCK
+    workers = "1-2"
+
+
 class DjangoTableLock(_Django):
     """Django under ASGI: a migration holds a table lock"""
 
-    hang = False
+    row = None
     outside = "lock"
-    callers = "wait"
+    patient = True
     waits_on = _DATABASE_SOCKET
 
 
 class DjangoTableLockWithTimeouts(DjangoTableLock):
     """The same, with an async view, and callers set a timeout of 1 s"""
 
-    callers = "set a timeout"
+    patient = False
+    sets_timeout = True
 
     async def work(self) -> None:
         await self.model.objects.acount()
@@ -171,21 +210,21 @@ class DjangoTableLockWithTimeouts(DjangoTableLock):
 class PsycopgTableLock(_PsycopgPool):
     """Flask and psycopg: a migration holds a table lock"""
 
-    hang = False
+    row = None
     outside = "lock"
 
 
 class AsyncpgTableLock(_Asyncpg):
     """FastAPI and asyncpg: a migration holds a table lock"""
 
-    hang = False
+    row = None
     outside = "lock"
 
 
 class SqlalchemyStoppedServer(_Sqlalchemy):
     """FastAPI `def` and SQLAlchemy: PostgreSQL is stopped, and later resumed"""
 
-    hang = False
+    row = None
     outside = "stop"
 
 
@@ -193,7 +232,7 @@ class DjangoStoppedServer(_Django):
     """Django under WSGI: PostgreSQL is stopped, and later resumed"""
 
     host = "django_wsgi"
-    hang = False
+    row = None
     outside = "stop"
     waits_on = _DATABASE_SOCKET
 
@@ -201,15 +240,15 @@ class DjangoStoppedServer(_Django):
 class AsyncpgStoppedServer(_Asyncpg):
     """FastAPI and asyncpg: PostgreSQL is stopped, and a new worker can't even start"""
 
-    hang = False
+    row = None
     outside = "stop"
-    callers = "wait"
+    patient = True
 
 
 class Overload(_Asyncpg):
     """FastAPI: three times the calls that the database can take"""
 
-    hang = False
+    row = None
     rate = 30
 
     async def work(self) -> None:

@@ -4,12 +4,13 @@ import socket
 import threading
 from typing import Any
 
-from benchmarks.corpus.case import Case
+from benchmarks.corpus.hangs.case import Case, Row
 
 
 class SilentSocket(Case):
     """FastAPI `def`: a shared socket goes silent"""
 
+    row = Row.OTHER
     outside = "drop"
     waits_on = "a socket"
 
@@ -33,6 +34,7 @@ class BlockingCallOnLoop(SilentSocket):
 class LockedClient(Case):
     """Django under WSGI: a keep-alive connection behind a lock goes silent"""
 
+    row = Row.OTHER
     host = "django_wsgi"
     outside = "drop"
     waits_on = "a socket"
@@ -52,6 +54,7 @@ class RequestsPoolLeak(Case):
     """Flask: streamed `requests` responses are never closed, and the pool blocks"""
 
     # https://github.com/psf/requests/issues/3461
+    row = Row.LEAK
     host = "flask"
     waits_on = "a pool"
 
@@ -87,6 +90,7 @@ class HttpxPoolLeak(_Httpx):
     """FastAPI: streamed httpx responses are never closed"""
 
     # https://github.com/encode/httpx/issues/2139
+    row = Row.LEAK
     waits_on = "a pool"
 
     async def trip(self) -> None:
@@ -98,13 +102,14 @@ class HttpxPoolTimeout(HttpxPoolLeak):
     """FastAPI: the same, and each call fails when httpx's default timeout passes"""
 
     # https://github.com/encode/httpcore/issues/550
+    row = Row.LOST_CALLS
     timeout = 0.5
-    callers = "wait"
 
 
 class AiohttpDropped(Case):
     """FastAPI: aiohttp's one allowed connection goes silent"""
 
+    row = Row.OTHER
     outside = "drop"
 
     async def start(self) -> None:
@@ -120,6 +125,7 @@ class AiohttpDropped(Case):
 class StuckBackgroundTasks(Case):
     """FastAPI `def`: stuck background tasks take all 40 threads"""
 
+    row = Row.OTHER
     stands_in = "send_mail"
     waits_on = "a socket"
 
@@ -138,7 +144,7 @@ class StuckBackgroundTasks(Case):
 class UpstreamOutage(_Httpx):
     """FastAPI and httpx: another service stops answering, and comes back"""
 
-    hang = False
+    row = None
     outside = "silence"
 
 
@@ -146,4 +152,4 @@ class UpstreamOutageWithTimeouts(UpstreamOutage):
     """FastAPI: the same, and each call fails when httpx's default timeout passes"""
 
     timeout = 0.5
-    callers = "wait"
+    patient = True
