@@ -5,7 +5,6 @@ import base64
 import json
 import os
 import socket
-from pathlib import Path
 
 import grpc
 import pytest
@@ -334,16 +333,6 @@ def test_one_shared_connection_keeps_apps_apart(s, channel):
     gauges = ("calls_in_flight", "calls_waiting", "buffered_bytes", "offload_queued", "offload_busy_threads")
     eventually(lambda: all(s.metric(f"supervisor_{gauge}") == 0 for gauge in gauges))
     assert s.json("stacks", "tight")["calls"] == []
-
-
-def test_a_worker_with_no_ngh2_dials_the_same_front_with_grpcio(serve, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['ngh2'] = None")
-    s = serve(f'[apps.one]\napp = "sample:app"\nenv = {{ PYTHONPATH = "{tmp_path}" }}')
-    assert "cygrpc" in Path(f"/proc/{s.app('one')['pid']}/maps").read_text()
-    assert s.call("one", "raw", large := os.urandom(20 << 20)) == large
-    assert list(s.stream("one", "count", 5000)) == list(range(5000))
-    assert failure(s.call, "one", "crash").reason == "worker_lost"
-    assert s.call("one", "echo", 1) == 1
 
 
 def test_a_request_that_is_not_protobuf_fails_alone(s, channel):

@@ -1,6 +1,7 @@
 """An app is imported as it would be in a shell in its directory, whatever was imported before it."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from app_protos.frameworks import FRAMEWORKS, IN_EVERY_TEMPLATE, NUMERIC
+from app_protos.frameworks import FRAMEWORKS, NUMERIC
 from app_worker.runtime import framework_survey
 from harness import alive, eventually
 
@@ -75,6 +76,44 @@ def test_relative_paths_in_env_start_at_the_apps_directory(apps):
         ),
     )
     assert s.call("one", "get") == ["here", 1]
+
+
+def test_sitecustomize_sees_all_of_env_and_keeps_its_import_hook(apps):
+    customize = """
+        import os, sys, threading
+        name, asked = os.environ["SERVICE"], set()
+        class Finder:
+            def find_spec(self, name, path, target=None): asked.add(name)
+        sys.meta_path.insert(0, Finder())
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    """
+    source = (
+        "import sitecustomize as it\nit.asked.clear()\nimport flask\nresult = [it.name, 'flask' in it.asked]"
+    )
+    settings = 'preload_app = {}\nenv = {{ PYTHONPATH = "../agent", SERVICE = "{}" }}'
+    s = apps(
+        {"agent/sitecustomize.py": textwrap.dedent(customize)},
+        one=(source, settings.format("false", "shop")),
+        two=(source, settings.format("true", "mail")),
+    )
+    assert [s.call(name, "get") for name in ("one", "two")] == [["shop", True], ["mail", True]]
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(serve, tmp_path):
+    source = """
+        from contextlib import asynccontextmanager
+        from app_worker import App
+        def site(environ: Environ, start_response: Start) -> Body:
+            start_response("200 OK", [])
+            return [b"hello"]
+        @asynccontextmanager
+        async def lifespan(app: Unknown) -> Unknown: yield
+        both = App(wsgi=site, lifespan=lifespan)
+    """
+    lazily = "" if sys.version_info >= (3, 14) else "from __future__ import annotations"
+    (tmp_path / "main.py").write_text(lazily + textwrap.dedent(source))
+    s = serve('[apps.one]\napp = "main:site"\n[apps.two]\napp = "main:both"', directory=tmp_path)
+    assert [s.http.get(f"/{name}/").text for name in ("one", "two")] == ["hello"] * 2
 
 
 def test_an_apps_modules_may_have_names_that_the_worker_uses(apps):
@@ -146,6 +185,25 @@ def test_a_preloaded_app_may_have_several_workers_or_be_exclusive(apps):
         s.restart("many")
 
 
+def test_each_worker_reads_a_preloaded_file_from_where_the_import_left_it(apps):
+    source = """
+        import tempfile
+        named, unnamed = open("data", "rb", buffering=0), tempfile.TemporaryFile(buffering=0)
+        unnamed.write(b"abcdef")
+        unnamed.seek(0)
+        result = [named.read(2), unnamed.read(2)]
+    """
+    s = apps(
+        {"one/data": "abcdef", "two/data": "abcdef", "two/library.py": textwrap.dedent(source)},
+        one=(source, "preload_app = true"),
+        two=("from library import *", 'preload = ["library"]'),
+    )
+    for name in ("one", "two") * 2:
+        assert s.call(name, "run", "(named.read(2) + unnamed.read(2)).decode()") == "cdcd"
+        os.kill(pid := s.app(name)["pid"], signal.SIGKILL)
+        s.replaced(name, pid)
+
+
 def test_a_preloaded_app_that_is_unsafe_or_broken_is_named(apps):
     cases = {
         "from threading import *\nThread(target=Event().wait, name='poller').start()": "(poller)",
@@ -183,19 +241,18 @@ def test_frameworks_are_imported_once_and_hidden_until_an_app_imports_them(apps)
     def source(*names):
         return (f"{SPY}before = set(sys.modules)\nimport {', '.join(names)}\n", "")
 
-    web = sorted(FRAMEWORKS.keys() - NUMERIC - IN_EVERY_TEMPLATE)
+    web = sorted(FRAMEWORKS.keys() - NUMERIC)
     s = apps(
         web=source(*web),
         flask=source("flask"),
         numeric=source("numpy", "pandas", "flask"),
-        bare=source("json"),
         refuses=(source("flask")[0], "preload = []"),
     )
     for app, names in {"web": web, "flask": ["flask"], "numeric": ["flask", "numpy", "pandas"]}.items():
-        assert s.app(app)["shared"] == names
+        assert s.app(app)["shared"] == sorted({*names, "pydantic"})
         assert s.call(app, "run", f"[n for n in {names} if n in before or own_import(sys.modules[n])]") == []
-    assert "shared libraries: flask, numpy, pandas" in s.cli("status", "numeric").stdout
-    assert "flask (3 of 5 apps)" in s.cli("status").stdout
+    assert "shared libraries: flask, numpy, pandas, pydantic" in s.cli("status", "numeric").stdout
+    assert "flask (3 of 4 apps)" in s.cli("status").stdout
     assert len({s.call(app, "run", "id(flask)") for app in ("web", "flask", "numeric")}) == 1
     assert not s.call("flask", "run", "bool({'django', 'fastapi', 'sqlalchemy'} & set(sys.modules))")
     assert (s.app("refuses")["shared"], s.call("refuses", "run", "own_import(flask)")) == ([], True)
@@ -203,7 +260,7 @@ def test_frameworks_are_imported_once_and_hidden_until_an_app_imports_them(apps)
     def maps(app):
         return Path(f"/proc/{s.app(app)['pid']}/maps").read_text()
 
-    assert "markupsafe" not in maps("bare")
+    assert "sqlalchemy" not in maps("refuses")
     assert "numpy" not in maps("flask")
 
 
@@ -257,6 +314,51 @@ def test_an_app_that_could_tell_the_difference_gets_its_own_import(apps):
             import sqlalchemy
             result = logging.getLogger("sqlalchemy").disabled
         """,
+        "dependency": """
+            import certifi
+            certifi.where = lambda: "/etc/our-ca.pem"
+            import requests
+            result = requests.utils.DEFAULT_CA_BUNDLE_PATH
+        """,
+        "standard": """
+            import urllib.parse
+            vars(urllib.parse)["quote"] = str
+            import requests
+            result = requests.compat.quote is str
+        """,
+        "unseen": """
+            import importlib
+            vars(importlib.import_module("django.utils.text"))["slugify"] = str
+            from django.template import defaultfilters
+            result = defaultfilters._slugify is str
+        """,
+        "lazy": """
+            import importlib.util, sys
+            if False:
+                import requests
+            spec = importlib.util.find_spec("requests")
+            spec.loader = importlib.util.LazyLoader(spec.loader)
+            requests = sys.modules["requests"] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(requests)
+            result = ["requests.api" in sys.modules, requests.codes.ok, "requests.api" in sys.modules]
+        """,
+        "hook": """
+            import sys
+            class Finder:
+                asked = set()
+                def find_spec(self, name, path, target=None): self.asked.add(name)
+            sys.meta_path.insert(1, Finder())
+            import fastapi, flask, pydantic, requests, sqlalchemy.orm
+            with sqlalchemy.orm.Session(sqlalchemy.create_engine("sqlite://")) as session:
+                row = session.execute(sqlalchemy.text("select '<' as sign")).one()
+            result = [
+                {"flask.app", "pydantic.main", "sqlalchemy.orm"} <= Finder.asked,
+                isinstance(row, sqlalchemy.Row),
+                flask.templating.Template("{{ x|e }}").render(x=row.sign),
+                pydantic.TypeAdapter(int).validate_json("1"),
+                requests.compat.chardet.detect("größer als".encode())["encoding"],
+            ]
+        """,
         "late": """
             import os
             def late():
@@ -276,7 +378,8 @@ def test_an_app_that_could_tell_the_difference_gets_its_own_import(apps):
         folder = s.call(name, "run", "__import__('os').getcwd()")
         expected = subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True).strip()
         assert (name, s.call(name, "run", f"repr({expression})")) == (name, expected)
-    assert [name for name in sources if s.app(name)["shared"]] == ["own", "logs", "late"]
+    twice = {name for name in sources if re.search(rf" {name}\[\d+\]: .*starts again", s.log())}
+    assert twice == {"variable", "native", "unseen"}
     assert "the app sets PANDAS_FUTURE_INFER_STRING" in s.log()
     assert all(app["restarts"] == 0 and not app["start_error"] for app in s.status()["apps"])
 
@@ -311,6 +414,7 @@ def test_an_app_that_could_tell_the_difference_gets_its_own_import(apps):
             {"django", "numpy"},
         ),
         ({"main.py": "from django.contrib import admin\nadmin.site.site_header = ''"}, {"django"}),
+        ({"main.py": "import sentry_sdk, django", "sentry_sdk.py": ""}, set()),
         ({"main.py": "import flask.json as fj, httpx\nsetattr(fj, 'dumps', str)"}, set()),
         ({"main.py": "import os\nos.environ['OMP_NUM_THREADS'] = '1'\nimport flask, numpy"}, {"flask"}),
     ],
@@ -321,10 +425,27 @@ def test_an_apps_frameworks_are_found_in_its_source(tmp_path, monkeypatch, files
     assert framework_survey.frameworks_of("main", str(tmp_path)) == expected
 
 
+def test_a_recovery_does_not_mix_a_shared_framework_with_its_upgrade(serve, tmp_path):
+    def install(version):
+        files = {"__init__.py": f"VERSION = {version}", "late.py": f"VERSION = {version}"}
+        write(tmp_path / "site-packages/httpx", files)
+
+    install(1)
+    (tmp_path / "main.py").write_text(
+        "import httpx.late\nresult = [httpx.VERSION, httpx.late.VERSION]" + SERVES_RESULT
+    )
+    s = serve('[apps.one]\napp = "main:app"\nenv = { PYTHONPATH = "site-packages" }', directory=tmp_path)
+    assert (s.call("one", "get"), "httpx" in s.app("one")["shared"]) == ([1, 1], True)
+    install(22)
+    os.kill(pid := s.app("one")["pid"], signal.SIGKILL)
+    s.replaced("one", pid)
+    assert s.call("one", "get") == [22, 22]
+
+
 def test_a_framework_that_cannot_be_shared_costs_the_others_nothing(serve, tmp_path):
     (libraries := tmp_path / "site-packages").mkdir()
     (libraries / "httpx.py").write_text("import socket\nkept = socket.socket()")
     (tmp_path / "main.py").write_text("import flask, httpx\nresult = 1" + SERVES_RESULT)
     s = serve(f'[apps.one]\napp = "main:app"\nenv = {{ PYTHONPATH = "{libraries}" }}', directory=tmp_path)
-    assert (s.call("one", "get"), s.app("one")["shared"]) == (1, ["flask"])
+    assert (s.call("one", "get"), s.app("one")["shared"]) == (1, ["flask", "pydantic"])
     assert "httpx can't be shared" in s.log()

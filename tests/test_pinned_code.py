@@ -124,6 +124,93 @@ def test_a_lazy_import_that_failed_is_not_kept(serve, tmp_path):
     assert s.call("one", "lazy") == 3
 
 
+FOUND_BY = {
+    "its folder": "import sys\nsys.path.append('library')",
+    "an editable install": """
+import importlib.util, os, sys
+class Finder:
+    def find_spec(self, name, path, target=None):
+        if name == "shop":
+            return importlib.util.spec_from_file_location(name, os.path.abspath("library/shop/__init__.py"))
+sys.meta_path.append(Finder())
+""",
+    "an import hook": """
+import sys
+from importlib.machinery import FileFinder, SourceFileLoader
+class Loader(SourceFileLoader):
+    def source_to_code(self, source, path):
+        return super().source_to_code(source.replace(b"plain", b"hooked"), path)
+def hook(folder):
+    if "library" not in folder: raise ImportError
+    return FileFinder(folder, (Loader, [".py"]))
+sys.path_hooks.insert(len(sys.path_hooks) // 2, hook)
+sys.path.append("library")
+""",
+}
+USES_SHOP = """
+import shop
+from app_worker import App
+app = App()
+@app.handler
+def versions():
+    import shop.reports.late
+    return [shop.VERSION, shop.prices.VERSION, shop.reports.late.VERSION]
+"""
+
+
+@pytest.mark.parametrize("finder", FOUND_BY)
+def test_a_package_is_pinned_whole(serve, tmp_path, finder):
+    def pull(version):
+        shutil.rmtree(package := tmp_path / "library/shop", ignore_errors=True)
+        (package / "reports").mkdir(parents=True)
+        for name in (f"prices{version}", "reports/__init__", "reports/late", "__init__"):
+            start = f"from . import prices{version} as prices\n" * (name == "__init__")
+            (package / f"{name}.py").write_text(f"{start}VERSION = 'plain {version}'")
+
+    pull(1)
+    (tmp_path / "main.py").write_text(FOUND_BY[finder] + USES_SHOP)
+    s = serve(ONE, directory=tmp_path)
+    pull(2)
+    crash(s)
+    word = "hooked" if "hook" in finder else "plain"
+    assert s.call("one", "versions") == [f"{word} 1"] * 3
+    s.restart("one")
+    assert s.call("one", "versions") == [f"{word} 2"] * 3
+
+
+WRITES_MODULES = """
+import importlib, inspect, os, pathlib, sys
+import made
+from app_worker import App
+def write(name, value):
+    pathlib.Path(f"made/{name}.py").write_text(f"def get(): return {value}")
+    importlib.invalidate_caches()
+for name in ("at_start", f"only_{os.getpid()}"):
+    write(name, os.getpid())
+    assert importlib.import_module(f"made.{name}").get() == os.getpid()
+app = App()
+@app.handler
+def rewrite(value: int):
+    write("rules", value)
+    sys.modules.pop("made.rules", None)
+    rules = importlib.import_module("made.rules")
+    return rules.get(), inspect.getsource(rules.get).strip()
+"""
+
+
+def test_modules_that_the_app_writes_are_never_stale(serve, tmp_path):
+    (tmp_path / "made").mkdir()
+    for name in ("__init__", "at_start", "rules"):
+        (tmp_path / f"made/{name}.py").write_text("def get(): return 0")
+    (tmp_path / "main.py").write_text(WRITES_MODULES)
+    s = serve(ONE, directory=tmp_path)
+    for values in ((1, 2), (3, 4)):
+        for value in values:
+            assert s.call("one", "rewrite", value) == [value, f"def get(): return {value}"]
+        crash(s)
+    assert not s.app("one")["start_error"]
+
+
 def test_an_idle_app_wakes_on_the_code_that_it_had(serve, tmp_path):
     s = serve(ONE + "idle_timeout = 0.2", directory=release(tmp_path, 1))
     eventually(lambda: s.app("one")["state"] == "idle" and not s.app("one")["draining_pids"])
@@ -135,10 +222,10 @@ def test_code_compares_contents_and_survives_pickling_and_a_torn_write(tmp_path)
     (file := tmp_path / "main.py").write_text("one")
     code = Code(str(tmp_path))
     with code.opened() as fd:
-        pins.append(fd, f"{tmp_path}/", b"main.py")
-        pins.append(fd, str(file), b"one", b"bytecode")
+        pins.append(fd, pins.Kind.FOLDER, str(tmp_path), b"main.py")
+        pins.append(fd, pins.Kind.IMPORTED, str(file), b"one", b"bytecode")
         whole = os.fstat(fd).st_size
-        pins.append(fd, str(tmp_path / "torn.py"), b"x" * 100)
+        pins.append(fd, pins.Kind.IMPORTED, str(tmp_path / "torn.py"), b"x" * 100)
         os.ftruncate(fd, whole + 60)
         copy = pickle.loads(pickle.dumps(code))
     for one in (code, copy):

@@ -361,7 +361,7 @@ def test_killing_a_template_and_its_spare_harms_no_worker(pair):
         return [child for child in s.front.children() if child.pid not in workers]
 
     with s.load("one"):
-        for child in eventually(lambda: len(found := others()) == 2 and found):
+        for child in eventually(lambda: len(found := others()) == 3 and found):
             child.kill()
         eventually(lambda: not others())
     failure(s.call, "one", "crash")
@@ -376,7 +376,7 @@ def test_two_hundred_restarts_leave_the_front_flat(pair):
         for _ in range(times):
             s.restart("one")
             s.call("one", "plain_echo", 1)
-        eventually(lambda: len(front.children()) == 4 and not s.app("one")["draining_pids"])
+        eventually(lambda: len(front.children()) == 5 and not s.app("one")["draining_pids"])
         return front.num_fds(), front.num_threads(), front.memory_info().rss
 
     fds, threads, memory = restart(40)
@@ -393,11 +393,11 @@ def test_as_pid_1_it_leaves_no_zombies(serve):
     (parent,), front = psutil.Process(s.process.pid).children(), s.front
     s.call("one", "descendants")
     s.restart("one")
-    eventually(lambda: len(front.children(recursive=True)) == 3)  # the template, its spare and the worker
+    eventually(lambda: len(front.children(recursive=True)) == 4)  # two templates, a spare and the worker
     assert all(alive(child.pid) for child in parent.children(recursive=True))
     front.kill()
     s.incident("(front)")
-    eventually(lambda: len(parent.children(recursive=True)) == 4)
+    eventually(lambda: len(parent.children(recursive=True)) == 5)
     parent.terminate()
     assert s.process.wait(60) == 0
 

@@ -31,8 +31,13 @@ FRAMEWORKS = {
     "pandas": [],
 }
 
-# Typed handlers need pydantic, so every template imports it.
-IN_EVERY_TEMPLATE = frozenset({"pydantic"})
+# What the worker itself imports when traces are on. It is shared only then.
+TRACING = {
+    "opentelemetry": [
+        "opentelemetry.sdk.trace.export",
+        "opentelemetry.exporter.otlp.proto.http.trace_exporter",
+    ]
+}
 
 # These can't be imported twice in one process, so only the apps that use one get a template that has it.
 NUMERIC = frozenset({"numpy", "pandas"})

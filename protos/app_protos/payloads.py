@@ -3,19 +3,22 @@
 import json
 from typing import Any
 
-from google.protobuf.message import Message
-
 from app_protos.gateway_pb2 import JSON
 
 
-def encode(value: object) -> bytes:
+def is_message_type(kind: object) -> bool:
+    """Whether it is a protobuf message's class. A worker has no one `Message` to compare with: see `lent`."""
+    return isinstance(kind, type) and hasattr(kind, "DESCRIPTOR") and hasattr(kind, "FromString")
+
+
+def encode(value: Any) -> bytes:
     """None is no argument, bytes pass through, a message is protobuf, and the rest is JSON."""
     if value is None:
         return b""
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
-    if isinstance(value, Message):
-        return value.SerializeToString()
+    if is_message_type(type(value)):
+        return bytes(value.SerializeToString())
     return json.dumps(value, separators=(",", ":"), default=_jsonable).encode()
 
 
@@ -24,7 +27,7 @@ def decode(payload: bytes, encoding: int, response_type: Any = None) -> Any:
         return json.loads(payload) if encoding == JSON else payload
     if response_type is bytes:
         return payload
-    if isinstance(response_type, type) and issubclass(response_type, Message):
+    if is_message_type(response_type):
         return response_type.FromString(payload)
     from pydantic import TypeAdapter  # slow to import, and most callers never need it
 

@@ -1,22 +1,29 @@
-"""The file that holds an app's own modules as its workers loaded them.
+"""The file that holds an app's own modules as its workers found them.
 
-It lives in memory, and all workers of one deploy share it. Each appends the modules that it is the
-first to import, so nothing is lost if it is killed. Of two entries for a path, the first counts.
+It lives in memory, and all workers of one deploy share it. Each appends what it is the first to see, so
+nothing is lost if it is killed. Of two entries for a path, the first counts, unless that is only SAVED.
 """
 
 import os
 import struct
 from collections.abc import Iterator
+from enum import IntEnum
 from typing import NamedTuple
 
-# The sizes of an entry's path, source and bytecode. They come both before and after the entry, so that a
-# reader can detect an incomplete write.
-_SIZES = struct.Struct("III")
+# An entry's kind, and the sizes of its path, source and bytecode. They come both before and after the entry,
+# so that a reader can detect an incomplete write.
+_HEAD = struct.Struct("IIII")
+
+
+class Kind(IntEnum):
+    FOLDER = 0  # its source is the names in it
+    SAVED = 1  # a module that no worker has imported yet, though one has imported its package
+    IMPORTED = 2
+    ON_DISK = 3  # a module that was written while the app ran, so every worker reads it from disk
 
 
 class Entry(NamedTuple):
-    """A module, or a folder. A folder's path ends in a slash, and its source is the names in it."""
-
+    kind: Kind
     path: str
     start: int  # the offset of the source; the bytecode follows that
     source_size: int
@@ -24,7 +31,7 @@ class Entry(NamedTuple):
 
     @property
     def end(self) -> int:
-        return self.start + self.source_size + self.bytecode_size + _SIZES.size
+        return self.start + self.source_size + self.bytecode_size + _HEAD.size
 
     def source(self, fd: int) -> bytes:
         return os.pread(fd, self.source_size, self.start)
@@ -33,20 +40,20 @@ class Entry(NamedTuple):
         return os.pread(fd, self.bytecode_size, self.start + self.source_size)
 
 
-def append(fd: int, path: str, source: bytes, bytecode: bytes = b"") -> None:
+def append(fd: int, kind: Kind, path: str, source: bytes, bytecode: bytes = b"") -> None:
     """`fd` must have O_APPEND, so that the writes of several workers don't mix."""
     parts = [os.fsencode(path), source, bytecode]
-    sizes = _SIZES.pack(*map(len, parts))
-    os.writev(fd, [sizes, *parts, sizes])
+    head = _HEAD.pack(kind, *map(len, parts))
+    os.writev(fd, [head, *parts, head])
 
 
 def read(fd: int, position: int) -> Iterator[Entry]:
     """Yield the complete entries from `position` on."""
-    while len(sizes := os.pread(fd, _SIZES.size, position)) == _SIZES.size:
-        path_size, source_size, bytecode_size = _SIZES.unpack(sizes)
-        start = position + _SIZES.size + path_size
-        if not path_size or os.pread(fd, _SIZES.size, start + source_size + bytecode_size) != sizes:
+    while len(head := os.pread(fd, _HEAD.size, position)) == _HEAD.size:
+        kind, path_size, source_size, bytecode_size = _HEAD.unpack(head)
+        start = position + _HEAD.size + path_size
+        if not path_size or os.pread(fd, _HEAD.size, start + source_size + bytecode_size) != head:
             return
         path = os.fsdecode(os.pread(fd, path_size, start - path_size))
-        yield (entry := Entry(path, start, source_size, bytecode_size))
+        yield (entry := Entry(Kind(kind), path, start, source_size, bytecode_size))
         position = entry.end

@@ -1,7 +1,6 @@
 """Either end of a link's one gRPC stream, spoken with ngh2 on the event loop itself.
 
 grpcio passes each message through three threads, which takes longer than all the rest of a small call.
-The wire is the same, so a worker whose environment has no ngh2 dials the same front with grpcio.
 """
 
 import asyncio

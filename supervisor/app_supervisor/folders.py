@@ -11,10 +11,12 @@ import shutil
 import tempfile
 import time
 import zlib
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
+from app_protos import lent
 from app_supervisor.config import ConfigError
 
 _SOCKET = "admin.sock"
@@ -91,18 +93,13 @@ class RunFolder:
             _remove_if_unused(self.path)
 
     def copy_runtime(self) -> Path:
-        """Copy the worker's packages into the folder, and return their path.
+        """Copy the worker's packages into the folder, with the libraries that it borrows. Returns their path.
 
         The copy keeps our other packages off an app's path, and keeps an upgrade on disk from changing this
         front's workers.
         """
-        for package in () if self._files else ("app_worker", "app_protos"):
-            spec = find_spec(package)
-            assert spec and spec.origin
-            root = Path(spec.origin).parent
-            for file in filter(Path.is_file, root.rglob("*.py*")):
-                name = os.path.join("lib", package, file.relative_to(root))
-                self._files[name] = zlib.compress(file.read_bytes(), 1), file.stat().st_mtime_ns
+        for name, file in () if self._files else _runtime_files():
+            self._files[name] = zlib.compress(file.read_bytes(), 1), file.stat().st_mtime_ns
         self.restore()
         return self.path / "lib"
 
@@ -129,6 +126,18 @@ class RunFolder:
         for name, target in self._links.items():
             if not (self.path / name).is_symlink():
                 (self.path / name).symlink_to(target)
+
+
+def _runtime_files() -> Iterator[tuple[str, Path]]:
+    """Yield each file that workers need, with its place in the run folder."""
+    places = dict.fromkeys(("app_worker", "app_protos"), "lib")
+    places |= dict.fromkeys(lent.PACKAGES, f"lib/app_protos/{lent.FOLDER.name}")
+    for package, place in places.items():
+        spec = find_spec(package)  # a protobuf in pure Python has no google._upb
+        for root in spec.submodule_search_locations or () if spec else ():
+            for file in Path(root).rglob("*"):
+                if file.suffix in (".py", ".pyc", ".so"):
+                    yield os.path.join(place, *package.split("."), file.relative_to(root)), file
 
 
 def running_state_dirs(apps_file: str) -> list[str]:

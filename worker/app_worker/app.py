@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 from app_worker.background import Background
 from app_worker.handler import Handler
 from app_worker.servicers import Servicers
+from app_worker.signatures import signature_of
 from app_worker.threads.pool import DEFAULT, Pool
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -138,7 +139,7 @@ class App:
             if inspect.isgeneratorfunction(func) or inspect.isasyncgenfunction(func):
                 raise TypeError(f"background task {key!r} is a generator, and nothing would read it")
             try:
-                inspect.signature(func).bind()
+                signature_of(func).bind()
             except TypeError:
                 raise TypeError(f"background task {key!r} must take no argument") from None
             self.background_tasks[key] = Background(key, func, progress_timeout)

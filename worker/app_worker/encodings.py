@@ -8,10 +8,8 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, Literal
 
-from google.protobuf import json_format
-from google.protobuf.message import DecodeError, Message
-
 from app_protos import gateway_pb2
+from app_protos.payloads import is_message_type
 from app_protos.report_pb2 import Payload
 from app_worker.errors import RefusalError
 
@@ -52,7 +50,7 @@ class _Protobuf(Encoding):
     def decode(self, payload: bytes) -> Any:
         try:
             return self.annotation.FromString(payload)
-        except DecodeError:
+        except Exception:  # the DecodeError of whichever protobuf made the class
             raise self._wrong_request() from None
 
     def encode(self, value: Any) -> bytes:
@@ -66,6 +64,8 @@ class _Protobuf(Encoding):
         return payload
 
     def decode_json(self, payload: bytes) -> Any:
+        from google.protobuf import json_format  # the app's own
+
         try:
             return json_format.Parse(payload, self.annotation())
         except (json_format.ParseError, UnicodeDecodeError):
@@ -180,6 +180,6 @@ def _safe_message(problem: Mapping[str, Any]) -> str:
 def encoding_for(annotation: Any) -> Encoding:
     if annotation is bytes:
         return Encoding(annotation)
-    if isinstance(annotation, type) and issubclass(annotation, Message):
+    if is_message_type(annotation):
         return _Protobuf(annotation)
     return _Json(annotation)

@@ -15,6 +15,7 @@ from app_protos.link import FRAME_COST
 from app_worker.call import Call
 from app_worker.encodings import Encoding, encoding_for
 from app_worker.errors import RefusalError
+from app_worker.signatures import signature_of
 from app_worker.threads.pool import DEFAULT, Pool
 from app_worker.threads.threads import Job
 
@@ -51,7 +52,7 @@ class Handler:
             raise TypeError(
                 f"handler {name!r} is async, so it runs on the loop: only a plain `def` takes a pool"
             )
-        parameters = list(inspect.signature(func).parameters.values())
+        parameters = list(signature_of(func).parameters.values())
         if len(parameters) > 1 or any(p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) for p in parameters):
             raise TypeError(f"handler {name!r} must take one positional argument or none")
         self._parameter = parameters[0] if parameters else None

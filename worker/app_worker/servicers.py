@@ -4,8 +4,6 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from google.protobuf import descriptor_pool
-
 from app_protos import report_pb2
 
 _KINDS = (("unary_unary", "unary_stream"), ("stream_unary", "stream_stream"))
@@ -92,8 +90,10 @@ def _paths_of(generic: Any) -> list[str]:
 def _descriptor(service: str) -> Any:
     """The service's protobuf descriptor, or None if it has no .proto file."""
     try:
+        from google.protobuf import descriptor_pool  # the app's own, if it has one
+
         return descriptor_pool.Default().FindServiceByName(service)
-    except KeyError:
+    except (ImportError, KeyError):
         return None
 
 

@@ -7,9 +7,9 @@ import ssl
 from pathlib import Path
 from typing import NamedTuple
 
+from app_protos.memory_files import memory_file
 from app_supervisor.config import ConfigError
 from app_supervisor.config.settings import ServerSettings
-from app_supervisor.processes.memory_files import memory_file
 
 log = logging.getLogger("app_supervisor")
 

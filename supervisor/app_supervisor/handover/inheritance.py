@@ -2,6 +2,7 @@
 
 import os
 
+from app_protos.memory_files import memory_file
 from app_supervisor import folders
 from app_supervisor.config.loading import load
 from app_supervisor.doors.sockets.table import Sockets
@@ -11,7 +12,6 @@ from app_supervisor.handover.packages import PACKAGES
 from app_supervisor.handover.record import PreviousRecord
 from app_supervisor.keeping.app_state import Release
 from app_supervisor.parent import protocol as say
-from app_supervisor.processes.memory_files import memory_file
 from app_supervisor.routing.locks import Locks
 
 _LOCKS = "locks"

@@ -11,6 +11,7 @@ import anyio
 
 from app_protos.admin_pb2 import UpgradeResponse
 from app_protos.errors import CallError, shorten
+from app_protos.memory_files import memory_file
 from app_supervisor.front import Front
 from app_supervisor.handover import losses, packages
 from app_supervisor.handover.inheritance import Inheritance
@@ -21,7 +22,6 @@ from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.masking import mask
 from app_supervisor.parent import protocol as say
 from app_supervisor.processes import StartError
-from app_supervisor.processes.memory_files import memory_file
 
 log = logging.getLogger("app_supervisor")
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import anyio
 
+from app_protos.memory_files import memory_file
 from app_supervisor.parent import protocol as say
-from app_supervisor.processes.memory_files import memory_file
 
 _PR_SET_PDEATHSIG = 1
 

@@ -5,13 +5,13 @@ import os
 import threading
 from datetime import UTC, datetime
 
+from app_protos.memory_files import memory_file
 from app_protos.report_pb2 import Incident
 from app_protos.signals import DUMP_ALL_THREADS
 from app_supervisor.handover.link import ParentLink, read_all
 from app_supervisor.keeping.evidence import parse_dump
 from app_supervisor.parent.protocol import STACKS
 from app_supervisor.processes import describe_exit
-from app_supervisor.processes.memory_files import memory_file
 
 FRONT = "(front)"  # in place of an app's name, which can't look like this
 

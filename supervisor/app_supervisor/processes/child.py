@@ -10,8 +10,8 @@ from time import monotonic
 
 import psutil
 
+from app_protos.memory_files import memory_file
 from app_protos.signals import DUMP_ALL_THREADS, DUMP_ELSEWHERE, DUMP_ONE_THREAD
-from app_supervisor.processes.memory_files import memory_file
 from app_supervisor.processes.output import Log, Output
 
 _DUMP_LIMIT = 4 << 20

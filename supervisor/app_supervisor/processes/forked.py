@@ -11,12 +11,12 @@ from pathlib import Path
 import psutil
 
 from app_protos.link_pb2 import ASSIGN, Assignment
+from app_protos.memory_files import memory_file
 from app_protos.slate import Slate
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError, describe_exit
 from app_supervisor.processes.child import Child
 from app_supervisor.processes.code import Code
-from app_supervisor.processes.memory_files import memory_file
 from app_supervisor.processes.worker import Worker, slots_for
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from app_protos.frameworks import IN_EVERY_TEMPLATE, NUMERIC
+from app_protos.frameworks import NUMERIC
 from app_supervisor.processes.template import Template
 
 
@@ -11,13 +11,12 @@ def steps(frameworks: frozenset[str]) -> list[frozenset[str]]:
 
     Numeric libraries get the last one to themselves.
     """
-    frameworks -= IN_EVERY_TEMPLATE
     return [step for step in dict.fromkeys([frameworks - NUMERIC, frameworks]) if step]
 
 
 def less(frameworks: frozenset[str]) -> frozenset[str]:
     """Return fewer frameworks, to try next for an app that could not share these."""
-    return frameworks - NUMERIC if frameworks & NUMERIC else frameworks & IN_EVERY_TEMPLATE
+    return frameworks - NUMERIC if frameworks & NUMERIC else frozenset()
 
 
 def closest(base: Template, living: Iterable[Template], wanted: frozenset[str]) -> Template:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from app_worker.app import App
+from app_worker.signatures import signature_of
 
 
 def as_app(found: Callable[..., Any]) -> App | None:
     """Wrap an ASGI or WSGI callable in an `App`. None if it is neither, as with a factory."""
-    signature = inspect.signature(found)
+    signature = signature_of(found)
     takes = {count for count in (0, 2, 3) if _binds(signature, count)}
     if any(map(inspect.iscoroutinefunction, (found, type(found).__call__))):
         return App(asgi=found) if 3 in takes else None

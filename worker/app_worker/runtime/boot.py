@@ -3,37 +3,38 @@
 It must get far enough on any Python 3 to say what that interpreter lacks.
 """
 
+import contextlib
 import gc
 import importlib
+import importlib.util
 import json
 import os
-import re
+import shlex
 import socket
 import sys
 
-# Module, package and oldest version. grpcio is needed only where ngh2 is missing.
-NEEDS = [("grpc", "grpcio", (1, 62)), ("google.protobuf", "protobuf", (4, 25))]
+_NGH2 = "ngh2>=0.3,<0.4"  # as in pyproject.toml
 
 
-def _missing_requirements() -> str:
-    """Say what this interpreter lacks and how to install it, or return ""."""
+def _missing_requirement() -> str:
+    """Import what a worker needs. If this interpreter lacks it, say how to install it."""
+    version = "Python {}.{}".format(*sys.version_info)
     if sys.version_info < (3, 11):  # noqa: UP036
-        return f"{sys.executable} is Python {sys.version.split()[0]}; an app needs 3.11 or later"
-    from app_protos.carrier import has_ngh2
+        return f"{sys.executable} is {version}; an app needs 3.11 or later"
+    from app_protos import lent
 
-    problems, wanted = [], []
-    for module, package, oldest in NEEDS[1:] if has_ngh2() else NEEDS:
-        try:
-            version = importlib.import_module(module).__version__
-            if tuple(map(int, re.findall(r"\d+", version)[:2])) >= oldest:
-                continue
-            problems.append(f"{package} {version} is too old")
-        except ImportError:
-            problems.append(f"{package} is missing")
-        wanted.append(f"'{package}>={oldest[0]}.{oldest[1]}'")
-    if not problems:
-        return ""
-    return f"{' and '.join(problems)}. Run: {sys.executable} -m pip install {' '.join(wanted)}"
+    # The lent protobuf suits every version of Python, but ngh2 is compiled for one.
+    for folders in ([str(lent.FOLDER)], sys.path):
+        with contextlib.suppress(ImportError), lent.visible(folders):
+            if importlib.import_module("ngh2").__version__.startswith("0.3."):
+                importlib.import_module("app_protos.http2")
+                return ""
+    python = shlex.quote(sys.executable)
+    get_pip = "" if importlib.util.find_spec("pip") else f"{python} -m ensurepip && "
+    return (
+        f"this app's {version} differs from the supervisor's, so it needs an ngh2 of its own. "
+        f"Run: {get_pip}{python} -m pip install '{_NGH2}'"
+    )
 
 
 def _start() -> None:
@@ -49,7 +50,7 @@ def _start() -> None:
     sys.path[:] = [standard, os.path.join(standard, "lib-dynload"), *path]
     control = socket.socket(fileno=int(sys.argv.pop()))
     control.set_inheritable(False)
-    if problem := _missing_requirements():
+    if problem := _missing_requirement():
         control.send(json.dumps({"error": problem}).encode())
         return
     template = importlib.import_module("app_worker.runtime.template")

@@ -12,7 +12,7 @@ from functools import cache
 from importlib.machinery import PathFinder
 from typing import NamedTuple
 
-from app_protos.frameworks import FRAMEWORKS, NUMERIC, NUMERIC_VARIABLES
+from app_protos.frameworks import FRAMEWORKS, NUMERIC, NUMERIC_VARIABLES, TRACING
 from app_worker.runtime.pinning import is_own
 
 _APP_FILES = 500
@@ -25,6 +25,9 @@ _QUOTED = re.compile(r"""["']([A-Za-z_]\w*(?:\.\w+)*)["':]""")  # as in Django's
 _ASSIGNED = re.compile(r"^[ \t]*(?:setattr\( *([\w.]+) *,|([\w.]+)\.\w+ *=(?!=))", re.MULTILINE)
 _NUMERIC_VARIABLE = re.compile(rf"""["']({"|".join(NUMERIC_VARIABLES)})""")
 _PATCHERS = {"gevent", "eventlet"}
+# These patch the inner modules of the frameworks that an app imports piece by piece.
+_MONITORS = {"sentry_sdk", "ddtrace", "newrelic", "elasticapm"}
+_IMPORTED_IN_PIECES = {"django", "sqlalchemy"}
 
 
 class _Findings(NamedTuple):
@@ -32,9 +35,12 @@ class _Findings(NamedTuple):
     unwanted: set[str]  # the app must import these itself, since it patches or configures them first
 
 
-def frameworks_of(module: str, directory: str) -> set[str]:
+def frameworks_of(module: str, directory: str, traced: bool = False) -> set[str]:
     """The installed frameworks that a template should import for the app in `module`."""
     imported, unwanted = _follow(module, [directory, *sys.path], whole_app=True)
+    if (imported & unwanted) - NUMERIC:  # a template with the others might have this one too
+        return set()
+    imported.update(TRACING if traced else ())
     return {name for name in imported - unwanted if PathFinder.find_spec(name)}
 
 
@@ -53,10 +59,14 @@ def _follow(module: str, folders: list[str], whole_app: bool) -> _Findings:
     while queue and len(seen) < (_APP_FILES if whole_app else _LIBRARY_FILES):
         name, at_start = entry = queue.popleft()
         top = name.partition(".")[0]
-        if entry in seen or not (at_start or whole_app) or not (path := find(name)):
+        if top == "app_worker":  # for the types of handlers
+            found.imported.add("pydantic")
+        if entry in seen or top == "app_worker" or not (at_start or whole_app) or not (path := find(name)):
             continue
         if top in _PATCHERS:
             found.unwanted.update(FRAMEWORKS)
+        elif top in _MONITORS:
+            found.unwanted.update(_IMPORTED_IN_PIECES)
         elif top in FRAMEWORKS and not (whole_app and _find(top, folders[:1])):
             found.imported.update({top} if at_start else {top} - NUMERIC)
         elif top == package or (whole_app and is_own(path)):

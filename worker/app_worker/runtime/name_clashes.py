@@ -42,10 +42,6 @@ def shadowed_modules() -> Iterator[str]:
                 yield name
 
 
-def importable_own_modules() -> set[str]:
-    return {name for _, name in _own_modules()} - _RESERVED
-
-
 def _own_modules() -> Iterator[tuple[str, str]]:
     """The folder and name of each top-level module that comes before the libraries on `sys.path`."""
     for folder in map(os.path.abspath, sys.path):

@@ -53,6 +53,7 @@ class Template:
         self._base: Message = {}  # what the base template was told
         self._libraries: dict[str, object] = {}  # each file's status when it was imported
         self._preloaded: App | None = None
+        self._traced = False
 
     def serve(self) -> None:
         """Import what the first message asks for, then answer requests until the front dies.
@@ -68,6 +69,7 @@ class Template:
                 self._base = setup
                 _warm_up()
                 with env_reads.recording(reads.add):
+                    self._traced = tracing.wanted()
                     _import_libraries(setup, fds)
             elif "frameworks" in setup:
                 self._import_frameworks(setup["frameworks"], reply)
@@ -92,11 +94,11 @@ class Template:
 
     def _import_frameworks(self, names: list[str], reply: Message) -> None:
         gc.disable()  # as boot.py does
-        before = fork_safety.open_descriptors()
+        before = fork_safety.Baseline.now()
         with sharing.importing_frameworks():
             for name in names:
                 reply["last"] = name
-                sharing.import_framework(name)
+                sharing.import_framework(name, _warm_up_pydantic if name == "pydantic" else None)
                 if what := fork_safety.hazard_from_library(before):
                     raise StartError(f"importing it leaves {what}")
             self._libraries = _library_files() | self._libraries  # before the frameworks leave sys.modules
@@ -113,9 +115,9 @@ class Template:
         if request["do"] == "fork":
             return {"pid": self._fork(request, fds)}
         if request["do"] == "survey":
-            found = framework_survey.frameworks_of(request["module"], request["directory"])
-            return {"frameworks": list(found)}
-        return {"stale": any(_stamp(path) != stamp for path, stamp in self._libraries.items())}
+            found = framework_survey.frameworks_of(request["module"], request["directory"], self._traced)
+            return {"frameworks": list(found) if sharing.is_possible() else []}
+        return {"stale": any(sharing.stamp(path) != stamp for path, stamp in self._libraries.items())}
 
     def _fork(self, request: Message, fds: list[int]) -> int:
         """Fork twice, so that the new process becomes the child of the front, which is a subreaper.
@@ -169,6 +171,7 @@ class Template:
             if os.getppid() != parent:
                 os._exit(1)
             stack_dumps.report_to(dump)
+            fork_safety.reopen_files()
             if not request["token"]:
                 self.serve()
             else:
@@ -196,17 +199,14 @@ class Template:
         with self._control:
             self._control.setblocking(True)  # a preloaded app may have set a default timeout
             self._receive()
+        pinning.resume()
 
 
 def _import_libraries(setup: Message, fds: list[int]) -> None:
-    if tracing.wanted():
-        with contextlib.suppress(ImportError):
-            importlib.import_module("opentelemetry.sdk.trace.export")
-            importlib.import_module("opentelemetry.exporter.otlp.proto.http.trace_exporter")
     if setup["directory"]:
         pinning.use(*fds)
         sys.path.insert(0, setup["directory"])
-    before = fork_safety.open_descriptors()
+    before = fork_safety.Baseline.now()
     with pinning.starting(setup["pinned"]):
         for module in setup["preload"]:
             try:
@@ -217,6 +217,8 @@ def _import_libraries(setup: Message, fds: list[int]) -> None:
                 raise StartError(
                     f"preload: importing {module} leaves {what}, which is unsafe to fork; take it out"
                 )
+    if setup["preload"]:
+        _warm_up_pydantic()
 
 
 def _warm_up() -> None:
@@ -228,6 +230,10 @@ def _warm_up() -> None:
     importlib.import_module("wsgiref.handlers")
     for module in ("concurrent.futures.thread", "encodings.idna", "encodings.latin_1", "linecache"):
         importlib.import_module(module)
+
+
+def _warm_up_pydantic() -> None:
+    """pydantic imports most of itself only when it is first used, as typed handlers do."""
     with contextlib.suppress(ImportError):
         from pydantic import BaseModel, TypeAdapter
 
@@ -240,7 +246,7 @@ def _warm_up() -> None:
 def _import_app(setup: Message, code_fd: int) -> App:
     assignment = Assignment.FromString(bytes.fromhex(setup["assignment"]))
     pinning.use(code_fd)
-    before = fork_safety.open_descriptors()
+    before = fork_safety.Baseline.now()
     output.capture()
     with pinning.starting(setup["pinned"]), sharing.loading_app():
         app = main.load(assignment, setup["directory"], None)
@@ -269,12 +275,4 @@ def _library_files() -> dict[str, object]:
         for path in files
         if isinstance(path, str) and not pinning.is_pinned(path) and not path.startswith(pinning.RUNTIME)
     ]
-    return {path: _stamp(path) for path in modules + folders}
-
-
-def _stamp(path: str) -> object:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_mtime_ns, status.st_size, status.st_ino
+    return {path: sharing.stamp(path) for path in modules + folders}
