@@ -8,14 +8,12 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from email.utils import formatdate
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 from app_protos.errors import CallError
 from app_protos.headers import Headers
 from app_supervisor.doors.net import limits
 from app_supervisor.doors.net.connection import Connection
-from app_supervisor.routing.call import Call
-from app_supervisor.routing.silent_callers import SilentCallers
 
 log = logging.getLogger("app_supervisor")
 
@@ -23,6 +21,19 @@ Serve = Callable[[Any], None]
 """A door's entry point. It gets each exchange, with as much body as has arrived, and must not block."""
 
 _MOST_PIECES = 64
+
+
+class ServedCall(Protocol):
+    """The call that a request became."""
+
+    def on_input(self) -> None: ...
+
+
+class SilentList(Protocol):
+    """Where an app lists the calls whose clients have long taken no output. It may `evict` those."""
+
+    def add(self, call: Any, caller: "Exchange") -> None: ...
+    def discard(self, call: Any) -> None: ...
 
 
 @functools.lru_cache(1)
@@ -66,8 +77,8 @@ class Exchange:
     # Set by the door.
     app: str = ""  # set only once the app is known to exist
     call_id: bytes = b""
-    call: Call | None = None
-    silent_callers: SilentCallers | None = None  # those of the call's app
+    call: ServedCall | None = None
+    silent_callers: SilentList | None = None
     patience: float = limits.PATIENCE_SECONDS
     body_patience: float = 0  # in place of `patience`, for the wait for more of the body
     pending: bool = True  # it may yet become a call, so a drain waits for it
@@ -154,7 +165,7 @@ class Exchange:
         raise NotImplementedError
 
     async def drained(self) -> None:
-        """Wait until what was written has left. That has no time limit: see `SilentCallers`."""
+        """Wait until what was written has left. That has no time limit, but see `evict`."""
         while self._is_backed_up() and not self.closed:
             self._writer = self.connection.loop.create_future()
             await self._writer
