@@ -19,6 +19,7 @@ from benchmarks import (
     scale,
     shapes,
     stacks,
+    static,
     watching,
 )
 
@@ -27,7 +28,7 @@ BENCHMARKS = {
     for run in (
         *(calls.grpc, calls.http, calls.spread, calls.large, calls.blocking, calls.asgi),
         *(everyday.twenty, everyday.revival),
-        *(hosted.wsgi, hosted.servicers, shapes.shapes),
+        *(hosted.wsgi, hosted.servicers, static.static, shapes.shapes),
         *(recovery.crash, hangs.hangs, recovery.neighbour, floods.floods),
         *(scale.workers, scale.memory, scale.start, scale.idle, scale.sleeping, calls.crowd),
         *(watching.access_log, watching.page),

@@ -17,7 +17,7 @@ from app_protos.gateway_pb2 import BYTES, CallRequest, CallResponse
 class Target(NamedTuple):
     url: str
     options: list[str]
-    body: bytes
+    body: bytes | None  # None makes it a GET
     reply_bytes: int
 
 
@@ -89,8 +89,9 @@ def started(target: Target, in_flight: int, *options: str) -> Iterator[subproces
     """HTTP/1.1 takes a connection for each call in flight, and gRPC one for every 64."""
     connections = in_flight if "--h1" in target.options else -(-in_flight // 64)
     with tempfile.NamedTemporaryFile() as body:
-        Path(body.name).write_bytes(target.body)
-        command = ["h2load", f"-c{connections}", f"-m{in_flight // connections}", "-d", body.name, *options]
+        Path(body.name).write_bytes(target.body or b"")
+        command = ["h2load", f"-c{connections}", f"-m{in_flight // connections}", *options]
+        command += ["-d", body.name] if target.body is not None else []
         with subprocess.Popen(
             [*command, *target.options, target.url], stdout=subprocess.PIPE, text=True
         ) as process:

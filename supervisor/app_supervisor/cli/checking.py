@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from argparse import Namespace
 from time import monotonic
 from typing import Any
@@ -73,6 +74,10 @@ def check(arguments: Namespace) -> int:
             names = result["handlers"] + result["services"] + result["activities"]
             kinds = ["a web app"] * result["asgi"] + ["background tasks"] * result["background"]
             offers = ", ".join(names + kinds) or "no handlers"
+            offers += "".join(
+                f"; {prefix}/ from {path}" + ("" if os.path.isdir(path) else ", which is not a folder yet")
+                for prefix, path in app.static.items()
+            )
             offers += f"; listens on {', '.join(app.listen)}" if app.listen else ""
             print(
                 escape(f"{name}: ok ({offers})" if result["ok"] else f"{name}: failed\n{result['error']}"),

@@ -2,13 +2,14 @@
 
 from typing import Any, Literal, cast
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationInfo, field_validator
 
 from app_supervisor.config import values as v
 
 APP_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,62}$"
 SERVER_LISTENERS = ("grpc", "http", "metrics", "admin")  # the keys of [server] that hold addresses
 _MIB = 1 << 20
+_PATHS = TypeAdapter(dict[str, v.Path])
 
 
 class Table(BaseModel):
@@ -117,6 +118,8 @@ class AppSettings(Table):
     """A prefix that a proxy strips from requests to `listen` or `hosts`, like uvicorn's --root-path."""
     hosts: tuple[v.Host, ...] = ()
     """Host names that route here without a path prefix."""
+    static: dict[v.UrlPrefix, str] = {}
+    """Folders for the front to serve, by URL prefix. A folder's path starts at `directory`."""
     auth: Literal["door", "app"] = "door"
     """"app" lets callers reach a web app's routes, and servicers, without the server's token."""
     timeout: v.Duration = 60
@@ -171,6 +174,11 @@ class AppSettings(Table):
     """/startupz waits for this app."""
     task_queue: str | None = Field(None, min_length=1)
     """Offer the handlers as Temporal activities on this queue."""
+
+    @field_validator("static")
+    @classmethod
+    def _start_at_directory(cls, folders: dict[str, str], info: ValidationInfo) -> dict[str, str]:
+        return _PATHS.validate_python(folders, context=info.data.get("directory", ""))
 
 
 class Config(Table):

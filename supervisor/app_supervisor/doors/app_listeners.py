@@ -9,7 +9,6 @@ import contextlib
 import logging
 import socket
 from collections.abc import Callable
-from time import monotonic
 from typing import NamedTuple
 
 import anyio
@@ -29,7 +28,6 @@ log = logging.getLogger("app_supervisor")
 
 _OWNER = "apps."
 _RETRY_SECONDS = 1
-_CLOSING_SECONDS = 1  # for the parent to close its copy of a socket that we gave up
 
 MakeListener = Callable[[Keeper, socket.socket, bool], Listener]
 """Builds an app's listener, on a socket that it is to close, with TLS or without."""
@@ -56,7 +54,6 @@ class AppListeners:
         self._seen: dict[str, tuple[tuple[str, ...], ...]] = {}  # each app's addresses, in force and next
         self._changed = asyncio.Event()
         self._problems: dict[str, str] = {}
-        self._removed_at = 0.0
         self._is_closed = False
         apps.observers.append(self._on_view)
 
@@ -71,15 +68,11 @@ class AppListeners:
 
     async def reserve(self, name: str, settings: AppSettings) -> None:
         """Bind the addresses that a deploy needs. Raises StartError."""
-        while not self._is_closed:
-            try:
-                for address in settings.listen:
-                    self._socket_for(name, address, settings)
-                return
-            except InUseError as error:
-                if monotonic() > self._removed_at + _CLOSING_SECONDS:
-                    raise StartError(str(error)) from None
-            await asyncio.sleep(0.05)
+        try:
+            for address in () if self._is_closed else settings.listen:
+                self._socket_for(name, address, settings)
+        except InUseError as error:
+            raise StartError(str(error)) from None
 
     def open(self, make: MakeListener) -> None:
         """Build the listeners without accepting, so that they can adopt the previous front's connections."""
@@ -127,11 +120,11 @@ class AppListeners:
                 url = as_url(use.scheme + use.bound.shown())
                 log.info("listening on %s", url, extra={"app": use.keeper.name})
         for listener in unused.values():
+            listener.accept_backlog()
             tasks.create_task(self._drain(listener))
         for bound in list(self._sockets.others):
             if not any(_wants(keeper, bound, in_force=True) for keeper in self._apps.keepers.values()):
                 self._sockets.remove(bound)
-                self._removed_at = monotonic()
 
     async def _drain(self, listener: Listener) -> None:
         await listener.drain()

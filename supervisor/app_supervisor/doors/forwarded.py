@@ -56,7 +56,7 @@ class Proxies:
         hops = b",".join(value for name, value in headers if name == b"x-forwarded-for").split(b",")
         for hop in hops[:_MOST_HOPS] if self._trusts_all else hops[: -_MOST_HOPS - 1 : -1]:
             host, port = _split(hop.strip()[:_LONGEST_ADDRESS].decode("latin-1"))
-            if _address(host):
+            if "%" not in host and _address(host):  # a zone, after the %, could be any text
                 request.client_host, request.client_port = host, port
                 if self._trusts_all or not self._trusts(host):
                     return

@@ -2,7 +2,10 @@
 
 import json
 from base64 import b64encode
+from functools import cached_property, partial
 from io import BytesIO
+from time import monotonic
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import httptools
@@ -16,6 +19,7 @@ from app_supervisor.doors.forwarded import Proxies
 from app_supervisor.doors.hosted_websockets import WebSocketRelay
 from app_supervisor.doors.net.exchange import Exchange, content_length
 from app_supervisor.doors.net.http1 import Http1Exchange
+from app_supervisor.doors.net.listener import Capacity
 from app_supervisor.doors.replies import JSON, refuse, respond
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
@@ -23,6 +27,9 @@ from app_supervisor.routing.call import HTTP, STREAM, Call, Kind, parse_timeout
 from app_supervisor.routing.deadlines import path_timeout
 from app_supervisor.routing.route import Route
 from app_supervisor.routing.router import unknown_app
+
+if TYPE_CHECKING:
+    from app_supervisor.doors.static.door import StaticDoor
 
 _CONTENT_TYPES = {
     gateway_pb2.JSON: JSON,
@@ -44,14 +51,21 @@ def split_target(exchange: Exchange) -> tuple[str, bytes, str]:
 
 
 class HttpDoor:
-    def __init__(self, apps: Apps, access: Access, proxies: Proxies) -> None:
+    def __init__(self, apps: Apps, access: Access, proxies: Proxies, descriptors: Capacity) -> None:
         self._apps = apps
         self._router = apps.router
         self._access = access
         self._proxies = proxies
+        self._descriptors = descriptors
+
+    @cached_property
+    def _static(self) -> "StaticDoor":
+        from app_supervisor.doors.static.door import StaticDoor  # most fronts need not load its library
+
+        return StaticDoor(self._descriptors)
 
     def serve(self, exchange: Exchange, waited_since: float = 0, own: Route | None = None) -> None:
-        """Serve a request. One that had to wait for its app to start comes again, with `waited_since`.
+        """Serve a request. One that had to wait for a disk, or for its app, comes again with `waited_since`.
 
         On an app's `own` listener there is nothing but that app's web routes.
         """
@@ -73,6 +87,10 @@ class HttpDoor:
             return
         if self._access.door_tokens and route.settings.auth == "door":
             self._access.check_door_token(given)
+        if route.settings.static and not waited_since and _may_be_for_a_file(exchange):
+            to_app = partial(self.serve, exchange, monotonic(), own)
+            if self._static.serve(exchange, route, f"/{rest}", given, to_app):
+                return
         if (catalog := route.catalog) is None:
             timeouts = route.settings.timeouts
             declared = path_timeout(path, app and f"/{app}", timeouts) or timeouts.get(rest, 0)
@@ -151,6 +169,10 @@ class HttpDoor:
             WebSocketRelay(exchange, route, call).open()
         else:
             hosted.relay(exchange, route, call, given)
+
+
+def _may_be_for_a_file(exchange: Exchange) -> bool:
+    return exchange.method in (b"GET", b"HEAD") and not exchange.asks_for_websocket
 
 
 async def _describe(exchange: Exchange, keepers: list[Keeper]) -> None:

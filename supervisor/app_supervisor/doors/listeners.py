@@ -45,7 +45,7 @@ class Listeners:
         self._is_ready = is_ready
         self._tls = tls = access.tls
         self._callers = callers = Capacity(self._most_callers)
-        self._http_door = HttpDoor(apps, access, Proxies(server.forwarded_allow_ips))
+        self._http_door = HttpDoor(apps, access, Proxies(server.forwarded_allow_ips), callers)
         grpc, http = GrpcDoor(apps, access, is_ready).serve, self._http_door.serve
         probes = Probes(apps, incidents, access, is_ready)
         self._grpc = Listener(

@@ -6,7 +6,7 @@ from time import monotonic
 from app_protos.errors import CallError
 from app_supervisor.reporting.logs import Logs
 from app_supervisor.reporting.requests import TICKS_A_SECOND, Outcome, Request, quoted
-from app_supervisor.routing.call import Call, Kind
+from app_supervisor.routing.call import Call, Kind, new_call_id
 from app_supervisor.routing.paths import METHODS, OTHER_METHOD, UNKNOWN, WEBSOCKET
 
 _BATCH_SECONDS = 0.025
@@ -96,6 +96,15 @@ class AccessLog:
             self._batch.append((outcome, number, 0, path, _client(client)))
         elif self._within_limit(outcome):
             self._batch.append((outcome, number, 0, "", ""))
+
+    def served_file(self, key: _Key, target: bytes, client: str, seconds: float) -> None:
+        """Log a static file. Call this only if the log `sees_all`."""
+        outcome = self._outcomes.get(key) or self._new_outcome(key, False)
+        self._describe_ended()
+        self._write_soon()
+        path = quoted(target.partition(b"?")[0][:_LONGEST_PATH])
+        ticks = int(seconds * TICKS_A_SECOND) + 1
+        self._batch.append((outcome, int(new_call_id(), 16), ticks, path, _client(client)))
 
     def flush(self) -> None:
         self._write_batch()

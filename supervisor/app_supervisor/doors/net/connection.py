@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -112,6 +113,8 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         server = transport.get_extra_info("sockname") or ("", 0)
+        if not isinstance(server, tuple):  # a Unix socket has a path, and its peer has no address
+            server = os.fsdecode(server), ""
         self.addresses = self.client[0], str(self.client[1]), server[0], str(server[1])
         self.is_made = True
         self._timer = self.loop.call_later(self.idle_limit, self._check_idle)

@@ -28,6 +28,7 @@ class Capacity:
 
     def __init__(self, limit: Callable[[], int]) -> None:
         self.connections: dict[Connection, asyncio.Task[None]] = {}
+        self.open_files = 0  # that are being sent, and take descriptors as connections do
         self._limit = limit
         self._idlest: list[Connection] = []
         self._search_again_at = 0.0
@@ -35,7 +36,7 @@ class Capacity:
 
     def make_room(self) -> bool:
         """Make room for one more connection. Returns False if every connection is in use."""
-        if len(self.connections) < (limit := self._limit()):
+        if len(self.connections) + self.open_files < (limit := self._limit()):
             return True
         now = monotonic()
         if now > self._warn_again_at:
@@ -109,6 +110,12 @@ class Listener:
         if fits := _is_for(self._socket, sock):
             self._adopted.put_nowait(sock)
         return fits
+
+    def accept_backlog(self) -> None:
+        """Accept at once all who wait, before the socket stops listening and resets them."""
+        with contextlib.suppress(OSError):
+            while True:
+                self._adopted.put_nowait(self._socket.accept()[0])
 
     async def _take_adopted(self, group: asyncio.TaskGroup) -> None:
         sock = await self._adopted.get()

@@ -31,6 +31,7 @@ class BoundSocket:
     owner: str = ""  # a key of [server], or "apps.NAME"
     inode: int = 0  # of the socket file that we made
     is_systemds: bool = False
+    is_claimed: bool = True  # false if it was inherited, and only the previous front has a use for it
     replaces: Sequence["BoundSocket"] = ()  # sockets on the same port, which close once this one serves
 
     @classmethod
@@ -61,7 +62,7 @@ class BoundSocket:
         """Take a socket that an earlier front left with the parent under this `name`."""
         owner, _, rest = name.removeprefix(LISTENER).partition(" ")
         address, _, inode = rest.partition("\n")
-        return cls(sock, address, owner, int(inode) if inode.isdecimal() else 0)
+        return cls(sock, address, owner, int(inode) if inode.isdecimal() else 0, is_claimed=False)
 
     @property
     def name(self) -> str:
@@ -97,6 +98,14 @@ class BoundSocket:
             with self._sharing_port():
                 self.socket.listen(BACKLOG)
         self.replaces = ()
+
+    def close(self) -> None:
+        """Free the address now, although the parent has yet to close its copy."""
+        self.remove_file()
+        if self.is_claimed:
+            with contextlib.suppress(OSError):  # it never listened
+                self.socket.shutdown(socket.SHUT_RD)
+        self.socket.close()
 
     def remove_file(self) -> None:
         """Remove the socket file, unless another program has put its own there."""

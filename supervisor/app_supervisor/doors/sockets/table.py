@@ -80,7 +80,7 @@ class Sockets:
 
     def give(self, bound: BoundSocket, owner: str, address: str) -> None:
         """Record that `bound` is now `owner`'s, so that a later front knows it too."""
-        name, bound.owner = bound.name, owner
+        name, bound.owner, bound.is_claimed = bound.name, owner, True
         if picks_free_port(bound.address) and not picks_free_port(address):
             bound.address = address
         if name != bound.name:
@@ -91,8 +91,7 @@ class Sockets:
         if not bound.is_systemds:
             self.others.remove(bound)
             self._drop(bound.name)
-            bound.remove_file()
-            bound.socket.close()
+            bound.close()
 
     def remove_files(self) -> None:
         for bound in (*self.of_server.values(), *self.others):
