@@ -16,6 +16,7 @@ import signal
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,6 +25,7 @@ import psutil
 
 from app_protos import admin_pb2
 from app_supervisor import AsyncClient, CallError
+from chaos_clients import LONGEST_PAUSE, body, fetch
 from harness import APPS, SUPERVISOR, Supervisor, eventually
 
 VICTIMS = ("a", "b", "c", "d", "stalling")
@@ -38,7 +40,8 @@ DID_NOT_RUN = {
     "overloaded",
     "app_unavailable",
 }
-MAY_HAVE_RUN = {"deadline_exceeded", "worker_lost", "resource_exhausted"}
+MAY_HAVE_RUN = {"deadline_exceeded", "worker_lost", "resource_exhausted", "interrupted", "cut"}
+SLOWLY_CALLED = ("a", "b", "c", "d", "calm", "calm")
 IN_HANDLERS = ("exit", "segfault", "block", "gil", "spin", "grow", "deaf", "stall")
 FAULTS = (
     *IN_HANDLERS,
@@ -73,6 +76,7 @@ def apps_file(revisions):
         "a": SICKLY + "threads = 3",
         "b": SICKLY + "threads = 3\nworkers = 2\nmax_offloads = 6\nmax_calls = 8",
         "c": SICKLY + "threads = 3\nexclusive = true",
+        "calm": 'timeout = 1\ntimeouts = { "/" = 60 }',  # its readers pause for longer than `timeout`
         "stalling": "hang_timeout = 0.5",  # no other fault replaces its worker before a trial can
         "d": SICKLY + 'threads = 1\nworkers = "1-3"\nrecycle_after = 5\npreload_app = true',
     }
@@ -105,6 +109,8 @@ class Run:
         async with AsyncClient(self.s.listeners["grpc"]) as self._client, asyncio.TaskGroup() as load:
             for app, number in itertools.product((*VICTIMS, "calm"), range(5)):
                 load.create_task(self._keep_calling(app, random.Random(f"{self.seed}{app}{number}"), done))
+            for number, app in enumerate(SLOWLY_CALLED):
+                load.create_task(self._keep_calling_slowly(app, random.Random(f"{self.seed}:{number}"), done))
             async with asyncio.TaskGroup() as trouble:
                 for _ in range(faults):
                     await asyncio.sleep(dice.uniform(0, 0.4))
@@ -124,6 +130,32 @@ class Run:
             timeout = 60 if app == "calm" else dice.choice([0.03, 5, 5, 5])
             await self._call(app, handler, key, dice.choice([0, 0, 0.01, 0.08]), timeout)
             await asyncio.sleep(0.01)
+
+    async def _keep_calling_slowly(self, app, dice, done):
+        with ThreadPoolExecutor(1) as thread:
+            while not done.is_set():
+                number, over_http = next(self._ids), dice.random() < 0.8
+                told = self.told[number] = Told(app, "slowly", lost_its_front=self._is_killing)
+                self._in_flight.add(number)
+                if over_http:
+                    fetching = thread.submit(fetch, self.s.listeners["http"], app, number, dice)
+                    outcome = await asyncio.wrap_future(fetching)
+                else:
+                    outcome = await self._read_with_a_pause(app, number, dice)
+                self._in_flight.remove(number)
+                told.answers.append(outcome)
+                told.from_supervisor = not (told.lost_its_front and outcome in ("cut", "connection_failed"))
+                await asyncio.sleep(0.1)
+
+    async def _read_with_a_pause(self, app, number, dice):
+        job, reply = {"id": number, "key": "", "size": 6_000_000}, bytearray()
+        try:
+            async for item in self._client.stream(app, "bulk", job, timeout=60):
+                await asyncio.sleep(0 if reply else dice.uniform(0, LONGEST_PAUSE))
+                reply += item
+        except CallError as error:
+            return error.reason if body(job["size"]).startswith(reply) else "damaged"
+        return "ok" if reply == body(job["size"]) else "damaged"
 
     async def _call(self, app, handler, key, seconds, timeout):
         job = {"id": next(self._ids), "key": key, "seconds": seconds}
@@ -235,7 +267,9 @@ def check(told, executions, overlaps):
             "did not get exactly one answer": len(call.answers) != 1 or not (call.from_supervisor or cut_off),
             "got an answer that it never should": outcome not in {"ok", *DID_NOT_RUN, *MAY_HAVE_RUN}
             and not cut_off,
-            "got the wrong items": call.items != expected[: None if outcome == "ok" else len(call.items)],
+            "got the wrong items": call.handler != "slowly"
+            and call.items != expected[: None if outcome == "ok" else len(call.items)],
+            "got a damaged body, or a short one that looked whole": outcome == "damaged",
             "succeeded without running": outcome == "ok" and not runs,
             "ran, and was told that it did not": outcome in DID_NOT_RUN and runs,
             "was repeated": len(runs) > (2 if call.handler in ("again", "stream") else 1)
@@ -300,6 +334,9 @@ def chaos(folder, faults, seed, command=(SUPERVISOR, "serve"), fronts=False):
         "fronts lost": s.log().count("(front): incident"),
         "calls": len(run.told),
         "calls to the untouched app": sum(call.app == "calm" for call in run.told.values()),
+        "whole bodies for slow callers": sum(
+            (call.handler, call.answers) == ("slowly", ["ok"]) for call in run.told.values()
+        ),
         "run again": sum(len(runs) > 1 for runs in executions.values()),
         **Counter(answer for call in run.told.values() for answer in call.answers),
     }

@@ -6,11 +6,13 @@ from chaos import chaos
 
 PLANTED = """
 from app_supervisor.cli import main
+from app_supervisor.doors.net.http1 import Http1Exchange
 from app_supervisor.routing.call import Call
 from app_supervisor.routing.keys import Keys
 Call.may_run_again = property(lambda call: not call.began_at and not call.ran_before)
 Keys.take = lambda *_: True
 Keys.leave = lambda *_: None
+Http1Exchange.on_half_close = lambda exchange: exchange.started and exchange.end()
 main()
 """
 
@@ -20,6 +22,7 @@ def test_the_guarantees_hold_through_sixty_faults(tmp_path):
     assert problems == []
     assert summary["restarts"] > 10
     assert summary["worker_lost"] > 0
+    assert summary["whole bodies for slow callers"] > 10
 
 
 def test_they_hold_through_upgrades_and_the_loss_of_fronts(tmp_path):
@@ -32,3 +35,4 @@ def test_the_checker_catches_planted_bugs(tmp_path):
     problems, _ = chaos(tmp_path, faults=30, seed=2, command=[sys.executable, "-c", PLANTED, "serve"])
     assert any("was repeated" in problem for problem in problems)
     assert any("overlapped another on its key" in problem for problem in problems)
+    assert any("looked whole" in problem for problem in problems)

@@ -123,6 +123,36 @@ def test_what_uvicorn_refuses_is_refused(servers, case):
     assert json.loads(ours[0][2])["reason"] == "invalid_request"
 
 
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [
+        (request("GET /", "Host: other.example"), 400),
+        (request("GET /", "host: localhost", version="1.0"), 400),
+        (request("POST /", "Transfer-Encoding: foo, chunked", body="0\r\n\r\n"), 501),
+        (request("POST /", "Transfer-Encoding: gzip", CHUNKED, body="0\r\n\r\n"), 501),
+        (request("POST /", "Transfer-Encoding: chunked, chunked", body="0\r\n\r\n"), 400),
+        (request("BAN /"), 501),
+        (request("GETS /"), 501),
+        (request("PLAY /"), 501),
+        ("\x16\x03\x01\x02\x00\x01", 400),
+        ("hello\r\n\r\n", 400),
+    ],
+)
+def test_what_rfc_9112_forbids_is_refused_and_ends_its_connection(s, text, status):
+    with dial(s.listeners["http"], (text + request()).encode() if status == 501 else text.encode()) as client:
+        ((found, _, body),) = responses(read_to_end(client), "GET", "GET")
+    assert (found, json.loads(body)["reason"]) == (status, "invalid_request")
+
+
+def test_an_absolute_target_names_the_app(servers):
+    ((_, _, body),) = ask(
+        servers[0], LAST.replace("localhost", "[::1]").replace("/last", "http://localhost:1/a")
+    )
+    assert (json.loads(body)["path"], json.loads(body)["headers"][0]) == ("/a", ["host", "localhost:1"])
+    text = request("POST http://127.0.0.1/one/echo", "Content-Length: 1", "Connection: close", body="7")
+    assert ask(servers[0], text)[0][2] == b"7"
+
+
 def test_requests_before_a_bad_one_are_answered_and_those_after_it_are_not(servers):
     answers = ask(servers[0], request() + BAD["two lengths"] + request())
     assert [status for status, *_ in answers] == [200, 400]

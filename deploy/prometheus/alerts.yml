@@ -40,7 +40,7 @@ groups:
       - alert: CallsFailing
         expr: >
           sum without (handler, code) (rate(supervisor_calls_total{
-            code!~"ok|cancelled|app_error|invalid_request|unknown_handler|too_large"}[5m]))
+            code!~"ok|cancelled|app_error|invalid_request|unknown_handler|too_large|interrupted"}[5m]))
           / sum without (handler, code) (rate(supervisor_calls_total[5m])) > 0.05
         for: 5m
         labels: {severity: critical}
@@ -51,7 +51,7 @@ groups:
       - alert: RouteFailing
         expr: >
           sum without (code) (rate(supervisor_calls_total{
-            code!~"ok|cancelled|app_error|invalid_request|unknown_handler|too_large"}[5m]))
+            code!~"ok|cancelled|app_error|invalid_request|unknown_handler|too_large|interrupted"}[5m]))
           / sum without (code) (rate(supervisor_calls_total[5m])) > 0.5
         for: 5m
         labels: {severity: warning}

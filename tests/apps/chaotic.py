@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import ctypes
 import fcntl
+import itertools
 import os
 import threading
 import time
 from collections.abc import AsyncIterator
+from urllib.parse import parse_qsl
 
+from flowing import digest, pieces
 from scratch import note, path
 
 from app_worker import App, context, run_in_thread
@@ -16,7 +19,25 @@ from app_worker import App, context, run_in_thread
 if path(f"{os.environ['NAME']}.broken").exists():
     raise RuntimeError("this release is broken")
 
-app = App()
+
+async def web(scope, receive, send):
+    """Replies with its upload's digest, and then a body of the size that it is asked for."""
+    if scope["type"] != "http":
+        return
+    query = {name: int(value) for name, value in parse_qsl(scope["query_string"].decode())}
+    with executing({"id": query["id"], "key": ""}):
+        upload, more = b"", True
+        while more and (message := await receive())["type"] == "http.request":
+            upload, more = upload + message["body"], message["more_body"]
+        first = digest(upload)
+        headers = [(b"content-length", b"%d" % (len(first) + query["size"]))] * query["sized"]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for piece in itertools.chain([first], pieces(query["size"])):
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
+app = App(asgi=web)
 kept = []
 stalled = threading.Event()
 
@@ -67,6 +88,13 @@ async def stream(job: dict) -> AsyncIterator[int]:
         for part in range(3):
             await asyncio.sleep(job["seconds"] / 3)
             yield job["id"] + part
+
+
+@app.handler
+async def bulk(job: dict) -> AsyncIterator[bytes]:
+    with executing(job):
+        for piece in pieces(job["size"]):
+            yield piece
 
 
 @app.handler
