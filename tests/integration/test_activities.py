@@ -14,7 +14,7 @@ from temporalio.client import WorkflowFailureError
 from temporalio.exceptions import CancelledError, TimeoutType
 from workflows import Workflows, cause, temporal_server
 
-from harness import APPS, ROOT, eventually, failure
+from harness import APPS, ROOT, background, eventually, failure
 
 sys.path += [str(OWN_APPS), str(APPS)]
 from sdk_activities import CONVERTER, Item, Order
@@ -75,6 +75,16 @@ def test_info_is_what_the_sdks_worker_gives(sdk, ours):
     times = {"scheduled_time", "current_attempt_scheduled_time", "started_time"}
     assert differing == times | {"task_queue", "task_token", "workflow_run_id"}
     assert all(mine[name].endswith("tzinfo=datetime.timezone.utc)") for name in times)
+
+
+def test_external_storage_is_told_what_the_sdks_worker_tells_it(sdk, ours):
+    for host in (sdk, ours):
+        running = background(host.run, "stored", id="storing")
+        host.noted("stored")
+        host.open_gate("stored-heartbeat")
+        assert running.result() == "store this too"
+    assert ours.notes("stored") == sdk.notes("stored")
+    assert len(ours.notes("stored")) == 2
 
 
 def test_failures_keep_their_type_details_cause_and_finality(host):

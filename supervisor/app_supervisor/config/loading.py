@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
-from importlib.util import find_spec
+from importlib import metadata
 from typing import Any, TypeVar
 
 from dotenv.parser import parse_stream
@@ -34,6 +34,7 @@ _WORDING = {
     "int_type": "should be a whole number, without quotes",
     "string_type": "should be text, in quotes",
 }
+_OLDEST_TEMPORAL_SDK = (1, 31)  # earlier ones can deadlock the front when an activity sends heartbeats
 
 
 def read_text(path: str) -> str:
@@ -183,10 +184,17 @@ def _conflicts(
                     yield f"apps.{name}.{key}: {claim} already belongs to {owner}"
         if app.exclusive and app.workers[1] > 1:
             yield f"apps.{name}: an `exclusive` app runs one worker at a time, so `workers` must be 1"
-        if app.task_queue and not find_spec("temporalio"):
-            yield f"apps.{name}.task_queue: needs the `temporal` extra: pip install '.[temporal]'"
+        if app.task_queue and _temporal_sdk() < _OLDEST_TEMPORAL_SDK:
+            yield f"apps.{name}.task_queue: needs temporalio 1.31 or later: pip install '.[temporal]'"
     for key, table in with_tls.items():
         if table and bool(table.tls_cert) != bool(table.tls_key):
             yield f"{key}: tls_cert and tls_key go together"
         if isinstance(table, ServerSettings) and table.tls_client_ca and not table.tls_cert:
             yield f"{key}.tls_client_ca: needs tls_cert and tls_key"
+
+
+def _temporal_sdk() -> tuple[int, ...]:
+    try:
+        return tuple(map(int, metadata.version("temporalio").split(".")[:2]))
+    except metadata.PackageNotFoundError:
+        return ()

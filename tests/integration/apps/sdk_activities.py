@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import os
 import sys
 import threading
 import time
@@ -11,7 +12,7 @@ from datetime import date, timedelta
 
 from pydantic import BaseModel
 from scratch import await_at, note, wait_at
-from temporalio import activity, exceptions, worker
+from temporalio import activity, converter, exceptions, worker
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 from temporalio.common import RawValue
@@ -37,9 +38,34 @@ class Backwards(PayloadCodec):
         ]
 
 
+class InTheClaim(converter.StorageDriver):
+    """External storage that keeps a payload in its own claim, and notes whose it was told it is."""
+
+    def name(self):
+        return "in-the-claim"
+
+    async def store(self, context, payloads):
+        if "SCRATCH" in os.environ:
+            target = context.target
+            note(
+                "stored", [context.namespace, type(target).__name__, target.namespace, target.type, target.id]
+            )
+        return [converter.StorageDriverClaim({"hex": one.SerializeToString().hex()}) for one in payloads]
+
+    async def retrieve(self, context, claims):
+        return [Payload.FromString(bytes.fromhex(claim.claim_data["hex"])) for claim in claims]
+
+
+DRIVER = InTheClaim()
+STORAGE = converter.ExternalStorage(
+    drivers=[DRIVER],
+    driver_selector=lambda _, payload: DRIVER if b"store this"[::-1] in payload.data else None,
+    payload_size_threshold=0,
+)
 CONVERTER = dataclasses.replace(
     pydantic_data_converter,
     payload_codec=Backwards(),
+    external_storage=STORAGE,
     failure_converter_class=DefaultFailureConverterWithEncodedAttributes,
 )
 
@@ -177,6 +203,13 @@ async def anything(arguments: Sequence[RawValue]) -> list:
     return [activity.info().activity_type, *(read(argument.payload) for argument in arguments)]
 
 
+@activity.defn
+async def stored() -> str:
+    activity.heartbeat("store this")
+    await await_at("stored-heartbeat")
+    return "store this too"
+
+
 class Wrapping(worker.Interceptor):
     def __init__(self, label):
         self.label = label
@@ -204,6 +237,7 @@ class Wrapping(worker.Interceptor):
 
 ACTIVITIES = [Shop(tax=2).add, about, fail, resume, plain_resume, unencodable_heartbeat, cancellable]
 ACTIVITIES += [plain_cancellable, silent, hang_once, elsewhere, until_shutdown, intercepted, anything]
+ACTIVITIES += [stored]
 INTERCEPTORS = [Wrapping("outer"), Wrapping("inner")]
 
 app = App(activities=ACTIVITIES, data_converter=CONVERTER, activity_interceptors=INTERCEPTORS)

@@ -55,6 +55,33 @@ def converter_of(app: App) -> DataConverter:
     return app.data_converter or (client.data_converter if client else DataConverter.default)
 
 
+def _with_contexts(
+    data: DataConverter, context: Any, info: dict[str, Any], for_heartbeats: bool = False
+) -> DataConverter:
+    """Tell the converter, and its external storage, which activity its payloads belong to."""
+    if not getattr(data, "external_storage", None):
+        return data.with_context(context)
+    namespace = info["namespace"]
+    target: Any
+    if info.get("workflow_id") and not for_heartbeats:
+        target = converter.StorageDriverWorkflowInfo(
+            namespace=namespace,
+            id=info["workflow_id"],
+            type=info["workflow_type"],
+            run_id=info["workflow_run_id"],
+        )
+    else:
+        target = converter.StorageDriverActivityInfo(
+            namespace=namespace,
+            id=info["activity_id"],
+            type=info["activity_type"],
+            run_id=info.get("activity_run_id"),
+        )
+    store = converter.StorageDriverStoreContext
+    known = activities.known_fields(store, {"namespace": namespace, "target": target})
+    return data._with_contexts(context, store(**known))  # the SDK has no public way
+
+
 async def fail_with(call: LinkCall, error: BaseException, data: DataConverter) -> None:
     """End the call with the failure that the SDK's worker would report for `error`."""
     failure = Failure()
@@ -159,7 +186,8 @@ class ActivityCall(LinkCall):
         context = converter.ActivitySerializationContext
         wanted = activities.known_fields(context, fields | {"activity_task_queue": fields["task_queue"]})
         blank: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(context))
-        self._converter = self._converter.with_context(context(**blank | wanted))
+        own_context = context(**blank | wanted)
+        self._converter = _with_contexts(self._registry.converter, own_context, fields)
         arguments = await self._decode_arguments(task)
         try:
             details = await self._decode(task.heartbeat_details)
@@ -168,7 +196,10 @@ class ActivityCall(LinkCall):
                 "Failed decoding heartbeat details", non_retryable=True
             ) from error
         if nexus := fields.get("nexus_serialization_context"):  # the outcome goes to a Nexus caller
-            self._converter = self._registry.converter.with_context(nexus)
+            self._converter = _with_contexts(self._registry.converter, nexus, fields)
+        self._heartbeat_converter = _with_contexts(
+            self._registry.converter, nexus or own_context, fields, for_heartbeats=True
+        )
         client = await self._registry.client(task.address, namespace) if self._definition.is_async else None
         self._on_loop = environment = ActivityEnvironment(client)
         environment.info = dataclasses.replace(
@@ -263,7 +294,7 @@ class ActivityCall(LinkCall):
         try:
             while (details := self._unsent_details) is not None:
                 self._unsent_details = None
-                payloads = await self._converter.encode(details) if details else []
+                payloads = await self._heartbeat_converter.encode(details) if details else []
                 self.details = activities.dump_heartbeat(payload.SerializeToString() for payload in payloads)
                 self.on_heartbeat()
         except Exception as error:
