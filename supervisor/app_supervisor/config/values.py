@@ -9,6 +9,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, WithJsonSchema
 
+from app_protos import app_target
 from app_supervisor.config.addresses import HTTPS, UNIX, split_address
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -143,10 +144,7 @@ def _cpus(value: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _target(value: str) -> str:
-    if not re.fullmatch(r"\w[\w-]*(\.\w[\w-]*)*:\w+(\.\w+)*", value.strip()) or ".py:" in value:
-        raise ValueError(
-            f'{value!r} is not "module:attribute", such as "geocoder:app" for `app` in geocoder.py'
-        )
+    app_target.parse(value.strip())
     return value.strip()
 
 

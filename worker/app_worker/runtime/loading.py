@@ -1,6 +1,7 @@
 """Turn a blank process into one app's: its environment, its folder, and its code."""
 
 import importlib
+import inspect
 import operator
 import os
 import sys
@@ -8,10 +9,12 @@ import tempfile
 import traceback
 from typing import Any
 
+from app_protos import app_target
 from app_protos.errors import printable, shorten
 from app_protos.link_pb2 import Assignment
 from app_worker.app import App
 from app_worker.runtime import asgi_or_wsgi, name_clashes, pinning
+from app_worker.signatures import signature_of
 
 _RUNTIME = os.path.dirname(os.path.dirname(__file__))
 _CLASH = "the app's module {!r} has the name of one that the worker uses; rename it"
@@ -31,25 +34,43 @@ def load(assignment: Assignment, given_directory: str) -> App:
     os.chdir(next(filter(os.path.isdir, (assignment.directory, given_directory, "/"))))
     sys.path.insert(0, assignment.directory)
     name_clashes.unload_clashing_modules()
-    found = _import(assignment.app)
-    if assignment.factory:
-        found = found()
+    target = app_target.parse(assignment.app)
+    found = _import(target.module, target.attribute)
+    if target.arguments or assignment.factory:
+        positional, named = target.arguments or ([], {})
+        found = found(*positional, **named)
+    return _as_app(found, f"{target.module}:{target.attribute}")
+
+
+def _as_app(found: Any, name: str) -> App:
     if isinstance(found, App):
         return found
-    if not callable(found):
+    if framework := _framework_with_own_server(found):
         raise StartError(
-            f"{assignment.app} is {type(found).__name__}, not an app_worker.App or an ASGI app, nor WSGI"
+            f"{name} is {framework} app, which runs only on that framework's own server. "
+            "The supervisor serves ASGI and WSGI apps."
         )
+    if not callable(found):
+        raise StartError(f"{name} is {type(found).__name__}, not an app_worker.App or an ASGI app, nor WSGI")
     if app := asgi_or_wsgi.as_app(found):
         return app
     raise StartError(
-        f"{assignment.app} takes neither (scope, receive, send) nor (environ, start_response), so it is not "
+        f"{name} takes neither (scope, receive, send) nor (environ, start_response), so it is not "
         "an ASGI or a WSGI app. If it returns the app, set `factory = true`."
     )
 
 
-def _import(target: str) -> Any:
-    module_name, _, attribute = target.partition(":")
+def _framework_with_own_server(found: object) -> str:
+    classes = {f"{kind.__module__}.{kind.__name__}" for kind in type(found).__mro__}
+    is_async_factory = inspect.iscoroutine(found) or (
+        inspect.iscoroutinefunction(found) and not signature_of(found).parameters
+    )
+    if "aiohttp.web_app.Application" in classes or (is_async_factory and "aiohttp.web" in sys.modules):
+        return "an aiohttp"
+    return "a Tornado" if "tornado.httputil.HTTPServerConnectionDelegate" in classes else ""
+
+
+def _import(module_name: str, attribute: str) -> Any:
     if (top := module_name.partition(".")[0]) in sys.modules and top in name_clashes.shadowed_modules():
         raise StartError(_CLASH.format(top))
     try:
