@@ -94,6 +94,8 @@ def test_context_has_the_call(s):
     about = s.call("one", "about", timeout=500, metadata={"Tenant": "acme", "raw-bin": b"\xff"})
     assert (about["app"], about["handler"], about["state"]) == ("one", "about", {"greeting": "hello"})
     assert about["metadata"].items() >= {"tenant": "acme", "raw-bin": "ff"}.items()
+    repeated = [("raw-bin", "AQ"), ("raw-bin", "Ag==,Aw")]
+    assert s.http.post("/one/about", headers=repeated).json()["metadata"]["raw-bin"] == b"\1, \2, \3".hex()
     assert 400 < about["remaining"] <= 500
     assert about["in_thread"][0] == about["call_id"]
     assert about["in_thread"][1].startswith("one-default")

@@ -128,6 +128,15 @@ CORNERS = {
     "gzip": ("Chat", [Note(data=bytes(100_000))] * 2, {"compression": grpc.Compression.Gzip}),
     "a request that can't be parsed": ("One", [b"\xff"], {}),
     "a reply of the wrong type": ("One", [Note(act="wrong-type")], {}),
+    "no reply": ("One", [Note(act="nothing")], {}),
+    "no reply to serialize, under channelz": ("/grpc.channelz.v1.Channelz/Nothing", [b""], {}),
+    "an abort that is caught": ("One", [Note(act="abort-caught")], {}),
+    **{
+        f"{act} as {number}": ("One", [Note(act=act, count=number)], {})
+        for act in ("numbered", "abort-numbered")
+        for number in (5, 16, 99)
+    },
+    "OK by number": ("One", [Note(act="numbered")], {}),
     "an unknown method": ("Missing", [Note()], {}),
     "a method with no descriptor": ("/Raw/Reverse", [b"abc"], {}),
     **{
@@ -206,17 +215,31 @@ def test_a_deadline_ends_the_call(s, lab, kind):
     assert s.noted(f"late-{kind}.ended") == ["True"]
 
 
-def test_unread_and_quiet_streams_hold_back_only_themselves(s, lab, kind):
-    name, outbox = f"flood-{kind}", queue.SimpleQueue()
-    calls = [lab.Spread(Note(act="flood", text=name, count=1000, data=bytes(1 << 20))) for _ in range(2)]
-    calls += [lab.Chat(iter(outbox.get, None)) for _ in range(3)]
-    assert [next(call).count for call in calls[:2]] == [0, 0]
+def test_an_unread_stream_holds_back_only_itself(s, lab, kind):
+    name = f"flood-{kind}"
+    call = lab.Spread(Note(act="flood", text=name, count=1000, data=bytes(1 << 20)))
+    assert next(call).count == 0
     assert lab.One(Note(text="through")).text == "through"
-    assert len(s.notes(name)) < 200
-    for call in calls:
-        call.cancel()
+    assert len(s.notes(name)) < 100
+    call.cancel()
+    s.noted(f"{name}.closed")
+
+
+def test_plain_streams_keep_their_threads_as_on_grpcio(s, stub_of):
+    lab, outbox, before = stub_of(s, "plain.example"), queue.SimpleQueue(), len(s.notes("chat"))
+    quiet = [lab.Chat(iter(outbox.get, None)) for _ in range(2)]
+    s.noted("chat", before + 2)
+    assert lab.One.future(Note(), timeout=0.6).code() == StatusCode.DEADLINE_EXCEEDED
+    for _ in quiet:
         outbox.put(None)
-    s.noted(f"{name}.closed", 2)
+    assert lab.One(Note(text="through")).text == "through"
+
+
+def test_an_abort_is_sent_before_the_method_cleans_up(s, stub_of):
+    call = stub_of(s, "aio.example").One.future(Note(act="abort-and-clean-up", text="abort"))
+    assert call.code() == StatusCode.NOT_FOUND
+    s.open_gate("abort")
+    s.noted("abort.cleaned")
 
 
 def test_calls_with_one_key_take_turns(s, lab, kind):
@@ -287,7 +310,7 @@ def test_only_a_method_that_its_proto_calls_idempotent_is_run_again(serve, stub_
 
 
 def test_the_default_timeout_ends_a_hung_method_but_no_quiet_stream(serve, stub_of):
-    s = serve(ONE + "threads = 2\ntimeout = 2\nhang_timeout = 1")
+    s = serve(ONE + "threads = 3\ntimeout = 2\nhang_timeout = 1")
     lab, old, outbox = stub_of(s), s.app("one")["pid"], queue.SimpleQueue()
     quiet = lab.Chat(iter(outbox.get, None))
     s.noted("chat")

@@ -1,12 +1,17 @@
 """WSGI apps behave as under gunicorn, and are kept alive as any other app is."""
 
 import contextlib
+import gzip
 import hashlib
+import http.client
+import os
 import random
 import socket
 import sys
+from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
@@ -18,6 +23,8 @@ HOSTED = """
 [apps.one]
 app = "wsgi_site:site"
 threads = 2
+max_spooled = "100MiB"
+env = { KEEPS_LOOP = "1" }
 [apps.checked]
 app = "wsgi_site:checked"
 hosts = ["shop.example"]
@@ -58,7 +65,7 @@ REQUESTS = [
     (200, "POST", "/one/environ/x", {"json": {"a": 1}}),
     (200, "PUT", "/one/environ/x", {"content": b""}),
     (200, "HEAD", "/one/status/200", {}),
-    *((code, "GET", f"/one/status/{code}", {}) for code in (204, 304, 418, 503)),
+    *((code, "GET", f"/one/status/{code}", {}) for code in (204, 304, 418, 503, 701)),
     (302, "GET", "/one/cookies", {}),
     (200, "GET", "/one/file", {}),
     (206, "GET", "/one/file", {"headers": {"range": "bytes=1000-2999"}}),
@@ -93,21 +100,53 @@ def test_the_standard_library_finds_no_fault(s):
     assert "AssertionError" not in s.log()
 
 
-def test_a_chunked_upload_is_read_as_it_comes(s):
-    def pieces():
-        yield BIG[:1000]
-        s.noted("piece")
-        yield BIG[1000:50_000]
-
-    assert s.http.post("/one/digest?note", content=pieces()).text == hashlib.sha256(BIG[:50_000]).hexdigest()
+def post_head(length, query=""):
+    return (
+        f"POST /one/digest?{query} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n\r\n".encode()
+    )
 
 
-def test_an_upload_that_is_cut_short_is_an_error_and_not_an_end(s):
-    before = len(s.notes("piece"))
-    head = b"POST /one/digest?note HTTP/1.1\r\nhost: localhost\r\ncontent-length: 1000000\r\n\r\n"
-    with raw(s, head + bytes(5000)):
-        s.noted("piece", before + 1)
-    s.noted("cut")
+def read_reply(client):
+    response = http.client.HTTPResponse(client)
+    response.begin()
+    return response.status, response.read()
+
+
+def get(s, path):
+    return raw(s, f"GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode())
+
+
+def temporary_files(pid):
+    return [link for link in Path(f"/proc/{pid}/fd").iterdir() if "/#" in os.path.realpath(link)]
+
+
+@pytest.mark.parametrize("size", [0, 10, 100_000, len(BIG)])
+def test_a_chunked_upload_is_given_its_length(s, size):
+    digest = s.http.post(f"/one/digest?note=chunked{size}", content=iter([BIG[:size][:5], BIG[5:size]])).text
+    assert s.notes(f"chunked{size}") == [f"{size} {digest}"]
+    assert digest == hashlib.sha256(BIG[:size]).hexdigest()
+
+
+def test_slow_uploads_hold_no_thread_and_one_that_is_cut_never_runs(s):
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(raw(s, post_head(len(BIG), "note=slow") + BIG[:-1])) for _ in range(4)]
+        assert s.http.get("/one/pid").status_code == 200
+        clients.pop().close()
+        for client in clients:
+            client.sendall(BIG[-1:])
+            assert read_reply(client) == (200, hashlib.sha256(BIG).hexdigest().encode())
+    assert len(s.notes("slow")) == 3
+
+
+def test_a_client_that_sends_all_and_leaves_is_served(s):
+    raw(s, post_head(len(BIG), "note=left") + BIG).close()
+    assert s.noted("left") == [f"{len(BIG)} {hashlib.sha256(BIG).hexdigest()}"]
+
+
+def test_uploads_past_max_spooled_are_refused_before_they_are_read(s):
+    with raw(s, post_head(200 << 20) + BIG * 4), raw(s, post_head(99 << 20)) as second:
+        status, body = read_reply(second)
+    assert status == 429 and b"max_spooled" in body
 
 
 def test_each_chunk_leaves_before_the_next_is_made(s):
@@ -119,13 +158,66 @@ def test_each_chunk_leaves_before_the_next_is_made(s):
     s.noted("drip.closed")
 
 
-def test_unread_responses_hold_the_app_back_but_not_its_other_requests(s):
-    request = b"GET /one/flood/flood HTTP/1.1\r\nhost: localhost\r\n\r\n"
-    with raw(s, request), raw(s, request), raw(s, request) as last:
-        assert last.recv(12) == b"HTTP/1.1 200"
+def test_slow_readers_hold_no_thread(s):
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(get(s, "/one/export/exported")) for _ in range(5)]
+        s.noted("exported", 5)
         assert s.http.get("/one/pid").status_code == 200
-        assert len(s.notes("flood")) < 100
-    s.noted("flood.closed", 3)
+        clients.pop().close()
+        rows = b"".join(b"%04d" % number * 1000 for number in range(3000))
+        assert all(read_reply(client) == (200, rows) for client in clients)
+    eventually(lambda: not temporary_files(s.app("one")["pid"]))
+
+
+def test_an_endless_reply_runs_only_so_far_ahead_and_threads_is_a_bound(s):
+    with get(s, "/one/flood/flood") as first, get(s, "/one/flood/flood") as second:
+        assert first.recv(12) == second.recv(12) == b"HTTP/1.1 200"
+        assert s.http.get("/one/pid", headers={"Call-Timeout": "1"}).status_code == 504
+        assert len(s.notes("flood")) < 80
+        assert temporary_files(s.app("one")["pid"])
+        for _ in range(60):  # past what was spooled
+            assert first.recv(1 << 20, socket.MSG_WAITALL)
+    s.noted("flood.closed", 2)
+    eventually(lambda: not temporary_files(s.app("one")["pid"]))
+
+
+def test_files_are_sent_with_no_thread_and_ranges_by_seeking(s):
+    with open(s.folder / "film", "wb") as film:
+        film.seek(1 << 30)
+        film.write(BIG)
+    (s.folder / "big").write_bytes(BIG)
+    (s.folder / "zipped").write_bytes(gzip.compress(BIG, 1))
+    worker = psutil.Process(s.app("one")["pid"])
+    before = worker.io_counters().read_chars
+    with get(s, "/one/disk/film"), get(s, "/one/disk/film"), get(s, "/one/disk/film") as last:
+        assert last.recv(12) == b"HTTP/1.1 200"
+        assert s.http.get("/one/disk/film", headers={"Range": "bytes=-100"}).content == BIG[-100:]
+    assert worker.io_counters().read_chars - before < 100 << 20
+    assert s.http.get("/one/disk/big").content == s.http.get("/one/disk/zipped?unzipped").content == BIG
+    assert s.http.head("/one/disk/big").headers["content-length"] == str(len(BIG))
+    eventually(lambda: not [file for file in worker.open_files() if file.path.startswith(str(s.folder))])
+
+
+def test_an_empty_chunk_sends_the_head_and_notices_that_the_client_has_gone(s):
+    with get(s, "/one/tail/tail") as client:
+        assert client.recv(12) == b"HTTP/1.1 200"
+    s.noted("tail")
+
+
+def test_a_view_may_run_the_loop_of_its_import(s):
+    assert s.http.get("/one/loop").text == "awaited"
+
+
+@pytest.mark.parametrize("settings", ["", "preload_app = true"])
+def test_with_one_thread_views_run_on_the_main_one(serve, settings):
+    s = serve(f'[apps.one]\napp = "wsgi_site:site"\nthreads = 1\nhang_timeout = 1\n{settings}')
+    assert s.http.get("/one/main-thread").json() == [7, "slept", True]
+    assert s.http.post("/one/digest", content=BIG).text == hashlib.sha256(BIG).hexdigest()
+    old = s.restart("one")["pid"]
+    assert s.noted("exited") == ["8"]
+    assert s.http.get("/one/wait/never", headers={"Call-Timeout": "0.3"}).status_code == 504
+    assert s.http.get("/one/pid").json() != old
+    assert "wait_at" in s.incident("one")["summary"]
 
 
 def test_a_response_does_not_wait_for_close_but_a_drain_does(s):

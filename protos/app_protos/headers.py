@@ -36,11 +36,19 @@ def unpack_metadata(packed: bytes) -> Metadata:
     for raw_name, raw_value in unpack(packed):
         name, value = raw_name.decode("latin-1"), raw_value.decode("latin-1")
         text[name] = f"{text[name]}, {value}" if name in text else value
-    return {name: binary_value(value) if name.endswith("-bin") else value for name, value in text.items()}
+    return {
+        name: b", ".join(binary_values(value)) if name.endswith("-bin") else value
+        for name, value in text.items()
+    }
 
 
-def binary_value(value: str) -> bytes:
-    """Decode the value of a `-bin` header: base64, with or without padding."""
+def binary_values(header: str) -> list[bytes]:
+    """Decode a `-bin` header, into which a proxy may have joined several values."""
+    return [_binary_value(value.strip()) for value in header.split(",")]
+
+
+def _binary_value(value: str) -> bytes:
+    """Decode base64, with or without padding."""
     try:
         return b64decode(value + "==")
     except ValueError:  # an HTTP caller may send anything

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import contextlib
 import contextvars
 import json
 import os
@@ -56,6 +57,11 @@ def act(request, context):
             raise KeyError("gone")
         case "raise":
             raise ValueError("it broke")
+        case "numbered":
+            context.set_code(request.count)
+            context.set_details(repr(context.code()))
+        case "nothing":
+            return None
         case "wrong-type":
             return 1
         case "bad-metadata":
@@ -137,6 +143,18 @@ class Aio(LabServicer):
                     await await_at(request.text)
             case "abort":
                 await context.abort(StatusCode.PERMISSION_DENIED, "not you", TRAILERS)
+            case "abort-numbered":
+                await context.abort(request.count, "by number")
+            case "abort-caught":
+                with contextlib.suppress(Exception):
+                    await context.abort(StatusCode.PERMISSION_DENIED, "not you")
+                context.set_code(StatusCode.OK)
+            case "abort-and-clean-up":
+                try:
+                    await context.abort(StatusCode.NOT_FOUND, "gone")
+                finally:
+                    await await_at(request.text)
+                    note(f"{request.text}.cleaned")
             case "rich":
                 await context.abort_with_status(Status())
             case "wait":
@@ -215,19 +233,30 @@ class AioGuard(Guard, grpc.aio.ServerInterceptor):
         await context.abort(StatusCode.UNAUTHENTICATED, "who?")
 
 
+def add_channelz(server, method):
+    raw = {"Nothing": grpc.unary_unary_rpc_method_handler(method)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("grpc.channelz.v1.Channelz", raw)])
+
+
 def register_plain(server):
     add_LabServicer_to_server(Plain(), server)
     raw = {"Reverse": grpc.unary_unary_rpc_method_handler(lambda request, _: request[::-1])}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Raw", raw)])
     reflection.enable_server_reflection(["lab.v1.Lab"], server)
+    add_channelz(server, lambda *_: b"plain")
     checks = health.HealthServicer()
     checks.set("Raw", health_pb2.HealthCheckResponse.NOT_SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
 
 
+async def nothing(request, context):
+    return None
+
+
 def register_aio(server):
     asyncio.get_running_loop()  # which such a servicer's constructor may rely on
     add_LabServicer_to_server(Aio(), server)
+    add_channelz(server, nothing)
     reflection.enable_server_reflection(["lab.v1.Lab"], server)
 
 

@@ -1,15 +1,21 @@
 """A Flask site and a bare WSGI app that never heard of the supervisor."""
 
+import asyncio
+import atexit
 import contextvars
+import gzip
 import hashlib
 import io
 import os
+import signal
+import sqlite3
 import sys
 import threading
+import time
 from wsgiref.validate import validator
 
 from flask import Flask, Response, g, jsonify, redirect, request, send_file, url_for
-from scratch import note, wait_at
+from scratch import note, path, wait_at
 
 site = Flask(__name__)
 site.app_context().push()  # as many do, to set up a database
@@ -62,14 +68,9 @@ def broken():
 @site.post("/digest")
 def digest():
     total = hashlib.sha256()
-    try:
-        while piece := request.stream.read(1000):
-            total.update(piece)
-            if "note" in request.args:
-                note("piece")
-    except OSError:
-        note("cut")
-        raise
+    while piece := request.stream.read(1000):
+        total.update(piece)
+    note(request.args.get("note", "digest"), f"{request.content_length} {total.hexdigest()}")
     return total.hexdigest()
 
 
@@ -108,6 +109,56 @@ def flood(name):
             note(f"{name}.closed")
 
     return Response(pieces())
+
+
+@site.get("/export/<name>")
+def export(name):
+    def rows():
+        for number in range(3000):
+            yield b"%04d" % number * 1000
+        note(name)
+
+    return Response(rows())
+
+
+@site.get("/tail/<name>")
+def tail(name):
+    def no_news():
+        try:
+            while True:
+                yield ""
+                time.sleep(0.02)
+        finally:
+            note(name)
+
+    return Response(no_news())
+
+
+@site.get("/disk/<name>")
+def disk(name):
+    if "unzipped" in request.args:
+        return send_file(gzip.open(path(name)), "text/plain")
+    return send_file(path(name))
+
+
+database = sqlite3.connect(":memory:")
+
+
+@site.get("/main-thread")
+def main_thread():
+    atexit.register(lambda: note("exited", database.execute("select 8").fetchone()[0]))
+    signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+    try:
+        time.sleep(100)
+    except ZeroDivisionError:
+        slept = asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, "slept"))
+        return [database.execute("select 7").fetchone()[0], slept, "imported" in g]
+
+
+if os.environ.get("KEEPS_LOOP"):
+    loop = asyncio.get_event_loop()
+    site.get("/loop")(lambda: loop.run_until_complete(asyncio.sleep(0, "awaited")))
 
 
 @site.get("/slow-close/<gate>")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import threading
 import time
 import typing
 from collections.abc import Callable
@@ -17,7 +18,6 @@ from app_worker.encodings import Encoding, encoding_for
 from app_worker.errors import RefusalError
 from app_worker.signatures import signature_of
 from app_worker.threads.pool import DEFAULT, Pool
-from app_worker.threads.threads import Job
 
 # How far a plain generator's thread may run ahead of the loop.
 _AHEAD_BYTES = 64 * 1024
@@ -129,12 +129,14 @@ class Handler:
     async def _stream_from_thread(self, call: Call, payload: bytes) -> None:
         """Run a plain generator on a pool's thread, and emit its items.
 
-        The generator keeps one thread throughout, as a SQLite connection requires. While its reader is
-        behind, it gives up its slot, so that unread streams can't fill the pool.
+        The generator keeps one thread throughout, as a SQLite connection requires. It waits while its
+        reader is behind.
         """
         loop = asyncio.get_running_loop()
         threads = self.pool.threads_here()
-        inbox: asyncio.Queue[bytes | Job | asyncio.Future[Any]] = asyncio.Queue()
+        inbox: asyncio.Queue[bytes | asyncio.Future[Any] | None] = asyncio.Queue()  # None: the thread waits
+        caught_up = threading.Semaphore(0)
+        given_up = False
 
         def produce() -> None:
             ahead = 0
@@ -145,18 +147,21 @@ class Handler:
                     ahead += len(encoded) + FRAME_COST
                     if ahead > _AHEAD_BYTES:
                         ahead = 0
-                        threads.pause(lambda job: loop.call_soon_threadsafe(inbox.put_nowait, job))
-                    if call.ended:
+                        loop.call_soon_threadsafe(inbox.put_nowait, None)
+                        caught_up.acquire()
+                    if given_up or call.ended:
                         return
 
         job = call.own_offload = threads.submit(self.func, produce, ())
         job.result.add_done_callback(inbox.put_nowait)
         try:
             while not isinstance(entry := await inbox.get(), asyncio.Future):
-                if isinstance(entry, Job):
-                    threads.resume(entry)
+                if entry is None:
+                    caught_up.release()
                 else:
                     await call.emit(entry)
             entry.result()
         finally:
+            given_up = True
+            caught_up.release()
             job.result.cancel()

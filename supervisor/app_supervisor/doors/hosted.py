@@ -1,5 +1,6 @@
 """Carry a hosted web app's requests and responses between the HTTP door and the link."""
 
+import asyncio
 import logging
 from functools import partial
 from urllib.parse import unquote
@@ -10,11 +11,16 @@ from app_protos.headers import Headers
 from app_supervisor.doors import calls
 from app_supervisor.doors.calls import SMALL, Reservation
 from app_supervisor.doors.net.exchange import Exchange, content_length
+from app_supervisor.doors.spooled_body import SpooledBody
 from app_supervisor.routing import deadlines
 from app_supervisor.routing.call import Call, Head
 from app_supervisor.routing.route import Route
 
 log = logging.getLogger("app_supervisor")
+
+_spooling: set[asyncio.Task[None]] = (
+    set()
+)  # these tasks may outlive their exchanges, and end with their calls
 
 
 def relay(exchange: Exchange, route: Route, call: Call, given: dict[bytes, bytes]) -> None:
@@ -30,6 +36,8 @@ def relay(exchange: Exchange, route: Route, call: Call, given: dict[bytes, bytes
         exchange.body_patience = deadlines.path_timeout(path, root, route.settings.timeouts)
         if length is not None and length <= SMALL and b"expect" not in given:
             exchange.run(_read_small_body(exchange, route, call, length))
+        elif route.catalog and route.catalog.is_wsgi and not route.admission.closed:
+            _start_spooling(exchange, route, call, length)
         else:
             exchange.run(_upload(exchange, route, call))
 
@@ -38,6 +46,8 @@ def _submit(exchange: Exchange, route: Route, call: Call, refusal: CallError | N
     calls.submit(exchange, route, call, refusal)
     exchange.on_close = partial(leave, call)
     calls.deliver(exchange, call, send_whole, send_stream)
+    if exchange.closed:
+        leave(call)
 
 
 async def _read_small_body(exchange: Exchange, route: Route, call: Call, length: int) -> None:
@@ -94,6 +104,62 @@ async def _upload(exchange: Exchange, route: Route, call: Call) -> None:
             route.cancel(call, error.with_traceback(None))
         if call.more_body:  # it was answered early, and its client may read nothing until it has sent all
             exchange.discard_body()
+
+
+def _start_spooling(exchange: Exchange, route: Route, call: Call, length: int | None) -> None:
+    """Take in a WSGI request's whole body first. It is served even if its client then leaves."""
+    last_piece = bytearray()
+
+    def on_close() -> None:
+        if exchange.complete:
+            last_piece.extend(exchange.take())
+        else:
+            task.cancel()
+
+    def on_done(task: asyncio.Task[None]) -> None:
+        _spooling.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            exchange.fail(error)
+
+    exchange.on_close = on_close
+    task = asyncio.create_task(_spool(exchange, route, call, length, last_piece))
+    _spooling.add(task)
+    task.add_done_callback(on_done)
+
+
+async def _spool(
+    exchange: Exchange, route: Route, call: Call, length: int | None, last_piece: bytearray
+) -> None:
+    with SpooledBody(route) as body:
+        try:
+            with Reservation(exchange, route) as reservation:
+                body.check_room(length or 0)
+                reservation.open_stream()
+                call.window, is_last = route.buffer.window(len(route.calls) + len(_spooling)), False
+                while not is_last:
+                    piece, is_last = await exchange.read(), exchange.complete
+                    if body.size + len(piece := piece + last_piece) > route.settings.max_body:
+                        raise _too_large(route)
+                    reservation.speed_up(call, len(piece))
+                    await body.add(piece, is_last)
+                    reservation.hold(len(body.unwritten))
+        except CallError as error:
+            exchange.discard_body()
+            _submit(exchange, route, call, error.with_traceback(None))
+            return
+        if length is None:
+            pairs = [pair for pair in headers.unpack(call.headers) if pair[0] != b"transfer-encoding"]
+            call.headers = headers.pack([*pairs, (b"content-length", b"%d" % body.size)])
+        call.payload, call.more_body = bytes(body.unwritten), body.is_on_disk
+        body.unwritten.clear()
+        _submit(exchange, route, call)
+        left = body.size
+        try:
+            while call.more_body and await call.invited():
+                left -= len(piece := await body.read())
+                call.upload(piece, more_body=left > 0)
+        except CallError as error:
+            route.cancel(call, error.with_traceback(None))
 
 
 def _too_large(route: Route) -> CallError:

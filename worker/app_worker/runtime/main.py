@@ -3,8 +3,11 @@
 import asyncio
 import atexit
 import contextlib
+import contextvars
 import os
 import sys
+import threading
+import traceback
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,10 +18,11 @@ from app_worker import forks
 from app_worker.app import App
 from app_worker.routes import frameworks
 from app_worker.runtime import dialling, loading, output, pinning, sharing
+from app_worker.runtime.adapters import wsgi
 from app_worker.runtime.worker import Worker
 from app_worker.threads import hooks
 from app_worker.threads.loop import Loop, new_loop
-from app_worker.threads.pool import Pools
+from app_worker.threads.pool import DEFAULT, Pools
 
 
 class StartInfo(NamedTuple):
@@ -64,11 +68,54 @@ def run(
     except BaseException as error:
         link.send(0, FAILED, loading.describe_failure(error).encode())
     else:
-        if loop.run_until_complete(worker.serve()):
-            loop.run_until_complete(worker.stop_remaining_work())
-            _exit_now(0)
+        if app.wsgi is not None and worker.loop.pools.threads_of(DEFAULT).width == 1:
+            _serve_with_views_on_main_thread(worker, carrying)
+        _serve(worker, carrying, _exit_now)
+    _await_kill(loop, carrying)
+
+
+def _serve(worker: Worker, carrying: asyncio.Task[None], finish: Callable[[int], NoReturn]) -> NoReturn:
+    if worker.loop.run_until_complete(worker.serve()):
+        worker.loop.run_until_complete(worker.stop_remaining_work())
+        finish(0)
+    _await_kill(worker.loop, carrying)
+
+
+def _serve_with_views_on_main_thread(worker: Worker, carrying: asyncio.Task[None]) -> NoReturn:
+    """Run views on this thread, as gunicorn's sync worker does, and the loop on another.
+
+    An app with one thread may use signals in its views, and objects that are bound to the main thread.
+    """
+    loop, threads = worker.loop, worker.loop.pools.threads_of(DEFAULT)
+
+    async def exit_on_main_thread(code: int) -> None:
+        if not any(job.thread == threading.main_thread().ident for job in threads.ledger.running()):
+            await threads.submit("exit", _exit_now, (code,)).result  # `atexit` handlers use those objects too
+
+    def finish(code: int) -> NoReturn:
+        loop.run_until_complete(exit_on_main_thread(code))
+        _exit_now(code)
+
+    def run_loop() -> None:
+        try:
+            asyncio.set_event_loop(loop)
+            _serve(worker, carrying, finish)
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+
+    run_jobs = threads.adopt_thread()
+    wsgi.keep_context_of_this_thread()
+    asyncio.set_event_loop(asyncio.new_event_loop())  # for views that run a loop of their own
+    threading.Thread(target=contextvars.copy_context().run, args=[run_loop], name="loop").start()
+    run_jobs()
+    _exit_now(1)
+
+
+def _await_kill(loop: Loop, carrying: asyncio.Task[None]) -> NoReturn:
+    """After a failed start, keep the link going. The front kills this process once it has the traceback."""
     sys.stdout.flush()
-    loop.run_until_complete(carrying)  # the front kills this process once it has the traceback
+    loop.run_until_complete(carrying)
     _exit_now(1)
 
 

@@ -20,8 +20,10 @@ class _TaggedStream(io.TextIOWrapper):
 
     mode = "w"
 
-    def __init__(self, fd: int) -> None:
-        super().__init__(io.FileIO(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True)
+    def __init__(self, fd: int, name: str) -> None:
+        file = io.FileIO(fd, "w", closefd=False)
+        file.name = name
+        super().__init__(file, "utf-8", "backslashreplace", write_through=True)
         # Kept for each thread, since `print` writes its text and its line end separately.
         self._unfinished = threading.local()
 
@@ -74,8 +76,8 @@ class _OwnLogger(logging.Logger):
 def capture() -> None:
     # Setting `__stdout__` and `__stderr__` keeps these streams from being collected, and so closed, when an
     # app replaces `sys.stdout` with a new wrapper around its buffer.
-    sys.stdout = sys.__stdout__ = _TaggedStream(1)  # type: ignore[misc]
-    sys.stderr = sys.__stderr__ = _TaggedStream(2)  # type: ignore[misc]
+    sys.stdout = sys.__stdout__ = _TaggedStream(1, "<stdout>")  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = _TaggedStream(2, "<stderr>")  # type: ignore[misc]
     logging.getLogger("app_worker").__class__ = _OwnLogger
     for name in _SERVER_LOGGERS:
         logger = logging.getLogger(name)

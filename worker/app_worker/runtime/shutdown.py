@@ -59,7 +59,7 @@ async def _wait_for_jobs(ledger: Ledger, strands: set[Offload], until: float) ->
 
 def _running_jobs(ledger: Ledger, strands: set[Offload]) -> list[str]:
     running = ledger.running()
-    counted = {threading.get_ident(), *(offload.thread for offload in running)}
+    counted = {threading.get_ident(), threading.main_thread().ident, *(offload.thread for offload in running)}
     threads = [
         thread for thread in threading.enumerate() if not thread.daemon and thread.ident not in counted
     ]

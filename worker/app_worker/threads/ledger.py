@@ -100,13 +100,6 @@ class Ledger:
                 offload.call.offloads.add(offload)
             self.changed = True
 
-    def requeue(self, offload: Offload) -> None:
-        """Queue a paused offload, which gave up its slot and now needs one again."""
-        with self.lock:
-            offload.since = time.monotonic()
-            offload.tally.queued[offload] = None
-            self._active.add(offload.tally)
-
     def start(self, offload: Offload) -> bool:
         """Mark an offload as running. False if it is no longer queued, and so must not run."""
         tally = offload.tally

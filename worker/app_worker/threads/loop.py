@@ -64,6 +64,15 @@ class _LoopMixin(_AnyLoop):
             except Exception:
                 log.exception("a callback failed in the worker")
 
+    def run_until_complete(self, future: Any) -> Any:
+        """From another thread, wait for the running loop to finish `future`.
+
+        A WSGI view may call this on the loop that the app got as it was imported. gunicorn leaves it idle.
+        """
+        if not self.is_running() or asyncio._get_running_loop():
+            return super().run_until_complete(future)
+        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(future, None), self).result()
+
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         task = super().create_task(coro, **options)
         if call := current_call.get():

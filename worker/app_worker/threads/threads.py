@@ -6,6 +6,7 @@ cancelled work queued, so behind strands its queue would grow without bound.
 
 import asyncio
 import contextvars
+import functools
 import itertools
 import os
 import threading
@@ -47,8 +48,6 @@ class Job(Offload):
     result: _Result
     threads: "Threads"
     given_up = False  # its result was cancelled
-    # Set while its thread waits in `pause`.
-    resumed: threading.Event | None = None
 
     def withdraw(self) -> bool:
         return self.threads.withdraw(self)
@@ -83,7 +82,6 @@ class Threads:
         self._handoff: SimpleQueue[Job | None] = SimpleQueue()
         self._idle = 0
         self._keep_idle = width
-        self._current = threading.local()
 
     def submit(
         self,
@@ -111,32 +109,18 @@ class Threads:
     def withdraw(self, job: Offload) -> bool:
         """Take a job out of the queue, so that it never starts. False if it has already started."""
         with self.ledger.lock:
-            if job not in self._tally.queued or job.thread:
+            if job not in self._tally.queued:
                 return False
             self.ledger.finish(job)
             return True
 
-    def pause(self, announce: Callable[[Job], object]) -> None:
-        """Give up the current job's slot, and block until `resume` has got it another.
-
-        Call this on the job's own thread. `announce` is passed the job, and must arrange for that `resume`.
-        """
-        job: Job = self._current.job
-        resumed = threading.Event()
+    def adopt_thread(self) -> Callable[[], None]:
+        """Make the caller the only thread of a pool of one. It must then call the returned function."""
         with self.ledger.lock:
-            if job.given_up:
-                return
-            job.resumed = resumed
-            self._tally.running.remove(job)
-            self._dispatch()
-        announce(job)
-        resumed.wait()
-
-    def resume(self, job: Job) -> None:
-        with self.ledger.lock:
-            if job.resumed and job not in self._tally.queued:
-                self.ledger.requeue(job)
-                self._dispatch()
+            for _ in range(self._idle):
+                self._handoff.put(None)
+            self._handoff, self._idle = SimpleQueue(), 1
+        return functools.partial(self._serve, self._handoff)
 
     def shut_down(self) -> None:
         """Cancel queued work and dismiss idle threads, without waiting for any."""
@@ -152,9 +136,6 @@ class Threads:
             job.given_up = True
             if self.withdraw(job):
                 return
-            if job.resumed:  # it needs a slot to close its generator
-                self.resume(job)
-                return
         job.strand()
 
     def _dispatch(self) -> None:
@@ -163,24 +144,21 @@ class Threads:
         while tally.queued and len(tally.running) < self.width:
             job = cast(Job, next(iter(tally.queued)))
             self.ledger.start(job)
-            if job.resumed:
-                job.resumed.set()
-                job.resumed = None
-                continue
             if self._idle:
                 self._idle -= 1
             else:
                 try:
-                    _PoolThread(target=self._serve, name=next(self._thread_names), daemon=True).start()
+                    name = next(self._thread_names)
+                    _PoolThread(target=self._serve, args=[self._handoff], name=name, daemon=True).start()
                 except RuntimeError as error:  # the system has no more threads to give
                     self.ledger.finish(job)
                     _deliver(job, None, error)
                     continue
             self._handoff.put(job)
 
-    def _serve(self) -> None:
+    def _serve(self, handoff: SimpleQueue[Job | None]) -> None:
         pid = os.getpid()
-        while self._run(self._handoff.get(), pid):
+        while self._run(handoff.get(), pid):
             pass
 
     def _run(self, job: Job | None, pid: int) -> bool:
@@ -193,7 +171,6 @@ class Threads:
         context, func, args, kwargs = job.work
         value, error = None, None
         job.thread = threading.get_ident()
-        self._current.job = job
         try:
             if not job.given_up:
                 value = context.run(func, *args, **kwargs)
@@ -201,7 +178,6 @@ class Threads:
         except BaseException as raised:
             error = raised
         forks.exit_if_forked(pid, error)
-        self._current.job = None
         del job.work  # its context holds the call, and the call may hold the job
         with self.ledger.lock:
             self.ledger.finish(job)

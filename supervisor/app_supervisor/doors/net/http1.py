@@ -15,7 +15,7 @@ from app_supervisor.doors.net.connection import Connection, ProtocolDriver
 from app_supervisor.doors.net.exchange import Exchange, Serve, content_length, date
 
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
-_STATUS_LINES = {code: b"HTTP/1.1 %d %b" % (code, _PHRASES.get(code, b"")) for code in range(100, 600)}
+_STATUS_LINES = {code: b"HTTP/1.1 %d %b" % (code, _PHRASES.get(code, b"")) for code in range(100, 1000)}
 _FRAMING = (b"content-length", b"transfer-encoding")
 _JOINED = 64 << 10  # a body up to this size goes in one write with its head
 _MOST_UNREAD = 256 << 10

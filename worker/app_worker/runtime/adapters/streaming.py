@@ -1,10 +1,11 @@
 """Base classes for calls that stream both ways: credit for input, and streams for code on a thread."""
 
 import asyncio
+import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, wait
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from app_protos import link_pb2 as wire
@@ -15,10 +16,9 @@ from app_worker.runtime.calls import Host, LinkCall
 from app_worker.threads.pool import DEFAULT
 
 T = TypeVar("T")
-_Entry = tuple[bytes, dict[str, Any]] | Callable[[], None]  # an item with its fields, or a callback
+_Step = Callable[[], Awaitable[None] | None]  # sends some output; the loop awaits what it returns
 
 _AHEAD_BYTES = 256 * 1024  # how far a thread's output may run ahead of the loop
-_SLOW_CLIENT_SECONDS = 0.25
 _NOTICE_SECONDS = 0.1  # for a streaming thread to see that its call has ended, before it counts as a strand
 
 
@@ -32,6 +32,11 @@ class ReceivingCall(LinkCall):
     def largest_piece(self) -> int:
         """The most of a web response's body that one frame may carry."""
         return min(self.window // 2, self.host.max_message, BATCH_BYTES)
+
+    async def emit_body(self, body: bytes) -> None:
+        """Send part of a web response's body, in as many frames as it needs."""
+        for at in range(0, len(body), self.largest_piece):
+            await self.emit(body[at : at + self.largest_piece])
 
     def request_input(self) -> None:
         """Give the front its first credit, without which it reads no more from the client.
@@ -54,7 +59,6 @@ class DuplexCall(ReceivingCall):
     """Input and output for app code that runs on the loop, or on a thread of the default pool."""
 
     notices_end = False  # the call's thread streams or polls, so it will notice when the call ends
-    _thread = 0  # the pool thread that runs the app's code
     _inbox: list[tuple[bytes, bool]] | None = None  # each payload, and whether more follows
     _outbox: "_Outbox | None" = None
 
@@ -100,23 +104,22 @@ class DuplexCall(ReceivingCall):
 
     # The rest is called from the app's threads.
 
-    def claim_thread(self) -> None:
-        self._thread = threading.get_ident()
-
     def run_on_loop(self, step: Coroutine[Any, Any, T]) -> T:
         self.notices_end = True
-        return self._wait(asyncio.run_coroutine_threadsafe(step, self.host.loop))
+        return asyncio.run_coroutine_threadsafe(step, self.host.loop).result()
 
     def emit_from_thread(self, item: bytes, **fields: Any) -> None:
         """Queue an item, blocking only if the client is far behind. Raises CallEndedError after the end."""
         if self.ended:
             raise CallEndedError(f"call {self.call_id} has ended")
-        if self._outbox is None:
-            self.notices_end = True
-            self._outbox = _Outbox(self)
-        sending = self._outbox.add((item, fields), len(item) + FRAME_COST)
-        if self._outbox.bytes > _AHEAD_BYTES:
-            self._wait(sending)
+        outbox = self._open_outbox()
+        sending = outbox.add(functools.partial(self.emit, item, **fields), len(item) + FRAME_COST)
+        if outbox.bytes > _AHEAD_BYTES:
+            sending.result()
+
+    def send_in_turn(self, step: Callable[[], Awaitable[None]]) -> None:
+        """Have the loop await `step`, after what was emitted and before what will be."""
+        self._open_outbox().add(step, 0)
 
     def after_output(self, step: Callable[[], None]) -> None:
         """Have the loop call `step` once it has sent what was emitted."""
@@ -125,45 +128,36 @@ class DuplexCall(ReceivingCall):
         else:
             self.host.loop.post(step)
 
-    def _wait(self, step: Future[T]) -> T:
-        """Block this thread until `step` is done.
-
-        If that takes long, the thread gives up its slot meanwhile, so that slow clients can't fill the pool.
-        In a pool of one thread it keeps the slot, since that is how an app says that it is not thread-safe.
-        """
-        threads = self.threads
-        may_lend = threads.width > 1 and threading.get_ident() == self._thread
-        if may_lend and wait([step], _SLOW_CLIENT_SECONDS).not_done:
-            threads.pause(lambda job: step.add_done_callback(lambda _: threads.resume(job)))
-        return step.result()
+    def _open_outbox(self) -> "_Outbox":
+        if self._outbox is None:
+            self.notices_end = True
+            self._outbox = _Outbox(self.host.loop)
+        return self._outbox
 
 
 class _Outbox:
     """Items on their way from a thread to the link. Those that gather share one wake-up of the loop."""
 
-    def __init__(self, call: LinkCall) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.sending: Future[None] | None = None  # stays set if it fails, for the thread to find
         self.bytes = 0  # added since it was last empty
-        self._call = call
-        self._entries: deque[_Entry] = deque()
+        self._loop = loop
+        self._entries: deque[_Step] = deque()
         self._lock = threading.Lock()
 
-    def add(self, entry: _Entry, size: int) -> Future[None]:
+    def add(self, entry: _Step, size: int) -> Future[None]:
         with self._lock:
             self._entries.append(entry)
             self.bytes += size
             if self.sending is None:
-                self.sending = asyncio.run_coroutine_threadsafe(self._send(), self._call.host.loop)
+                self.sending = asyncio.run_coroutine_threadsafe(self._send(), self._loop)
             return self.sending
 
     async def _send(self) -> None:
         while True:
             while self._entries:
-                entry = self._entries.popleft()
-                if isinstance(entry, tuple):
-                    await self._call.emit(entry[0], **entry[1])
-                else:
-                    entry()
+                if (sending := self._entries.popleft()()) is not None:
+                    await sending
             with self._lock:
                 if not self._entries:
                     self.sending, self.bytes = None, 0

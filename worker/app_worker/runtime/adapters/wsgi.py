@@ -1,28 +1,32 @@
 """WSGI requests, each on a thread of the default pool. Where PEP 3333 is silent, this follows gunicorn."""
 
-import contextlib
 import contextvars
 import functools
 import io
+import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import unquote
-from wsgiref.util import FileWrapper, is_hop_by_hop
+from wsgiref.util import is_hop_by_hop
 
 from app_protos import link_pb2 as wire
 from app_protos.link_pb2 import Frame
 from app_protos.web import Request
 from app_worker.errors import CallEndedError
+from app_worker.runtime.adapters.spool import BLOCK, Backlog, Spool
 from app_worker.runtime.adapters.threaded import ThreadedCall
+from app_worker.runtime.adapters.wsgi_files import FileWrapper
 from app_worker.runtime.calls import Host
 
-_STATUS = re.compile(r"[2-5]\d\d( .*)?")
+_STATUS = re.compile(r"[2-9]\d\d( .*)?")
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _BAD_VALUE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_HOST = re.compile(r"(.*?)(?::(\d+))?$")
 _UNLIMITED = sys.maxsize
+_TRAILING_CHUNKS = 16  # how many empty chunks may follow a complete body before it is closed unfinished
 _ENVIRON: dict[str, Any] = {
     "wsgi.version": (1, 0),
     "wsgi.input_terminated": True,
@@ -41,12 +45,24 @@ class _ThreadState(threading.local):
 _this_thread = _ThreadState()
 
 
+def keep_context_of_this_thread() -> None:
+    """Let the views that run on this thread see the context variables that it has now."""
+    _this_thread.context = contextvars.copy_context()
+
+
+@functools.cache
+def _spool_of(host: Host) -> Spool:
+    return Spool(host.max_spooled)
+
+
 class ClientGoneError(ConnectionResetError):
     """Raised by `wsgi.input` and by `write`. Frameworks expect an OSError there."""
 
 
 class WsgiCall(ThreadedCall):
     is_threaded = True
+    _backlog: Backlog | None = None
+    _file: io.FileIO | None = None  # the reply's file, while the loop sends it
 
     def __init__(self, host: Host, frame: Frame, payload: bytes, request: Request) -> None:
         ThreadedCall.__init__(self, host, frame, payload, request.route)
@@ -61,11 +77,37 @@ class WsgiCall(ThreadedCall):
     def receive(self, frame: Frame, payload: bytes) -> None:
         if frame.kind == wire.DISCONNECT:
             self._client_gone = True
-            if self.notices_end and (self._head_sent or not self.input_ended):
+            if self.notices_end and self._head_sent:
                 # A stream has no timeout left to free its thread, so it ends with its client.
                 self.answer()
                 self.cancel()
         super().receive(frame, payload)
+
+    def cancel(self) -> None:
+        super().cancel()
+        self._drop_output()
+
+    def _drop_output(self) -> None:
+        if self._backlog:
+            self._backlog.close()
+        if self._file:
+            self._file.close()
+
+    async def flush(self) -> None:
+        try:
+            await super().flush()
+        finally:
+            self._drop_output()
+
+    async def _send_file(self, file: io.FileIO, offsets: range) -> None:
+        with file:
+            for at in offsets[::BLOCK]:
+                size = min(BLOCK, offsets.stop - at)
+                if self.ended:
+                    raise CallEndedError
+                if len(block := os.pread(file.fileno(), size, at)) < size:
+                    raise OSError("the reply's file shrank while it was being sent")
+                await self.emit_body(block)
 
     def _respond(self, body: bytes, status: int) -> None:
         """End the response without waiting for the app's `close`, which may be slow."""
@@ -76,7 +118,6 @@ class WsgiCall(ThreadedCall):
     def run_app(self) -> bytes:
         """Call the app in a context that lasts as long as the thread. Django keeps its caches there."""
         self.begin()
-        self.claim_thread()
         _this_thread.context.run(self._call_app, contextvars.copy_context())
         return b""
 
@@ -114,7 +155,9 @@ class WsgiCall(ThreadedCall):
         environ["wsgi.multithread"] = self.threads.width > 1
         environ["SERVER_PROTOCOL"] = f"HTTP/{request.http_version}"
         environ["SERVER_NAME"], environ["SERVER_PORT"] = request.server_host, request.server_port
-        environ["REMOTE_ADDR"], environ["REMOTE_PORT"] = request.client_host, request.client_port
+        environ["REMOTE_ADDR"] = request.client_host
+        if request.client_host:
+            environ["REMOTE_PORT"] = request.client_port
         environ["REQUEST_METHOD"] = request.method or "GET"  # a WebSocket's handshake has none
         environ["RAW_URI"] = f"{uri}?{query}" if query else uri
         environ["SCRIPT_NAME"], environ["PATH_INFO"] = root, path[len(root) :]
@@ -124,6 +167,17 @@ class WsgiCall(ThreadedCall):
             value = next(parts, "")
             if key := _environ_key(name):
                 environ[key] = f"{environ[key]},{value}" if key in environ else value
+        if not request.server_port:  # a Unix socket
+            name, port = _HOST.match(environ.get("HTTP_HOST", request.server_host)).groups()  # type: ignore[union-attr]
+            usual = "443" if environ["wsgi.url_scheme"] == "https" else "80"
+            environ["SERVER_NAME"], environ["SERVER_PORT"] = name, port or usual
+        if (
+            self.input_ended
+            and "CONTENT_LENGTH" not in environ
+            and (body or "HTTP_TRANSFER_ENCODING" in environ)
+        ):
+            environ["CONTENT_LENGTH"] = str(len(body))  # or Django would read none of it
+            environ.pop("HTTP_TRANSFER_ENCODING", None)
         return environ
 
     def _start_response(
@@ -153,11 +207,20 @@ class WsgiCall(ThreadedCall):
         if type(chunks) is list and not self._head_sent:
             chunks = [b"".join(chunks)]
             self._bytes_left = min(self._bytes_left, len(chunks[0]))
+        if type(chunks) is FileWrapper and len(offsets := chunks.plain_range()[: self._bytes_left]) > BLOCK:
+            self._write_file(chunks.filelike.fileno(), offsets)
+            chunks = ()
+        trailing = 0
         for chunk in chunks:
-            if chunk:
-                if self._complete:  # it has more than its Content-Length, or a body where none may be
+            if self._complete:  # let the app run to its end, unless it has more than may be sent
+                if chunk or (trailing := trailing + 1) > _TRAILING_CHUNKS:
                     return
+            elif chunk:
                 self._write(chunk)
+            elif (
+                self._status
+            ):  # it sends the head, and is the app's only way to learn that its client has gone
+                self._write(b"")
         if not self._complete:
             self._bytes_left = 0
             self._write(b"")
@@ -182,25 +245,27 @@ class WsgiCall(ThreadedCall):
             self.after_output(functools.partial(self._respond, chunk, status))
 
     def _stream(self, chunk: bytes, status: int) -> None:
-        with self.while_connected():
-            if status:
-                self.emit_from_thread(b"", status=status, headers=self._head)
-            for at in range(0, len(chunk), self.largest_piece):
-                self.emit_from_thread(chunk[at : at + self.largest_piece])
-
-    @contextlib.contextmanager
-    def while_connected(self) -> Iterator[None]:
+        if self._backlog is None:
+            self._backlog = Backlog(self, _spool_of(self.host))
         self.notices_end = True  # before the check, so that a disconnect is seen either here or in `receive`
         try:
-            if self._client_gone:
+            if self._client_gone or self.ended:
                 raise CallEndedError
-            yield
+            if status:
+                self.emit_from_thread(b"", status=status, headers=self._head)
+            self._backlog.write(chunk)
         except CallEndedError:
             raise ClientGoneError("the client has gone, or the request has timed out") from None
 
+    def _write_file(self, descriptor: int, offsets: range) -> None:
+        """Leave a file for the loop to send, through a descriptor that outlives the app's `close`."""
+        self._write(b"")
+        self._file = io.FileIO(os.dup(descriptor))
+        self.send_in_turn(functools.partial(self._send_file, self._file, offsets))
+
 
 class _Upload(io.RawIOBase):
-    """A request body that is still arriving. If it is cut short, reading raises rather than ends."""
+    """A large request body, which the front has whole and sends on demand."""
 
     def __init__(self, call: WsgiCall, start: bytes) -> None:
         self._call = call
@@ -226,8 +291,10 @@ class _Upload(io.RawIOBase):
             return whole.getvalue()
 
     def _next_pieces(self) -> list[bytes]:
-        with self._call.while_connected():
+        try:
             return self._call.run_on_loop(self._call.take_input())
+        except CallEndedError:
+            raise ClientGoneError("the request has timed out") from None
 
 
 @functools.lru_cache(512)
@@ -254,5 +321,5 @@ def _response_name(name: str) -> str:
 @functools.lru_cache(128)
 def _status_code(status: str) -> int:
     if not _STATUS.fullmatch(status):
-        raise ValueError(f"{status!r} is not a status from 200 to 599, such as '200 OK'")
+        raise ValueError(f"{status!r} is not a status from 200 to 999, such as '200 OK'")
     return int(status[:3])

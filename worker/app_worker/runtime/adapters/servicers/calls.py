@@ -132,7 +132,6 @@ class ServicerCall(Rpc):
         return servicers.interceptors[position].intercept_service(rest, details)
 
     def _call_plain(self, method: Method) -> bytes:
-        self.claim_thread()
         context = PlainContext(self, method.handler)
         requests = PlainRequests(self, context)
         doing = "calling application"

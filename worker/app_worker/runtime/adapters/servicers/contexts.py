@@ -18,6 +18,8 @@ from app_worker.threads.threads import Threads
 log = logging.getLogger("app_worker")
 
 _NO_DEADLINE = float(1 << 63)  # what grpcio's threaded server gives
+# grpc.aio takes any other number, even UNAUTHENTICATED's 16, for UNKNOWN.
+_CODES_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode if code.value[0] < 16}
 # Callbacks don't use the default pool, since that pool's threads are often waiting for one.
 _callback_threads = Threads(Ledger(quiet=True), "grpc-callbacks", "grpc-callbacks", 4)
 
@@ -187,6 +189,7 @@ class PlainRequests:
 
 class AsyncContext(_Context, grpc.aio.ServicerContext[Any, Any]):
     _paused_at = 0.0
+    _given_code: Any = None
 
     async def read(self) -> Any:
         rpc = self._rpc
@@ -195,8 +198,9 @@ class AsyncContext(_Context, grpc.aio.ServicerContext[Any, Any]):
         return self.parse(rpc.requests.popleft()) if rpc.requests else grpc.aio.EOF
 
     def serialize(self, message: Any) -> bytes:
-        as_text = isinstance(message, str) and not self._handler.response_serializer
-        return super().serialize(message.encode() if as_text else message)
+        if not self._handler.response_serializer and isinstance(message, str | None):
+            return (message or "").encode()
+        return super().serialize(message)
 
     async def requests(self) -> AsyncIterator[Any]:
         while (request := await self.read()) is not grpc.aio.EOF:
@@ -217,10 +221,22 @@ class AsyncContext(_Context, grpc.aio.ServicerContext[Any, Any]):
             raise grpc.aio.UsageError("the initial metadata has been sent already")
         self._rpc.start_metadata(initial_metadata)()
 
+    def set_code(self, code: Any) -> None:
+        """grpc.aio takes a status's number too, though the threaded server does not."""
+        self._given_code = code
+        self._rpc.code = (
+            _CODES_BY_NUMBER.get(code, grpc.StatusCode.UNKNOWN) if isinstance(code, int) else code
+        )
+
+    def code(self) -> Any:
+        return self._given_code
+
     async def abort(self, code: Any, details: str = "", trailing_metadata: Any = ()) -> NoReturn:
+        """Send the status now. Nothing that the method does afterwards can change or delay it."""
         if self._rpc.aborted:
             raise grpc.aio.UsageError("abort has been called already")
         self._set_aborted(code, details or self.details(), trailing_metadata)
+        await self._rpc.finish(b"", working=True)
         raise grpc.aio.AbortError("Locally aborted.")
 
     async def abort_with_status(self, status: Any) -> NoReturn:

@@ -65,8 +65,9 @@ class Rpc(ThreadedCall):
     def invocation_metadata(self) -> tuple[Metadatum, ...]:
         pairs = ((key.decode(), value.decode("latin-1")) for key, value in headers.unpack(self.headers))
         return tuple(
-            Metadatum(key, headers.binary_value(value) if key.endswith("-bin") else value)
-            for key, value in pairs
+            Metadatum(key, value)
+            for key, text in pairs
+            for value in (headers.binary_values(text) if key.endswith("-bin") else [text])
         )
 
     def time_remaining(self) -> float | None:
@@ -105,23 +106,27 @@ class Rpc(ThreadedCall):
             self.answer(reply)
         return can
 
-    async def finish(self, reply: bytes) -> None:
-        """Send the status that the servicer has set."""
+    async def finish(self, reply: bytes, working: bool = False) -> None:
+        """Send the status that the servicer has set. `working` means that its method has yet to return."""
+        if self.answered:
+            return
         if self.code not in (None, grpc.StatusCode.OK):
-            self.send_status("app_error")
+            self.send_status("app_error", working)
         elif self.trailing_metadata or self.status_text:
             trailers = [_pack(self.trailing_metadata)]
             if self.status_text:
                 trailers.append(b"grpc-message\n" + quote(self.status_text, errors="replace").encode())
-            await self.reply(reply, status=200, headers=b"\n".join(filter(None, trailers)))
+            await self.reply(reply, working=working, status=200, headers=b"\n".join(filter(None, trailers)))
         else:
-            await self.reply(reply)
+            await self.reply(reply, working=working)
 
-    def send_status(self, reason: str) -> None:
+    def send_status(self, reason: str, working: bool = False) -> None:
         """End the call with the servicer's status, which is not OK."""
         error = CallError(reason, self.status_text or "", code=getattr(self.code, "name", "UNKNOWN"))
         self.failure = reason
-        self.answer(failure=error.as_failure(), status=200, headers=_pack(self.trailing_metadata))
+        self.answer(
+            working=working, failure=error.as_failure(), status=200, headers=_pack(self.trailing_metadata)
+        )
 
     def on_end(self, step: Callable[[], object]) -> None:
         """Have the loop call `step` once the call has been answered or cancelled."""
