@@ -13,10 +13,10 @@ _DETAILS = "grpc-status-details-bin"
 # full message once.
 _TEXT_BYTES = 700
 _MESSAGE_BYTES = 2600
-# The reasons for statuses that gRPC made itself, which carry no ErrorInfo.
+# The reasons for statuses that gRPC made itself, which carry no ErrorInfo. Its RESOURCE_EXHAUSTED is not
+# `too_large`, since a proxy or the client itself may give that for a call that ran.
 _REASONS = {
     "DEADLINE_EXCEEDED": "deadline_exceeded",
-    "RESOURCE_EXHAUSTED": "too_large",
     "CANCELLED": "cancelled",
 }
 

@@ -95,6 +95,7 @@ def register(server):
 
     methods = {
         "Rows": grpc.unary_stream_rpc_method_handler(lambda size, _: pieces(int(size))),
+        "Chat": grpc.stream_stream_rpc_method_handler(lambda requests, _: requests),
         "Gather": grpc.stream_unary_rpc_method_handler(gather),
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test.Flow", methods)])

@@ -37,7 +37,8 @@ class Outcome:
         self.app = app
         self.failed = failed
         is_5xx = (status if isinstance(status, int) else HTTP_STATUS.get(status, 200)) >= 500
-        self.level = level = "ERROR" if failed and (is_5xx or reason not in _CALLERS_OWN) else "INFO"
+        is_ours = reason not in _CALLERS_OWN or (is_5xx and reason != "invalid_request")
+        self.level = level = "ERROR" if failed and is_ours else "INFO"
         # The path to log for a call that is not a web request. A servicer's method is a path already.
         self.path = quoted((f"/{route.lstrip('/')}" if "/" in route else f"/{app}/{route}").encode())
         what = route if route.startswith(f"{method} ") else f"{method} {route}"

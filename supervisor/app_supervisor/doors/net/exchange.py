@@ -95,6 +95,7 @@ class Exchange:
     _reader: asyncio.Future[None] | None = None
     _writer: asyncio.Future[None] | None = None
     _watch: asyncio.TimerHandle | None = None  # runs while the client has output to take
+    _is_quiet: bool = False  # it has none, and `_watch` only waits to ask whether it is still there
     _moved_at: float = 0.0  # when the client last sent a byte, or had nothing to take
     _behind_at: float = 0.0  # when it was last seen to have much to read
     _tasks: tuple[asyncio.Task[None], ...] = ()
@@ -127,6 +128,8 @@ class Exchange:
         return self.take()
 
     async def _wait_for_body(self, seconds: float | None) -> None:
+        if seconds is None:
+            self.check_output()
         self._reader, began = self.connection.loop.create_future(), monotonic()
         try:
             async with asyncio.timeout(seconds):
@@ -175,7 +178,7 @@ class Exchange:
     def silent_for(self) -> float:
         """For how long the client has had output to take, and has neither taken nor sent a byte."""
         now = monotonic()
-        if not self._watch:
+        if not self._watch or self._is_quiet:
             return 0
         if not self._is_owed_output():
             self._moved_at = now
@@ -199,6 +202,7 @@ class Exchange:
     def _look_at_client(self) -> None:
         if not self._is_owed_output():
             self._stop_watching()
+            self._on_caught_up()
             return
         if self._is_backed_up() or self.connection.backlog() > limits.FAR_BEHIND_BYTES:
             self._behind_at = monotonic()
@@ -213,9 +217,12 @@ class Exchange:
     def _stop_watching(self) -> None:
         if self._watch:
             self._watch.cancel()
-            self._watch = None
+            self._watch, self._is_quiet = None, False
         if self.call and self.silent_callers:
             self.silent_callers.discard(self.call)
+
+    def _on_caught_up(self) -> None:
+        """Called when the client is found to have taken all of its output so far."""
 
     def _is_owed_output(self) -> bool:
         return self._is_backed_up() or self.connection.backlog() > 0
@@ -276,6 +283,8 @@ class Exchange:
         """Call this after output was written, or may have drained."""
         if not self._is_backed_up():
             _wake(self._writer)
+        if self._is_quiet:
+            self._stop_watching()
         if not self._watch and not self.closed:
             self._moved_at = monotonic()
             self._watch_client()

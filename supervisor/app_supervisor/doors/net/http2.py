@@ -44,6 +44,7 @@ class Stream(Exchange):
     _queued: int = 0  # total bytes given to the session
     _sent: int = 0  # how many of those had left it at the last look
     _sent_at: float = 0.0
+    _has_pinged: bool = False
 
     def read_head(self) -> None:
         """Fill in the request from `fields`."""
@@ -113,6 +114,20 @@ class Stream(Exchange):
 
     def _is_backed_up(self) -> bool:
         return self.ended or self.session.unsent(self.number) > 0
+
+    def _on_caught_up(self) -> None:
+        """Only a ping tells a quiet stream's client from one that has stopped."""
+        self._has_pinged = False
+        if self.call:
+            self._watch, self._is_quiet = self.connection.loop.call_later(self.patience, self._ping), True
+
+    def _ping(self) -> None:
+        self._has_pinged = True
+        self.session.ping_unless_answered_within(self.patience)
+        self.check_output()
+
+    def _is_owed_output(self) -> bool:
+        return (self._has_pinged and bool(self.session.pings)) or Exchange._is_owed_output(self)
 
     def _took_at(self) -> float:
         unsent = self.session.unsent(self.number)
@@ -196,7 +211,8 @@ class Http2(Session, ProtocolDriver):
         self._will_flush = False
         self._is_over = False
         self._has_eof = False
-        self._written_at_ping = 0
+        self.pings: deque[int] = deque()  # for each unanswered ping, the bytes written before it
+        self._answered_at = 0.0  # when a ping was last answered
         self.warned = False
         self._owes_ping = False
         self._sealed = False
@@ -309,6 +325,15 @@ class Http2(Session, ProtocolDriver):
             connection.write(bytes(taken))
         return stream not in self._streams
 
+    def ping_unless_answered_within(self, seconds: float) -> None:
+        if not self.pings and monotonic() > self._answered_at + seconds:
+            self._send_ping()
+
+    def _send_ping(self) -> None:
+        self.pings.append(self.connection.written)
+        self.ping()
+        self.flush_soon()
+
     def on_writable(self) -> None:
         self._sent_unread = 0
         self._read_on()
@@ -336,9 +361,8 @@ class Http2(Session, ProtocolDriver):
         elif has_all_left and self._has_eof:
             self._end_what_needs_input()
         elif has_all_left and self._owes_ping:  # not sooner, since a ping would overtake the GOAWAY
-            self._owes_ping, self._written_at_ping = False, connection.written
-            self.ping()
-            self.flush_soon()
+            self._owes_ping = False
+            self._send_ping()
         return not has_all_left and not connection.blocked
 
     def _check_streams(self, has_all_left: bool) -> None:
@@ -414,8 +438,9 @@ class Http2(Session, ProtocolDriver):
                 stream.on_drain()
 
     def on_pong(self) -> None:
-        self.connection.confirmed = self._written_at_ping
-        if self.warned and not self._sealed:
+        if self.pings:
+            self.connection.confirmed, self._answered_at = self.pings.popleft(), monotonic()
+        if self.warned and not (self._sealed or self._owes_ping or self.pings):
             self._set_timer(_STRAGGLER_SECONDS)
 
     def may_bring_calls(self) -> bool:
