@@ -92,6 +92,11 @@ def test_affinity_keeps_a_client_on_its_worker_while_that_serves(s):
 
 def test_affinity_covers_handlers(s):
     assert len({s.call("sticky", "pid") for _ in range(4)} | {ask(s, "/sticky/pid", method="POST")}) == 1
+    homes = {client: ask(s, "/sticky/", client) for client in (f"198.51.100.{n}" for n in range(8))}
+    assert len(set(homes.values())) == 2
+    for client, home in homes.items():
+        assert ask(s, "/sticky/pid", client, "POST") == home
+        assert s.call("sticky", "pid", metadata={"x-forwarded-for": client}) == home
 
 
 def test_a_web_request_may_have_a_key_and_a_timeout(s):

@@ -13,6 +13,7 @@ from app_supervisor.config.addresses import is_local
 from app_supervisor.config.loading import read_text
 from app_supervisor.config.settings import ServerSettings
 from app_supervisor.doors.certificates import Certificates, Pem
+from app_supervisor.doors.forwarded import Proxies
 
 Tokens = list[bytes]
 
@@ -29,6 +30,7 @@ class Access:
         `last` holds the previous front's credentials, which stay in use if the files on disk are invalid.
         """
         self._server = server
+        self.proxies = Proxies(server.forwarded_allow_ips)
         self._names = {"localhost", *server.allowed_hosts}
         try:
             self.door_tokens, self.admin_tokens = self.read_tokens()

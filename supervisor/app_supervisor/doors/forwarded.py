@@ -33,14 +33,14 @@ class Proxies:
         schemes = [value.decode("latin-1").strip() for name, value in headers if name == b"x-forwarded-proto"]
         if schemes and schemes[-1] in ("http", "https", "ws", "wss"):
             request.scheme = schemes[-1] if request.method else schemes[-1].replace("http", "ws")
-        self._find_client(request, headers)
+        self._take_client(request, headers)
 
     def apply_for_wsgi(
         self, request: Request, exchange: Exchange, given: Mapping[bytes, bytes], env: Mapping[str, str]
     ) -> None:
         """Like `apply`, but with the scheme and SCRIPT_NAME as gunicorn finds them. Raises CallError."""
         if not given.keys().isdisjoint(_WSGI_HEADERS) and self._trusts(request.client_host):
-            self._find_client(request, exchange.headers)
+            self._take_client(request, exchange.headers)
             _find_scheme(request, exchange.headers)
             if b"script_name" in given:
                 _take_script_name_header(request, exchange, given[b"script_name"].decode("latin-1"))
@@ -48,20 +48,31 @@ class Proxies:
         if "SCRIPT_NAME" in env and not request.root_path:
             _set_script_name(request, env["SCRIPT_NAME"])
 
-    def _find_client(self, request: Request, headers: Headers) -> None:
+    def client_of(self, exchange: Exchange) -> str:
+        """The address for which the request's peer calls, or "" unless a trusted proxy gives one."""
+        client = self._trusts(exchange.connection.client[0]) and self._find_client(exchange.headers)
+        return client[0] if client else ""
+
+    def _take_client(self, request: Request, headers: Headers) -> None:
+        if client := self._find_client(headers):
+            request.client_host, request.client_port = client
+
+    def _find_client(self, headers: Headers) -> tuple[str, str] | None:
         """Each proxy adds its peer at the end, so the client is the last that is not a proxy of ours.
 
         Where a proxy gives something else than an address, such as "unknown", that proxy stands for it.
         """
+        client = None
         hops = b",".join(value for name, value in headers if name == b"x-forwarded-for").split(b",")
         for hop in hops[:_MOST_HOPS] if self._trusts_all else hops[: -_MOST_HOPS - 1 : -1]:
             host, port = _split(hop.strip()[:_LONGEST_ADDRESS].decode("latin-1"))
             if "%" not in host and _address(host):  # a zone, after the %, could be any text
-                request.client_host, request.client_port = host, port
+                client = host, port
                 if self._trusts_all or not self._trusts(host):
-                    return
+                    break
             elif not self._trusts_all:
-                return
+                break
+        return client
 
     def _is_trusted(self, host: str) -> bool:
         if self._trusts_all or not host:  # the peer of a Unix socket has none

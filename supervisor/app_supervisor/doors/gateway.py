@@ -49,6 +49,8 @@ class Gateway:
         timeout = timeout_of(rpc.timeout(), rpc.given.get(b"call-timeout"))
         call = Call(kind, "", b"", headers.pack(rpc.headers), "", timeout)
         call.door = "grpc"
+        if b"x-forwarded-for" in rpc.given:
+            call.real_client = self._access.proxies.client_of(rpc)
         if (message := rpc.only_message()) is None:
             rpc.run(self._read_request(rpc, call))
         else:

@@ -15,7 +15,6 @@ from app_protos.errors import CallError
 from app_protos.web import Request
 from app_supervisor.doors import calls, hosted, openapi
 from app_supervisor.doors.access import Access, host_name
-from app_supervisor.doors.forwarded import Proxies
 from app_supervisor.doors.hosted_websockets import WebSocketRelay
 from app_supervisor.doors.net.exchange import Exchange, content_length
 from app_supervisor.doors.net.http1 import Http1Exchange
@@ -51,11 +50,11 @@ def split_target(exchange: Exchange) -> tuple[str, bytes, str]:
 
 
 class HttpDoor:
-    def __init__(self, apps: Apps, access: Access, proxies: Proxies, descriptors: Capacity) -> None:
+    def __init__(self, apps: Apps, access: Access, descriptors: Capacity) -> None:
         self._apps = apps
         self._router = apps.router
         self._access = access
-        self._proxies = proxies
+        self._proxies = access.proxies
         self._descriptors = descriptors
 
     @cached_property
@@ -106,7 +105,8 @@ class HttpDoor:
             raise CallError("unknown_handler", "this app has no web routes")
         self._access.check_handler_request(given, by_host)
         if is_post:
-            _call_handler(exchange, route, rest, given, waited_since)
+            real_client = self._proxies.client_of(exchange) if b"x-forwarded-for" in given else ""
+            _call_handler(exchange, route, rest, given, waited_since, real_client)
         elif rest == "openapi.json":
             exchange.run(_describe(exchange, [self._apps.keeper(route.name)]))
         elif rest in catalog.handlers:
@@ -189,10 +189,15 @@ def _timeout(given: dict[bytes, bytes]) -> float:
 
 
 def _call_handler(
-    exchange: Exchange, route: Route, handler: str, given: dict[bytes, bytes], waited_since: float
+    exchange: Exchange,
+    route: Route,
+    handler: str,
+    given: dict[bytes, bytes],
+    waited_since: float,
+    real_client: str,
 ) -> None:
     call = Call(STREAM, handler, b"", headers.pack(exchange.headers), _key(given), _timeout(given))
-    call.door = "http"
+    call.door, call.real_client = "http", real_client
     if waited_since:
         call.arrived = waited_since
     if exchange.complete:

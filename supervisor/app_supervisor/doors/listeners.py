@@ -9,7 +9,6 @@ from functools import partial
 from app_supervisor.doors.access import Access
 from app_supervisor.doors.app_door import AppDoor
 from app_supervisor.doors.app_listeners import AppListeners
-from app_supervisor.doors.forwarded import Proxies
 from app_supervisor.doors.grpc import GrpcDoor
 from app_supervisor.doors.http import HttpDoor
 from app_supervisor.doors.net.http2 import Http2
@@ -45,7 +44,7 @@ class Listeners:
         self._is_ready = is_ready
         self._tls = tls = access.tls
         self._callers = callers = Capacity(self._most_callers)
-        self._http_door = HttpDoor(apps, access, Proxies(server.forwarded_allow_ips), callers)
+        self._http_door = HttpDoor(apps, access, callers)
         grpc, http = GrpcDoor(apps, access, is_ready).serve, self._http_door.serve
         probes = Probes(apps, incidents, access, is_ready)
         self._grpc = Listener(

@@ -112,6 +112,8 @@ class Servicers:
         key = given[b"call-key"].decode(errors="backslashreplace") if b"call-key" in given else ""
         call = Call(Kind.RPC, method, b"", headers.pack(rpc.headers), key, timeout)
         call.door, call.arrived = "grpc", waited_since or call.arrived
+        if b"x-forwarded-for" in given:
+            call.real_client = self._access.proxies.client_of(rpc)
         call.last_pids = rpc.connection.last_pids
         call.rpc = self._peers.get(rpc.connection) or self._peers.setdefault(
             rpc.connection, _peer(rpc.connection)
