@@ -19,7 +19,17 @@ from app_protos import admin_pb2
 from app_supervisor import Client
 from app_supervisor.config import ConfigError
 from app_supervisor.config.loading import load
-from harness import APPS, Supervisor, background, eventually, failure, free_address, http_client, run
+from harness import (
+    APPS,
+    SUPERVISOR,
+    Supervisor,
+    background,
+    eventually,
+    failure,
+    free_address,
+    http_client,
+    run,
+)
 
 sys.path.insert(0, str(APPS))
 from lab_pb2 import Note
@@ -231,6 +241,22 @@ def test_an_upgrade_gives_the_servers_port_to_an_app(serve):
     assert "until `supervisor upgrade`" in s.cli("reload").stdout
     s.upgrade()
     assert who(address) == "a"
+
+
+def test_shutdown_closes_the_address_and_finishes_its_requests(serve):
+    s = serve(table("a", address := free_address()))
+    slow = background(get, address, "/wait/gate")
+    s.noted("gate")
+    s.process.terminate()
+    eventually(lambda: not who(address))
+    assert s.app("a")["calls_in_flight"] == 1
+    s.open_gate("gate")
+    assert (slow.result().status_code, s.process.wait(30)) == (200, 0)
+
+
+def test_dev_serves_it_too(serve):
+    s = serve(table("a", ANY), start=False).start(command=(SUPERVISOR, "dev", "a"))
+    assert who(s.app("a")["listen"][0]) == "a"
 
 
 def test_ipv6_beside_ipv4_and_a_path_too_long_for_a_socket_address(serve, tmp_path, monkeypatch):

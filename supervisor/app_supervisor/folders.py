@@ -43,12 +43,12 @@ def admin_address(state_dir: str) -> str:
     return f"unix:{socket_path(state_dir)}"
 
 
-def socket_path(state_dir: str) -> str:
-    path = os.path.join(state_dir, _SOCKET)
+def socket_path(folder: str, name: str = _SOCKET) -> str:
+    path = os.path.join(folder, name)
     # A socket's path holds 108 bytes, and gRPC reads it as a URI.
     if len(path) > 100 or not path.isascii() or set(path) & set("%?# "):
         with contextlib.suppress(OSError):
-            path = f"/proc/self/fd/{os.open(state_dir, os.O_RDONLY)}/{_SOCKET}"
+            path = f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}/{name}"
     return path
 
 

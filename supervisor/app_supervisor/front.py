@@ -4,8 +4,7 @@ import asyncio
 import gc
 import logging
 import os
-import socket
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
@@ -95,9 +94,9 @@ class Front:
     async def _reserve(self, name: str, settings: AppSettings) -> None:
         await self.app_listeners.reserve(name, settings)
 
-    async def open(self, sockets: Mapping[str, socket.socket]) -> None:
+    async def open(self) -> None:
         """Build the listeners without accepting, so that any failure comes before the old front retires."""
-        server, apps = self.sockets.server, self.apps
+        server, sockets, apps = self.sockets.server, self.sockets.by_key, self.apps
         self._doors = listeners.Listeners(
             self.sockets, self.app_listeners, apps, self.incidents, self.access, lambda: not self.stopping
         )

@@ -60,7 +60,7 @@ class _DevLifecycle:
     async def begin(self) -> None:
         front = self._front
         self._starts = front.apps.apply(front.config.apps)
-        await front.open(front.sockets.by_key)
+        await front.open()
         front.accept()
 
     async def serve(self) -> None:

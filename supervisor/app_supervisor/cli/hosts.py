@@ -118,7 +118,7 @@ def _state_dir(arguments: Namespace) -> str:
 def _resolve(given: str) -> list[tuple[str, str]]:
     if given.startswith("unix:") or "/" in given or os.path.exists(given):
         path = os.path.abspath(given.removeprefix("unix:").removeprefix("//"))
-        return [(f"unix:{path}", "localhost")]
+        return [(f"unix:{folders.socket_path(*os.path.split(path))}", "localhost")]
     name, _, port = given.rpartition(":")
     if not name or not port.isdecimal():
         raise CommandError(f"--admin takes host:port, or a socket's path; {given!r} is neither", 2)

@@ -85,7 +85,7 @@ class FrontLifecycle:
             self._sockets.listen()
             self._starts |= front.apps.resume({name: self._releases[name] for name in later}, stopped)
             front.apps.apply(front.config.apps)  # which puts them in the file's order
-        await front.open(self._sockets.by_key)
+        await front.open()
         for name, sock in self._sockets.named().items():
             link.keep(name, sock.fileno())
         await self._record.open(front.config, self._run_folder)

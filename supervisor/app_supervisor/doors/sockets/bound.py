@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from app_supervisor.config.addresses import (
@@ -68,8 +69,9 @@ class BoundSocket:
     def name(self) -> str:
         return f"{LISTENER}{self.owner} {self.address}" + (f"\n{self.inode}" if self.inode else "")
 
-    @property
+    @cached_property
     def port(self) -> int:
+        """0 for a Unix socket. It is cached, since `status` may still ask once the socket is closed."""
         return 0 if self.socket.family == socket.AF_UNIX else int(self.socket.getsockname()[1])
 
     @property
