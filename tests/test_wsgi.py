@@ -30,6 +30,7 @@ app = "wsgi_site:checked"
 hosts = ["shop.example"]
 [apps.bare]
 app = "wsgi_site:bare"
+max_body = "1MiB"
 """
 BIG = random.Random(1).randbytes(5 << 20)
 
@@ -141,6 +142,10 @@ def test_slow_uploads_hold_no_thread_and_one_that_is_cut_never_runs(s):
 def test_a_client_that_sends_all_and_leaves_is_served(s):
     raw(s, post_head(len(BIG), "note=left") + BIG).close()
     assert s.noted("left") == [f"{len(BIG)} {hashlib.sha256(BIG).hexdigest()}"]
+
+
+def test_a_chunked_upload_past_max_body_is_refused(s):
+    assert s.http.post("/bare/lines", content=iter([BIG])).json()["reason"] == "too_large"
 
 
 def test_uploads_past_max_spooled_are_refused_before_they_are_read(s):
