@@ -1,23 +1,32 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+NEWEST_PYTHON ?= .programs/3.14/bin/python
 PROTOS := $(wildcard protos/app_protos/*.proto)
 SERVICES := $(wildcard examples/*/*.proto tests/apps/*.proto)
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos
 WITH_PROGRAMS := PATH="$(CURDIR)/.programs/servers/bin:$(CURDIR)/.programs/clients/bin:$$PATH"
+TESTS_OF_EXTRAS := $(addprefix tests/integration/,test_activities.py test_temporal.py::test_payloads_and_errors test_watching.py)
 
-.PHONY: run test test-integration lint protos check-protos bench
+.PHONY: run test test-newest test-lowest test-integration lint protos check-protos bench
 
-run: .venv/installed
+run: $(VENV)/installed
 	$(BIN)/supervisor serve --apps examples/apps.toml
 
-test: .venv/installed-dev
+test: $(VENV)/installed-dev
 	$(BIN)/pytest -n 2
 
-# Needs the programs that .ci/install-programs installs.
-test-integration: .venv/installed-dev
+# These three need the programs that .ci/install-programs installs.
+test-newest:
+	$(MAKE) test VENV=.venv-newest PYTHON=$(NEWEST_PYTHON)
+
+test-lowest: .venv-lowest/installed
+	$(WITH_PROGRAMS) .venv-lowest/bin/pytest -n 2 -o addopts= --timeout 900 $(wildcard tests/test_*.py) $(TESTS_OF_EXTRAS)
+
+test-integration: $(VENV)/installed-dev
 	$(WITH_PROGRAMS) $(BIN)/pytest -o addopts= --timeout 900 tests/integration
 
-lint: .venv/installed-dev
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -32,21 +41,28 @@ check-protos: .venv-protoc/installed
 	$(PROTOC) --python_out=$$out --pyi_out=$$out $(PROTOS) && \
 	for file in $$out/app_protos/*; do diff -u protos/app_protos/$${file##*/} $$file || exit 1; done
 
-bench: .venv/installed-dev
+bench: $(VENV)/installed-dev
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
 	$(WITH_PROGRAMS) $(BIN)/python -m benchmarks $(ONLY)
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e .
 	touch $@
 
-.venv/installed-dev: pyproject.toml requirements-dev.txt
-	$(PYTHON) -m venv .venv
+$(VENV)/installed-dev: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements-dev.txt
-	touch $@ .venv/installed
+	touch $@ $(VENV)/installed
 
-# Generated code refuses a protobuf older than its generator, and apps may bring protobuf 4.25.
+# mcp, which only the corpus uses, needs newer releases than these.
+.venv-lowest/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) .ci/lowest-releases > .venv-lowest/constraints.txt
+	grep -v '^mcp' requirements-dev.txt | .venv-lowest/bin/pip install -q -c .venv-lowest/constraints.txt -r /dev/stdin
+	touch $@
+
+# Generated code refuses a protobuf older than its generator.
 .venv-protoc/installed:
 	$(PYTHON) -m venv .venv-protoc
 	.venv-protoc/bin/pip install -q grpcio-tools==1.62.3 'setuptools<80'
