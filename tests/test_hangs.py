@@ -1,5 +1,6 @@
 """Each kind of hang: the verdict, the evidence, and what becomes of the calls."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -311,10 +312,12 @@ def test_freezing_and_thawing_the_whole_tree_restarts_nothing(pair):
     parent = psutil.Process(s.process.pid)
     tree = [parent, *parent.children(recursive=True)]
     for process in tree:
-        process.suspend()
+        with contextlib.suppress(psutil.NoSuchProcess):  # a spare's fork passes through a brief process
+            process.suspend()
     time.sleep(3)
     for process in tree:
-        process.resume()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
     stays(s, 1.5)
     s.open_gate("gate")
     assert call.result()

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes.code import Code
-from app_supervisor.processes.site_hooks import has_site_hooks
 
 # Native code reads these as a process or a library starts, so setting one after the fork would do nothing.
 _AT_START = (
@@ -45,9 +44,6 @@ class Recipe(NamedTuple):
     def of(cls, app: AppSettings, code: Code | None, reads: Collection[str] = ()) -> "Recipe":
         """`reads` are the variables that its libraries read as they load, with "*" for all."""
         directory = code.directory if code else app.directory
-        python_path = app.env.get("PYTHONPATH", "" if app.python else os.environ.get("PYTHONPATH", ""))
-        if app.env and has_site_hooks(app.python or sys.executable, python_path, directory):
-            reads = ["*"]
         env = {
             name: value
             for name, value in sorted(app.env.items())

@@ -2,18 +2,21 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+
+from app_supervisor.processes.recipe import Recipe
 
 # The .pth files of packaging tools, which only help to find modules.
 _ONLY_FINDS = re.compile(r"distutils-precedence|_virtualenv|_+editable_.*|.*-nspkg")
 
 
-def has_site_hooks(interpreter: str, python_path: str, directory: str) -> bool:
-    """Whether it has a `sitecustomize` or a .pth file with code. `python_path` starts at `directory`."""
-    installed = list(Path(interpreter).parent.parent.glob("lib/python3*/site-packages"))
-    with contextlib.suppress(OSError):
-        folders = [*installed, *(Path(directory, one) for one in python_path.split(":") if python_path)]
+def has_site_hooks(recipe: Recipe, inherited: Mapping[str, str]) -> bool:
+    """Whether its interpreter has a `sitecustomize`, or a .pth file with code."""
+    installed = list(Path(recipe.interpreter).parent.parent.glob("lib/python3*/site-packages"))
+    added = filter(None, recipe.environment(inherited).get("PYTHONPATH", "").split(":"))
+    with contextlib.suppress(PermissionError, FileNotFoundError):
+        folders = [*installed, *(Path(recipe.directory, one) for one in added)]
         return any(_customizers(folders)) or any(map(_has_code, _pth_files(installed)))
     return False
 

@@ -23,6 +23,7 @@ from app_supervisor.processes.child import Child
 from app_supervisor.processes.children import Children
 from app_supervisor.processes.code import Code
 from app_supervisor.processes.recipe import Recipe
+from app_supervisor.processes.site_hooks import has_site_hooks
 from app_supervisor.processes.start import Start
 from app_supervisor.processes.template import Message, Template
 
@@ -111,11 +112,13 @@ class Templates:
 
     async def _find_base(self, start: Start) -> Template:
         """Return a ready base template. If its libraries read a variable that the app sets, find another."""
+        plain = Recipe.of(start.settings, start.code)
+        if start.settings.env and has_site_hooks(plain, self._inherited):
+            self._reads[plain] = frozenset({"*"})  # they run before reads can be recorded
         while True:
             recipe = self._recipe(start.settings, start.code)
             template = await self._base_for(recipe, start)
             await start.wait_until_settled(template)
-            plain = Recipe.of(start.settings, start.code)
             self._reads[plain] = self._reads.get(plain, frozenset()) | template.reads
             if self._recipe(start.settings, start.code) == recipe:
                 await start.wait_for(template)

@@ -45,6 +45,7 @@ class _LoopMixin(_AnyLoop):
         self.pools = pools
         self._resolver = Threads(Ledger(quiet=True), "resolver", "resolver", 32)
         self._app_set_executor = False
+        self._apps_task_factory = None
         self._posted: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._will_run_posted = False
 
@@ -81,6 +82,20 @@ class _LoopMixin(_AnyLoop):
             call.subtasks[task] = time.monotonic()
         task.add_done_callback(functools.partial(self._task_done, call))
         return task
+
+    def set_task_factory(self, factory: Any) -> None:
+        """Drop uvloop's `eager_start=None`, with which asyncio's eager factory fails, or is not eager."""
+
+        def make_task(loop: asyncio.AbstractEventLoop, coro: Any, **options: Any) -> Any:
+            if options.get("eager_start", True) is None:
+                del options["eager_start"]
+            return factory(loop, coro, **options)
+
+        super().set_task_factory(factory and make_task)
+        self._apps_task_factory = factory
+
+    def get_task_factory(self) -> Any:
+        return self._apps_task_factory
 
     def start_call(self, coro: Any) -> asyncio.Task[Any]:
         """Create a call's own task. It is not tracked as a subtask, and it reports its own failure."""
