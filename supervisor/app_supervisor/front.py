@@ -41,7 +41,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("app_supervisor")
 
 _MIB = 1 << 20
-_GRACE_SECONDS = 2  # in an upgrade, for how long an open connection may still bring the old front a call
 
 
 class FrontSetup(NamedTuple):
@@ -227,26 +226,26 @@ class Front:
     ) -> None:
         """Drain after another front has taken over. Call `close` afterwards.
 
-        That front can't start the `urgent` apps until this one's workers are gone. `pass_on` gives it an idle
+        That front can't start the `urgent` apps until this one's workers are gone. `pass_on` gives it a
         connection, and `on_sealed` is called once every new request goes there.
         """
         assert self._doors
         self.upgrading = True
         if self._temporal:
             self._temporal.close()
-        async with asyncio.TaskGroup() as group:
-            draining = [
-                group.create_task(self._doors.drain(self._longest_drain(), pass_on)),
-                *(group.create_task(admin.drain()) for admin in self._admins),
-            ]
-            await asyncio.wait(draining, timeout=_GRACE_SECONDS)
-            self._doors.seal()
-            on_sealed()
+        await asyncio.gather(
+            self._doors.drain(self._longest_drain(), pass_on), *(admin.drain() for admin in self._admins)
+        )
+        on_sealed()
         if self._temporal:  # a poll that was open may yet bring an activity
             with anyio.move_on_after(0.5):
                 await self._temporal_ended.wait()
-        await self.apps.retire(urgent)
-        await self._deliver_replies(self._longest_drain())
+        await self.apps.retire(urgent, self._doors.pending_apps)
+        while True:  # an upgrade is in no hurry, so it cuts only clients that have stopped reading
+            since = monotonic()
+            await self._deliver_replies(max(1, self._longest_drain()))
+            if not self._doors.has_clients_since(since):
+                return
 
     def _longest_drain(self) -> float:
         return max((keeper.view.settings.drain_timeout for keeper in self.apps.everyone()), default=0)

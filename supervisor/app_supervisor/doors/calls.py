@@ -30,7 +30,7 @@ class Reservation(Holder):
         self.route = route
         self._exchange = exchange
         self._window = 0  # the part of `held` for what may arrive while nobody reads
-        exchange.patience, exchange.connection.group = route.timeout, route
+        exchange.app, exchange.patience, exchange.connection.group = route.name, route.timeout, route
 
     def __enter__(self) -> Self:
         return self

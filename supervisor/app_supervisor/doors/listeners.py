@@ -1,6 +1,7 @@
 """The front's listeners, put together: the two doors, the metrics listener, and the apps' own."""
 
 import asyncio
+import contextlib
 import resource
 import socket
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from app_supervisor.doors.app_door import AppDoor
 from app_supervisor.doors.app_listeners import AppListeners
 from app_supervisor.doors.grpc import GrpcDoor
 from app_supervisor.doors.http import HttpDoor
+from app_supervisor.doors.net import moving
 from app_supervisor.doors.net.http2 import Http2
 from app_supervisor.doors.net.listener import Capacity, Listener
 from app_supervisor.doors.net.rpc import Rpc
@@ -101,12 +103,11 @@ class Listeners:
         for door in self._doors:
             door.stop_keeping_alive()
 
-    async def drain(self, grace: float = 0, successor: Callable[[int], None] | None = None) -> None:
-        """Stop accepting, and return once no new call can arrive: within `grace` seconds, or at least 1.
+    async def drain(self, grace: float = 0, successor: moving.Successor | None = None) -> None:
+        """Stop accepting, and return once no new request can begin, which takes 2 s at most.
 
-        Idle HTTP/1.1 clients have `grace` seconds for one more request, and WebSockets then close with 1012.
-        The metrics listener goes on answering, unless there is a `successor`: a way to give another front the
-        descriptor of an idle connection.
+        WebSockets close with 1012 after `grace` seconds. The metrics listener goes on answering, unless there
+        is a `successor`.
         """
         self._of_apps.close()
         self._draining = [*self._doors, self._metrics] if successor else self._doors
@@ -115,15 +116,18 @@ class Listeners:
     def adopt(self, fd: int) -> None:
         """Adopt an idle connection from the previous front, or close it if we don't serve its address."""
         sock = socket.socket(fileno=fd)
-        if not any(
-            listener.adopt(sock) for listener in (self._http, self._metrics, *self._of_apps.current())
-        ):
-            sock.close()
+        with contextlib.suppress(OSError):  # its client may have gone
+            moved = moving.describe(sock)
+            if any(one.adopt(sock, moved) for one in (self._http, self._metrics, *self._of_apps.current())):
+                return
+        sock.close()
 
-    def seal(self) -> None:
-        """During `drain`: end the grace of idle clients now. Uploads and WebSockets keep theirs."""
-        for listener in self._draining:
-            listener.seal()
+    def pending_apps(self) -> set[str]:
+        """After `drain`: the apps for which a request is still arriving, with "" if one's app is unknown."""
+        return {app for listener in self._doors for app in listener.pending_apps()}
+
+    def has_clients_since(self, since: float) -> bool:
+        return any(listener.has_clients_since(since) for listener in self._draining)
 
     async def wait_closed(self) -> None:
         """After `drain`, wait until the last reply has been delivered. A slow reader can make this long."""

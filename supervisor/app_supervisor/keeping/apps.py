@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Container
 from functools import partial
+from time import monotonic
 
 import anyio
 
@@ -100,22 +101,32 @@ class Apps:
             longest = max(keeper.view.settings.drain_timeout for keeper in self.everyone())
             await asyncio.wait(stops, timeout=longest + 2)  # a process in uninterruptible sleep may never die
 
-    async def retire(self, urgent: Container[str]) -> None:
-        """Stop every app after an upgrade.
+    async def retire(self, urgent: Container[str], pending_apps: Callable[[], set[str]]) -> None:
+        """Stop every app after an upgrade, each as soon as its own calls allow.
 
-        Admitted calls may take as long as they need, except in `urgent` apps, which get drain_timeout.
+        Admitted calls may take as long as they need, except in `urgent` apps, which get drain_timeout. An app
+        may become urgent meanwhile. `pending_apps` names those with a request still arriving, and has "" for
+        one whose app is unknown. Such requests have drain_timeout too.
         """
-
-        async def retire(keeper: Keeper) -> None:
-            # Wait for every call to start first. A stop allows only drain_timeout for that, and a call may
-            # wait longer for its key.
-            while keeper.name not in urgent and not keeper.route.all_calls_started():
-                await anyio.sleep(0.02)
-            await keeper.stop("is being upgraded", bounded=keeper.name in urgent)
-
-        async with anyio.create_task_group() as tasks:
-            for keeper in self.everyone():
-                tasks.start_soon(retire, keeper)
+        began, running = monotonic(), set(self.everyone())
+        stops: dict[Keeper, Reply] = {}
+        unbounded: set[Keeper] = set()
+        while running or not all(stop.done() for stop in stops.values()):
+            pending = pending_apps() if running else set()
+            for keeper in list(running):
+                is_urgent = keeper.name in urgent
+                expects_call = keeper.name in pending or ("" in pending and not is_urgent)
+                if expects_call and monotonic() < began + keeper.view.settings.drain_timeout:
+                    continue
+                # A stop allows calls only drain_timeout to start, and one may wait longer for its key.
+                if is_urgent or keeper.route.all_calls_started():
+                    running.remove(keeper)
+                    unbounded.add(keeper)
+                    stops[keeper] = keeper.stop("is being upgraded")
+            for keeper in [keeper for keeper in unbounded if keeper.name in urgent]:
+                unbounded.remove(keeper)
+                stops[keeper] = keeper.stop("is being upgraded", bounded=True)
+            await anyio.sleep(0.02)
 
     def _add(self, name: str, settings: AppSettings) -> Reply:
         if keeper := self.leaving.pop(name, None):

@@ -8,7 +8,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import cast
+from typing import Any, cast
 
 from app_protos import turns
 from app_supervisor.doors.net import limits, sockets
@@ -58,7 +58,12 @@ class ProtocolDriver:
         """Ask the client to take its next call elsewhere. It has `grace` seconds, which may be 0."""
 
     def may_bring_calls(self) -> bool:
+        """Whether the client may still begin a request that this front would serve."""
         return True
+
+    def pending_apps(self) -> list[str]:
+        """The app of each request that has begun and is not a call yet, or "" where that is unknown."""
+        return []
 
     def is_between_requests(self) -> bool:
         """Whether another process could carry on from here, knowing nothing of what came before."""
@@ -81,6 +86,10 @@ class Connection(asyncio.Protocol):
         self.driver = ProtocolDriver(self)
         self.is_made = False
         self.grace: float | None = None  # the grace period of a drain; None until one begins
+        # In an upgrade, gives the connection to the next front. It is called only between requests.
+        self.mover: Callable[[Connection], None] | None = None
+        self.local: Any = None  # our address, as `getsockname` gives it
+        self.is_piped = False  # its socket leads to an earlier front, which holds the client's
         self._make_driver = make_driver
         self.loop = asyncio.get_running_loop()
         self.client = client
@@ -112,13 +121,14 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        server = transport.get_extra_info("sockname") or ("", 0)
+        server = self.local = self.local or transport.get_extra_info("sockname") or ("", 0)
         if not isinstance(server, tuple):  # a Unix socket has a path, and its peer has no address
             server = os.fsdecode(server), ""
         self.addresses = self.client[0], str(self.client[1]), server[0], str(server[1])
         self.is_made = True
         self._timer = self.loop.call_later(self.idle_limit, self._check_idle)
         self.switch_to(self._make_driver(self), b"")
+        self.move_if_idle()
 
     def connection_lost(self, error: Exception | None) -> None:
         self.lost.set()
@@ -320,13 +330,14 @@ class Connection(asyncio.Protocol):
         self.grace = grace
         self.driver.warn(grace)
 
-    def pass_on(self, send: Callable[[int], None]) -> None:
-        """If the connection is idle, give its descriptor to `send` and close ours, unseen by the client."""
-        busy = self.closing or self.is_secure or self._eof or self._unread or self._unsent
-        if not busy and self.driver.is_between_requests() and not self.transport.get_write_buffer_size():
-            with contextlib.suppress(OSError):
-                send(self._socket.fileno())
-                self.abort()
+    def move_if_idle(self) -> None:
+        if self.mover and not self.closing and self.driver.is_between_requests():
+            self.mover(self)
+
+    def descriptor_to_move(self) -> int | None:
+        """Return the socket's descriptor, if this process holds nothing else of the connection."""
+        has_state = self.is_secure or self.is_piped or self._eof or self._unread or self._unsent
+        return None if has_state or self.transport.get_write_buffer_size() else self._socket.fileno()
 
     def _check_idle(self) -> None:
         left = self.idle_since + self.idle_limit - monotonic() if self.idle_since else self.idle_limit

@@ -155,6 +155,12 @@ class Http1(ProtocolDriver):
     # Parsing.
 
     def feed(self, data: bytes) -> None:
+        if self.connection.mover and self._takes_more and not (self._overhead or self._incoming):
+            # A new request is for the next front, so leave it unread until the last one is answered.
+            self.connection.hold()
+            self.connection.switch_to(self, data)
+            self.connection.move_if_idle()
+            return
         self._overhead += len(data)
         while data and self._takes_more:
             try:
@@ -306,6 +312,8 @@ class Http1(ProtocolDriver):
                 )
             else:  # a client may read nothing until it has sent its whole body, so that is read and dropped
                 connection.end_output()
+        elif connection.mover:
+            connection.move_if_idle()
 
     # Endings.
 
@@ -334,20 +342,27 @@ class Http1(ProtocolDriver):
         return self._current is None or self._current.is_dispensable
 
     def warn(self, grace: float) -> None:
-        if not grace and self.connection.has_served and not self._incoming:
+        if not (grace or self.connection.mover) and self.connection.has_served and not self._incoming:
             self.seal()
 
     def may_bring_calls(self) -> bool:
         exchange = self._current
-        if exchange is None or exchange.pending:
+        if exchange is None:
             return True
-        return exchange.started and exchange.keep_alive  # its client was not told that this is the last
+        # Its client was not told that this is the last, and would have nowhere else to go.
+        return exchange.started and exchange.keep_alive and not self.connection.mover
+
+    def pending_apps(self) -> list[str]:
+        exchange = self._current
+        if exchange is None:
+            return [""] * bool(self._queue)
+        return [exchange.app] * exchange.pending + [""] * bool(self._queue and exchange.keep_alive)
 
     def is_between_requests(self) -> bool:
         return self._takes_more and not (self._overhead or self._incoming or self._queue or self._current)
 
     def seal(self) -> None:
-        if self._current:
-            self._current.keep_alive = False
-        else:
+        if not self._current:
             self.connection.close()
+        elif not self.connection.mover or (self._incoming not in (None, self._current) and not self._queue):
+            self._current.keep_alive = False  # otherwise it moves to the next front once it is answered

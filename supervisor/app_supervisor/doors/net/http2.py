@@ -444,7 +444,10 @@ class Http2(Session, ProtocolDriver):
             self._set_timer(_STRAGGLER_SECONDS)
 
     def may_bring_calls(self) -> bool:
-        return not self._sealed or any(one.pending and not one.ended for one in self._streams.values())
+        return not self._sealed
+
+    def pending_apps(self) -> list[str]:
+        return [one.app for one in self._streams.values() if one.pending and not one.ended]
 
     def seal(self) -> None:
         if not self._sealed:

@@ -8,16 +8,19 @@ import logging
 import socket
 import ssl
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from app_protos import turns
 from app_supervisor.doors.net.connection import Connection, ProtocolDriver
+from app_supervisor.doors.net.moving import Moved, Pipe, Successor, move
 from app_supervisor.doors.net.tls import Tls
 
 log = logging.getLogger("app_supervisor")
 
 _SHORTEST_DRAIN_SECONDS = 1.0  # for a request that is on its way, and for the answer to a GOAWAY
+_UPGRADE_DRAIN_SECONDS = 2.0  # the same, and for a TLS handshake
 _POLL_SECONDS = 0.01
 _WARNING_SECONDS = 60
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -61,12 +64,11 @@ def _worth(connection: Connection) -> tuple[bool, bool, float]:
     return not connection.idle_since, connection.has_served, connection.idle_since
 
 
-def _is_for(listening: socket.socket, connected: socket.socket) -> bool:
-    ours, its = listening.getsockname(), connected.getsockname()
-    if socket.AF_UNIX in (listening.family, connected.family):
+def _is_for(ours: Any, its: Any) -> bool:
+    """Whether a connection's local address belongs to a listener's."""
+    if not (isinstance(ours, tuple) and isinstance(its, tuple)):
         return bool(ours == its)
-    any_host = "::" if connected.family == socket.AF_INET6 else "0.0.0.0"
-    return ours[1] == its[1] and ours[0] in (its[0], any_host)
+    return ours[1] == its[1] and ours[0] in (its[0], "::" if ":" in its[0] else "0.0.0.0")
 
 
 class Listener:
@@ -86,7 +88,8 @@ class Listener:
         self._tasks: dict[Connection, asyncio.Task[None]] = {}
         self._accepting: asyncio.Task[None] | None = None
         self._keeps_alive = True
-        self._adopted: asyncio.Queue[socket.socket] = asyncio.Queue()
+        self._mover: Callable[[Connection], None] | None = None
+        self._adopted: asyncio.Queue[tuple[socket.socket, Moved]] = asyncio.Queue()
         sock.setblocking(False)
 
     async def serve(self) -> None:
@@ -100,29 +103,32 @@ class Listener:
         finally:
             self._socket.close()
 
-    def adopt(self, sock: socket.socket) -> bool:
-        """Adopt an idle, plaintext connection from another front.
-
-        Returns False if it is for another address.
-        """
-        if self._socket.fileno() < 0 or self._tls():
+    def adopt(self, sock: socket.socket, moved: Moved) -> bool:
+        """Adopt a connection from another front. Returns False if it is for another address or scheme."""
+        if self._socket.fileno() < 0 or moved.is_secure != bool(self._tls()):
             return False
-        if fits := _is_for(self._socket, sock):
-            self._adopted.put_nowait(sock)
+        if fits := _is_for(self._socket.getsockname(), moved.local):
+            self._adopted.put_nowait((sock, moved))
         return fits
 
     def accept_backlog(self) -> None:
         """Accept at once all who wait, before the socket stops listening and resets them."""
         with contextlib.suppress(OSError):
             while True:
-                self._adopted.put_nowait(self._socket.accept()[0])
+                sock, peer = self._socket.accept()
+                self._adopted.put_nowait((sock, Moved(None, peer)))
 
     async def _take_adopted(self, group: asyncio.TaskGroup) -> None:
-        sock = await self._adopted.get()
-        with contextlib.suppress(OSError):  # its client may have gone
-            if self._capacity.make_room():
-                return self._add(group, sock, sock.getpeername())
-        sock.close()
+        sock, moved = await self._adopted.get()
+        if not self._capacity.make_room():
+            sock.close()
+        elif moved.grace is None:
+            self._add(group, sock, moved.peer, self._tls())
+        else:  # a pipe, which must end soon so that the old front can exit
+            connection = self._add(group, sock, moved.peer, None)
+            connection.is_piped, connection.local, connection.is_secure = True, moved.local, moved.is_secure
+            connection.keeps_alive, connection.idle_limit = False, moved.grace
+            connection.warn(moved.grace)
 
     async def _accept(self, group: asyncio.TaskGroup) -> None:
         loop, number, ready = asyncio.get_running_loop(), self._socket.fileno(), asyncio.Event()
@@ -141,16 +147,17 @@ class Listener:
                 await asyncio.sleep(0.1 if error.errno in _EXHAUSTED else 0.001)
                 continue
             if self._capacity.make_room():
-                self._add(group, sock, address)
+                self._add(group, sock, address, self._tls())
             else:
                 sock.close()
             await turns.wait(self)
 
-    def _add(self, group: asyncio.TaskGroup, sock: socket.socket, peer: Any) -> None:
-        tls = self._tls()
+    def _add(
+        self, group: asyncio.TaskGroup, sock: socket.socket, peer: Any, tls: ssl.SSLContext | None
+    ) -> Connection:
         client = peer[:2] if isinstance(peer, tuple) else ("", 0)  # a Unix socket's peer has no address
         connection = Connection(self._make_driver, client, is_secure=tls is not None)
-        connection.keeps_alive = self._keeps_alive
+        connection.keeps_alive, connection.mover = self._keeps_alive, self._mover
         task = group.create_task(self._hold(connection, sock, tls))
         self._tasks[connection] = self._capacity.connections[connection] = task
 
@@ -161,6 +168,7 @@ class Listener:
                 sock.close()
 
         task.add_done_callback(forget)
+        return connection
 
     async def _hold(self, connection: Connection, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
         with contextlib.suppress(OSError):  # its client may have gone
@@ -181,38 +189,49 @@ class Listener:
         for connection in self._tasks:
             connection.keeps_alive = False
 
-    async def drain(self, grace: float = 0, pass_on: Callable[[int], None] | None = None) -> None:
+    async def drain(self, grace: float = 0, successor: Successor | None = None) -> None:
         """Stop accepting, and return once no new call can arrive. Calls under way go on.
 
-        An idle HTTP/1.1 client can be told to leave only in a reply, and may be sending a request as its
-        connection closes. So it has `grace` seconds in which to make one more. WebSockets have as long.
-        Without TLS its descriptor goes to `pass_on` instead, if there is one.
+        With a `successor`, each HTTP/1.1 connection moves there once it is between requests, even after this
+        has returned. Requests that are still arriving may yet become calls: see `pending_apps`.
+        WebSockets have `grace` seconds.
         """
         if self._accepting:
             self._accepting.cancel()
             await asyncio.wait([self._accepting])
         self._socket.close()
         self.stop_keeping_alive()
-        give_up = monotonic() + max(grace, _SHORTEST_DRAIN_SECONDS)
+        self._mover = partial(move, successor=successor) if successor else None
+        give_up = monotonic() + (_UPGRADE_DRAIN_SECONDS if successor else _SHORTEST_DRAIN_SECONDS)
         waiting = list(self._tasks)
         for connection in waiting:
+            connection.mover = self._mover
             connection.warn(grace)
         while waiting and monotonic() < give_up:
-            if pass_on:
-                for connection in waiting:
-                    connection.pass_on(pass_on)
+            for connection in waiting:
+                connection.move_if_idle()
             await asyncio.sleep(_POLL_SECONDS + len(waiting) * 1e-5)
-            waiting = [one for one in waiting if not one.closing and one.driver.may_bring_calls()]
-        self.seal()
+            waiting = [
+                one
+                for one in waiting
+                if not one.closing
+                and (one.driver.may_bring_calls() or (not successor and one.driver.pending_apps()))
+            ]
         for connection, task in list(self._tasks.items()):
-            if not connection.is_made:
-                task.cancel()
-
-    def seal(self) -> None:
-        """Take no further request on any open connection."""
-        for connection in list(self._tasks):
             if connection.is_made:
                 connection.driver.seal()
+            else:
+                task.cancel()
+
+    def pending_apps(self) -> set[str]:
+        return {app for one in self._tasks if not one.closing for app in one.driver.pending_apps()}
+
+    def has_clients_since(self, since: float) -> bool:
+        """Whether any client has taken output since then, or is piped to the next front."""
+        return any(
+            one.is_made and (one.took_at() > since or (isinstance(one.driver, Pipe) and not one.closing))
+            for one in self._tasks
+        )
 
     async def wait_closed(self) -> None:
         """After `drain`, wait until the last reply has been delivered."""
