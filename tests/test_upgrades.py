@@ -292,6 +292,26 @@ def test_a_recovery_keeps_credentials_that_are_no_longer_on_disk(serve, tmp_path
     assert s.http.post(url, json=1).status_code == 401
 
 
+def test_a_recovery_needs_no_working_directory(serve, tmp_path):
+    s = serve(ONE, start=False)
+    (release := s.folder / "release").mkdir()
+    s.start("--state-dir", "../state", cwd=release)
+    release.rmdir()
+    s.front.kill()
+    s.incident("(front)")
+    assert s.http.post("/one/echo", json=1).json() == 1
+
+
+def test_a_removed_state_folder_comes_back_on_sighup_and_with_the_next_front(serve):
+    s = serve(ONE)
+    for act in (lambda: s.process.send_signal(signal.SIGHUP), lambda: s.front.kill()):
+        shutil.rmtree(s.folder / ".supervisor")
+        act()
+        eventually(lambda: s.cli("status").returncode == 0)
+        assert "another supervisor is using" in s.cli("serve").stderr
+        s.json("upgrade")
+
+
 def test_an_upgrade_follows_a_link_to_a_new_release(serve, tmp_path):
     for version in (1, 2):
         (release := tmp_path / str(version)).mkdir()

@@ -43,6 +43,10 @@ def admin_address(state_dir: str) -> str:
     return f"unix:{socket_path(state_dir)}"
 
 
+def has_admin_socket(state_dir: str) -> bool:
+    return os.path.exists(os.path.join(state_dir, _SOCKET))
+
+
 def socket_path(folder: str, name: str = _SOCKET) -> str:
     path = os.path.join(folder, name)
     # A socket's path holds 108 bytes, and gRPC reads it as a URI.

@@ -118,6 +118,13 @@ class Front:
         if self._temporal:
             self.services.start("Temporal door", self._poll_temporal)
 
+    def replace_admin_socket(self) -> None:
+        """Raises InUseError."""
+        self.sockets.replace_admin_socket(self.state_dir)
+        admin = AdminListener(self.sockets.by_key[ADMIN_SOCKET], Admin(self), self._receive_limit, None)
+        self._admins.append(admin)
+        self.services.start("admin listener", admin.serve)
+
     def adopt(self, connection: int) -> None:
         assert self._doors
         self._doors.adopt(connection)

@@ -74,6 +74,9 @@ class _DevLifecycle:
     async def stop(self) -> None:
         await self._front.stop()
 
+    def restore_admin_socket(self) -> None:
+        """Do nothing, since `dev` can simply be run again."""
+
     def notify(self, message: str) -> None:
         """Do nothing, since `dev` does not run under systemd."""
 

@@ -31,25 +31,29 @@ class Inheritance:
             link.keep(PACKAGES, link.inherited.pop(PACKAGES))  # it stays open, since we import from it
             credentials = previous.credentials()
             self.config, self.releases = previous.restore()
+            apps_file, state_dir = previous.paths()
         else:
             self.config = load(apps_file)
             self.releases = {name: Release(settings) for name, settings in self.config.apps.items()}
-        state_dir = os.path.realpath(state_dir or self.config.server.state_dir)
-        _claim_state(link, state_dir)
+            apps_file = os.path.abspath(apps_file)
+            state_dir = os.path.realpath(state_dir or self.config.server.state_dir)
+        self._link, self._state = link, link.inherited.pop(_STATE, None)
+        self.claim_state(state_dir)
         self.sockets = Sockets(self.config, state_dir, link.inherited, link)
-        self.setup = FrontSetup(os.path.abspath(apps_file), state_dir, self.sockets, credentials)
+        self.setup = FrontSetup(apps_file, state_dir, self.sockets, credentials)
         self.locks = _open_locks(link)
         self.run_folder = previous.run_folder() if link.is_rerun else folders.RunFolder(apps_file, state_dir)
         link.close_inherited()
 
-
-def _claim_state(link: ParentLink, folder: str) -> None:
-    """Lock the state folder, reusing the inherited descriptor if there is one, since it shares the lock."""
-    fd = link.inherited.get(_STATE)
-    if fd is not None and os.path.isdir(folder) and os.path.samestat(os.fstat(fd), os.stat(folder)):
-        link.keep(_STATE, link.inherited.pop(_STATE))
-    else:
-        link.keep(_STATE, folders.claim_state(folder))
+    def claim_state(self, folder: str) -> None:
+        """Lock the state folder, unless we share a lock on it already. Raises ConfigError or InUseError."""
+        held = self._state
+        if held is None or not (os.path.isdir(folder) and os.path.samestat(os.fstat(held), os.stat(folder))):
+            self._state = folders.claim_state(folder)
+            if held is not None:
+                os.close(held)
+        assert self._state is not None
+        self._link.keep(_STATE, self._state)
 
 
 def _open_locks(link: ParentLink) -> Locks:

@@ -12,6 +12,8 @@ import anyio
 from app_protos.admin_pb2 import UpgradeResponse
 from app_protos.errors import CallError, shorten
 from app_protos.memory_files import memory_file
+from app_supervisor import folders
+from app_supervisor.config import ConfigError
 from app_supervisor.front import Front
 from app_supervisor.handover import losses, packages
 from app_supervisor.handover.inheritance import Inheritance
@@ -45,6 +47,7 @@ class FrontLifecycle:
         self._sockets = inheritance.sockets
         self._releases = inheritance.releases
         self._run_folder = inheritance.run_folder
+        self._claim_state = inheritance.claim_state
         self._before = inheritance.before
         self._record = Record(link, front.apps, front.access)
         self._starts: dict[str, Reply] = {}
@@ -88,7 +91,7 @@ class FrontLifecycle:
         await front.open()
         for name, sock in self._sockets.named().items():
             link.keep(name, sock.fileno())
-        await self._record.open(front.config, self._run_folder)
+        await self._record.open(front.config, self._run_folder, front.apps_file, front.state_dir)
         link.send(say.HELLO, str(losses.leave_stacks(link)), *packages.recovery_command())
         link.send(say.READY, *{*later, *front.apps.dependencies.locks.blocked})
         await self._reached[self._first_part].wait()
@@ -221,6 +224,16 @@ class FrontLifecycle:
             self._link.send(say.DROP, name)
         await self._front.stop()
         self._run_folder.unlock()
+
+    def restore_admin_socket(self) -> None:
+        """Put back a socket or state folder that was removed, since no command can reach us without it."""
+        front = self._front
+        if not (front.stopping or folders.has_admin_socket(front.state_dir)):
+            try:
+                self._claim_state(front.state_dir)
+                front.replace_admin_socket()
+            except (ConfigError, folders.InUseError) as error:
+                log.error("the admin socket is gone, and can't be put back: %s", error)
 
     def notify(self, message: str) -> None:
         """Send a message to systemd, through the parent."""

@@ -23,6 +23,7 @@ from app_supervisor.parent.protocol import DROP
 _RUN_FOLDER = "run folder"
 _RUN_FOLDER_LOCK = "run folder's lock"
 _SETTINGS = "settings"
+_PATHS = "paths"
 _CREDENTIALS = "credentials"
 _APP = "app "
 _CHECK_SECONDS = 1
@@ -56,6 +57,11 @@ class PreviousRecord:
             update={"apps": {name: one.settings for name, one in releases.items()}}
         ), releases
 
+    def paths(self) -> list[str]:
+        """The settings file and the state folder. The arguments that named them may not resolve any more."""
+        found: list[str] = json.loads(read_all(self._inherited[_PATHS]))
+        return found
+
     def run_folder(self) -> RunFolder:
         found: RunFolder = pickle.loads(read_all(self._inherited[_RUN_FOLDER]))
         return found
@@ -75,10 +81,11 @@ class Record:
         self._modules: dict[str, int] = {}  # how many modules each app had loaded when it was last saved
         self._is_open = False
 
-    async def open(self, config: Config, run_folder: RunFolder) -> None:
+    async def open(self, config: Config, run_folder: RunFolder, *paths: str) -> None:
         """Start keeping the record."""
         if not self._link.is_rerun:
             self._link.keep_bytes(packages.PACKAGES, await asyncio.to_thread(packages.archive))
+        self._link.keep_bytes(_PATHS, json.dumps(paths).encode())
         self._link.keep_bytes(_RUN_FOLDER, pickle.dumps(run_folder))
         self._link.keep(_RUN_FOLDER_LOCK, run_folder.lock)  # so that the folder outlives this front's crash
         self._link.keep_bytes(_SETTINGS, pickle.dumps(config.model_copy(update={"apps": {}})))

@@ -36,7 +36,9 @@ class Sockets:
         kept = _pop_sockets(inherited, LISTENER)
         activated = activation.match(config, _pop_sockets(inherited, SYSTEMD), is_first_front=not kept)
         self._admin_name = f"{LISTENER}{ADMIN_SOCKET} {state_dir}"
-        admin = kept.pop(self._admin_name, None) or _bind_admin_socket(state_dir)
+        admin = kept.pop(self._admin_name, None)
+        if admin is None or not folders.has_admin_socket(state_dir):
+            admin = _bind_admin_socket(state_dir)
         self.of_server = {bound.owner: bound for bound in activated if bound.owner}
         # Access checks need the real addresses of systemd's sockets, not those in the file.
         self.server = config.server.model_copy(update={k: one.address for k, one in self.of_server.items()})
@@ -59,6 +61,12 @@ class Sockets:
         for key, bound in self.of_server.items():
             with binding(f"server.{key}", bound.address):
                 bound.listen()
+
+    def replace_admin_socket(self, state_dir: str) -> None:
+        """Bind the admin socket again, since its file was removed. Raises InUseError."""
+        self.by_key[ADMIN_SOCKET] = sock = _bind_admin_socket(state_dir)
+        if self._parent:
+            self._parent.keep(self._admin_name, sock.fileno())
 
     def named(self) -> dict[str, socket.socket]:
         """Return the sockets that the parent should keep, by name. It already has systemd's."""
