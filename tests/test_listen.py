@@ -167,12 +167,14 @@ def test_reload_adds_moves_swaps_and_removes_listeners(serve):
 
     slow = background(get, f"unix:{path}", "/wait/gate")
     s.noted("gate")
-    with under_load(first, second):
+    with under_load(first, second), http_client(first) as kept_alive:
+        assert kept_alive.get("/").headers["who"] == "a"
         assert not reload(s, table("a", second), table("b", first))
         assert [who(first), who(second), path.exists()] == ["b", "a", False]
         wide = second.replace("127.0.0.1", "0.0.0.0")
         assert not reload(s, table("a", wide), table("renamed", first))
         assert [who(first), who(second.replace(".0.1", ".0.2"))] == ["renamed", "a"]
+        assert kept_alive.get("/").headers["who"] == "renamed"
     s.open_gate("gate")
     assert slow.result().status_code == 200
 

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from app_protos.http2 import Fields
 from app_supervisor.doors import grpc, health
 from app_supervisor.doors.access import Access
+from app_supervisor.doors.app_listeners import Owner
 from app_supervisor.doors.http import HttpDoor
 from app_supervisor.doors.net.connection import Connection
 from app_supervisor.doors.net.exchange import Exchange, Serve
@@ -14,31 +15,30 @@ from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.doors.reflection import Reflection
 from app_supervisor.doors.servicers import Servicers
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.routing.route import Route
 from app_supervisor.routing.router import Router
 
 
 class AppDoor:
     def __init__(
-        self, keeper: Keeper, apps: Apps, access: Access, is_ready: Callable[[], bool], http: HttpDoor
+        self, owner: Owner, apps: Apps, access: Access, is_ready: Callable[[], bool], http: HttpDoor
     ) -> None:
-        self._keeper, self._route = keeper, keeper.route
+        self._owner = owner
         self._apps = apps
         self._is_ready = is_ready
         self._http = http
-        self._router = Router()
-        self._router.routes[keeper.name] = keeper.route
+        self._router = Router()  # of one app
         self._servicers = Servicers(self._router, access)
 
     def http2(self, connection: Connection, max_age: float | None) -> Http2:
-        return _GrpcOrHttp(connection, self._route, self._serve_stream, max_age)
+        return _GrpcOrHttp(connection, self._owner, self._serve_stream, max_age)
 
     def serve_http(self, exchange: Exchange) -> None:
-        self._http.serve(exchange, 0, self._route)
+        self._http.serve(exchange, 0, self._owner().route)
 
     def _serve_stream(self, stream: Stream) -> None:
         if isinstance(stream, Rpc):
+            keeper = self._owner()
+            self._router.routes = {keeper.name: keeper.route}
             grpc.serve(stream, self._standard_methods, self._servicers)
         else:
             self.serve_http(stream)
@@ -48,7 +48,7 @@ class AppDoor:
         """Health and reflection. The app's own come first, as they did on its own server."""
 
         def is_up() -> bool:
-            return self._is_ready() and self._keeper.view.is_up
+            return self._is_ready() and self._owner().view.is_up
 
         def serve(ours: grpc.Method, rpc: Rpc) -> None:
             if not self._servicers.serve_if_offered(rpc):
@@ -64,9 +64,9 @@ class AppDoor:
 class _GrpcOrHttp(Http2):
     """An HTTP/2 connection on which each stream is either a gRPC call or a web request."""
 
-    def __init__(self, connection: Connection, route: Route, serve: Serve, max_age: float | None) -> None:
+    def __init__(self, connection: Connection, owner: Owner, serve: Serve, max_age: float | None) -> None:
         super().__init__(connection, HttpStream, serve, max_age)
-        self._route = route
+        self._owner = owner
 
     def on_request(self, stream: int, fields: Fields, ended: bool) -> None:
         self._kind = Rpc if self._is_for_servicers(fields) else HttpStream
@@ -74,7 +74,7 @@ class _GrpcOrHttp(Http2):
 
     def _is_for_servicers(self, fields: Fields) -> bool:
         """gRPC-Web is a web app's business, and so is gRPC itself if the app has no servicers."""
-        catalog = self._route.catalog
+        catalog = self._owner().route.catalog
         if catalog and catalog.has_web_app and not catalog.methods:
             return False
         kind = next((value for name, value in fields if name == b"content-type"), b"")

@@ -9,6 +9,7 @@ import contextlib
 import logging
 import socket
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import anyio
@@ -29,16 +30,22 @@ log = logging.getLogger("app_supervisor")
 _OWNER = "apps."
 _RETRY_SECONDS = 1
 
-MakeListener = Callable[[Keeper, socket.socket, bool], Listener]
+Owner = Callable[[], Keeper]
+"""Returns the app that has an address now. Open connections follow their address to another app."""
+
+MakeListener = Callable[[Owner, socket.socket, bool], Listener]
 """Builds an app's listener, on a socket that it is to close, with TLS or without."""
 
 
 class _Use(NamedTuple):
-    """What a socket is used for. If any of it changes, the old connections drain."""
-
-    keeper: Keeper
     bound: BoundSocket
-    scheme: str
+    scheme: str  # "https://" or ""
+
+
+@dataclass(eq=False)
+class _Open:
+    keeper: Keeper
+    listener: Listener = field(init=False)
 
 
 class AppListeners:
@@ -48,7 +55,7 @@ class AppListeners:
         self._sockets = sockets
         self._apps = apps
         self._make: MakeListener | None = None
-        self._in_use: dict[_Use, Listener] = {}
+        self._in_use: dict[_Use, _Open] = {}
         self._serving: dict[Listener, asyncio.Task[None]] = {}  # with those that are draining
         self._tasks: asyncio.TaskGroup | None = None
         self._seen: dict[str, tuple[tuple[str, ...], ...]] = {}  # each app's addresses, in force and next
@@ -58,13 +65,15 @@ class AppListeners:
         apps.observers.append(self._on_view)
 
     def all(self) -> list[Listener]:
-        return list(dict.fromkeys([*self._in_use.values(), *self._serving]))
+        return list(dict.fromkeys([*self.current(), *self._serving]))
 
     def current(self) -> list[Listener]:
-        return list(self._in_use.values())
+        return [one.listener for one in self._in_use.values()]
 
     def addresses(self, name: str) -> list[str]:
-        return [use.scheme + use.bound.shown() for use in self._in_use if use.keeper.name == name]
+        return [
+            use.scheme + use.bound.shown() for use, one in self._in_use.items() if one.keeper.name == name
+        ]
 
     async def reserve(self, name: str, settings: AppSettings) -> None:
         """Bind the addresses that a deploy needs. Raises StartError."""
@@ -98,33 +107,41 @@ class AppListeners:
         """Open and close listeners to match the settings. Returns why any app lacks one of its addresses."""
         if self._is_closed or not self._make:
             return {}
-        before, self._in_use, problems = self._in_use, {}, dict[str, str]()
+        known, self._in_use, problems = self._in_use, {}, dict[str, str]()
         for name, keeper in self._apps.keepers.items():
             for address in keeper.view.settings.listen:
                 try:
                     use = self._use(keeper, address)
                     with binding(f"{_OWNER}{name}.listen", address):
-                        self._in_use[use] = before.pop(use) if use in before else self._new_listener(use)
+                        known[use] = self._in_use[use] = known.get(use) or self._open(use, keeper)
+                    known[use].keeper = keeper
                 except InUseError as error:
-                    problems[name] = str(error)
-                    self._report(keeper, str(error))
+                    if address in keeper.view.newest_settings.listen:  # otherwise it has passed that on
+                        problems[name] = str(error)
+                        self._report(keeper, str(error))
         self._problems = problems
         if self._tasks:  # until then, another front may be serving, and may go on doing so
-            self._start_and_stop(self._tasks, before)
+            self._start_and_stop(self._tasks, {use: known[use] for use in known.keys() - self._in_use.keys()})
         return problems
 
-    def _start_and_stop(self, tasks: asyncio.TaskGroup, unused: dict[_Use, Listener]) -> None:
-        for use, listener in self._in_use.items():
-            if listener not in self._serving:
-                self._serving[listener] = tasks.create_task(listener.serve())
+    def _start_and_stop(self, tasks: asyncio.TaskGroup, unused: dict[_Use, _Open]) -> None:
+        for use, one in self._in_use.items():
+            if one.listener not in self._serving:
+                self._serving[one.listener] = tasks.create_task(one.listener.serve())
                 url = as_url(use.scheme + use.bound.shown())
-                log.info("listening on %s", url, extra={"app": use.keeper.name})
-        for listener in unused.values():
-            listener.accept_backlog()
-            tasks.create_task(self._drain(listener))
-        for bound in list(self._sockets.others):
-            if not any(_wants(keeper, bound, in_force=True) for keeper in self._apps.keepers.values()):
-                self._sockets.remove(bound)
+                log.info("listening on %s", url, extra={"app": one.keeper.name})
+        keepers = [one for one in self._apps.keepers.values() if any(_addresses(one))]
+        unwanted = [
+            bound
+            for bound in self._sockets.others
+            if not any(_wants(keeper, bound, in_force=True) for keeper in keepers)
+        ]
+        for use, one in unused.items():
+            if use.bound in unwanted:
+                one.listener.accept_backlog()
+            tasks.create_task(self._drain(one.listener))
+        for bound in unwanted:
+            self._sockets.remove(bound)
 
     async def _drain(self, listener: Listener) -> None:
         await listener.drain()
@@ -135,12 +152,20 @@ class AppListeners:
     def _use(self, keeper: Keeper, address: str) -> _Use:
         bound = self._socket_for(keeper.name, address, keeper.view.settings)
         self._sockets.give(bound, _OWNER + keeper.name, address)
-        return _Use(keeper, bound, HTTPS if address.startswith(HTTPS) else "")
+        return _Use(bound, HTTPS if address.startswith(HTTPS) else "")
 
-    def _new_listener(self, use: _Use) -> Listener:
+    def _open(self, use: _Use, keeper: Keeper) -> _Open:
+        def owner() -> Keeper:
+            if self._changed.is_set():  # a request can come before `serve` has had its turn
+                self._changed.clear()
+                self.update()
+            return opened.keeper
+
         assert self._make
         use.bound.listen()
-        return self._make(use.keeper, use.bound.socket.dup(), use.scheme == HTTPS)
+        opened = _Open(keeper)
+        opened.listener = self._make(owner, use.bound.socket.dup(), use.scheme == HTTPS)
+        return opened
 
     def _socket_for(self, name: str, address: str, settings: AppSettings) -> BoundSocket:
         """Find or bind a socket that the app may have. Raises InUseError."""
@@ -176,12 +201,16 @@ class AppListeners:
 
     def _on_view(self, name: str) -> None:
         keeper = self._apps.keepers.get(name)
-        now = (keeper.view.settings.listen, keeper.view.newest_settings.listen) if keeper else ()
+        now = _addresses(keeper) if keeper else ()
         before = self._seen.pop(name, ())
         if any(now):
             self._seen[name] = now
         if name in self._problems or (now != before and (any(now) or before)):
             self._changed.set()
+
+
+def _addresses(keeper: Keeper) -> tuple[tuple[str, ...], ...]:
+    return keeper.view.settings.listen, keeper.view.newest_settings.listen
 
 
 def _wants(keeper: Keeper, bound: BoundSocket, in_force: bool) -> bool:

@@ -9,7 +9,7 @@ from functools import partial
 
 from app_supervisor.doors.access import Access
 from app_supervisor.doors.app_door import AppDoor
-from app_supervisor.doors.app_listeners import AppListeners
+from app_supervisor.doors.app_listeners import AppListeners, Owner
 from app_supervisor.doors.grpc import GrpcDoor
 from app_supervisor.doors.http import HttpDoor
 from app_supervisor.doors.net import moving
@@ -20,7 +20,6 @@ from app_supervisor.doors.net.sniffing import EitherHttp
 from app_supervisor.doors.probes import Probes
 from app_supervisor.doors.sockets.table import Sockets
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.reporting.incidents import Incidents
 
 # Descriptors that callers may not take. A worker needs its own, and as many again to be replaced.
@@ -70,8 +69,8 @@ class Listeners:
         self._draining: list[Listener] = []
         of_apps.open(self._listener_of_app)
 
-    def _listener_of_app(self, keeper: Keeper, sock: socket.socket, is_secure: bool) -> Listener:
-        door = AppDoor(keeper, self._apps, self._access, self._is_ready, self._http_door)
+    def _listener_of_app(self, owner: Owner, sock: socket.socket, is_secure: bool) -> Listener:
+        door = AppDoor(owner, self._apps, self._access, self._is_ready, self._http_door)
         http2 = partial(door.http2, max_age=self._server.max_connection_age)
         tls = self._tls if is_secure else None
         return Listener(
