@@ -269,6 +269,17 @@ def test_a_stopped_reader_gives_up_its_memory_and_not_its_neighbour(s):
         assert reply_of(one) == (200, None)
 
 
+def test_so_does_one_whose_reply_is_larger_than_all_of_max_buffered(s):
+    size = 40_000_000
+    sent = request("POST /tight/whole", "Content-Length: 8", data=b"%d" % size)
+    with dial(s.listeners["http"], sent) as stopped:
+        eventually(lambda: s.app("tight")["buffered_bytes"] >= size)
+        assert eventually(
+            lambda: (reply := s.http.post("/tight/whole", json=size)).is_success and reply
+        ).content == body(size)
+        assert reply_of(stopped) == (200, None)
+
+
 def test_a_stopped_reader_gives_up_its_thread_and_its_key(s):
     at = s.listeners["http"]
     with (
@@ -430,3 +441,15 @@ def test_http2_clients_get_only_lengths_that_they_accept(s, query):
         assert client.answer(client.open(head(f"/web/?{query}")))[1] == body(2) * has_body
         (response,) = (event for event in client.events if isinstance(event, h2.events.ResponseReceived))
     assert [value for name, value in response.headers if name == "content-length"] == ["2"] * has_body
+
+
+@pytest.mark.parametrize(
+    "headers", ["content-length:2+content-length:02", "content-length:5+transfer-encoding:chunked", "a/b:1"]
+)
+def test_odd_headers_that_uvicorn_sends_do_not_break_a_reply(s, headers):
+    path = f"/web/?size=2&headers={headers}"
+    with Http2(s.listeners["http"]) as client:
+        fields, reply = client.answer(client.open(head(path)))
+    assert (reply, "a/b" in fields) == (body(2), False)
+    with dial(s.listeners["http"], request(f"GET {path}")) as client:
+        assert body(2) in read_to_end(client).partition(b"\r\n\r\n")[2]

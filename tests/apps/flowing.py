@@ -44,6 +44,7 @@ async def asgi(scope, receive, send):
                 await send({"type": "websocket.send", "text": message["text"]})
         return
     headers = [(b"content-length", b"%d" % size)] * int(query.get("lengths", 0))
+    headers += [tuple(pair.encode().split(b":")) for pair in query.get("headers", "").split()]
     headers += [(b"content-type", b"text/event-stream")] * ("events" in query)
     start = {"type": "http.response.start", "status": int(query.get("status", 200)), "headers": headers}
     if scope["method"] == "PUT":

@@ -195,6 +195,9 @@ def _start(exchange: Exchange, call: Call) -> int | None:
     """Start the response. Returns the body's required length: None if any will do, or -1 if invalid."""
     assert call.head
     status, (pairs, given) = call.head.status, response_headers(exchange, call.head)
+    if b"transfer-encoding" in given:  # which overrides a length, by RFC 9112
+        given.pop(b"content-length", None)
+        pairs = [pair for pair in pairs if pair[0] != b"content-length"]
     exchange.start(status, pairs)
     if (length := given.get(b"content-length")) is None or exchange.method == b"HEAD" or status in (204, 304):
         return None
@@ -205,7 +208,7 @@ def _start(exchange: Exchange, call: Call) -> int | None:
 
 
 def _lengths_conflict(pairs: Headers) -> bool:
-    return len({value.strip() for name, value in pairs if name == b"content-length"}) > 1
+    return len({value.strip().lstrip(b"0") for name, value in pairs if name == b"content-length"}) > 1
 
 
 def send_whole(exchange: Exchange, call: Call) -> None:

@@ -70,7 +70,10 @@ class SilentCallers:
         self._timer = None
         self._check_soon()
         if size := self._buffer.smallest_ask():
-            self.free_memory(min(size, self._buffer.limit))
+            self.free_memory(size)
+        # A reply that can't fit may still go ahead once no other has a grant.
+        while self._buffer.smallest_ask() and self._cut_first(_has_grant, "room in max_buffered"):
+            pass
         keys = {call.key for call in self._calls.values() if call.phase is Phase.AWAITING_KEY}
         while keys and self._cut_first(lambda call: bool(call.lane) and call.key in keys, "its key"):
             pass
@@ -103,6 +106,10 @@ class SilentCallers:
 
 def _holds_memory(call: Call) -> bool:
     return call.held > 0
+
+
+def _has_grant(call: Call) -> bool:
+    return call.granted > 0
 
 
 def _runs_in(lane: CallLane | None, call: Call) -> bool:

@@ -185,7 +185,7 @@ class Connection(asyncio.Protocol):
                 self.loop.call_later(pause, check, min(2 * pause, 1))
 
         check(0.001)
-        if needs_write := not self.closing and self._socket.family != socket.AF_UNIX:
+        if needs_write := not self.closing and (self.is_piped or self._socket.family != socket.AF_UNIX):
             sockets.probe_often(self._socket)
         return needs_write
 

@@ -1,7 +1,9 @@
 """HTTP/2 for callers: many streams on one connection, none of which can hold back another."""
 
 import asyncio
+import functools
 import random
+import re
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,7 +27,13 @@ _MOST_QUEUED_FOR_RESETS = 2 << 20
 # A client may write a stream's head just behind its answer to our ping.
 _STRAGGLER_SECONDS = 0.02
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"te", b"transfer-encoding", b"upgrade"}
-_NOT_COPIED = {*_HOP_BY_HOP, b"content-length"}
+_FIELD_NAME = re.compile(rb"[\w!#$%&'*+.^`|~-]+")
+
+
+@functools.lru_cache(512)
+def _is_copied(name: bytes) -> bool:
+    """Whether to pass on an app's header. HTTP/2 clients reject a reply for names that HTTP/1.1 tolerates."""
+    return name not in _HOP_BY_HOP and name != b"content-length" and bool(_FIELD_NAME.fullmatch(name))
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -158,7 +166,7 @@ class HttpStream(Stream):
         self.started = True
         self._has_body = self.method != b"HEAD" and status not in (204, 304)
         self._head = head = [(b":status", b"%d" % status)]
-        head += [(name, value.strip(b" \t")) for name, value in headers if name not in _NOT_COPIED]
+        head += [(name, value.strip(b" \t")) for name, value in headers if _is_copied(name)]
         given = dict(headers)
         # HTTP/2 clients reject a length that is repeated, that is no number, or that is of no body.
         if (length := given.get(b"content-length", b"").strip()).isdigit() and status not in (204, 304):

@@ -61,7 +61,13 @@ class Capacity:
 
 def _worth(connection: Connection) -> tuple[bool, bool, float]:
     """A sort key for eviction: first connections that never sent a request, then idle ones, then the rest."""
-    return not connection.idle_since, connection.has_served, connection.idle_since
+    if connection.idle_since:
+        return False, connection.has_served, connection.idle_since
+    return (
+        True,
+        connection.backlog() > 0,
+        connection.took_at(),
+    )  # silent readers last, the longest silent first
 
 
 def _is_for(ours: Any, its: Any) -> bool:

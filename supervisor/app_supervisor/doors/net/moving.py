@@ -72,6 +72,7 @@ class Pipe(ProtocolDriver):
     def on_eof(self) -> None:
         self._has_eof = True
         self._send()
+        self.connection.watch_for_hang_up()
 
     def _send(self) -> None:
         try:
