@@ -48,7 +48,14 @@ class InTheClaim(converter.StorageDriver):
         if "SCRATCH" in os.environ:
             target = context.target
             note(
-                "stored", [context.namespace, type(target).__name__, target.namespace, target.type, target.id]
+                "stored",
+                [
+                    getattr(context, "namespace", "older SDK"),
+                    type(target).__name__,
+                    target.namespace,
+                    target.type,
+                    target.id,
+                ],
             )
         return [converter.StorageDriverClaim({"hex": one.SerializeToString().hex()}) for one in payloads]
 
