@@ -11,6 +11,9 @@ from http.client import HTTPConnection
 
 import httpx
 import pytest
+from h2.connection import H2Connection
+from h2.events import ResponseReceived
+from h2.settings import SettingCodes
 
 from app_supervisor.config import ConfigError
 from app_supervisor.config.loading import load
@@ -264,6 +267,28 @@ def test_a_slow_disk_holds_up_no_other_folder_and_a_token_guards_files(serve, tm
     assert [reply.result().status_code for reply in waiting] == [504] * 4
     s.open_gate("disk")
     assert s.http.get("/one/slow/slow-file").text == "slow"
+
+
+def test_downloads_that_nobody_reads_give_way_and_leave_the_apps_caps_alone(serve, tmp_path):
+    (tmp_path / "film").write_bytes(LARGE)
+    s = serve(f'[apps.one]\napp = "sample:app"\ntimeout = 1\nmax_calls = 2\nstatic."/s" = "{tmp_path}"')
+    client = H2Connection()
+    client.initiate_connection()
+    client.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 0})
+    head = [(":method", "GET"), (":scheme", "http"), (":authority", "localhost"), (":path", "/one/s/film")]
+    for stream in range(1, 2200, 2):
+        client.send_headers(stream, head, end_stream=True)
+    with socket.create_connection(s.listeners["http"].split(":"), timeout=40) as stopped:
+        stopped.sendall(client.data_to_send())
+        statuses = []
+        while len(statuses) < 1100:
+            events = client.receive_data(stopped.recv(1 << 16))
+            statuses += [dict(one.headers)[b":status"] for one in events if isinstance(one, ResponseReceived)]
+        assert statuses.count(b"200") > 900
+        assert s.http.post("/one/echo", json=1).json() == 1
+        eventually(lambda: s.http.get("/one/s/film").content == LARGE)
+        assert len(s.front.open_files()) < 1100
+    eventually(lambda: not [file for file in s.front.open_files() if file.path.endswith("/film")])
 
 
 def test_an_app_with_a_user_is_served_only_what_that_user_may_read(tmp_path):
