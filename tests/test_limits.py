@@ -199,3 +199,27 @@ def test_a_crowd_of_connections_leaves_descriptors_for_recovery(serve):
         assert s.probes.get("/healthz").status_code == 200
         assert s.front.num_fds() < 260
     assert "idle ones are closed" in s.log()
+
+
+def test_readers_that_have_stopped_give_up_their_descriptors(serve):
+    s = serve('[apps.bare]\napp = "bare:app"\ntimeout = 1\ntimeouts."/" = 60', start=False)
+    s.start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200)))
+    head = [
+        (":method", "GET"),
+        (":scheme", "http"),
+        (":authority", "localhost"),
+        (":path", "/bare/?size=70000"),
+    ]
+
+    def is_served():
+        with contextlib.suppress(ConnectionError):
+            client = stack.enter_context(Http2(s.listeners["http"], gives_credit=False))
+            client.open(head)
+            while client.receive():
+                if any(isinstance(event, h2.events.DataReceived) for event in client.events):
+                    return True
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(120):
+            eventually(is_served)
+    assert "at the limit of" in s.log()
