@@ -11,23 +11,22 @@ from benchmarks.corpus.hangs.cases import CASES
 from benchmarks.corpus.hangs.playing import Play, plays_of
 from benchmarks.corpus.healthy import playing
 from benchmarks.corpus.healthy.cases import HEALTHY
-from benchmarks.corpus.tables import Column
+from benchmarks.corpus.tables import WINDOW, Column
 from benchmarks.results import Row
 
 _HANG_TIMEOUT = 10  # the default
-_WINDOW = 40  # gunicorn's default timeout is 30 s
 _GAP = 1
 
 
 def _ours(plays: Sequence[Play]) -> Column:
-    return asyncio.run(servers.under_supervisor(plays, _HANG_TIMEOUT, _WINDOW, _GAP)).outcomes
+    return asyncio.run(servers.under_supervisor(plays, _HANG_TIMEOUT, WINDOW, _GAP)).outcomes
 
 
 def _peers(plays: Sequence[Play]) -> dict[str, Column]:
     """gunicorn never looks at what callers do, so it plays each hang only with those who give up."""
     plays = [play for play in plays if not (play.row and play.patient)]
     return {
-        f"gunicorn {worker}": asyncio.run(servers.under_gunicorn(plays, worker, _HANG_TIMEOUT, _WINDOW, _GAP))
+        f"gunicorn {worker}": asyncio.run(servers.under_gunicorn(plays, worker, _HANG_TIMEOUT, WINDOW, _GAP))
         for worker in servers.GUNICORN
     }
 
@@ -47,8 +46,8 @@ def hangs() -> Iterator[Row]:
     (folder / "hangs.md").write_text("\n".join(lines))
     for peer, column in peers.items():
         hung = [play for play in column if play.row]
-        own, theirs = ([min(_WINDOW, side[play].recovery) for play in hung] for side in (ours, column))
-        yield Row(f"{len(hung)} hangs at defaults, to a good reply or {_WINDOW} s", "s", own, theirs, peer, 2)
+        own, theirs = ([min(WINDOW, side[play].recovery) for play in hung] for side in (ours, column))
+        yield Row(f"{len(hung)} hangs at defaults, to a good reply or {WINDOW} s", "s", own, theirs, peer, 2)
 
 
 def main() -> None:

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from benchmarks.corpus.hangs.case import Case, Row
 from benchmarks.corpus.hangs.playing import Outcome, Play
 from benchmarks.corpus.healthy.cases import HEALTHY
-from benchmarks.corpus.healthy.playing import Record, differences
+from benchmarks.corpus.healthy.playing import Record, differences, flaws
 
 Column = dict[Play, Outcome]
+WINDOW = 40  # for how long a hang is watched; gunicorn's default timeout is 30 s
 _PROBLEM_SECONDS = 12  # by then, a hang that is not yet cured must show in `problem`, with its line
 
 
@@ -28,7 +29,7 @@ def _bold_if(is_miss: bool, text: str) -> str:
 
 
 def _time(seconds: float, limit: float = math.inf) -> str:
-    return _bold_if(seconds > limit, f"{seconds:.1f} s") if seconds < math.inf else "**never**"
+    return _bold_if(seconds > limit, f"{seconds:.1f} s") if seconds < math.inf else f"**not in {WINDOW} s**"
 
 
 def hangs(ours: Column, peers: dict[str, Column], names: bool) -> Iterator[str]:
@@ -37,7 +38,7 @@ def hangs(ours: Column, peers: dict[str, Column], names: bool) -> Iterator[str]:
         assert row
         if row is Row.NO_CURE and outcome.recovery == math.inf:
             return "not cured"
-        return f"{_time(outcome.recovery, row.seconds + outcome.start_ups[-1])} of {row.seconds}"
+        return f"{_time(outcome.recovery, row.seconds + outcome.start_ups[-1])} (limit {row.seconds})"
 
     def problem(outcome: Outcome) -> str:
         if outcome.recovery < _PROBLEM_SECONDS + 1 + outcome.start_ups[-1]:
@@ -84,6 +85,8 @@ def healthy(records: dict[str, list[Record]], names: bool) -> Iterator[str]:
         case = HEALTHY[name]
         found = [difference for other in others for difference in differences(case, usual, other)]
         verdict = f"**{len(found)} differences**: {found[0][:90]}" if found else "the same"
+        if flawed := flaws(case, usual):
+            verdict = f"**it fails under its usual server**: {flawed[0][:90]}"
         return [_title(case, names), case.server, str(len(usual.replies)), str(others[-1].starts), verdict]
 
     rows = (cells(name, *found) for name, found in records.items())

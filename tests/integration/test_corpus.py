@@ -12,7 +12,6 @@ from benchmarks.corpus.hangs.cases import CASES
 from benchmarks.corpus.hangs.playing import plays_of
 from benchmarks.corpus.healthy import playing
 from benchmarks.corpus.healthy.cases import HEALTHY
-from benchmarks.corpus.healthy.visit import GAVE_UP
 
 HANG_TIMEOUT = 3
 WINDOW = 30  # under the default `timeout`, so that patient callers lose no call
@@ -88,7 +87,5 @@ def test_what_only_looks_like_a_hang_keeps_its_worker(run, play):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_app_behaves_as_under_its_usual_server(records, name):
     usual, ours = records[name]
-    assert usual.replies[0] == "played to the end"
-    assert not [reply for reply in usual.replies if re.match(r"failed|[345]\d\d ", reply)]
-    assert HEALTHY[name].may_be_tried or GAVE_UP not in usual.replies
+    assert playing.flaws(HEALTHY[name], usual) == []
     assert playing.differences(HEALTHY[name], usual, ours) == []

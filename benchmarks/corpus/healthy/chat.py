@@ -26,11 +26,15 @@ class SocketioPolling(Healthy):
 
     async def play(self, visit: Visit) -> None:
         async def join(says: str = "") -> object:
-            client = socketio.AsyncClient(http_session=visit.http, reconnection=False, handle_sigint=False)
+            client = socketio.AsyncClient(
+                http_session=visit.http, reconnection=False, handle_sigint=False, request_timeout=60
+            )
             heard, path = asyncio.Queue[str](), f"{visit.prefix}/socket.io"
             client.on("heard", heard.put_nowait)
             client.on("disconnect", heard.put_nowait)
-            await client.connect(visit.url(""), transports=[self.transport], socketio_path=path)
+            await client.connect(
+                visit.url(""), transports=[self.transport], socketio_path=path, wait_timeout=60
+            )
             try:
                 if says:
                     await client.call("say", says)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -26,6 +27,7 @@ _USUAL_COMMANDS = {
     "gunicorn": f"gunicorn {_MODULE}:app --threads {_THREADS} --bind 127.0.0.1:{{port}}",
     "grpcio": f"{_MODULE} {{port}} {_THREADS}",
 }
+_PLAYED = "played to the end"
 _LONGEST_PLAY = 10  # times hang_timeout
 _GAP_SECONDS = 0.2  # between the starts of two cases
 
@@ -116,7 +118,7 @@ async def _play(copy: Copy, hang_timeout: float) -> Record:
         async def play_to_the_end() -> str:
             await copy.case().play(visit)
             await asyncio.gather(*visit.calls[1:])
-            return "played to the end"
+            return _PLAYED
 
         await visit.start(play_to_the_end(), _LONGEST_PLAY)
         for call in visit.calls:
@@ -124,6 +126,13 @@ async def _play(copy: Copy, hang_timeout: float) -> Record:
         replies = [call.result() if call.done() and not call.cancelled() else FAILED for call in visit.calls]
     effects = Counter(copy.effects.read_text().splitlines())
     return Record(replies, effects.pop("start"), effects)
+
+
+def flaws(case: type[Healthy], usual: Record) -> list[str]:
+    """The replies that show that a case did not work even under its usual server, and so proves nothing."""
+    played, *replies = usual.replies
+    bad = rf"{FAILED}|[345]\d\d " + f"|{GAVE_UP}" * (not case.may_be_tried)
+    return [played] * (played != _PLAYED) + [reply for reply in replies if re.match(bad, reply)]
 
 
 def differences(case: type[Healthy], usual: Record, ours: Record) -> list[str]:

@@ -5,11 +5,12 @@ import math
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import aiohttp
+if TYPE_CHECKING:  # every app imports this file, and should start without these
+    import aiohttp
 
-from benchmarks.corpus.dependencies import Postgres
+    from benchmarks.corpus.dependencies import Postgres
 
 GAVE_UP, FAILED = "gave up", "failed"
 _STEP = 0.25  # times hang_timeout
@@ -20,8 +21,8 @@ class Visit:
     port: int
     prefix: str
     hang_timeout: float
-    http: aiohttp.ClientSession
-    database: Postgres | None
+    http: "aiohttp.ClientSession"
+    database: "Postgres | None"
     calls: list[asyncio.Task[str]] = field(default_factory=list)
 
     def url(self, path: str) -> str:
