@@ -2,14 +2,16 @@
 
 import builtins
 import contextlib
+import ctypes
 import inspect
 import sys
+from array import array
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, TypeGuard
 
-_MISSING = object()
+_address_in_dict = ctypes.PYFUNCTYPE(*[ctypes.c_size_t] * 3)(("PyDict_GetItem", ctypes.pythonapi))
 
 
 class Imports:
@@ -17,7 +19,8 @@ class Imports:
 
     def __init__(self) -> None:
         self.targets = defaultdict[str, set[str]](set)  # by module: what it imported, or tried to
-        self._code: dict[str, CodeType] = {}  # each module's own, which is gone once it has run
+        # Each module's top level. It is never freed, since workers would fill the gaps, and copy their pages.
+        self._code: dict[str, CodeType] = {}
         self._starred = defaultdict[str, set[str]](set)
 
     @contextlib.contextmanager
@@ -42,10 +45,6 @@ class Imports:
             yield
         finally:
             builtins.__import__ = plain
-
-    def forget_code(self) -> None:
-        """Free what only `used_by` needs."""
-        self._code.clear()
 
     def loaded_with(self, module: str) -> set[str]:
         """The modules that an import of this one is known to load."""
@@ -82,27 +81,33 @@ class Imports:
 
 
 class Values:
-    """Names in modules, each with the value that it had when it was added or refreshed."""
+    """Names in modules, each with its users, and the value that it had at the last `remember`."""
 
-    def __init__(self, names: Iterable[tuple[ModuleType, str]] = ()) -> None:
-        self._by_module = defaultdict[ModuleType, dict[str, object]](dict)
-        self.add(names)
+    def __init__(self) -> None:
+        self._users = defaultdict[tuple[ModuleType, str], list[str]](list)
+        self._values: list[object] = []  # held, so that no other object can take one's address
+        self._dicts = self._names = self._addresses = array("Q")
 
-    def add(self, names: Iterable[tuple[ModuleType, str]]) -> None:
-        for module, name in names:
-            self._by_module[module][name] = vars(module).get(name, _MISSING)
+    def add(self, user: str, names: Iterable[tuple[ModuleType, str]]) -> None:
+        for entry in names:
+            self._users[entry].append(user)
 
-    def refresh(self) -> None:
-        self.add([(module, name) for module, values in self._by_module.items() for name in values])
+    def remember(self) -> None:
+        self._values = [vars(module).get(name) for module, name in self._users]
+        self._dicts = array("Q", (id(vars(module)) for module, _ in self._users))
+        self._names = array("Q", (id(name) for _, name in self._users))
+        self._addresses = self._look_up()
 
-    def first_changed(self, skipped: Container[str] = ()) -> str:
-        """The full name of one that has another value now, or "". `skipped` has the names of packages."""
-        for module, values in self._by_module.items():
-            contents = vars(module)
-            for name, value in () if top_name(module.__name__) in skipped else values.items():
-                if contents.get(name, _MISSING) is not value:
-                    return f"{module.__name__}.{name}"
-        return ""
+    def changed(self) -> Iterator[tuple[str, list[str]]]:
+        """Yield the full name of each that has another value now, with its users."""
+        if (addresses := self._look_up()) != self._addresses:
+            for entry, old, new in zip(self._users, self._addresses, addresses, strict=True):
+                if old != new:
+                    yield f"{entry[0].__name__}.{entry[1]}", self._users[entry]
+
+    def _look_up(self) -> "array[int]":
+        """By address, since touching the objects' reference counts would copy megabytes into each worker."""
+        return array("Q", map(_address_in_dict, self._dicts, self._names))
 
 
 def top_name(module: str) -> str:

@@ -44,11 +44,11 @@ class _Package:
     loggers: list[logging.Logger] = field(default_factory=list)
     imports: set[str] = field(default_factory=set)  # the top-level names that it imported, or tried to
     variables: dict[str, str | None] = field(default_factory=dict)  # the environment's, that it read
-    values: Values = field(default_factory=lambda: Values(_USED_BY_ALL))  # that it took from other packages
+    values: Values = field(default_factory=Values)  # that it took from other packages
     # An app gets all of the modules at once, though its own import of the package would load only the `eager`
     # ones. It might have imported the others later, after a patch or a setting that these two would show.
     eager: set[str] = field(default_factory=set)
-    values_by_module: dict[str, Values] = field(default_factory=dict)
+    later_values: Values = field(default_factory=Values)
     later_variables: dict[str, str | None] = field(default_factory=dict)
 
 
@@ -131,7 +131,7 @@ class _SharedPackages:
         for one, package in needed.items():
             if stamp(package.file or "") != package.stamp:
                 return f"{one} has changed on disk"
-            if patched := package.values.first_changed(self.hidden):
+            for patched, _ in package.values.changed():
                 return f"the app patches {patched}"
         imported = set(needed).union(*(package.imports for package in needed.values()))
         return _changed_variable(read) or self._replaced_module(imported - {name})
@@ -149,12 +149,11 @@ class _SharedPackages:
 
     def check_later_modules(self) -> None:
         """Start again if the app has changed something that a module may have been imported too early for."""
-        eager = set[str]().union(*(self.packages[name].eager for name in self.asked_for))
         for name in self.handed_out:
             if problem := _changed_variable(self.packages[name].later_variables):
                 _start_again(problem, name)
-            for module, values in self.packages[name].values_by_module.items():
-                if module not in eager and (patched := values.first_changed()):
+            for patched, users in self.packages[name].later_values.changed():
+                for module in set(users).difference(*(self.packages[one].eager for one in self.asked_for)):
                     _start_again(f"the app patches {patched}, which {module} uses", name)
 
 
@@ -200,10 +199,9 @@ def importing_frameworks() -> Iterator[None]:
         if top_name(name) in _shared.packages and isinstance(logger, logging.Logger):
             _shared.packages[top_name(name)].loggers.append(logger)
     _shared.hidden = set(_shared.packages)
-    _shared.imports.forget_code()
     for package in _shared.packages.values():  # one framework may have set a name that another uses
-        for values in (package.values, *package.values_by_module.values()):
-            values.refresh()
+        package.values.remember()
+        package.later_values.remember()
     sys.meta_path[:] = [_shared, *(finder for finder in sys.meta_path if finder is not _shared)]
     _shared.environment, _shared.path = dict(os.environ), set(sys.path)
     _shared.finders, _shared.path_hooks = _finders(), list(sys.path_hooks)
@@ -226,14 +224,16 @@ def import_framework(name: str, warm_up: Callable[[], None] | None) -> None:
         file = vars(sys.modules[top]).get("__file__")
         _shared.packages[top] = _Package(file, stamp(file or ""))
         _shared.packages[top].eager = imports.loaded_with(top)
+        _shared.packages[top].values.add(top, _USED_BY_ALL)
     for top in {name, *map(top_name, added)} & _shared.packages.keys():
         _shared.packages[top].variables |= {variable: os.environ.get(variable) for variable in read}
     for module in added:
         if package := _shared.packages.get(top := top_name(module)):
             package.imports.update(map(top_name, imports.targets[module]))
             used = imports.used_by(module, in_functions=True)
-            package.values.add(one for one in used if top_name(one[0].__name__) != top)
-            package.values_by_module[module] = Values(imports.used_by(module, in_functions=False))
+            package.values.add(module, (one for one in used if top_name(one[0].__name__) != top))
+            if module not in package.eager:
+                package.later_values.add(module, imports.used_by(module, in_functions=False))
     if package := _shared.packages.get(name):
         package.imports |= new  # some were imported by native code or by name, which leaves no record
         package.later_variables = {variable: os.environ.get(variable) for variable in read_later}
