@@ -81,6 +81,18 @@ def test_a_kept_connections_next_request_is_answered_by_the_new_front(streaming,
     eventually(lambda: not alive(old.pid) and len(s.fronts()) == 1)
 
 
+def test_a_tls_handshake_that_ends_after_the_takeover_reaches_the_new_front(streaming, tmp_path):
+    s = streaming(tls=True)
+    context = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+    with dial(s.listeners["http"]) as plain:
+        eventually(lambda: any(one.raddr == plain.getsockname() for one in s.front.net_connections()))
+        s.upgrade()
+        with context.wrap_socket(plain, server_hostname="localhost") as client:
+            client.sendall(b"POST /one/ HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            ((_, _, body),) = responses(read_to_end(client), "POST")
+    assert json.loads(body)["pid"] == s.app("one")["pid"]
+
+
 def test_a_request_that_is_pipelined_behind_a_stream_is_answered_by_the_new_front(streaming):
     s = streaming(tls=False)
     with dial(s.listeners["http"], b"GET /one/ HTTP/1.1\r\nHost: localhost\r\n\r\n") as client:

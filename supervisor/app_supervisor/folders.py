@@ -104,7 +104,10 @@ class RunFolder:
         """
         for name, file in () if self._files else _runtime_files():
             self._files[name] = zlib.compress(file.read_bytes(), 1), file.stat().st_mtime_ns
-        self.restore()
+        try:
+            self.restore()
+        except OSError as error:
+            raise ConfigError(f"can't copy the workers' runtime to {self.path}: {error.strerror}") from None
         return self.path / "lib"
 
     def restore(self) -> None:

@@ -87,6 +87,14 @@ def test_workers_and_fronts_are_recovered_and_commands_work(s, disk, spoil):
     assert s.call("one", "version") == 2
 
 
+def test_an_upgrade_with_too_little_room_says_so_and_changes_nothing(s, disk):
+    front, stats = s.front, os.statvfs(disk.from_outside)
+    (disk.from_outside / "filler").write_bytes(bytes(stats.f_bavail * stats.f_frsize - 100_000))
+    result = s.cli("upgrade")
+    assert "No space left on device" in result.stderr and "Traceback" not in result.stderr
+    assert (s.call("one", "version"), s.front, len(os.listdir(disk.from_outside / "tmp"))) == (1, front, 1)
+
+
 @pytest.mark.parametrize("spoil", [Disk.fill, Disk.make_read_only])
 def test_a_failed_upgrade_is_rolled_back(s, disk, spoil):
     spoil(disk)

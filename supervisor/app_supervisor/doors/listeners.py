@@ -117,7 +117,8 @@ class Listeners:
         sock = socket.socket(fileno=fd)
         with contextlib.suppress(OSError):  # its client may have gone
             moved = moving.describe(sock)
-            if any(one.adopt(sock, moved) for one in (self._http, self._metrics, *self._of_apps.current())):
+            listeners = (self._http, self._grpc, self._metrics, *self._of_apps.current())
+            if any(one.adopt(sock, moved) for one in listeners):
                 return
         sock.close()
 

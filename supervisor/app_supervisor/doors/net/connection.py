@@ -127,8 +127,10 @@ class Connection(asyncio.Protocol):
         self.addresses = self.client[0], str(self.client[1]), server[0], str(server[1])
         self.is_made = True
         self._timer = self.loop.call_later(self.idle_limit, self._check_idle)
-        self.switch_to(self._make_driver(self), b"")
-        self.move_if_idle()
+        if self.mover and self.is_secure:  # its handshake outlasted the takeover
+            self.mover(self)
+        else:
+            self.switch_to(self._make_driver(self), b"")
 
     def connection_lost(self, error: Exception | None) -> None:
         self.lost.set()

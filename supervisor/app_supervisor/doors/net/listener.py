@@ -20,7 +20,7 @@ from app_supervisor.doors.net.tls import Tls
 log = logging.getLogger("app_supervisor")
 
 _SHORTEST_DRAIN_SECONDS = 1.0  # for a request that is on its way, and for the answer to a GOAWAY
-_UPGRADE_DRAIN_SECONDS = 2.0  # the same, and for a TLS handshake
+_UPGRADE_DRAIN_SECONDS = 2.0  # the same, where callers would notice a refusal
 _POLL_SECONDS = 0.01
 _WARNING_SECONDS = 60
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -209,10 +209,11 @@ class Listener:
         self.stop_keeping_alive()
         self._mover = partial(move, successor=successor) if successor else None
         give_up = monotonic() + (_UPGRADE_DRAIN_SECONDS if successor else _SHORTEST_DRAIN_SECONDS)
-        waiting = list(self._tasks)
-        for connection in waiting:
+        for connection in list(self._tasks):
             connection.mover = self._mover
             connection.warn(grace)
+        # One that is in its TLS handshake will go straight to the successor, so nothing waits for it.
+        staying = waiting = [one for one in self._tasks if one.is_made or not (successor and one.is_secure)]
         while waiting and monotonic() < give_up:
             for connection in waiting:
                 connection.move_if_idle()
@@ -223,10 +224,10 @@ class Listener:
                 if not one.closing
                 and (one.driver.may_bring_calls() or (not successor and one.driver.pending_apps()))
             ]
-        for connection, task in list(self._tasks.items()):
+        for connection in staying:
             if connection.is_made:
                 connection.driver.seal()
-            else:
+            elif task := self._tasks.get(connection):
                 task.cancel()
 
     def pending_apps(self) -> set[str]:
