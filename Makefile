@@ -5,7 +5,7 @@ NEWEST_PYTHON ?= .programs/3.14/bin/python
 PROTOS := $(wildcard protos/app_protos/*.proto)
 SERVICES := $(wildcard examples/*/*.proto tests/apps/*.proto)
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos
-WITH_PROGRAMS := PATH="$(CURDIR)/.programs/servers/bin:$(CURDIR)/.programs/clients/bin:$$PATH"
+WITH_PROGRAMS := PATH="$(CURDIR)/.programs/servers/bin:$(CURDIR)/.programs/clients/bin:$$PATH:$(CURDIR)/.programs/proxies/bin"
 TESTS_OF_EXTRAS := $(addprefix tests/integration/,test_activities.py test_temporal.py::test_payloads_and_errors test_watching.py)
 
 .PHONY: run test test-newest test-lowest test-integration lint protos check-protos bench
