@@ -68,6 +68,7 @@ def run(
     except BaseException as error:
         link.send(0, FAILED, loading.describe_failure(error).encode())
     else:
+        output.show_django_errors()
         if app.wsgi is not None and worker.loop.pools.threads_of(DEFAULT).width == 1:
             _serve_with_views_on_main_thread(worker, carrying)
         _serve(worker, carrying, _exit_now)

@@ -87,3 +87,17 @@ def capture() -> None:
     # Python uses this for a record that finds no handler. Its own would lose the record's level.
     logging.lastResort = _Handler(logging.WARNING)
     logging.lastResort.setFormatter(logging.Formatter("%(name)s: %(message)s"))
+
+
+def show_django_errors() -> None:
+    """Log the exception behind a Django app's 500. With no LOGGING setting, Django would only e-mail it.
+
+    Call this after the app's import, which resets Django's loggers.
+    """
+    settings = getattr(sys.modules.get("django.conf"), "settings", None)
+    if settings is not None and settings.configured and not (settings.LOGGING or settings.DEBUG):
+        logger = logging.getLogger("django.request")
+        if not logger.handlers:
+            handler = _Handler(logging.ERROR)
+            handler.addFilter(lambda _: not logging.root.handlers)  # or the error would be logged twice
+            logger.addHandler(handler)
