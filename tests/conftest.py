@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from harness import Supervisor
+from harness import Supervisor, eventually
 
 PAIR = """
 [apps.one]
@@ -56,3 +56,13 @@ def pair(serve):
             return supervisor
 
         yield pair
+
+
+@pytest.fixture
+def nothing_is_left(s):
+    """After the test, the module's supervisor holds no call or byte, and has replaced no worker."""
+    yield
+    eventually(
+        lambda: all(app["buffered_bytes"] == app["calls_in_flight"] == 0 for app in s.status()["apps"])
+    )
+    assert all(app["restarts"] == 0 for app in s.status()["apps"])

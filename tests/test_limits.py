@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import resource
 import time
 
 import grpc
@@ -10,7 +9,7 @@ import h2.events
 import pytest
 
 from app_protos.gateway_pb2 import CallRequest
-from harness import background, eventually, failure
+from harness import SUPERVISOR, background, eventually, failure
 from on_the_wire import WEBSOCKET, Http2, dial, frame, grpc_head, grpc_message, read_to_end, read_until
 
 APPS = """
@@ -33,6 +32,7 @@ HURRIED = """
 from app_supervisor.doors.net import limits
 limits.IDLE_SECONDS = limits.HTTP2_IDLE_SECONDS = limits.CLOSING_SECONDS = limits.WEBSOCKET_PING_SECONDS = 1
 """
+pytestmark = pytest.mark.usefixtures("nothing_is_left")
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +40,9 @@ def s(serve_for_module):
     return serve_for_module(APPS)
 
 
-@pytest.fixture(autouse=True)
-def nothing_is_left(s):
-    yield
-    eventually(
-        lambda: all(app["buffered_bytes"] == app["calls_in_flight"] == 0 for app in s.status()["apps"])
-    )
-    assert all(app["restarts"] == 0 for app in s.status()["apps"])
+def with_descriptors(count):
+    """`serve`, with a limit. A `preexec_fn` would fork this process, which is unsafe beside grpcio."""
+    return "sh", "-c", f'ulimit -n {count} && exec "$0" "$@"', SUPERVISOR, "serve"
 
 
 def post(path, length, *headers):
@@ -176,7 +172,7 @@ def test_silent_connections_are_closed(serve, tmp_path):
 
 def test_a_crowd_of_connections_leaves_descriptors_for_recovery(serve):
     s = serve('[apps.one]\napp = "sample:app"', start=False)
-    s.start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (300, 300)))
+    s.start(command=with_descriptors(300))
     kept = http.client.HTTPConnection(s.listeners["http"], timeout=60)
 
     def post_on(connection, path):
@@ -203,7 +199,7 @@ def test_a_crowd_of_connections_leaves_descriptors_for_recovery(serve):
 
 def test_readers_that_have_stopped_give_up_their_descriptors(serve):
     s = serve('[apps.bare]\napp = "bare:app"\ntimeout = 1\ntimeouts."/" = 60', start=False)
-    s.start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200)))
+    s.start(command=with_descriptors(200))
     head = [
         (":method", "GET"),
         (":scheme", "http"),

@@ -52,6 +52,7 @@ limits.CLOSING_SECONDS = limits.WEBSOCKET_PING_SECONDS = 1
 """
 LARGE = 12_000_000  # more than all the buffers between an app and its client
 TRANSPORTS = ("tcp", "tls", "unix")
+pytestmark = pytest.mark.usefixtures("nothing_is_left")
 
 
 @pytest.fixture(scope="module")
@@ -95,15 +96,6 @@ def open_by(s, secure):
             return client
 
         yield open_by
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left(s):
-    yield
-    eventually(
-        lambda: all(app["buffered_bytes"] == app["calls_in_flight"] == 0 for app in s.status()["apps"])
-    )
-    assert all(app["restarts"] == 0 for app in s.status()["apps"])
 
 
 def request(line, *headers, version="1.1", data=b""):
