@@ -11,7 +11,7 @@ from app_protos.link import Link
 from app_protos.link_pb2 import DATA
 from app_protos.slate import Slate
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.keeping.clock import Clock
+from app_supervisor.detection.clock import Clock
 from app_supervisor.keeping.verdicts import Facts, judge
 from app_supervisor.processes.memory import cgroup_limit
 from app_supervisor.routing.call import Call, Kind

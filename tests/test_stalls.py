@@ -12,7 +12,8 @@ from websockets.sync.client import connect
 from app_supervisor import CallError
 from harness import alive, background, eventually, failure
 
-MANY_ROUTES = 'env = { ROUTES = "150" }'
+MANY_ROUTES = 'env = { ROUTES = "150" }\n'
+SEVERAL_ALLOWED = 'workers = "1-2"\n'
 
 
 @pytest.fixture
@@ -151,7 +152,7 @@ def test_a_trial_that_is_too_rarely_called_is_let_go_and_one_last_probe_decides(
 
 @pytest.mark.parametrize("wait", [0.6, 20], ids=["callers give up", "callers wait"])
 def test_a_stall_is_cured_though_no_route_gets_two_calls(stalling, wait):
-    s = stalling(MANY_ROUTES)
+    s = stalling(MANY_ROUTES + SEVERAL_ALLOWED * (wait > 1))
     old = s.call("one", "poison")
     with traffic(s, (f"/thin{number % 150}" for number in itertools.count()), wait) as answers:
         trial = eventually(lambda: next((one for one in answers if isinstance(one, int)), None))
@@ -170,11 +171,9 @@ def test_an_outage_of_some_among_many_routes_costs_no_worker(stalling, wait):
     (s.folder / "outage").touch()
     paths = (f"/{'free' if number % 2 else 'thin'}{number % 80}" for number in itertools.count())
     with traffic(s, paths, wait) as answers:
-        eventually(
-            lambda: "routes (the first was" in (text := s.app("one")["problem"]) and "no better" in text
-        )
-        if wait < 1:  # a trial is kept for as long as a caller waits for it
-            s.noted("imports", 3)
+        said = "no better" if wait < 1 else "nothing yet shows"
+        eventually(lambda: "routes (the first was" in (text := s.app("one")["problem"]) and said in text)
+        assert len(s.noted("imports", 3)) >= 3 if wait < 1 else len(s.notes("imports")) == 1
         assert {ask(s, f"/free{number}", 30) for number in range(100, 150)} == {pid}
         (s.folder / "outage").unlink()
         eventually(lambda: answers[-20:] == [pid] * 20)
@@ -204,13 +203,33 @@ def test_a_pool_filled_by_calls_with_a_declared_timeout_is_not_a_stall(stalling)
     kept_its_worker(s, pid)
 
 
-def test_a_lone_call_that_queues_behind_another_routes_outage_is_saved(stalling):
+def test_calls_that_queue_behind_another_routes_outage_cost_no_worker_while_it_is_called(stalling):
     s = stalling("threads = 2")
-    old = s.app("one")["pid"]
+    old = s.call("one", "plain_unaffected")
     (s.folder / "outage").touch()
-    with traffic(s, "plain", 0.5):
-        eventually(lambda: "no better" in s.app("one")["problem"])
-        assert s.call("one", "plain_unaffected", timeout=30) != old
+    with traffic(s, "plain_unaffected", 0.5) as answers:
+        with traffic(s, "plain", 0.5):
+            eventually(lambda: sum(bool(trial["ending"]) for trial in s.app("one")["trials"]) > 1)
+            assert s.app("one")["pid"] == old
+        new = s.replaced("one", old)["pid"]
+        eventually(lambda: answers[-1] == new)
+
+
+def test_a_hang_that_polls_is_cured_when_its_callers_give_up(stalling):
+    s = stalling()
+    ask(s, "/polling", 10)
+    old = s.call("one", "poison")
+    with traffic(s, "/polling", 0.6):
+        s.replaced("one", old)
+    assert "polling, on a sleep" in s.incident("one")["summary"]
+
+
+def test_a_route_that_no_framework_declares_is_not_hidden_by_one_that_works(serve):
+    s = serve('[apps.one]\napp = "stalling:bare"\nhang_timeout = 1\nthreads = 100')
+    old = ask(s, "/poison", 10)
+    with traffic(s, "/free", 10), traffic(s, (f"/orders/{number}" for number in itertools.count()), 0.6):
+        s.replaced("one", old)
+    assert s.incident("one")["reason"] == "stalled"
 
 
 def test_overload_with_callers_who_give_up_is_not_a_stall(stalling):

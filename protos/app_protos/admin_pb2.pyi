@@ -39,7 +39,7 @@ class ListAppsResponse(_message.Message):
     def __init__(self, front_pid: _Optional[int] = ..., listeners: _Optional[_Mapping[str, str]] = ..., apps: _Optional[_Iterable[_Union[AppStatus, _Mapping]]] = ...) -> None: ...
 
 class AppStatus(_message.Message):
-    __slots__ = ("name", "state", "pid", "restarts", "uptime_seconds", "calls_in_flight", "calls_waiting", "calls_total", "calls_per_second", "error_rate", "latency_p50_seconds", "latency_p99_seconds", "pools", "stranded", "memory_bytes", "buffered_bytes", "draining_pids", "last_restart", "start_error", "progress", "silent_seconds", "workers", "cpu_seconds", "code_loaded", "code_differs", "shared", "problem", "routes", "listen")
+    __slots__ = ("name", "state", "pid", "restarts", "uptime_seconds", "calls_in_flight", "calls_waiting", "calls_total", "calls_per_second", "error_rate", "latency_p50_seconds", "latency_p99_seconds", "pools", "stranded", "memory_bytes", "buffered_bytes", "draining_pids", "last_restart", "start_error", "progress", "silent_seconds", "workers", "cpu_seconds", "code_loaded", "code_differs", "shared", "problem", "routes", "trials", "listen")
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +68,7 @@ class AppStatus(_message.Message):
     SHARED_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     ROUTES_FIELD_NUMBER: _ClassVar[int]
+    TRIALS_FIELD_NUMBER: _ClassVar[int]
     LISTEN_FIELD_NUMBER: _ClassVar[int]
     name: str
     state: str
@@ -97,8 +98,9 @@ class AppStatus(_message.Message):
     shared: _containers.RepeatedScalarFieldContainer[str]
     problem: str
     routes: _containers.RepeatedCompositeFieldContainer[RouteStatus]
+    trials: _containers.RepeatedCompositeFieldContainer[Trial]
     listen: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., restarts: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., calls_in_flight: _Optional[int] = ..., calls_waiting: _Optional[int] = ..., calls_total: _Optional[int] = ..., calls_per_second: _Optional[float] = ..., error_rate: _Optional[float] = ..., latency_p50_seconds: _Optional[float] = ..., latency_p99_seconds: _Optional[float] = ..., pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., stranded: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., buffered_bytes: _Optional[int] = ..., draining_pids: _Optional[_Iterable[int]] = ..., last_restart: _Optional[_Union[Restart, _Mapping]] = ..., start_error: _Optional[str] = ..., progress: _Optional[_Iterable[_Union[_report_pb2.CallInFlight, _Mapping]]] = ..., silent_seconds: _Optional[float] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., cpu_seconds: _Optional[float] = ..., code_loaded: _Optional[str] = ..., code_differs: bool = ..., shared: _Optional[_Iterable[str]] = ..., problem: _Optional[str] = ..., routes: _Optional[_Iterable[_Union[RouteStatus, _Mapping]]] = ..., listen: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., restarts: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., calls_in_flight: _Optional[int] = ..., calls_waiting: _Optional[int] = ..., calls_total: _Optional[int] = ..., calls_per_second: _Optional[float] = ..., error_rate: _Optional[float] = ..., latency_p50_seconds: _Optional[float] = ..., latency_p99_seconds: _Optional[float] = ..., pools: _Optional[_Iterable[_Union[_report_pb2.PoolFigures, _Mapping]]] = ..., stranded: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., buffered_bytes: _Optional[int] = ..., draining_pids: _Optional[_Iterable[int]] = ..., last_restart: _Optional[_Union[Restart, _Mapping]] = ..., start_error: _Optional[str] = ..., progress: _Optional[_Iterable[_Union[_report_pb2.CallInFlight, _Mapping]]] = ..., silent_seconds: _Optional[float] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., cpu_seconds: _Optional[float] = ..., code_loaded: _Optional[str] = ..., code_differs: bool = ..., shared: _Optional[_Iterable[str]] = ..., problem: _Optional[str] = ..., routes: _Optional[_Iterable[_Union[RouteStatus, _Mapping]]] = ..., trials: _Optional[_Iterable[_Union[Trial, _Mapping]]] = ..., listen: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("pid", "state", "uptime_seconds", "calls_in_flight", "stranded", "memory_bytes", "cpu_seconds", "silent_seconds")
@@ -147,6 +149,18 @@ class Restart(_message.Message):
     reason: str
     summary: str
     def __init__(self, time: _Optional[str] = ..., reason: _Optional[str] = ..., summary: _Optional[str] = ...) -> None: ...
+
+class Trial(_message.Message):
+    __slots__ = ("time", "pid", "why", "ending")
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    WHY_FIELD_NUMBER: _ClassVar[int]
+    ENDING_FIELD_NUMBER: _ClassVar[int]
+    time: str
+    pid: int
+    why: str
+    ending: str
+    def __init__(self, time: _Optional[str] = ..., pid: _Optional[int] = ..., why: _Optional[str] = ..., ending: _Optional[str] = ...) -> None: ...
 
 class ReloadRequest(_message.Message):
     __slots__ = ("dry_run",)

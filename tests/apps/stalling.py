@@ -1,7 +1,9 @@
 """Routes that stall: through the fault of their own process once it is poisoned, or of a dependency."""
 
 import asyncio
+import contextlib
 import os
+import select
 import time
 
 from fastapi import BackgroundTasks, FastAPI, Response, WebSocket
@@ -10,7 +12,23 @@ from scratch import note, path
 
 from app_worker import App
 
-api = FastAPI()
+pulse = asyncio.Event()
+
+
+@contextlib.asynccontextmanager
+async def lifespan(_):
+    async def beat():
+        while True:
+            await asyncio.sleep(0.01)
+            pulse.set()
+            pulse.clear()
+
+    beating = asyncio.create_task(beat())
+    yield
+    beating.cancel()
+
+
+api = FastAPI(lifespan=lifespan)
 app = App(asgi=api)
 poisoned = False
 note("imports")
@@ -22,7 +40,7 @@ def is_held_up():
 
 def query():
     while is_held_up():
-        time.sleep(0.01)
+        select.select([], [], [], 0.01)  # as a driver waits on its socket
 
 
 @app.handler
@@ -35,6 +53,13 @@ async def poison() -> int:
 @app.handler
 async def on_loop(seconds: float = 0) -> int:
     await asyncio.sleep(seconds)
+    while is_held_up():
+        await pulse.wait()
+    return os.getpid()
+
+
+@api.get("/polling")
+async def polling() -> int:
     while is_held_up():
         await asyncio.sleep(0.01)
     return os.getpid()
@@ -102,3 +127,12 @@ async def signup(tasks: BackgroundTasks):
 async def events(socket: WebSocket):
     await socket.accept()
     await asyncio.Event().wait()
+
+
+def bare(environ, start_response):
+    global poisoned
+    poisoned |= environ["PATH_INFO"] == "/poison"
+    if environ["PATH_INFO"].startswith("/orders"):
+        query()
+    start_response("200 OK", [])
+    return [str(os.getpid()).encode()]

@@ -17,6 +17,7 @@ from app_supervisor.reporting.plain import plain
 from app_supervisor.reporting.text import escape, format_evidence, format_pool, last_minute, rate
 from app_supervisor.units import duration, size
 
+_TRIALS_SHOWN = 3
 _COLUMNS = (
     "APP",
     "STATE",
@@ -113,6 +114,9 @@ def _notes(app: AppStatus) -> list[str]:
         notes.append(
             f"the code on disk differs from what it loaded {_ago(app.code_loaded)}; `restart` deploys it"
         )
+    for trial in app.trials[-_TRIALS_SHOWN:]:
+        ending = f"It has ended: {trial.ending}" if trial.ending else "It is under way"
+        notes.append(f"a trial began {_ago(trial.time)}: {trial.why}. {ending}")
     if app.last_restart.summary:
         notes.append(f"why it was last replaced: {app.last_restart.summary}")
     if app.start_error:

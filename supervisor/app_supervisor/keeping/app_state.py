@@ -46,6 +46,7 @@ class WorkerState:
     since: float  # when it entered that phase
     deploy: Deploy | None = None  # the deploy that this worker is starting for
     for_trial: bool = False
+    code: Code | None = None  # what it loaded, which for a trial may be a fresh import of its release's
     unfit: str = ""  # why it is to be replaced
     sick_since: float = 0  # 0 if it is well, though it may be due for recycling
     urgent: bool = False  # its fault keeps other calls from being served

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Callable, Coroutine
 
+from app_supervisor.detection.clock import Clock
+from app_supervisor.detection.orders import Trouble, TroubleKind
 from app_supervisor.keeping import events as ev
 from app_supervisor.keeping.app_state import AppState, Mode, Phase, State, backoff
-from app_supervisor.keeping.clock import Clock
 from app_supervisor.keeping.kept_worker import KeptWorker
 from app_supervisor.keeping.scaling import LoadMeter, Scaler
 from app_supervisor.keeping.trials import Trials
-from app_supervisor.keeping.troubles import Trouble, TroubleKind
 from app_supervisor.keeping.verdicts import judge
 from app_supervisor.keeping.vitals import Vitals
 from app_supervisor.routing.deadlines import describe_holder
@@ -31,7 +31,7 @@ class Checks:
     ) -> None:
         self._route = route
         self._tell = tell
-        self._trials = Trials(route, start_task)
+        self.trials = Trials(route, start_task)
         self._vitals: dict[KeptWorker, Vitals] = {}
         self._meter = LoadMeter()
         self._scaler = Scaler()
@@ -42,7 +42,7 @@ class Checks:
         watched = [worker for worker in workers if worker.process.judged and not worker.stopping]
         well = [worker for worker in watched if worker.state.phase is Phase.SERVING and not worker.verdict]
         trial = next((worker for worker in watched if worker.state.phase is Phase.TRIAL), None)
-        wants_trial = self._trials.review(clock, well, trial, app.wants_trial)
+        wants_trial = self.trials.review(clock, well, trial, app.wants_trial)
         self._vitals = {worker: self._vitals.get(worker) or Vitals(worker, self._route) for worker in watched}
         for worker in watched:
             self._judge(worker, clock)
@@ -55,13 +55,12 @@ class Checks:
         elif app.state is State.READY and len(app.fit) == len(well) == app.count:
             self._recycle(well, clock.now)
             self._rest_if_idle(well, clock.now)
-        self._route.tick(clock.now)
-        return (*self._blocked_keys(), *self._trials.troubles(clock.now))
+        return (*self._blocked_keys(), *self.trials.orders.troubles)
 
     def forget(self, worker: KeptWorker) -> None:
         """Let go of a worker that is gone. An idle app has no further `run` to do that."""
         self._vitals.pop(worker, None)
-        self._trials.forget(worker)
+        self.trials.forget(worker)
         self._meter.forget(worker)
 
     def tell_if_all_started(self) -> None:
@@ -70,7 +69,7 @@ class Checks:
 
     def _judge(self, worker: KeptWorker, clock: Clock) -> None:
         facts = self._vitals[worker].read(clock)
-        facts.left_to_trial = self._trials.is_testing(worker, clock.now)
+        facts.left_to_trial = self.trials.is_testing(worker, clock.now)
         verdict = judge(facts, worker.settings)
         # Only a verdict to kill applies to a trial, whose strands are expected, or to a worker that is
         # already being replaced.

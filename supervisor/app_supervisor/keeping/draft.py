@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from app_supervisor.keeping import events as ev
-from app_supervisor.keeping.app_state import AppState, Mode, Phase, Reply, WorkerState
+from app_supervisor.keeping.app_state import AppState, Mode, Phase, Release, Reply, WorkerState
 
 
 class Draft:
@@ -29,8 +29,11 @@ class Draft:
         self.actions += [ev.Answer(reply, error) for reply in replies]
 
     def _serve(self, worker: WorkerState) -> None:
+        """Let a worker serve. If it has loaded code of its own, all workers are to run that."""
         app = self.app
-        self._move(worker, Phase.SERVING)
+        if worker.code is not worker.release.code:
+            app.release = Release(worker.release.settings, worker.code)
+        self._move(self._change(worker, release=app.release), Phase.SERVING)
         app.has_been_ready, app.start_error, app.failures, app.retry_at = True, "", 0, 0
         if app.unreplaced:
             (number, reason), app.unreplaced = app.unreplaced[0], app.unreplaced[1:]

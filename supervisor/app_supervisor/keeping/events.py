@@ -62,6 +62,7 @@ class Unfit:
     reason: str
     sick: bool = True  # False if the worker is only due for recycling
     urgent: bool = False
+    hurried: bool = False  # its drain is not to wait for calls that are stalled
 
 
 @dataclass(frozen=True)

@@ -81,9 +81,7 @@ class HealthChecker:
         try:
             with anyio.move_on_after(self._settings.hang_timeout), contextlib.suppress(CallError):
                 while not (call.done or call.began_at):
-                    with anyio.move_on_after(_RETRY_SECONDS):
-                        await call.changed()
-                    self._route.tick(monotonic())
+                    await call.changed()
                 while await call.items():
                     pass
             if call.error:

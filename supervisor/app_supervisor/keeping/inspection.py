@@ -81,11 +81,6 @@ class Inspector:
             )
         return view
 
-    async def locate(self, calls: tuple[int, ...]) -> str:
-        """Return the place in the code where these calls wait, or "" if the worker can't say."""
-        snapshot = await self._snapshot(_HARMLESS_SECONDS)
-        return where_calls_wait(snapshot, calls, self._process.code.directory) if snapshot else ""
-
     async def _snapshot(self, seconds: float) -> Snapshot | None:
         answer = None if self._process.exited.done() else await self._process.ask(INSPECT, seconds)
         return None if answer is None else Snapshot.FromString(answer)

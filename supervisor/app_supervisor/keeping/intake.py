@@ -120,11 +120,12 @@ class Intake(Draft):
         app = self.app
         if worker.phase is not Phase.STARTING:  # the keeper abandoned this start before the event arrived
             return
+        worker = self._change(worker, code=event.code)
         if worker.for_trial:
             self._move(worker, Phase.TRIAL)
             return
         if not worker.release.code:
-            app.release, app.deploy_error = Release(worker.release.settings, event.code), ""
+            app.deploy_error = ""
         if deploy := worker.deploy:
             app.awaiting_start += deploy.replies
             self.actions += [ev.CountRestart(reason, number) for number, reason in app.unreplaced]
@@ -132,7 +133,7 @@ class Intake(Draft):
             app.unreplaced, app.wants_trial = (), False
             for old in app.in_phase(Phase.SERVING, Phase.TRIAL):
                 self._change(old, forced=old.forced or deploy.force)
-        self._serve(self._change(worker, release=app.release, deploy=None))
+        self._serve(self._change(worker, deploy=None))
 
     def _start_failed(self, worker: WorkerState, error: str) -> None:
         app = self.app
@@ -168,6 +169,7 @@ class Intake(Draft):
                 unfit=event.reason,
                 sick_since=worker.sick_since or self.now * event.sick,
                 urgent=worker.urgent or event.urgent,
+                hurried=worker.hurried or event.hurried,
             )
 
     def _lost(self, event: ev.Lost) -> None:

@@ -14,12 +14,12 @@ from anyio.abc import TaskGroup
 
 from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
+from app_supervisor.detection.clock import Clock
 from app_supervisor.keeping import events as ev
 from app_supervisor.keeping import plan
 from app_supervisor.keeping.app_state import AppState, Mode, Phase, Release, Reply, State
 from app_supervisor.keeping.background_tasks import failing_tasks
 from app_supervisor.keeping.checks import Checks
-from app_supervisor.keeping.clock import Clock
 from app_supervisor.keeping.dependencies import Dependencies
 from app_supervisor.keeping.kept_worker import RestartSummary, WorkerContext, run_worker
 from app_supervisor.keeping.view import FAILED_DEPLOY, HistoryEntry, View, WorkerView
@@ -169,6 +169,7 @@ class Keeper:
             worker.lane.retire()
             worker.give_up_places()
         elif phase is not before.phase:
+            worker.lane.stop_screening()
             what = "is ready" if phase is Phase.SERVING else "is on trial"
             log.info("worker %d %s", worker.pid, what, extra={"app": self.name})
         worker.wake()
@@ -222,6 +223,7 @@ class Keeper:
             deploy_error=app.deploy_error,
             history=tuple(self._history),
             troubles=self.view.troubles if workers else (),
+            trials=self._checks.trials.records,
         )
 
     def _publish(self, view: View) -> None:

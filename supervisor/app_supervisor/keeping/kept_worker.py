@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import math
 import traceback
@@ -15,6 +16,8 @@ from anyio.abc import TaskGroup
 from app_protos import link_pb2 as wire
 from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.config.settings import AppSettings
+from app_supervisor.detection.observations import Fate
+from app_supervisor.detection.orders import Stuck
 from app_supervisor.keeping import events as ev
 from app_supervisor.keeping.app_state import Phase, WorkerState
 from app_supervisor.keeping.background_tasks import wait_until_steady
@@ -71,8 +74,12 @@ async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
             await context.dependencies.locks.take_worker(name, release.settings.exclusive)
             held.callback(context.dependencies.locks.release_worker, name)
             began = monotonic()
+            # Under preload_app, the hang may be in something that the import made, such as a lock that
+            # workers share. A copy of the code has no template yet, and so is imported afresh.
+            imports_afresh = context.state.for_trial and release.settings.preload_app
+            code = copy.copy(release.code) if imports_afresh else release.code
             process = await context.dependencies.launcher.start(
-                name, release.settings, launch.fresh_after, release.code
+                name, release.settings, launch.fresh_after, code
             )
             context.worker = KeptWorker(context, process, monotonic() - began)
         if context.worker:
@@ -106,8 +113,7 @@ class KeptWorker:
         self.started_at = monotonic()
         self.verdict: Verdict | None = None
         self.summary = RestartSummary()
-        self.stalled: set[str] = set()  # the handlers and routes whose calls have stopped finishing here
-        self.recovered_at = 0.0  # when a stall of many routes last ended by itself
+        self.stuck = Stuck()  # the calls that have stopped finishing here
         self.has_been_admitted = False
         self.stopping = False  # it has been told to stop, or is being killed
         self._context = context
@@ -123,10 +129,16 @@ class KeptWorker:
         """Make the worker's task look again at its state and its calls."""
         self._changed.set()
 
+    def is_stuck(self, call: Call) -> bool:
+        is_stalled = (
+            call.target and call.target.record in self.stuck.records and call.fate is not Fate.SUCCEEDED
+        )
+        return bool(is_stalled) or call.number in self.stuck.calls
+
     def give_up_places(self) -> None:
         """Stop counting stuck calls towards max_calls, so that this worker's replacement can take calls."""
         for call in self.lane.calls.values():
-            if call.has_place and (call.done or (call.name in self.stalled and self.lane.has_started(call))):
+            if call.has_place and (call.done or (self.is_stuck(call) and self.lane.has_started(call))):
                 call.route.free_place(call)
 
     def condemn(self, verdict: Verdict) -> None:
@@ -140,7 +152,9 @@ class KeptWorker:
             log.warning("worker %d: %s; it will drain", self.pid, verdict.summary, extra=self._for_log)
             if verdict.reason != "unresponsive":  # a silent worker's stacks are dumped only when it is killed
                 self._report(verdict)
-            self._context.tell(ev.Unfit(self.number, verdict.reason, urgent=verdict.urgent))
+            self._context.tell(
+                ev.Unfit(self.number, verdict.reason, urgent=verdict.urgent, hurried=verdict.must_exit_soon)
+            )
         self.wake()
 
     async def run(self, must_be_healthy: bool) -> None:
@@ -208,7 +222,7 @@ class KeptWorker:
         def is_worth_waiting_for(call: Call) -> bool:
             if not call.is_wanted or call.is_health_check:
                 return False
-            is_stalled = call.name in self.stalled and not (call.done or call.counted_as_answered)
+            is_stalled = not call.done and self.is_stuck(call)
             if is_stalled and (call.left or call.may_run_again or self.state.hurried):
                 return False
             if call.done or (call.began_at and (call.left or not call.deadline)):
@@ -230,7 +244,7 @@ class KeptWorker:
                 return
         self.stopping = True
         began = monotonic()
-        is_sick = self.verdict or self.stalled
+        is_sick = self.verdict or self.stuck.records
         until = began + min(self.settings.drain_timeout, _SICK_STOP_SECONDS if is_sick else math.inf)
 
         def kill_at() -> float:

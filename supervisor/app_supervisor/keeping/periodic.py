@@ -7,9 +7,9 @@ from time import monotonic, thread_time
 
 import anyio
 
+from app_supervisor.detection.clock import Clock
 from app_supervisor.keeping.app_state import State
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.keeping.clock import Clock
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.verdicts import Verdict
 from app_supervisor.routing.figures import SAMPLE_SECONDS

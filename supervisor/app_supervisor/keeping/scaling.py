@@ -3,8 +3,9 @@
 from collections import deque
 from typing import NamedTuple
 
+from app_supervisor.detection.record import Record
 from app_supervisor.keeping.kept_worker import KeptWorker
-from app_supervisor.keeping.stalls import is_healthy
+from app_supervisor.routing.call import Call
 
 _SAMPLE_SECONDS = 0.25
 _SAMPLES_TO_GROW = 4  # of which all but one must show calls waiting
@@ -69,15 +70,21 @@ def _has_moving_queue(worker: KeptWorker, now: float) -> bool:
 
     Threads that are stuck on a dependency have a queue too, but more workers would not shorten it.
     """
-    lane, within = worker.lane, 2 * _SAMPLE_SECONDS
-    is_answering = any(now - progress.answered_at < within for progress in lane.progress.values())
-    return any(
-        is_healthy(worker, number, now, within)
-        if number in lane.calls
-        else is_answering  # the call has ended since the worker's report
-        for queue in worker.process.report.queues
-        for number in queue.holding_calls
-    )
+    lane, recently = worker.lane, now - 2 * _SAMPLE_SECONDS
+
+    def is_answering(record: Record) -> bool:
+        return record.succeeded_at.get(worker.pid, 0) > recently
+
+    def is_moving(call: Call | None) -> bool:
+        if call is None:  # it has ended since the worker's report
+            return any(map(is_answering, lane.catalog.records.values()))
+        if not call.target or call.done or worker.is_stuck(call):
+            return False
+        record = call.target.record
+        return is_answering(record) or now - call.sent_at < max(call.declared, record.too_long)
+
+    queues = worker.process.report.queues
+    return any(is_moving(lane.calls.get(number)) for queue in queues for number in queue.holding_calls)
 
 
 def _share_of_threads(worker: KeptWorker) -> float:

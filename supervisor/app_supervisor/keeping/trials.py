@@ -1,146 +1,205 @@
-"""One app's open cases, of stalls and of failing health, and the one trial worker that they share."""
+"""Join one app to the hang detector: tell it what the workers show, and carry out its orders."""
 
 import logging
 import math
-from collections import defaultdict
+import time
+from collections import deque
 from collections.abc import Callable, Coroutine
-from functools import partial
+from dataclasses import dataclass
 
-from app_supervisor.keeping.clock import Clock
-from app_supervisor.keeping.health_case import HealthCase
+from app_supervisor.detection.clock import Clock
+from app_supervisor.detection.detector import Detector
+from app_supervisor.detection.observations import (
+    LOSSES,
+    CaseKey,
+    Fate,
+    Limits,
+    SeenApp,
+    SeenCall,
+    SeenDetour,
+    SeenHealth,
+    SeenWorker,
+)
+from app_supervisor.detection.orders import Orders, Stuck
 from app_supervisor.keeping.kept_worker import KeptWorker
-from app_supervisor.keeping.spread import SpreadCase, find_spread
-from app_supervisor.keeping.stall_case import StallCase
-from app_supervisor.keeping.stalls import Stall, find_stalls
-from app_supervisor.keeping.troubles import Trouble, TroubleKind
-from app_supervisor.routing.dispatch import MANY_ROUTES
+from app_supervisor.keeping.looks import Looks
+from app_supervisor.keeping.verdicts import Verdict
+from app_supervisor.routing.call import Call
+from app_supervisor.routing.detours import Detour
+from app_supervisor.routing.outcomes import describe
 from app_supervisor.routing.route import Route
 
 log = logging.getLogger("app_supervisor")
 
-_LONGEST_BACKOFF_SECONDS = 60
+_TRIALS_KEPT = 10
 _REPORT_SECONDS = 1  # a worker reports its pools at least this often, when they change
+_CALM_REVIEW = 0.02  # of hang_timeout: how often to review while nothing is wrong
+
+
+@dataclass
+class TrialRecord:
+    time: float  # on the wall clock
+    why: str
+    pid: int = 0  # once it has started
+    ending: str = ""
 
 
 class Trials:
     def __init__(
         self, route: Route, start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None]
     ) -> None:
+        self.orders = Orders()
+        self.records: deque[TrialRecord] = deque(maxlen=_TRIALS_KEPT)
         self._route = route
         self._start_task = start_task
-        self._stalls: dict[str, StallCase] = {}
-        self._stalled_at: dict[KeptWorker, float] = {}  # when each last had a stall
-        self._untestable: list[str] = []  # an exclusive app's stalled routes, since it can have no trial
-        self._health = HealthCase()
-        self._asked = False  # whether the last review asked for a trial
-        self._failures = 0  # trials in a row that did no better
-        self._next_trial_at = 0.0
-
-    @property
-    def _cases(self) -> list[StallCase | HealthCase]:
-        return [*self._stalls.values(), self._health]
+        self._detector = Detector()
+        self._looks: dict[KeptWorker, Looks] = {}
+        self._detours: dict[CaseKey, Detour] = {}
+        self._undecided_at: dict[int, float] = {}  # by pid
+        self._reviewed_at = 0.0
 
     def review(
         self, clock: Clock, serving: list[KeptWorker], trial: KeptWorker | None, granted: bool
     ) -> bool:
-        """Condemn the workers that are proven sick, and return whether a trial is wanted.
+        """Condemn the workers that are found to hang, and return whether a trial is wanted.
 
         `granted` is whether the keeper still means to run the trial that was last asked for.
         """
-        self._open_and_close_cases(clock, serving)
-        if self._asked and not granted:  # the trial failed to start, died, or was promoted
-            for case in self._cases:
-                case.end_round(failed=case.wants_trial)
-        is_due = clock.now >= self._next_trial_at and not trial and not self._asked
-        verdicts = self._health.advance(clock.now, serving, trial, is_due or not self._health.no_better)
-        for stall in self._stalls.values():
-            peers = [worker for worker in serving if worker not in stall.stalls]
-            was_outage = stall.no_better
-            verdicts |= stall.advance(clock, peers, trial, is_due or not stall.no_better)
-            if stall.no_better and not was_outage:
-                self._start_task(partial(self._locate, stall))
-        for worker, verdict in verdicts.items():
-            worker.condemn(verdict)
-
-        wanted = any(case.wants_trial for case in self._cases)
-        if not any(case.no_better for case in self._cases):
-            self._failures = 0
-        elif self._asked and not wanted:
-            delay = self._route.settings.hang_timeout / 2 * 2 ** min(self._failures, 20)
-            self._failures += 1
-            self._next_trial_at = clock.now + min(_LONGEST_BACKOFF_SECONDS, delay)
-        self._asked = wanted
-        return wanted
+        settings, before = self._route.settings, self.orders
+        is_calm = not (before.troubles or before.wants_trial)
+        if is_calm and clock.now < self._reviewed_at + _CALM_REVIEW * settings.hang_timeout:
+            return False
+        self._reviewed_at = clock.now
+        keeps_state = settings.workers[1] == 1 or settings.affinity == "client"
+        app = SeenApp(
+            Limits(settings.hang_timeout, keeps_state, settings.exclusive),
+            [self._observe(worker, clock, is_serving=True) for worker in serving],
+            self._route.catalog.records.values() if self._route.catalog else (),
+            self._observe(trial, clock, is_serving=False) if trial else None,
+            granted,
+            self._route.admission.full_at,
+            {key: self._observe_detour(detour) for key, detour in self._detours.items()},
+        )
+        self.orders = self._detector.review(app, clock)
+        workers = {worker.pid: worker for worker in (*serving, trial) if worker}
+        self._direct_workers(workers, clock.now)
+        self._direct_calls(workers, keeps_state)
+        self._keep_records(before, trial)
+        return self.orders.wants_trial
 
     def forget(self, worker: KeptWorker) -> None:
-        self._stalled_at.pop(worker, None)
+        self._looks.pop(worker, None)
+        self._undecided_at.pop(worker.pid, None)
 
     def is_testing(self, worker: KeptWorker, now: float) -> bool:
         """Whether a trial has yet to show if a fresh worker would do better than this one."""
-        cases = [case for case in self._stalls.values() if worker in case.stalls]
-        if not cases:  # just after an outage, the worker's last report may still list finished strands
-            return now - self._stalled_at.get(worker, -math.inf) < _REPORT_SECONDS
-        return any(case.is_live(now) for case in cases) and not any(case.has_cure(now) for case in cases)
+        if worker.pid in self.orders.stuck:
+            return worker.pid in self.orders.undecided
+        # Just after an outage, the worker's last report may still list strands that have finished.
+        return now - self._undecided_at.get(worker.pid, -math.inf) < _REPORT_SECONDS
 
-    def troubles(self, now: float) -> list[Trouble]:
-        found = [*(case.trouble(now) for case in self._stalls.values()), self._health.trouble()]
-        for name in self._untestable:
-            text = f"calls to {name} have stopped finishing, and only a restart can show whether that helps"
-            found.append(Trouble(TroubleKind.STALL, text, text))
-        return [trouble for trouble in found if trouble]
+    # Observing.
 
-    def _open_and_close_cases(self, clock: Clock, serving: list[KeptWorker]) -> None:
-        found: defaultdict[str, dict[KeptWorker, Stall]] = defaultdict(dict)
-        self._untestable = []
-        if isinstance(case := self._stalls.get(MANY_ROUTES), SpreadCase):
-            case.note_recoveries(clock.now)
-        for worker in serving:
-            # A silent loop is judged in verdicts.py instead.
-            is_silent = clock.since(worker.process.slate.beat_due()) > worker.settings.hang_timeout / 2
-            overdue = {} if is_silent else find_stalls(worker, clock, self.is_testing(worker, clock.now))
-            stalls = {name: stall for name, stall in overdue.items() if _is_suspect(name, stall, serving)}
-            if worker.settings.exclusive:
-                self._untestable = sorted(name for name, stall in stalls.items() if stall.calls)
-                continue
-            worker.stalled = set(stalls)
-            if len(overdue) > len(stalls) and (spread := find_spread(worker, clock, stalls.keys())):
-                worker.stalled.update(spread.names)
-                found[MANY_ROUTES][worker] = spread
-            for name, stall in stalls.items():
-                found[name][worker] = stall
-        self._stalled_at = {
-            worker: clock.now if worker.stalled else self._stalled_at.get(worker, -math.inf)
-            for worker in serving
-        }
-        for name in self._stalls.keys() - found.keys():
-            del self._stalls[name]
-            self._route.dispatcher.end_detour(name)
-        for name, by_worker in found.items():
-            if name in self._stalls:
-                self._stalls[name].stalls = by_worker
+    def _observe(self, worker: KeptWorker, clock: Clock, is_serving: bool) -> SeenWorker:
+        lane, hang_timeout = worker.lane, worker.settings.hang_timeout
+        seen = SeenWorker(worker.pid, worker.started_at, worker.start_seconds, lost=list(lane.outcomes.lost))
+        lane.outcomes.lost.clear()
+        seen.is_silent = clock.since(worker.process.slate.beat_due()) > hang_timeout / 2
+        calls = [call for call in lane.calls.values() if _is_unanswered(call)]
+        if is_serving and (calls or seen.lost):
+            if (looks := self._looks.get(worker)) is None:
+                looks = self._looks[worker] = Looks(worker.process, lane, hang_timeout, self._start_task)
+            seen.look, whole = looks.take(), worker.pid in self.orders.whole_looks
+            if not lane.is_late(clock.now):
+                looks.plan(calls, [call.number for call in seen.lost], whole, clock.now)
+            # An app may have thousands of idle streams. One matters only while it may hold a lock.
+            calls = [call for call in calls if whole or not looks.is_idle(call)]
+        seen.calls = list(map(_describe, calls))
+        if health := worker.health:
+            error = health.error and f"{worker.settings.health}, {health.error}"
+            times = health.failing_since, health.failed_at, health.passed_at
+            seen.health = SeenHealth(error, *times, is_crowded_out=bool(error) and _is_busy(worker))
+        return seen
+
+    def _observe_detour(self, detour: Detour) -> SeenDetour:
+        sent = []
+        for call, lane in list(detour.sent.items()):
+            is_there = call.lane is lane
+            if call.number in lane.declined:
+                fate = Fate.DECLINED
             else:
-                self._open((SpreadCase if name == MANY_ROUTES else StallCase)(name, by_worker, clock.now))
+                fate = call.fate if is_there or call.done else Fate.DROPPED
+            if fate is not Fate.WAITING and not (fate in LOSSES and is_there):
+                del detour.sent[call]
+            sent.append(describe(call, Fate.LEFT if fate is Fate.WAITING and call.left else fate))
+        probe = detour.probe
+        was_withdrawn = probe and not probe.done and probe.lane is not detour.stalled
+        is_holding = any(map(detour.covers, self._route.dispatcher.held.values()))
+        return SeenDetour(is_holding, sent, _describe_probe(probe) if probe and not was_withdrawn else None)
 
-    def _open(self, case: StallCase) -> None:
-        self._stalls[case.name] = case
-        self._route.dispatcher.detours[case.name] = case.detour
-        self._start_task(partial(self._locate_and_rescue, case))
+    # Carrying out orders.
 
-    async def _locate_and_rescue(self, case: StallCase) -> None:
-        await self._locate(case)  # first, while the queued calls still show what they queue for
-        for worker, stall in case.stalls.items():
-            # A target that has never answered may just be slow, so its queued calls stay where they are.
-            for call in stall.calls if stall.pace.is_known or stall.is_blocked else ():
-                worker.lane.rescue(call)
+    def _direct_workers(self, workers: dict[int, KeptWorker], now: float) -> None:
+        orders = self.orders
+        self._undecided_at.update(dict.fromkeys(orders.undecided, now))
+        for pid, worker in workers.items():
+            worker.stuck = orders.stuck.get(pid, Stuck())
+            if worker.health and pid in orders.health_checks:
+                worker.health.check_soon()
+        for one in orders.replacements:
+            is_urgent = one.reason == "stalled"
+            workers[one.pid].condemn(
+                Verdict(one.reason, one.summary, False, is_urgent, one.calls, one.must_exit_soon)
+            )
 
-    async def _locate(self, case: StallCase) -> None:
-        worker, stall = next(iter(case.stalls.items()))
-        case.place = await worker.inspector.locate(stall.numbers) or case.place
-        if trouble := case.trouble(stall.pace.called_at):
-            log.warning("worker %d: %s", worker.pid, trouble.full, extra={"app": self._route.name})
+    def _direct_calls(self, workers: dict[int, KeptWorker], keeps_state: bool) -> None:
+        before, self._detours = self._detours, {}
+        for key, order in self.orders.diversions.items():
+            worker = workers[key.pid]
+            detour = self._detours[key] = before.get(key) or Detour(worker.lane, order, screens=keeps_state)
+            detour.order, detour.to = order, [workers[pid].lane for pid in order.to]
+            stuck = [
+                call for call in worker.lane.calls.values() if detour.is_stuck(call) and worker.is_stuck(call)
+            ]
+            detour.lent_places = sum(call.has_place for call in stuck)
+            # A route that has never answered may just be slow, so its queued calls stay where they are.
+            for call in stuck if order.holds and not detour.probe else ():
+                if call.target and call.target.record.samples:
+                    worker.lane.withdraw_if_queued(call)
+        if before or self._detours:
+            self._route.dispatcher.set_detours(list(self._detours.values()))
+
+    def _keep_records(self, before: Orders, trial: KeptWorker | None) -> None:
+        orders, app = self.orders, {"app": self._route.name}
+        if {one.kind for one in orders.troubles} - {one.kind for one in before.troubles}:
+            for trouble in orders.troubles:
+                log.warning("%s", trouble.full, extra=app)
+        if orders.trial_began:
+            self.records.append(TrialRecord(time.time(), orders.trial_began))
+            log.warning("a trial begins: %s", orders.trial_began, extra=app)
+        if self.records and not (record := self.records[-1]).ending:
+            record.pid, record.ending = trial.pid if trial else record.pid, orders.trial_ended
+            if record.ending:
+                log.warning("the trial has ended: %s", record.ending, extra=app)
 
 
-def _is_suspect(name: str, stall: Stall, serving: list[KeptWorker]) -> bool:
-    """One slow call is no stall, unless it used all of its timeout, or other workers answer meanwhile."""
-    others_answer = any(worker.lane.progress[name].answered_at > stall.since for worker in serving)
-    return stall.count > 1 or stall.progress.timed_out or stall.is_blocked or others_answer
+def _is_unanswered(call: Call) -> bool:
+    """Whether it is still wanted, or is work that runs on though its caller has had an error."""
+    return not call.is_health_check and (not call.done or call.fate in LOSSES or call.fate is Fate.DROPPED)
+
+
+def _describe(call: Call) -> SeenCall:
+    if call.done:
+        return describe(call, call.fate if call.fate in LOSSES else Fate.LEFT)
+    return describe(call, Fate.LEFT if call.left else Fate.WAITING)
+
+
+def _describe_probe(call: Call) -> SeenCall:
+    return _describe(call) if call.fate is Fate.WAITING else describe(call, call.fate)
+
+
+def _is_busy(worker: KeptWorker) -> bool:
+    """Whether work queues for a pool whose threads serve calls that seem healthy."""
+    queues, calls = worker.process.report.queues, worker.lane.calls
+    holders = (calls.get(number) for queue in queues for number in queue.holding_calls)
+    return any(call and not (call.done or call.left or worker.is_stuck(call)) for call in holders)

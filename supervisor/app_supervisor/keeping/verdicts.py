@@ -34,6 +34,7 @@ class Verdict(NamedTuple):
     kill: bool = False  # kill it at once, instead of replacing it and letting it drain
     urgent: bool = False  # other calls can't be served until it is replaced
     calls: tuple[int, ...] = ()  # the stalled calls, whose place the incident names
+    must_exit_soon: bool = False  # its drain does not wait for those, since it may hold a lock outside itself
 
 
 def judge(facts: Facts, app: AppSettings) -> Verdict | None:

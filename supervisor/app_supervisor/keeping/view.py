@@ -1,12 +1,14 @@
 """What doors and reporting may know of one app. A keeper makes a new view after each change."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from app_supervisor.config.settings import AppSettings
+from app_supervisor.detection.orders import Trouble
 from app_supervisor.keeping.app_state import Phase, State
 from app_supervisor.keeping.kept_worker import KeptWorker, RestartSummary
-from app_supervisor.keeping.troubles import Trouble
+from app_supervisor.keeping.trials import TrialRecord
 from app_supervisor.processes.code import Code
 
 FAILED_DEPLOY = "failed_deploy"
@@ -46,6 +48,7 @@ class View:
     deploy_error: str = ""  # why the last deploy failed, if the earlier code is in force
     history: tuple[HistoryEntry, ...] = ()  # the last few, oldest first
     troubles: tuple[Trouble, ...] = ()
+    trials: Sequence[TrialRecord] = ()  # the last few, oldest first; it changes in place
 
     @property
     def serving(self) -> list[KeptWorker]:

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from app_supervisor.keeping.clock import Clock
+from app_supervisor.detection.clock import Clock
 from app_supervisor.keeping.kept_worker import KeptWorker
 from app_supervisor.keeping.starvation import Starvation
 from app_supervisor.keeping.verdicts import Facts
@@ -55,7 +55,7 @@ class Vitals:
         since = [
             call.stranded_at or call.sent_at
             for call in worker.lane.calls.values()
-            if call.has_place and (call.stranded_at or (call.left and call.name in worker.stalled))
+            if call.has_place and (call.stranded_at or (call.left and worker.is_stuck(call)))
         ]
         is_full = len(since) * len(self._route.dispatcher.lanes) >= admission.settings.max_calls
         return clock.since(max(since)) if is_full and admission.full_at > max(since) else 0

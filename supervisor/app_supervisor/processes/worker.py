@@ -87,11 +87,11 @@ class Worker:
             outcome.MergeFromString(self.code.routes)
         self.manifest = outcome
 
-    async def ask(self, kind: wire.Kind, seconds: float) -> bytes | None:
+    async def ask(self, kind: wire.Kind, seconds: float, payload: bytes = b"") -> bytes | None:
         """Send the worker a question, and return its answer, or None if its loop does not answer in time."""
         number = next(self._questions)
         answer = self._answers[number] = asyncio.get_running_loop().create_future()
-        self.link.send(number, kind)
+        self.link.send(number, kind, payload)
         try:
             await self._wait_for(answer, seconds)
             return answer.result() if answer.done() else None

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from app_protos.admin_pb2 import AppStatus
+from app_supervisor.detection.orders import TroubleKind
 from app_supervisor.keeping.app_state import State
 from app_supervisor.keeping.background_tasks import failing_tasks
-from app_supervisor.keeping.troubles import TroubleKind
 from app_supervisor.keeping.view import View
 from app_supervisor.masking import mask
 from app_supervisor.routing.paths import UNKNOWN

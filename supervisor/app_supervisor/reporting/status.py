@@ -95,6 +95,8 @@ def _measure(keeper: Keeper) -> AppStatus:
     for one in view.workers:
         reporting = (call for call in one.worker.lane.calls.values() if call.progress and not call.done)
         found.progress.extend(map(one.worker.inspector.describe_call, itertools.islice(reporting, 10)))
+    for trial in view.trials:
+        found.trials.add(time=timestamp(trial.time), pid=trial.pid, why=trial.why, ending=trial.ending)
     if restart := view.last_restart:
         found.last_restart.CopyFrom(
             Restart(time=timestamp(restart.time), reason=restart.reason, summary=restart.summary.text)

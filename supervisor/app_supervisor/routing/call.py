@@ -15,6 +15,7 @@ from app_protos.errors import CallError, format_call_id
 from app_protos.link import FRAME_COST, Link
 from app_protos.web import Request
 from app_supervisor.config.settings import AppSettings
+from app_supervisor.detection.observations import Fate
 from app_supervisor.routing.buffer import Buffer, Holder
 from app_supervisor.routing.target import Target
 
@@ -136,7 +137,7 @@ class Call(Holder):
     slot: int = 0  # its index in the worker's slate
     has_place: bool = False  # it has a place in max_calls
     is_being_read: bool = False  # its caller has items yet to read
-    ran_before: bool = False  # a worker started it and then died
+    ran_before: bool = False  # a worker started it, and then died or was a trial that declined it
     is_health_check: bool = False
     span: Any = None  # its OpenTelemetry span, if calls are traced
 
@@ -156,7 +157,7 @@ class Call(Holder):
 
     # The answer.
     done: bool = False
-    counted_as_answered: bool = False  # by stall detection, though its stream may go on
+    fate: Fate = Fate.WAITING  # for hang detection; a stream may succeed and go on
     error: CallError | None = None
     pause: float = 0.0  # seconds to wait before the caller is told of `error`
     label: str = ""  # the handler or route under which the metrics counted it
@@ -274,7 +275,9 @@ class Call(Holder):
         if self.lane and not self.done:
             self.credit -= len(payload) + FRAME_COST
             self.on_input()
-            self.more_body, self.sent_at = more_body, self.heard_at
+            self.more_body = more_body
+            if self.kind is not Kind.WEBSOCKET:  # its client may go on sending to an app that is stuck
+                self.sent_at = self.heard_at
             self.lane.link.send(
                 self.number, wire.DATA, payload, deadline=self.deadline, more_body=more_body, text=text
             )

@@ -1,13 +1,14 @@
 """All that one version of an app offers to callers."""
 
-from collections import defaultdict
+import functools
+import re
 
 from app_protos.activities import DYNAMIC
 from app_protos.report_pb2 import Handler, Manifest
 from app_supervisor.config.settings import AppSettings
+from app_supervisor.detection.record import Record
 from app_supervisor.routing.call import ACTIVITY, RPC, Call
-from app_supervisor.routing.paths import Paths
-from app_supervisor.routing.progress import Pace
+from app_supervisor.routing.paths import UNKNOWN, Paths
 from app_supervisor.routing.target import Target
 
 # Many apps add these to their gRPC servers. The door answers them for all.
@@ -16,6 +17,8 @@ _DOOR_SERVICES = {
     "grpc.reflection.v1.ServerReflection",
     "grpc.reflection.v1alpha.ServerReflection",
 }
+_MOST_SHAPES = 256
+_VALUE = re.compile(r"[^/]*\d[^/]*")
 
 
 def service_of(method: str) -> str:
@@ -24,13 +27,13 @@ def service_of(method: str) -> str:
 
 class Catalog:
     def __init__(self, manifest: Manifest, settings: AppSettings, previous: "Catalog | None") -> None:
-        """The paces that the `previous` version had learnt are carried over."""
+        """The records that the `previous` version had learnt are carried over."""
         self.manifest = manifest
         self.settings = settings
         self.has_web_app = manifest.asgi
         self.is_wsgi = manifest.wsgi
         self.paths = Paths(manifest)
-        self.paces: defaultdict[str, Pace] = previous.paces if previous else defaultdict(Pace)
+        self.records: dict[str, Record] = previous.records if previous else {}  # by name, or by shape
         self._routes: dict[str, Target] = {}
         self.handlers = {handler.name: self._target(handler.name, handler) for handler in manifest.handlers}
         self.activities = {one.name: self._target(one.name, one) for one in manifest.activities}
@@ -48,9 +51,31 @@ class Catalog:
         if not self.has_web_app:
             return None
         request.route = name = self.paths.label(request.method, request.raw_path, request.root_path)
-        if (target := self._routes.get(name)) is None:
-            target = self._routes[name] = self._target(name, Handler())
+        key = (
+            _shape(request.method, request.raw_path[:200], len(request.root_path))
+            if name is UNKNOWN
+            else name
+        )
+        if (target := self._routes.get(key)) is None:
+            if name is UNKNOWN:
+                self._forget_old_shapes()
+            target = self._routes[key] = self._target(name, Handler(), key)
         return target
 
-    def _target(self, name: str, handler: Handler) -> Target:
-        return Target(name, handler, self.settings.timeouts.get(name, handler.timeout), self.paces[name])
+    def _target(self, name: str, handler: Handler, key: str = "") -> Target:
+        record = self.records.setdefault(key or name, Record(name))
+        return Target(name, handler, self.settings.timeouts.get(name, handler.timeout), record)
+
+    def _forget_old_shapes(self) -> None:
+        if len(self.records) % (_MOST_SHAPES // 4):
+            return
+        shapes = sorted((one.called_at, key) for key, one in self.records.items() if one.name is UNKNOWN)
+        for _, key in shapes[:-_MOST_SHAPES]:
+            del self.records[key]
+            self._routes.pop(key, None)
+
+
+@functools.lru_cache(_MOST_SHAPES)
+def _shape(method: str, path: str, start: int) -> str:
+    """Tell undeclared routes apart, so that one that works hides none that hangs. It is never shown."""
+    return f"?{method} {_VALUE.sub('*', '/'.join(path[start:].split('/', 4)[:4]))}"

@@ -11,6 +11,7 @@ from app_supervisor.routing.call import ACTIVITY, PROBE, Call, Phase
 # A timer for each call is costly, and most calls end long before their deadline. So a call gets a timer only
 # once its deadline is this near.
 _NEAR_SECONDS = 0.3
+TICK_SECONDS = 0.1
 
 
 def set_deadline(call: Call) -> None:
@@ -41,7 +42,7 @@ def limit_unattended(call: Call) -> None:
 
 
 def set_near_timers(calls: Iterable[Call], now: float) -> None:
-    """Start timers for the calls whose deadlines are near. Call this several times per _NEAR_SECONDS."""
+    """Start timers for the calls whose deadlines are near. Call this every TICK_SECONDS."""
     for call in calls:
         if 0 < call.deadline < now + _NEAR_SECONDS and not call.timer:
             _set_timer(call)

@@ -1,38 +1,14 @@
 """Which worker each call goes to, and the calls that wait for one."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from time import monotonic
 
 from app_supervisor.routing.call import Call, Phase
+from app_supervisor.routing.detours import Detour
 from app_supervisor.routing.lane import Lane
 
-MANY_ROUTES = "*"  # the name of the detour for a stall that is spread over many handlers or routes
 # Affinity is kept for groups of addresses, so that memory has a bound and yet no client is ever forgotten.
 _CLIENT_GROUPS = 4096
-
-
-def _any_call(_: Call) -> bool:
-    return True
-
-
-@dataclass
-class Detour:
-    """Where new calls to a stalled handler or route go, while the keeper tests for a better worker."""
-
-    to: list[Lane] = field(default_factory=list)
-    budget: float = 0  # how many more calls those lanes may be given
-    # Until this time, a call that `to` can't take waits instead of going to a stalled lane.
-    hold_until: float = 0
-    probes: list[Lane] = field(default_factory=list)  # stalled lanes that are each to get one call
-    probed: dict[Lane, Call] = field(default_factory=dict)  # the last probe that was sent to each lane
-    stalled_calls: int = 0  # how many places in max_calls the stalled calls lend to detoured ones
-    held: dict[int, Call] = field(default_factory=dict)  # the calls that wait for this detour, by number
-    covers: Callable[[Call], bool] = _any_call
-    can_probe: Callable[[Call], bool] = _any_call
-
-    def is_open(self, now: float) -> bool:
-        return bool(self.probes or (self.to and self.budget > 0)) or now < self.hold_until
 
 
 class Dispatcher:
@@ -40,7 +16,8 @@ class Dispatcher:
         """`turn_back` is given each call that a detour could not take, and returns True if it refused it."""
         self.lanes: list[Lane] = []
         self.hold_until = 0.0  # until this time, calls wait for a replacement instead of using `lanes`
-        self.detours: dict[str, Detour] = {}
+        self.detours: list[Detour] = []
+        self.held: dict[int, Call] = {}  # the calls that wait for a detour, by number
         self.waiting: dict[int, Call] = {}
         self.by_client = False  # `affinity = "client"`
         self._homes: dict[int, int] = {}  # the pid of each client group's worker
@@ -79,35 +56,45 @@ class Dispatcher:
     def _lane_of(self, pid: int | None) -> Lane | None:
         return next((lane for lane in self.lanes if lane.pid == pid), None)
 
-    def detour_for(self, call: Call) -> Detour | None:
-        detour = self.detours.get(call.name) or self.detours.get(MANY_ROUTES)
-        return detour if detour and detour.covers(call) else None
-
     def add(self, call: Call) -> None:
         call.phase = Phase.AWAITING_WORKER
-        detour = self.detour_for(call)
-        (detour.held if detour else self.waiting)[call.number] = call
+        if any(detour.covers(call) for detour in self.detours):
+            self.held[call.number] = call
+            self._divert(call)
+        else:
+            self.waiting[call.number] = call
         self.dispatch()
 
     def remove(self, call: Call) -> None:
         self.waiting.pop(call.number, None)
-        for detour in self.detours.values():
-            detour.held.pop(call.number, None)
+        self.held.pop(call.number, None)
 
-    def end_detour(self, name: str) -> None:
-        self.waiting.update(self.detours.pop(name).held)
+    def set_detours(self, detours: list[Detour]) -> None:
+        self.detours = detours
+        for call in list(self.held.values()):
+            if call.number in self.held:
+                self._divert(call)
         self.dispatch()
 
-    def release_uncovered(self) -> None:
-        """Stop holding the calls that their detour no longer covers. Call `dispatch` afterwards."""
-        if detour := self.detours.get(MANY_ROUTES):
-            for call in list(detour.held.values()):
-                if call.number in detour.held and not detour.covers(call):
-                    del detour.held[call.number]
-                    self._give_up_detour(call)
-
-    def _give_up_detour(self, call: Call) -> None:
-        if not self._turn_back(call):
+    def _divert(self, call: Call) -> None:
+        """Send a held call where the detours say, or keep it, or let it take the usual way."""
+        detours, now = [detour for detour in self.detours if detour.covers(call)], monotonic()
+        probing = [detour for detour in detours if detour.order.probes and detour.is_stuck(call)]
+        with_room = [detour for detour in detours if detour.order.room > 0]
+        if lane := _least_loaded((detour.stalled for detour in probing), now):
+            for detour in probing:
+                if detour.stalled is lane:
+                    detour.note_probe(call)
+        elif lane := _least_loaded((lane for detour in with_room for lane in detour.to), now):
+            for detour in detours:
+                if lane in detour.to:
+                    detour.note_sent(call, lane)
+        elif any(detour.holds for detour in detours):
+            return
+        del self.held[call.number]
+        if lane:
+            self._send(call, lane, now)
+        elif not self._turn_back(call):
             self.waiting[call.number] = call
 
     def dispatch(self) -> None:
@@ -117,8 +104,6 @@ class Dispatcher:
         call with that key.
         """
         now = monotonic()
-        for detour in list(self.detours.values()):
-            self._follow(detour, now)
         if self.waiting and self.open_lane(now):
             for number in sorted(self.waiting):  # oldest first
                 if (call := self.waiting.get(number)) is None:
@@ -128,23 +113,6 @@ class Dispatcher:
                     self._send(call, lane, now)
                 elif not self.by_client:  # with affinity, a later call's worker may be open
                     break
-
-    def _follow(self, detour: Detour, now: float) -> None:
-        while detour.held:
-            call = next(iter(detour.held.values()))
-            probes = detour.probes if detour.probes and detour.can_probe(call) else ()
-            if lane := _least_loaded(probes, now):
-                detour.probes.remove(lane)
-                detour.probed[lane] = call
-            elif detour.budget > 0 and (lane := _least_loaded(detour.to, now)):
-                detour.budget -= 1
-            elif now < detour.hold_until:
-                return
-            del detour.held[call.number]
-            if lane:
-                self._send(call, lane, now)
-            else:
-                self._give_up_detour(call)
 
 
 def _least_loaded(lanes: Iterable[Lane], now: float) -> Lane | None:

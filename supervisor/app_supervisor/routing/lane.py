@@ -1,6 +1,5 @@
 """The calls that one worker holds, and what becomes of them when it goes silent or dies."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from time import monotonic
 
@@ -9,14 +8,18 @@ from app_protos.errors import CallError
 from app_protos.link import Link
 from app_protos.link_pb2 import DATA, END, OPEN, Frame
 from app_protos.slate import Slate
+from app_supervisor.detection.observations import Fate
 from app_supervisor.routing.call import ACTIVITY, SENT, Call, Head, Kind, Phase
 from app_supervisor.routing.catalog import Catalog
-from app_supervisor.routing.progress import Progress
+from app_supervisor.routing.outcomes import WAITING, Outcomes, is_success
 
 _LATE_SECONDS = 0.25
 _BUSY_BEAT_SECONDS = 0.1  # a worker beats this often once it has a call
 _NO_SLOT = -1
-_EVENTS = b"text/event-stream"
+_WITHHELD = (
+    "the app's worker had stopped finishing such calls, so this one ran in a fresh worker, which turned it "
+    "down, perhaps only for want of the old one's state"
+)
 
 
 class Lane:
@@ -30,7 +33,10 @@ class Lane:
         self.calls: dict[int, Call] = {}
         self.load = 0  # calls that have a slot: all but background tasks
         self.sent_at = 0.0
-        self.progress: defaultdict[str, Progress] = defaultdict(Progress)
+        self.outcomes = Outcomes(pid)
+        # This worker may lack an app's sessions, so the callers of these calls are to see only successes.
+        self.screened: set[int] = set()
+        self.declined: set[int] = set()  # screened calls that go on to another worker, once this one lets go
         self.on_fewer: Callable[[], None] | None = None  # called when a call is stranded or leaves the lane
         self._free: list[int] = []  # free slots; reused last in, first out, to touch few of the slate's pages
         self._retired = False
@@ -62,7 +68,7 @@ class Lane:
             self._idle_beat, self._woken_at = due, now
         call.slot = self._free.pop() if self._free else self.load
         call.lane = self
-        call.phase = SENT
+        call.phase, call.fate = SENT, WAITING
         call.sent_at = self.sent_at = now
         self.load += 1
         self.calls[call.number] = call
@@ -88,10 +94,15 @@ class Lane:
             self.link.send(call.number, wire.DISCONNECT, call.left[1], status=call.left[0])
 
     def cancel(self, call: Call) -> None:
-        self._note_failure(call, gave_up=True)
+        if call.fate is WAITING or call.began_at:
+            self.outcomes.note_given_up(call)
         self.link.discard(call.number)
         self.link.send(call.number, wire.CANCEL)
         self._strand(call)
+
+    def stop_screening(self) -> None:
+        """The worker has taken over, so its refusals are the app's own."""
+        self.screened &= self.declined
 
     # Getting calls back.
 
@@ -102,15 +113,12 @@ class Lane:
             self.slate.bar()
             self.link.send(0, wire.DRAIN)
 
-    def rescue(self, call: Call) -> None:
-        """Ask for a stalled call back if it has not started.
-
-        Otherwise free its payload, unless it may rerun.
-        """
-        if call.done or call.lane is not self:
+    def withdraw_if_queued(self, call: Call) -> None:
+        """Ask for a stalled call back if it has not started, or else free its payload if it can't rerun."""
+        if call.done or call.fate is not WAITING:
             return
         if not self.has_started(call):
-            self._note_failure(call, gave_up=True)
+            self.outcomes.note_given_up(call)
             self.link.send(call.number, wire.DRAIN)
         elif not call.may_run_again:
             call.drop_payload()
@@ -162,6 +170,8 @@ class Lane:
             call.ran_before = True
             self._hand_back(call)
         self.link.receiver = self._not_a_call
+        for record in self.catalog.records.values():
+            record.succeeded_at.pop(self.pid, None)
 
     # Frames from the worker.
 
@@ -172,6 +182,8 @@ class Lane:
             if self._recalled and kind in (wire.WITHDRAWN, wire.RELEASE):
                 self._recalled.discard(frame.call)
             self._not_a_call(frame, payload)
+        elif self.screened and call.number in self.screened and self._screen(call, frame):
+            pass
         elif kind == END:
             lingers = frame.lingers
             if not call.done:
@@ -192,7 +204,7 @@ class Lane:
                 self._strand(call)
             elif call.done:  # an unanswered call was cancelled by STOP, and is left to `settle`
                 if frame.completed:  # the work finished, though too late for its caller, so it is progress
-                    self.progress[call.name].answer(monotonic())
+                    self.outcomes.note_late_success(call)
                 self._release(call)
         elif not call.done:
             self._carry_on(call, frame, payload)
@@ -206,18 +218,17 @@ class Lane:
                     return
             elif frame.status:
                 call.head = Head(frame.status, frame.headers, frame.subprotocol)
-            if not call.counted_as_answered:
-                self._note_item(call)
             if not call.began_at:
                 call.route.on_first_item(call)
             if not frame.status:
+                self.outcomes.note_item(call)
                 call.add_item(payload.decode() if frame.text else payload, len(payload))
         elif frame.kind == wire.CREDIT:
             call.credit += frame.size
             call.wake()
         elif frame.kind == wire.ASK:
-            if not call.counted_as_answered:  # the reply is ready, so any further wait is the front's doing
-                self._note_answer(call)
+            if call.fate is WAITING:  # the reply is ready, so any further wait is the front's doing
+                self.outcomes.note_reply(call)
             call.route.buffer.ask(call, frame.size)
         elif frame.kind == wire.PROGRESS:
             call.progress, call.sent_at = payload, monotonic()
@@ -231,8 +242,8 @@ class Lane:
             failure = frame.failure
             error = CallError(failure.reason, failure.message, code=failure.code, retryable=failure.retryable)
             error.details = failure.details
-            if not call.counted_as_answered:
-                self._note_answer(call, error.http_status)
+            if call.fate is WAITING:
+                self.outcomes.note_error(call, error.http_status)
             call.route.finish(call, error)
             return
         if (status := frame.status if call.request is not None else 0) >= 1000:
@@ -240,52 +251,34 @@ class Lane:
         elif status:
             call.head = Head(status, frame.headers, "")
         if call.left and call.request and not status and not frame.completed:
-            self._note_failure(call, gave_up=True)  # the app dropped it when its client left, as Django does
-        elif not call.counted_as_answered:
-            self._note_answer(call)
-        elif call.kind is Kind.HTTP and call.began_at and call.target and not call.left:
-            call.target.pace.streams_end = True
+            self.outcomes.note_given_up(call)  # the app dropped it when its client left, as Django does
+        elif not call.close_code or call.began_at:
+            self.outcomes.note_end(call)
+        else:
+            self.outcomes.note_error(call, 403)  # a WebSocket that was closed before it was accepted
         call.reply = payload
         call.route.finish(call, None)
 
-    # Recording progress, for stall detection.
-
-    def _note_item(self, call: Call) -> None:
-        """Record a streamed item.
-
-        A download can hang after its head, so it counts as answered only at its end. Any other stream may
-        rightly go quiet, so its first item counts as the answer.
-        """
-        if call.head and call.target and call.target.pace.streams_end and _EVENTS not in call.head.headers:
-            call.sent_at = monotonic()
-        else:
-            self._note_answer(call)
-
-    def _note_answer(self, call: Call, status: int = 0) -> None:
-        if (target := call.target) is None or call.is_health_check:
-            return
-        if call.head is not None and not status:
-            status = call.head.status
-        now = monotonic()
-        if status < 400:
-            self.progress[target.name].answer(now)
-            if call.sent_at >= target.pace.sampled_at:
-                target.pace.sample(now - call.sent_at, now)
-        elif status < 500 and status != 429:
-            self.progress[target.name].declined_at = now
-        else:
-            self._note_failure(call, gave_up=False)
-        call.counted_as_answered = True
-
-    def _note_failure(self, call: Call, gave_up: bool) -> None:
-        """Record a miss, if the call waited unusually long. A quick failure is no evidence of a stall."""
-        if not call.target or call.counted_as_answered or call.is_health_check or call.awaits_client:
-            return
-        waited = monotonic() - call.sent_at
-        least = call.route.settings.hang_timeout / (100 if gave_up else 20)
-        if waited > max(call.target.pace.too_long, least):
-            timed_out = waited >= 0.9 * (call.declared or call.route.settings.timeout)
-            self.progress[call.target.name].miss(call.number, call.sent_at, call.declared, timed_out)
+    def _screen(self, call: Call, frame: Frame) -> bool:
+        """Keep a trial's refusal from its caller. Returns whether `frame` has been dealt with."""
+        if call.done:
+            return False
+        if call.number not in self.declined:
+            if call.began_at or call.left or not _is_refusal(call, frame):
+                return False
+            may_resend = _may_resend(call)
+            if not may_resend:
+                call.fate = Fate.WITHHELD
+                call.route.finish(call, CallError("worker_lost", _WITHHELD))
+            if frame.kind != END:
+                self.link.send(call.number, wire.CANCEL)
+            if not may_resend:
+                return False
+            self.declined.add(call.number)
+        if frame.kind in (END, wire.RELEASE) and not frame.lingers:
+            call.ran_before = True
+            self._hand_back(call)
+        return True
 
     # A call's last phases.
 
@@ -307,6 +300,8 @@ class Lane:
 
     def _release(self, call: Call) -> None:
         del self.calls[call.number]
+        if self.screened:
+            self.screened.discard(call.number)
         self._free_slot(call)
         call.lane = None
         call.route.on_left_worker(call)
@@ -318,3 +313,18 @@ class Lane:
         self._release(call)
         if not call.done:
             call.route.requeue(call)
+
+
+def _is_refusal(call: Call, frame: Frame) -> bool:
+    if frame.HasField("failure"):
+        return True
+    if call.request is None or not frame.status or not call.target:
+        return False
+    return not is_success(frame.status, frame.headers, call.target.record)
+
+
+def _may_resend(call: Call) -> bool:
+    """HTTP lets a GET or HEAD be repeated, and a WebSocket's handshake is a GET."""
+    if call.more_body or call.credit or call.rpc is not None:
+        return False
+    return call.may_run_again if call.request is None else call.request.method in ("GET", "HEAD", "")

@@ -1,5 +1,6 @@
 """One app's calls, from admission to answer. Each gets exactly one answer, through `finish`."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
@@ -57,6 +58,7 @@ class Route:
         self.catalog: Catalog | None = None  # the newest worker's; None until one has started
         self.last_active = monotonic()
         self._no_worker_is_coming = False
+        self._is_ticking = False
         self._on_demand = on_demand
         self._observers = observers
         self._observers_of_all = [observer for observer in observers if observer.sees_all]
@@ -99,11 +101,17 @@ class Route:
         """Whether a worker has started every unanswered call. Only slates show this, so callers poll."""
         return all(call.lane and call.lane.has_started(call) for call in self.calls.values())
 
-    def tick(self, now: float) -> None:
+    def _tick_soon(self) -> None:
+        self._is_ticking = bool(self.calls)
+        if self._is_ticking:
+            asyncio.get_running_loop().call_later(deadlines.TICK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        """Attend to what gives no event: deadlines, another front's keys, and a loop that runs again."""
+        self._tick_soon()
+        deadlines.set_near_timers(self.calls.values(), monotonic())
         self.keys.try_again(self.requeue)
-        self.dispatcher.release_uncovered()
         self.dispatcher.dispatch()
-        deadlines.set_near_timers(self.calls.values(), now)
 
     # On the way in.
 
@@ -127,6 +135,8 @@ class Route:
         call.has_place = True
         buffer.hold(call, size)
         deadlines.set_deadline(call)
+        if not self._is_ticking:
+            self._tick_soon()
         now = monotonic()
         if call.key and not self.keys.take(call):
             call.phase = Phase.AWAITING_KEY
@@ -151,14 +161,13 @@ class Route:
         if self.catalog and (target := self.catalog.find(call)):
             call.target = target
             if not call.is_health_check:
-                target.pace.called_at = call.arrived
+                target.record.called_at = call.arrived
         if self._observers_of_all and call.kind is not PROBE:
             for observer in self._observers_of_all:
                 observer.started(call, self.name)
 
     def _places_lent_to(self, call: Call) -> int:
-        detour = self.dispatcher.detour_for(call)
-        return detour.stalled_calls if detour and detour.is_open(call.arrived) else 0
+        return sum(one.lent_places for one in self.dispatcher.detours if one.is_open and one.covers(call))
 
     def _refuse_if_full(self, call: Call) -> bool:
         """Refuse a call that was admitted past max_calls for a detour that could not take it."""

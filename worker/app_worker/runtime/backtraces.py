@@ -31,19 +31,26 @@ def of_thread(frame: FrameType | None) -> Backtrace:
 
 def of_task(task: asyncio.Task[Any]) -> Backtrace:
     """The backtrace of a suspended task, found by following what each coroutine awaits."""
-    return tuple(_follow_awaits(task.get_coro()))[-_DEPTH:]
+    return tuple((frame.f_code, frame.f_lineno) for frame in _follow_awaits(task.get_coro()))[-_DEPTH:]
 
 
-def _follow_awaits(awaitable: Any) -> Iterator[tuple[CodeType, int]]:
+def frames_of(source: asyncio.Task[Any] | FrameType | None) -> list[FrameType]:
+    """The frames, outermost first, of a suspended task, or of the thread whose innermost frame is given."""
+    if isinstance(source, FrameType):
+        return [frame for frame, _ in itertools.islice(traceback.walk_stack(source), _DEPTH)][::-1]
+    return list(_follow_awaits(source.get_coro())) if source else []
+
+
+def _follow_awaits(awaitable: Any) -> Iterator[FrameType]:
     while awaitable is not None:
         if type(awaitable).__name__ in _WRAPPERS:
             awaitable = next(filter(_has_frames, gc.get_referents(awaitable)), None)
             continue
         for own, awaited in _LINKS:
             if frame := getattr(awaitable, own, None):
-                yield frame.f_code, frame.f_lineno
+                yield frame
                 if frame.f_code.co_name == "greenlet_spawn":  # SQLAlchemy's async API runs sync code there
-                    yield from of_thread(getattr(frame.f_locals.get("context"), "gr_frame", None))
+                    yield from frames_of(getattr(frame.f_locals.get("context"), "gr_frame", None))
                 awaitable = getattr(awaitable, awaited)
                 break
         else:

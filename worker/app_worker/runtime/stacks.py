@@ -26,7 +26,7 @@ _EXAMPLES = 8  # names and call ids that a reader is shown for each stack
 _MAX_PLACES, _MAX_CALLS_PER_PLACE, _MEMORY_SECONDS = 64, 1024, 300
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Where a task, thread or child process is. Those with equal places are reported as one group."""
 
     kind: str
@@ -38,12 +38,14 @@ class _Place(NamedTuple):
     depth: int = 0
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """One task, thread or child process."""
 
-    place: _Place
+    place: Place
     name: str
     call: Call | None
+    source: asyncio.Task[Any] | FrameType | None = None  # the task, or the thread's innermost frame
+    thread: int = 0  # the id of a thread that is in no pool
 
 
 class Stacks:
@@ -51,7 +53,7 @@ class Stacks:
         self._ledger = ledger
         self._directory = directory
         # For each place, when a call was last cancelled there, and the calls' numbers.
-        self._cancelled: OrderedDict[_Place, tuple[float, deque[int]]] = OrderedDict()
+        self._cancelled: OrderedDict[Place, tuple[float, deque[int]]] = OrderedDict()
         self._awaited_in: WeakKeyDictionary[Work, Backtrace] = WeakKeyDictionary()
         ledger.on_strand = lambda strand: self._remember_waiter(strand, strand.call)
 
@@ -60,7 +62,7 @@ class Stacks:
         for work in list(call.offloads):
             if work.thread:
                 self._remember_waiter(work, call)
-        for part in self._parts_of(call, {}):
+        for part in self.parts_of(call, {}):
             if part.place.kind == "task" or part.place.queued:
                 place = part.place._replace(kind="cancelled", stranded=False)
                 _, numbers = self._cancelled.pop(place, None) or (0, deque(maxlen=_MAX_CALLS_PER_PLACE))
@@ -85,17 +87,22 @@ class Stacks:
 
     def snapshot(self, calls: Iterable[Call]) -> Snapshot:
         """A snapshot of the whole worker, including the calls that were recently cancelled."""
-        parts = list(self._all_parts(list(calls)))
-        snapshot = Snapshot(stacks=_as_stacks(parts), waits=_as_waits(parts))
-        for place, (at, numbers) in self._cancelled.items():
-            if at > time.monotonic() - _MEMORY_SECONDS:
-                snapshot.waits.append(_wait(place, list(numbers), len(numbers)))
-        return snapshot
+        parts = list(self.all_parts(list(calls)))
+        waits = [*as_waits(parts).values(), *self.cancelled_waits().values()]
+        return Snapshot(stacks=_as_stacks(parts), waits=waits)
 
     def snapshot_of(self, call: Call) -> Snapshot:
-        return Snapshot(waits=_as_waits(self._parts_of(call, sys._current_frames())))
+        return Snapshot(waits=as_waits(self.parts_of(call, sys._current_frames())).values())
 
-    def _all_parts(self, calls: list[Call]) -> Iterator[_Part]:
+    def cancelled_waits(self) -> dict[Place, Wait]:
+        """Where the calls that were recently cancelled stood."""
+        return {
+            place: _wait(place, list(numbers), len(numbers))
+            for place, (at, numbers) in self._cancelled.items()
+            if at > time.monotonic() - _MEMORY_SECONDS
+        }
+
+    def all_parts(self, calls: list[Call]) -> Iterator[Part]:
         frames = sys._current_frames()
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         threads, tasks = set(frames) - {threading.get_ident()}, asyncio.all_tasks()
@@ -104,45 +111,56 @@ class Stacks:
         for call in dict.fromkeys([*calls, *(offload.call for offload in running if offload.call)]):
             tasks.difference_update(task for task, _ in call.live_tasks())
             threads.difference_update(work.thread for work in list(call.offloads))
-            yield from self._parts_of(call, frames, names)
-        for offload in running:
-            if not offload.call and (place := self._place_of(offload, frames)):
-                threads.discard(offload.thread)
-                yield _Part(place, names.get(offload.thread, offload.tally.name), None)
+            yield from self.parts_of(call, frames, names)
+        threads.difference_update(offload.thread for offload in running)
+        yield from self.pool_threads(frames, [offload.call for offload in running if offload.call], names)
         for ident in threads:
             if (name := names.get(ident, str(ident))) != WATCH_THREAD:
-                yield _Part(_Place("thread", backtraces.of_thread(frames[ident])), name, None)
+                frame = frames[ident]
+                place = Place("thread", backtraces.of_thread(frame), builtin=backtraces.builtin_in(frame))
+                yield Part(place, name, None, frame, ident)
         for task in tasks:
             backtrace, name = backtraces.of_task(task), task.get_name()
             if backtrace and not name.startswith("link") and "/_cygrpc/" not in backtrace[0][0].co_filename:
-                yield _Part(_Place("task", backtrace), name, None)
+                yield Part(Place("task", backtrace), name, None, task)
 
-    def _parts_of(
+    def pool_threads(
+        self, frames: dict[int, FrameType], besides: Iterable[Call], names: dict[Any, str] | None = None
+    ) -> Iterator[Part]:
+        """The work that runs in any pool, apart from that of the calls `besides`."""
+        others = set(besides)
+        for offload in self._ledger.running():
+            if offload.call not in others and (place := self._place_of(offload, frames)):
+                name = (names or {}).get(offload.thread, offload.tally.name)
+                yield Part(place, name, None, frames.get(offload.thread))
+
+    def parts_of(
         self, call: Call, frames: dict[int, FrameType], names: dict[Any, str] | None = None
-    ) -> Iterator[_Part]:
-        found = [
-            (since, _Place("task", backtraces.of_task(task), stranded=call.cancelled), call.name)
+    ) -> Iterator[Part]:
+        found: list[tuple[float, Place, str, Any]] = [
+            (since, Place("task", backtraces.of_task(task), stranded=call.cancelled), call.name, task)
             for task, since in call.live_tasks()
         ]
         for work in list(call.offloads):
             if place := self._place_of(work, frames):
-                found.append((work.since, place, (names or {}).get(work.thread, place.pool)))
-        depths: dict[_Place, int] = {}
-        for _, place, name in sorted(found, key=lambda entry: entry[0]):
-            yield _Part(place._replace(depth=depths.setdefault(place, len(depths))), name, call)
+                name = (names or {}).get(work.thread, place.pool)
+                found.append((work.since, place, name, frames.get(work.thread)))
+        depths: dict[Place, int] = {}
+        for _, place, name, source in sorted(found, key=lambda entry: entry[0]):
+            yield Part(place._replace(depth=depths.setdefault(place, len(depths))), name, call, source)
 
-    def _place_of(self, work: Work, frames: dict[int, FrameType]) -> _Place | None:
+    def _place_of(self, work: Work, frames: dict[int, FrameType]) -> Place | None:
         pool, stranded, func = "", work.unwanted, None
         if isinstance(work, Offload):
             pool, stranded, func = work.tally.name, bool(work.stranded_at), unwrap(work.func)
             if work in work.tally.queued:
-                return _Place("thread", (), pool, queued=True)
+                return Place("thread", (), pool, queued=True)
         if work.in_child:
             code = getattr(func, "__code__", None)
-            place = _Place("process", ((code, code.co_firstlineno),) if code else (), pool, stranded)
+            place = Place("process", ((code, code.co_firstlineno),) if code else (), pool, stranded)
         elif frame := frames.get(work.thread):
             builtin = backtraces.builtin_in(frame)
-            place = _Place("thread", backtraces.of_thread(frame), pool, stranded, builtin=builtin)
+            place = Place("thread", backtraces.of_thread(frame), pool, stranded, builtin=builtin)
         else:
             return None
         at = start_of_job([code.co_name for code, _ in place.backtrace])
@@ -154,10 +172,10 @@ class Stacks:
         )
 
 
-def _as_stacks(parts: Iterable[_Part]) -> Iterable[Stack]:
+def _as_stacks(parts: Iterable[Part]) -> Iterable[Stack]:
     """The stacks that people are shown, with identical ones grouped."""
-    groups: dict[_Place, Stack] = {}
-    for place, name, call in parts:
+    groups: dict[Place, Stack] = {}
+    for place, name, call, *_ in parts:
         if place.backtrace:
             place = place._replace(depth=0, builtin="")
             if place not in groups:
@@ -170,21 +188,21 @@ def _as_stacks(parts: Iterable[_Part]) -> Iterable[Stack]:
     return groups.values()
 
 
-def _as_waits(parts: Iterable[_Part]) -> list[Wait]:
-    groups: dict[_Place, list[Call | None]] = {}
+def as_waits(parts: Iterable[Part]) -> dict[Place, Wait]:
+    groups: dict[Place, list[Call | None]] = {}
     for part in parts:
-        if part.call or part.place.pool:
-            groups.setdefault(part.place, []).append(part.call)
-    return [
-        _wait(place, [call.number for call in calls if call], len(calls)) for place, calls in groups.items()
-    ]
+        groups.setdefault(part.place, []).append(part.call)
+    return {
+        place: _wait(place, [call.number for call in calls if call], len(calls))
+        for place, calls in groups.items()
+    }
 
 
-def _wait(place: _Place, numbers: list[int], count: int) -> Wait:
+def _wait(place: Place, numbers: list[int], count: int) -> Wait:
     stack = _stack(place, count)
     return Wait(stack=stack, calls=numbers, depth=place.depth, queued=place.queued, builtin=place.builtin)
 
 
-def _stack(place: _Place, count: int) -> Stack:
+def _stack(place: Place, count: int) -> Stack:
     frames = backtraces.describe(place.backtrace)
     return Stack(kind=place.kind, count=count, frames=frames, pool=place.pool, stranded=place.stranded)

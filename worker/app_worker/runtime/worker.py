@@ -9,7 +9,7 @@ import time
 
 from app_protos import link_pb2 as wire
 from app_protos.link import Link
-from app_protos.link_pb2 import OPEN, Assignment, Frame
+from app_protos.link_pb2 import OPEN, Assignment, Frame, LookRequest
 from app_protos.report_pb2 import Manifest
 from app_protos.slate import Slate
 from app_worker import lifespan
@@ -20,6 +20,7 @@ from app_worker.runtime.adapters import open_call, temporal
 from app_worker.runtime.beats import Beats
 from app_worker.runtime.calls import Host
 from app_worker.runtime.loading import StartError, describe_failure
+from app_worker.runtime.looking.look import Looker
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import DEFAULT
 
@@ -44,6 +45,7 @@ class Worker(Host):
         super().__init__(app, assignment, loop, link, slate)
         self.beats = Beats(self, assignment.hang_timeout)
         self.traced: spans.Traced | None = None
+        self._looker = Looker(self.stacks, assignment.directory, assignment.app)
         self._stop = asyncio.Event()
         self._kill_deadline = math.inf  # when the front will kill this process, as its STOP frame says
         self._routes_are_known = assignment.routes_are_known
@@ -68,6 +70,7 @@ class Worker(Host):
                 self.background.running(self.app.background_tasks.values(), self.state),
             ):
                 self.traced = spans.start(self.name)
+                self._looker.note_start_up()
                 self.link.send(0, wire.READY, self._manifest(schemas=False))
                 self.beats.start()
                 ready = True
@@ -144,5 +147,10 @@ class Worker(Host):
             snapshot = self.stacks.snapshot([*self.calls.values(), *self.background.calls])
             snapshot.report.CopyFrom(self.beats.report())
             self.link.send(frame.call, wire.ANSWER, snapshot.SerializeToString())
+        elif kind == wire.LOOK:
+            look = self._looker.look(
+                LookRequest.FromString(payload), [*self.calls.values(), *self.background.calls]
+            )
+            self.link.send(frame.call, wire.ANSWER, look.SerializeToString())
         elif kind == wire.DESCRIBE:
             self.link.send(frame.call, wire.ANSWER, self._manifest(schemas=True))
