@@ -49,6 +49,11 @@ class Detector:
             orders.trial_ended = ending or "the old worker answered again"
         self._asked_for_trial = orders.wants_trial
         self._note_outages(orders, clock)
+        # Those at another place may be what these queue behind, so the incident names them too.
+        orders.replacements = [
+            one._replace(calls=(*one.calls, *orders.stuck[one.pid].calls)) if one.calls else one
+            for one in orders.replacements
+        ]
         return orders
 
     def _open_and_close_cases(self, app: SeenApp, clock: Clock) -> None:

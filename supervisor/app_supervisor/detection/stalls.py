@@ -24,7 +24,7 @@ _MOST_WORKING = 2  # for each route that is stuck
 class Waiter(NamedTuple):
     call: SeenCall
     place: Place
-    since: float  # when its wait there began, at the earliest
+    since: float  # when its wait there began
     seen_at: float  # when a look first found it there
     is_gone: bool = False  # it was lost, and the worker no longer has it
 
@@ -79,7 +79,6 @@ class Stall:
 
 class _Sighting(NamedTuple):
     place: Place
-    since: float  # when it came there, at the earliest
     first_at: float
     last_at: float
 
@@ -125,7 +124,7 @@ class Stalls:
             if before and before.place.key == place.key:
                 self._sightings[number] = before._replace(place=place, last_at=look.at)
             else:
-                self._sightings[number] = _Sighting(place, before.last_at if before else 0, look.at, look.at)
+                self._sightings[number] = _Sighting(place, look.at, look.at)
 
     def _forget(self, pid: int, calls: Mapping[int, SeenCall], now: float) -> None:
         for number in self._sightings.keys() - calls.keys() - self._lost.keys():
@@ -166,7 +165,7 @@ class Stalls:
         sighting = self._sightings.get(call.number)
         if sighting and (sighting.last_at >= call.since or is_gone):
             # A stream may have been idle for long before it came to this place.
-            since = max(call.since, sighting.since) if call.is_open_stream else call.since
+            since = max(call.since, sighting.first_at) if call.is_open_stream else call.since
             waiter = Waiter(call, sighting.place, since, max(since, sighting.first_at), is_gone)
         elif is_gone and not call.is_open_stream:
             waiter = Waiter(call, self._place_of(call), call.since, call.since, is_gone)

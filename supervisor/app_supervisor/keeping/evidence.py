@@ -21,10 +21,11 @@ def parse_dump(dump: str, names: Mapping[int, str], fatal: bool) -> list[Stack]:
             threads.insert(0 if fatal and match[1] == "Current thread" else len(threads), (name, frames))
         elif match := _FRAME.fullmatch(line):
             frames.insert(0, StackFrame(file=match[1], line=int(match[2].strip("?") or 0), function=match[3]))
+    loop = "loop" if "loop" in names.values() else "MainThread"  # a WSGI app may have the main thread
     groups: dict[object, Stack] = {}
     for name, frames in threads:
         if not any(frame.function == "_watch" and "/app_worker/" in frame.file for frame in frames):
-            kind = "loop" if name == "MainThread" else "thread"
+            kind = "loop" if name == loop else "thread"
             key = (kind, *((frame.file, frame.line) for frame in frames))
             stack = groups.setdefault(key, Stack(kind=kind, frames=frames))
             stack.count += 1
