@@ -314,6 +314,14 @@ def test_an_app_that_could_tell_the_difference_gets_its_own_import(apps):
             import sqlalchemy
             result = logging.getLogger("sqlalchemy").disabled
         """,
+        "forbidden": """
+            import sys
+            sys.modules["markupsafe"] = None
+            try:
+                import jinja2
+            except ImportError as error:
+                result = error.name
+        """,
         "dependency": """
             import certifi
             certifi.where = lambda: "/etc/our-ca.pem"

@@ -54,7 +54,7 @@ def run(
     forks.guard(loop, link, address, slate)
     try:
         # Outside the loop, so that an app may call `asyncio.run` as it is imported.
-        with pinning.starting(pinned), sharing.loading_app():
+        with pinning.starting(pinned), sharing.loading_app(pinned):
             if app:  # preloaded, so a spare can do this much before it is needed
                 worker = Worker(app, assignment, loop, link, slate)
                 frameworks.list_routes(app.wsgi or app.asgi)  # fills caches that the first request needs

@@ -140,16 +140,17 @@ class _SharedPackages:
         folders = [folder for folder in sys.path if folder not in self.path]
         nearby = {top_name(file) for folder in folders for file in pinning.names_in(os.path.abspath(folder))}
         for name in names:
-            if sys.modules.get(name) is not (None if name in self.hidden else self.modules.get(name)):
+            expected = False if name in self.hidden else self.modules.get(name, False)
+            if sys.modules.get(name, False) is not expected:  # None there forbids the import
                 return f"the app has its own {name}"
             spec = PathFinder.find_spec(name) if name in nearby and name not in sys.modules else None
             if spec and spec.origin != (self.packages[name].file if name in self.hidden else None):
                 return f"the app has its own {name}"
         return ""
 
-    def check_later_modules(self) -> None:
+    def check_later_modules(self, names: set[str]) -> None:
         """Start again if the app has changed something that a module may have been imported too early for."""
-        for name in self.handed_out:
+        for name in names:
             if problem := _changed_variable(self.packages[name].later_variables):
                 _start_again(problem, name)
             for patched, users in self.packages[name].later_values.changed():
@@ -240,14 +241,15 @@ def import_framework(name: str, warm_up: Callable[[], None] | None) -> None:
 
 
 @contextlib.contextmanager
-def loading_app() -> Iterator[None]:
+def loading_app(pinned: bool) -> Iterator[None]:
     """Wrap the app's import. Within it, a package that can't be made private makes the process start over."""
-    _shared.loading = True
+    _shared.loading, earlier = True, set(_shared.handed_out)
     try:
         yield
     finally:
         _shared.loading = False
-        _shared.check_later_modules()
+        if not pinned:  # or the same code has passed this already
+            _shared.check_later_modules(_shared.handed_out - earlier)
 
 
 def is_possible() -> bool:

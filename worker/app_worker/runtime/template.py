@@ -248,7 +248,7 @@ def _import_app(setup: Message, code_fd: int) -> App:
     pinning.use(code_fd)
     before = fork_safety.Baseline.now()
     output.capture()
-    with pinning.starting(setup["pinned"]), sharing.loading_app():
+    with pinning.starting(setup["pinned"]), sharing.loading_app(setup["pinned"]):
         app = main.load(assignment, setup["directory"], None)
         frameworks.import_django_urls()
     if what := fork_safety.hazard_from_app(before):
