@@ -35,6 +35,10 @@ async def version(package: str) -> str:
 async def python() -> str:
     return "%d.%d" % sys.version_info[:2] if await run_in_process(os.getpid) != os.getpid() else ""
 @app.handler
+def own_protobuf() -> str:
+    from google.protobuf import __version__, json_format, wrappers_pb2
+    return json_format.Parse(f'"{__version__}"', wrappers_pb2.StringValue()).value
+@app.handler
 def can_import(names: list[str]) -> list[str]:
     return [name for name in names if importlib.util.find_spec(name)]
 @app.handler
@@ -50,7 +54,7 @@ async def hang():
 """
 
 
-@pytest.mark.parametrize(("source", "version"), [("wheel", "3.12"), ("git", "3.13")])
+@pytest.mark.parametrize(("source", "version"), [("wheel", "3.12"), ("git", "3.14")])
 def test_it_installs_and_serves_beside_supervisord(serve, tmp_path, source, version):
     if source == "wheel":
         sh(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
@@ -75,15 +79,20 @@ def test_it_installs_and_serves_beside_supervisord(serve, tmp_path, source, vers
 
 
 def test_apps_bring_their_own_pythons_and_conflicting_libraries(serve, tmp_path):
-    oldest = ["grpcio==1.62.0", "protobuf==4.25.0", "pydantic==2.5.0", "six==1.15.0"]
-    newest = ["grpcio", "protobuf", "pydantic", "six==1.17.0"]
-    environments = {"3.11": oldest, "3.12": [*oldest, "ngh2==0.3.0"], "3.13": newest}
+    ours = "{}.{}".format(*sys.version_info)
+    environments = {
+        "3.11": ["protobuf==3.20.3", "pydantic==2.5.0", "six==1.15.0"],
+        "3.12": ["protobuf==4.21.12", "pydantic==2.5.0", "six==1.16.0"],
+        "3.13": ["pydantic"],
+        "3.14": ["protobuf", "pydantic", "six==1.17.0"],
+    }
     tables = ""
     for version, packages in environments.items():
         folder = tmp_path / version
         (folder / "app").mkdir(parents=True)
         (folder / "app/main.py").write_text(VERSIONS)
-        python = virtualenv(folder / ".venv", *packages, python=ROOT / f".programs/{version}/bin/python")
+        needed = packages if version == ours else [*packages, "ngh2==0.3.0"]
+        python = virtualenv(folder / ".venv", *needed, python=ROOT / f".programs/{version}/bin/python")
         tables += f'[apps.py{version[2:]}]\napp = "app.main:app"\ndirectory = "{folder}"\n'
         tables += f'python = "{python}"\nhang_timeout = 2\n'
     s = serve(tables)
@@ -95,6 +104,8 @@ def test_apps_bring_their_own_pythons_and_conflicting_libraries(serve, tmp_path)
         assert s.call(name, "can_import", ["app_worker", "app_supervisor", "uvloop", "psutil"]) == [
             "app_worker"
         ]
+        if "protobuf" in packages[0]:
+            assert s.call(name, "own_protobuf") == s.call(name, "version", "protobuf")
         assert s.call(name, "echo", large := os.urandom(20 << 20)) == large
         assert list(s.stream(name, "count", {"up_to": 3})) == [0, 1, 2]
         assert failure(list, s.stream(name, "count", {"up_to": "x"})).reason == "invalid_request"
@@ -104,10 +115,10 @@ def test_apps_bring_their_own_pythons_and_conflicting_libraries(serve, tmp_path)
 
 
 def test_what_an_environment_lacks_comes_with_the_command_that_mends_it(serve, tmp_path):
-    python = virtualenv(tmp_path / "venv", "protobuf==4.21.12")
+    python = virtualenv(tmp_path / "venv", python=ROOT / ".programs/3.12/bin/python")
     (tmp_path / "main.py").write_text(WORKER)
     s = serve(f'[apps.one]\napp = "main:app"\npython = "{python}"', start=False, directory=tmp_path)
-    for problem in ("grpcio is missing and protobuf 4.21.12 is too old", "JSON handlers need pydantic"):
+    for problem in ("Python 3.12 differs from the supervisor's", "JSON handlers need pydantic"):
         checked = s.cli("check")
         assert checked.returncode == 1 and problem in checked.stdout
         sh("sh", "-c", checked.stdout.rpartition("Run: ")[2])
@@ -117,7 +128,7 @@ def test_what_an_environment_lacks_comes_with_the_command_that_mends_it(serve, t
 def test_user_drops_privileges(serve):
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).chmod(0o777)
-        python = virtualenv(folder / "venv", "grpcio", "protobuf", "pydantic", python=SYSTEM_PYTHON)
+        python = virtualenv(folder / "venv", "pydantic", python=SYSTEM_PYTHON)
         shutil.copytree(ROOT / "tests/apps", folder / "apps")
         table = f'[apps.one]\napp = "sample:app"\npython = "{python}"\nuser = "nobody"\nhang_timeout = 1'
         s = serve(table, directory=folder / "apps", env={"SCRATCH": name})

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import random
-import re
 import socket
 import sqlite3
 
 import httpx
 import pytest
+from comparing import steady
 from programs import OWN_APPS, sh, virtualenv
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
@@ -17,16 +17,6 @@ import beside_gunicorn
 from beside_uvicorn import uvicorn, view
 
 HOST = {"host": "localhost"}
-# What an app makes anew for each reply.
-FRESH = [
-    rb'(?<=name="csrfmiddlewaretoken" value=")\w+',
-    rb"(?<=csrftoken=)[\w.-]+",
-    rb"(?<=sessionid=)\w+",
-    rb"\w{3}, \d\d \w{3} \d{4} [\d:]+ GMT",
-    rb'(?<="query_ms": )[\d.e-]+',
-    rb"(?<=Queries took )[\d.]+",
-    rb"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d",
-]
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +29,6 @@ def python(tmp_path_factory):
         "httpbin",
         "python-multipart",
         "uvicorn[standard]",
-        "grpcio",
-        "protobuf",
     ]
     return virtualenv(tmp_path_factory.mktemp("real") / "venv", *packages)
 
@@ -70,16 +58,12 @@ def both(serve, python):
         yield both
 
 
-def steady(client, method, path, **options):
-    status, headers, body = client.view(client.request(method, path, **options))
-    text = repr(headers).encode() + body
-    if b"query_ms" in body or b"Queries took" in body:  # a time that varies, in its length too
-        text = re.sub(rb"(?<='content-length', ')\d+", b"*", text)
-    return status, re.sub(b"|".join(FRESH), b"*", text)
+def ask(client, method, path, **options):
+    return steady(client.view(client.request(method, path, **options)))
 
 
 def compare(clients, status, method, path, **options):
-    ours, theirs = (steady(client, method, path, **options) for client in clients)
+    ours, theirs = (ask(client, method, path, **options) for client in clients)
     assert ours == theirs, path
     assert ours[0] == status, path
 
@@ -175,7 +159,7 @@ def test_django_with_its_admin(both, python, tmp_path, prefixed, interface):
     compare(clients, 200, "GET", "/admin/login/")
     for password, status in (("wrong", 200), ("secret", 302)):
         ours, theirs = (
-            steady(
+            ask(
                 client,
                 "POST",
                 "/admin/login/",
