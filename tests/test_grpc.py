@@ -135,8 +135,9 @@ def test_health_lists_and_follows_each_app(s, channel):
     assert next(watch).status == 1
     s.json("stop", "small")
     assert next(watch).status == 2
-    listed = health.List(health_pb2.HealthListRequest()).statuses
-    assert [listed[name].status for name in ("", "one", "small")] == [1, 1, 2]
+    if hasattr(health, "List"):  # the oldest client that we allow has no such method
+        listed = health.List(health_pb2.HealthListRequest()).statuses
+        assert [listed[name].status for name in ("", "one", "small")] == [1, 1, 2]
     s.json("start", "small")
     assert next(watch).status == 1
     watch.cancel()
