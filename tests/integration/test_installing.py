@@ -128,7 +128,7 @@ def test_what_an_environment_lacks_comes_with_the_command_that_mends_it(serve, t
 def test_user_drops_privileges(serve):
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).chmod(0o777)
-        python = virtualenv(folder / "venv", "pydantic", python=SYSTEM_PYTHON)
+        python = virtualenv(folder / "venv", "protobuf", "pydantic", python=SYSTEM_PYTHON)
         shutil.copytree(ROOT / "tests/apps", folder / "apps")
         table = f'[apps.one]\napp = "sample:app"\npython = "{python}"\nuser = "nobody"\nhang_timeout = 1'
         s = serve(table, directory=folder / "apps", env={"SCRATCH": name})
