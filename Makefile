@@ -22,7 +22,7 @@ test-newest:
 
 # The shipped schema is as the newest pydantic writes it, so its test is left out.
 test-lowest: .venv-lowest/installed
-	$(WITH_PROGRAMS) .venv-lowest/bin/pytest -n 2 -o addopts= --timeout 900 -k 'not shipped_schema' $(wildcard tests/test_*.py) $(TESTS_OF_EXTRAS)
+	$(WITH_PROGRAMS) .venv-lowest/bin/pytest -n 2 -o addopts= --timeout 900 -k 'not shipped_schema' $(filter-out tests/integration/%,$(wildcard tests/*/test_*.py)) $(TESTS_OF_EXTRAS)
 
 test-integration: $(VENV)/installed-dev
 	$(WITH_PROGRAMS) $(BIN)/pytest -o addopts= --timeout 900 tests/integration

@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 
 from app_protos.admin_pb2 import AppStatus, ListAppsResponse
-from app_supervisor import folders
+from app_supervisor.host import folders
 from benchmarks import stacks
 
 _STATUS_SECONDS = 0.5

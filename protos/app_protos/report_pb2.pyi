@@ -39,9 +39,9 @@ class Payload(_message.Message):
     def __init__(self, encoding: _Optional[_Union[_gateway_pb2.Encoding, str]] = ..., type: _Optional[str] = ..., schema: _Optional[str] = ..., message_type: _Optional[str] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("handlers", "asgi", "wsgi", "plain_threads", "background", "routes", "activities", "methods", "proto_files")
+    __slots__ = ("handlers", "has_web_app", "wsgi", "plain_threads", "background", "routes", "activities", "methods", "proto_files")
     HANDLERS_FIELD_NUMBER: _ClassVar[int]
-    ASGI_FIELD_NUMBER: _ClassVar[int]
+    HAS_WEB_APP_FIELD_NUMBER: _ClassVar[int]
     WSGI_FIELD_NUMBER: _ClassVar[int]
     PLAIN_THREADS_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
@@ -50,7 +50,7 @@ class Manifest(_message.Message):
     METHODS_FIELD_NUMBER: _ClassVar[int]
     PROTO_FILES_FIELD_NUMBER: _ClassVar[int]
     handlers: _containers.RepeatedCompositeFieldContainer[Handler]
-    asgi: bool
+    has_web_app: bool
     wsgi: bool
     plain_threads: int
     background: bool
@@ -58,7 +58,7 @@ class Manifest(_message.Message):
     activities: _containers.RepeatedCompositeFieldContainer[Handler]
     methods: _containers.RepeatedCompositeFieldContainer[Handler]
     proto_files: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, handlers: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., asgi: bool = ..., wsgi: bool = ..., plain_threads: _Optional[int] = ..., background: bool = ..., routes: _Optional[_Iterable[_Union[HttpRoute, _Mapping]]] = ..., activities: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., methods: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., proto_files: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    def __init__(self, handlers: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., has_web_app: bool = ..., wsgi: bool = ..., plain_threads: _Optional[int] = ..., background: bool = ..., routes: _Optional[_Iterable[_Union[HttpRoute, _Mapping]]] = ..., activities: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., methods: _Optional[_Iterable[_Union[Handler, _Mapping]]] = ..., proto_files: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class HttpRoute(_message.Message):
     __slots__ = ("path", "methods")

@@ -7,8 +7,8 @@ import grpc
 
 from app_protos import payloads
 from app_protos.errors import CallError
+from app_protos.formats.grpc_errors import error_from
 from app_protos.gateway_pb2 import CallRequest, CallResponse
-from app_supervisor.grpc_errors import error_from
 
 __all__ = ["AsyncClient", "CallError", "Client"]
 

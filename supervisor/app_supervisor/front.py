@@ -18,22 +18,22 @@ from app_supervisor.config.loading import load
 from app_supervisor.config.settings import AppSettings, Config
 from app_supervisor.doors import listeners
 from app_supervisor.doors.access import Access, Credentials
-from app_supervisor.doors.admin import Admin
-from app_supervisor.doors.admin_listener import AdminListener
-from app_supervisor.doors.app_listeners import AppListeners
+from app_supervisor.doors.admin.admin_listener import AdminListener
+from app_supervisor.doors.admin.operations import Admin
+from app_supervisor.doors.sockets.app_listeners import AppListeners
 from app_supervisor.doors.sockets.table import ADMIN_SOCKET, Sockets
-from app_supervisor.heap import give_back_memory
+from app_supervisor.host.heap_trimming import give_back_memory
+from app_supervisor.host.services import Services
 from app_supervisor.keeping import periodic
-from app_supervisor.keeping.app_state import Reply
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.keeping.dependencies import Dependencies
-from app_supervisor.processes.worker import Launcher
+from app_supervisor.keeping.plan.app_state import Reply
+from app_supervisor.keeping.workers.dependencies import Dependencies
+from app_supervisor.processes.workers.worker_handle import Launcher
 from app_supervisor.reporting.incidents import Incidents
 from app_supervisor.reporting.logs import Logs
 from app_supervisor.reporting.notifying import Notifier
 from app_supervisor.reporting.observers import Observers
-from app_supervisor.routing.locks import Locks
-from app_supervisor.services import Services
+from app_supervisor.routing.admission.locks import Locks
 
 if TYPE_CHECKING:
     from app_supervisor.doors.temporal.polling import TemporalDoor
@@ -153,7 +153,7 @@ class Front:
             raise CallError("app_unavailable", "an upgrade is under way; try again when it has ended")
 
     def _buffered(self) -> int:
-        return sum(route.buffer.used for route in self.apps.router.routes.values())
+        return sum(queue.buffer.used for queue in self.apps.router.queues.values())
 
     async def read_config(self) -> Config:
         if not self.reloadable:

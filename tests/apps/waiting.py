@@ -17,9 +17,9 @@ from fastapi import BackgroundTasks, FastAPI
 from fastapi.responses import StreamingResponse
 from scratch import note, wait_at
 
-from app_protos.waits import where_calls_wait
+from app_protos.stack_reading.waits import where_calls_wait
 from app_worker import App, context, run_in_process
-from app_worker.call import current_call
+from app_worker.app_call import current_call
 
 api = FastAPI()
 app = App(asgi=api)

@@ -7,9 +7,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from test_upgrades import VERSIONED
 
 from harness import APPS, SUPERVISOR, alive, eventually, failure
-from test_upgrades import VERSIONED
 
 APPS_FILE = """
 [apps.one]

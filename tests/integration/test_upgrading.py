@@ -8,9 +8,9 @@ import sys
 
 import psutil
 from programs import free_port, listens, sh, virtualenv
+from test_upgrades import PAIR, on_every_listener
 
 from harness import ROOT, SUPERVISOR, eventually
-from test_upgrades import PAIR, on_every_listener
 
 PACKAGED = ("pyproject.toml", "README.md", "LICENSE", "supervisor", "worker", "protos")
 

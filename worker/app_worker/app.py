@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 
 from app_worker.background import Background
 from app_worker.handler import Handler
-from app_worker.servicers import Servicers
+from app_worker.servicer_registry import Servicers
 from app_worker.signatures import signature_of
 from app_worker.threads.pool import DEFAULT, Pool
 

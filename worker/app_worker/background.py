@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from app_protos.errors import printable, shorten
 from app_protos.link_pb2 import BackgroundTask
 from app_worker import crashes
-from app_worker.call import Call, current_call
-from app_worker.errors import CallEndedError
+from app_worker.app_call import AppCall, current_call
+from app_worker.app_errors import CallEndedError
 from app_worker.failure_streak import FailureStreak
 from app_worker.threads.ledger import Ledger
 from app_worker.threads.threads import Threads
@@ -32,7 +32,7 @@ class Background(NamedTuple):
     progress_timeout: float | None
 
 
-class BackgroundCall(Call):
+class BackgroundCall(AppCall):
     """One background task, through all its runs. It is a `Call` so that `context()` works in it."""
 
     def __init__(self, app: str, declared: Background, state: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from app_protos import gateway_pb2
 from app_protos.payloads import is_message_type
 from app_protos.report_pb2 import Payload
-from app_worker.errors import RefusalError
+from app_worker.app_errors import RefusalError
 
 _QUALIFIERS = re.compile(r"<class '|'>|(\w+\.)+(<locals>\.)?")
 

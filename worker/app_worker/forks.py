@@ -10,8 +10,8 @@ import socket
 import sys
 import traceback
 
-from app_protos.link import Link
-from app_protos.slate import Slate
+from app_protos.transport.link import Link
+from app_protos.transport.slate import Slate
 
 
 def exit_if_forked(pid: int, error: BaseException | None) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 
 from app_protos import report_pb2
 from app_protos.errors import CallError
-from app_protos.headers import PROTOBUF_AS_JSON
-from app_protos.link import FRAME_COST
-from app_worker.call import Call
+from app_protos.formats.headers import PROTOBUF_AS_JSON
+from app_protos.transport.link import FRAME_COST
+from app_worker.app_call import AppCall
+from app_worker.app_errors import RefusalError
 from app_worker.encodings import Encoding, encoding_for
-from app_worker.errors import RefusalError
 from app_worker.signatures import signature_of
 from app_worker.threads.pool import DEFAULT, Pool
 
@@ -81,7 +81,7 @@ class Handler:
             doc=inspect.getdoc(self.func) if schemas else None,
         )
 
-    def stalled(self, call: Call, now: float) -> CallError | None:
+    def stalled(self, call: AppCall, now: float) -> CallError | None:
         """The error for a call that has missed its `progress_timeout`, or None."""
         if self.progress_timeout and 0 < call.progressed_at < now - self.progress_timeout:
             message = (
@@ -90,7 +90,7 @@ class Handler:
             return CallError("deadline_exceeded", message, retryable=self.idempotent)
         return None
 
-    async def run(self, call: Call, payload: bytes) -> bytes:
+    async def run(self, call: AppCall, payload: bytes) -> bytes:
         """Run the handler and return its encoded reply. A stream's items go to `call.emit` instead."""
         if self.plain:
             if self.streams:
@@ -111,7 +111,7 @@ class Handler:
                     paused_at = time.monotonic()
         return b""
 
-    def _start(self, call: Call, payload: bytes) -> Any:
+    def _start(self, call: AppCall, payload: bytes) -> Any:
         # Begin before decoding, since validators are the app's code too, and may be what hangs.
         call.begin()
         if self.request is None:
@@ -123,10 +123,10 @@ class Handler:
         as_json = call.headers.startswith(PROTOBUF_AS_JSON)
         return self.func((self.request.decode_json if as_json else self.request.decode)(payload))
 
-    def _reply(self, call: Call, payload: bytes) -> bytes:
+    def _reply(self, call: AppCall, payload: bytes) -> bytes:
         return self.reply.encode(self._start(call, payload))
 
-    async def _stream_from_thread(self, call: Call, payload: bytes) -> None:
+    async def _stream_from_thread(self, call: AppCall, payload: bytes) -> None:
         """Run a plain generator on a pool's thread, and emit its items.
 
         The generator keeps one thread throughout, as a SQLite connection requires. It waits while its

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
-from app_worker.errors import ProcessDiedError
+from app_worker.app_errors import ProcessDiedError
 from app_worker.threads.ledger import Ledger, name_of
 from app_worker.threads.pool import DEFAULT
 from app_worker.threads.threads import Threads

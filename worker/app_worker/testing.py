@@ -10,12 +10,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
-from app_protos import headers, payloads
+from app_protos import payloads
 from app_protos.errors import CallError
+from app_protos.formats import headers
 from app_worker import lifespan
 from app_worker.app import App
+from app_worker.app_call import AppCall, current_call
 from app_worker.background import BackgroundTasks
-from app_worker.call import Call, current_call
 from app_worker.handler import Handler
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import Pools
@@ -23,7 +24,7 @@ from app_worker.threads.pool import Pools
 _numbers = itertools.count(1)
 
 
-class _TestCall(Call):
+class _TestCall(AppCall):
     items: queue.SimpleQueue[bytes | None]
 
     def begin(self) -> None:
@@ -147,7 +148,7 @@ class TestClient:
                 yield payloads.decode(reply, found.reply.kind, response_type)
 
 
-async def _run(handler: Handler, call: Call, payload: bytes) -> bytes:
+async def _run(handler: Handler, call: AppCall, payload: bytes) -> bytes:
     current_call.set(call)
     task = asyncio.create_task(handler.run(call, payload))
     try:

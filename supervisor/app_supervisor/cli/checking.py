@@ -9,18 +9,18 @@ from typing import Any
 
 import uvloop
 
-from app_supervisor import folders
 from app_supervisor.cli.running import forking, logging_to_stderr, run_loop
 from app_supervisor.config.loading import load
 from app_supervisor.config.settings import AppSettings, json_schema
 from app_supervisor.doors.access import Access
-from app_supervisor.keeping.health import why_not_checkable
-from app_supervisor.masking import mask
+from app_supervisor.host import folders
+from app_supervisor.keeping.workers.health_check import why_not_checkable
 from app_supervisor.processes import StartError
 from app_supervisor.processes.launcher import ForkingLauncher
 from app_supervisor.reporting.text import escape
-from app_supervisor.routing.catalog import Catalog
+from app_supervisor.routing.endpoints.catalog import Catalog
 from app_supervisor.routing.grpc_services import conflict
+from app_supervisor.text.masking import mask
 
 
 def check(arguments: Namespace) -> int:
@@ -49,7 +49,7 @@ def check(arguments: Namespace) -> int:
             worker.kill()
             manifest = worker.manifest
             result.update(
-                ok=True, handlers=[handler.name for handler in manifest.handlers], asgi=manifest.asgi
+                ok=True, handlers=[handler.name for handler in manifest.handlers], asgi=manifest.has_web_app
             )
             catalog = catalogs[name] = Catalog(manifest, app, None)
             result["services"] = sorted(catalog.services)
@@ -62,7 +62,7 @@ def check(arguments: Namespace) -> int:
                 key
                 for key in app.timeouts
                 if key not in {*catalog.handlers, *catalog.methods, *result["activities"]}
-                and not (key.startswith("/") and manifest.asgi)
+                and not (key.startswith("/") and manifest.has_web_app)
             ]
             if unknown:
                 raise StartError(

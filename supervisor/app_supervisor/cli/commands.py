@@ -18,7 +18,7 @@ from app_protos.gateway_pb2 import JSON
 from app_supervisor.cli import CommandError, hosts, views
 from app_supervisor.reporting.plain import plain
 from app_supervisor.reporting.text import escape, format_line
-from app_supervisor.units import timestamp
+from app_supervisor.text.units import timestamp
 
 
 def status(arguments: Namespace) -> int:

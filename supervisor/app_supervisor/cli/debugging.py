@@ -7,17 +7,17 @@ from argparse import Namespace
 
 import anyio
 
-from app_supervisor import folders
 from app_supervisor.cli import CommandError
 from app_supervisor.cli.running import logging_to_stderr, plain_errors, run_loop, run_until_stopped
 from app_supervisor.config.loading import load
 from app_supervisor.doors.sockets.table import Sockets
 from app_supervisor.front import Front, FrontSetup
-from app_supervisor.routing.locks import Locks
+from app_supervisor.host import folders
+from app_supervisor.routing.admission.locks import Locks
 
 
 def dev(arguments: Namespace) -> None:
-    from app_supervisor.processes.embedded import EmbeddedLauncher
+    from app_supervisor.processes.workers.embedded import EmbeddedLauncher
 
     config, apps_file = load(arguments.apps), os.path.abspath(arguments.apps)
     if (app := config.apps.get(arguments.app)) is None:

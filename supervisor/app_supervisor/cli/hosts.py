@@ -13,10 +13,10 @@ import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from app_protos import admin_pb2
-from app_supervisor import folders
+from app_protos.formats.grpc_errors import error_from
 from app_supervisor.cli import CommandError
 from app_supervisor.client import CHANNEL_OPTIONS
-from app_supervisor.grpc_errors import error_from
+from app_supervisor.host import folders
 
 _SERVICE = admin_pb2.DESCRIPTOR.services_by_name["Admin"]
 _OPTIONS: list[tuple[str, Any]] = [

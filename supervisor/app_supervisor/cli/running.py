@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 import anyio
 
 from app_protos.errors import CallError
-from app_supervisor import folders
 from app_supervisor.cli import INHERITED, CommandError
 from app_supervisor.config import ConfigError
 from app_supervisor.config.addresses import as_url
 from app_supervisor.front import Front
+from app_supervisor.host import folders
 from app_supervisor.parent import protocol
 from app_supervisor.processes import StartError
 from app_supervisor.reporting.logs import Logs
@@ -70,7 +70,7 @@ async def run_until_stopped(front: Front, lifecycle: Lifecycle, watch: bool) -> 
         lifecycle.notify("READY=1")
 
     async def watch_until_replaced() -> None:
-        from app_supervisor.keeping.watching import watch as watch_files
+        from app_supervisor.keeping.file_watch import watch as watch_files
 
         async with anyio.create_task_group() as watching:
             watching.start_soon(watch_files, front.apps, front.apps_file, reload)

@@ -11,9 +11,9 @@ from app_supervisor.config import ConfigError
 from app_supervisor.front import Front
 from app_supervisor.handover.inheritance import Inheritance
 from app_supervisor.handover.lifecycle import FrontLifecycle
-from app_supervisor.handover.link import ParentLink
+from app_supervisor.handover.parent_link import ParentLink
 from app_supervisor.processes import StartError
-from app_supervisor.processes.memory import cgroup_limit
+from app_supervisor.processes.children.memory import cgroup_limit
 
 
 def run_front(arguments: Namespace) -> int:

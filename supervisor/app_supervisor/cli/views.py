@@ -15,7 +15,7 @@ from app_protos.gateway_pb2 import Encoding
 from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.reporting.plain import plain
 from app_supervisor.reporting.text import escape, format_evidence, format_pool, last_minute, rate
-from app_supervisor.units import duration, size
+from app_supervisor.text.units import duration, size
 
 _TRIALS_SHOWN = 3
 _COLUMNS = (
@@ -194,11 +194,12 @@ def handlers(app: str, manifest: Manifest) -> str:
         lines += [f"    {name}: {field.get('type', 'see --json')}" for name, field in fields.items()]
     lines += [f"{method.name}, on the gRPC door" for method in manifest.methods]
     lines += [f"{activity.name}, a Temporal activity" for activity in manifest.activities]
-    return "\n".join(lines + [f"a web app, under /{app}/"] * manifest.asgi) or "no handlers"
+    return "\n".join(lines + [f"a web app, under /{app}/"] * manifest.has_web_app) or "no handlers"
 
 
 def handlers_as_json(manifest: Manifest) -> Any:
     found = plain(manifest)
+    found["asgi"] = found.pop("has_web_app")  # as in `check --json`
     del found["proto_files"]  # reflection serves them
     for payload in filter(
         None, (handler[side] for handler in found["handlers"] for side in ("request", "reply"))

@@ -41,7 +41,7 @@ class SeenCall(NamedTuple):
     arrived: float
     since: float  # when it last made progress
     fate: Fate = Fate.WAITING
-    declared: float = 0  # the timeout that its handler or `timeouts` gives
+    configured_timeout: float = 0  # the timeout that its handler or `timeouts` gives
     is_open_stream: bool = False  # a stream or WebSocket that has begun, and may rightly go quiet
     awaits_client: bool = False  # to send more of its request, or to read its reply
 

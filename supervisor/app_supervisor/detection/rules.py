@@ -12,7 +12,7 @@ from app_supervisor.detection.clock import Clock
 from app_supervisor.detection.observations import LOSSES, Bystander, Fate, Limits, SeenHealth, Waits
 from app_supervisor.detection.record import Record
 from app_supervisor.detection.stalls import Stall, Waiter
-from app_supervisor.units import duration
+from app_supervisor.text.units import duration
 
 # These are multiples of hang_timeout.
 _LONG_WAIT = 3  # on a quick route, this is grounds for a trial though no caller has given up
@@ -98,7 +98,9 @@ class _Judgement:
         is_old = self.clock.since(waiters[0].since) >= hang_timeout
         if self.waits is Waits.OWN_LOCK and self.is_unheld and is_old and len(waiters) > 1:
             return Finding(Evidence.PROOF, "nothing alive could be holding their lock")
-        if not any(self._is_overdue(one, max(hang_timeout, one.call.declared)) for one in self.stuck):
+        if not any(
+            self._is_overdue(one, max(hang_timeout, one.call.configured_timeout)) for one in self.stuck
+        ):
             return self._partial_hang()
         if not self.fates & {Fate.FAILED, Fate.TIMED_OUT} and (excuse := self._excuse()):
             return excuse
@@ -113,7 +115,11 @@ class _Judgement:
     def _partial_hang(self) -> Finding:
         """Their routes work for other callers, so no trial could prove anything."""
         least = self.limits.hang_timeout
-        overdue = [one for one in self.stall.present if self._is_overdue(one, max(least, one.call.declared))]
+        overdue = [
+            one
+            for one in self.stall.present
+            if self._is_overdue(one, max(least, one.call.configured_timeout))
+        ]
         is_blocked = self.waits in (Waits.OWN_LOCK, Waits.POOL, Waits.OUTSIDE) and not self._calls_ahead()
         return Finding(Evidence.SUSPECT) if is_blocked and len(overdue) > 1 else _NOTHING
 

@@ -14,8 +14,8 @@ from app_supervisor.detection.orders import Diversion, Orders, Replacement, Stuc
 from app_supervisor.detection.record import Record
 from app_supervisor.detection.rules import Evidence, Finding, StallRules, judge_health, needs_whole_look
 from app_supervisor.detection.stalls import Stall
-from app_supervisor.detection.tally import Tally, judge_probe
-from app_supervisor.units import duration
+from app_supervisor.detection.trial_tally import TrialTally, judge_probe
+from app_supervisor.text.units import duration
 
 _START_MARGIN_SECONDS = 2
 # These are multiples of hang_timeout.
@@ -60,7 +60,7 @@ class StallSubject(Subject):
         super().__init__(key, hang_timeout, now)
         self.records = frozenset[Record]()  # the handlers and routes whose success elsewhere would be proof
         self._rules = StallRules()
-        self._tally = Tally(hang_timeout)
+        self._tally = TrialTally(hang_timeout)
         self._probe = Probe.NONE
 
     def judge(self, worker: SeenWorker, app: SeenApp, clock: Clock) -> Finding:
@@ -93,7 +93,7 @@ class StallSubject(Subject):
             running = {call.number for one in self.helpers for call in one.calls}
             self._tally.add(detour.sent, running, self.records, clock.now)
         else:
-            self._tally = Tally(self._hang_timeout)
+            self._tally = TrialTally(self._hang_timeout)
         probe = detour.probe if detour.probe and detour.probe.since >= self.case.entered_at else None
         least_patience = self._hang_timeout if stage is Stage.LAST_PROBE else 0
         self._probe = judge_probe(probe, least_patience, self._hang_timeout, clock)

@@ -7,7 +7,7 @@ import ssl
 from pathlib import Path
 from typing import NamedTuple
 
-from app_protos.memory_files import memory_file
+from app_protos.process.memory_files import memory_file
 from app_supervisor.config import ConfigError
 from app_supervisor.config.settings import ServerSettings
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from urllib.parse import unquote
 
 from app_protos.errors import CallError
-from app_protos.headers import Headers
-from app_protos.web import Request
+from app_protos.formats.headers import Headers
+from app_protos.formats.web_request import Request
 from app_supervisor.doors.net.exchange import Exchange
 
 # gunicorn's `secure_scheme_headers`, each with the value that means HTTPS.

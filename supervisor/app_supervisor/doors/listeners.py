@@ -9,15 +9,15 @@ from functools import partial
 
 from app_supervisor.doors.access import Access
 from app_supervisor.doors.app_door import AppDoor
-from app_supervisor.doors.app_listeners import AppListeners, Owner
-from app_supervisor.doors.grpc import GrpcDoor
-from app_supervisor.doors.http import HttpDoor
+from app_supervisor.doors.grpc.grpc_door import GrpcDoor
+from app_supervisor.doors.http.http_door import HttpDoor
+from app_supervisor.doors.http.probes import Probes
 from app_supervisor.doors.net import moving
 from app_supervisor.doors.net.http2 import Http2
 from app_supervisor.doors.net.listener import Capacity, Listener
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.doors.net.sniffing import EitherHttp
-from app_supervisor.doors.probes import Probes
+from app_supervisor.doors.sockets.app_listeners import AppListeners, Owner
 from app_supervisor.doors.sockets.table import Sockets
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.reporting.incidents import Incidents

@@ -2,17 +2,17 @@
 
 import os
 
-from app_protos.memory_files import memory_file
-from app_supervisor import folders
+from app_protos.process.memory_files import memory_file
 from app_supervisor.config.loading import load
 from app_supervisor.doors.sockets.table import Sockets
 from app_supervisor.front import FrontSetup
-from app_supervisor.handover.link import ParentLink
+from app_supervisor.handover.front_record import PreviousRecord
 from app_supervisor.handover.packages import PACKAGES
-from app_supervisor.handover.record import PreviousRecord
-from app_supervisor.keeping.app_state import Release
+from app_supervisor.handover.parent_link import ParentLink
+from app_supervisor.host import folders
+from app_supervisor.keeping.plan.app_state import Release
 from app_supervisor.parent import protocol as say
-from app_supervisor.routing.locks import Locks
+from app_supervisor.routing.admission.locks import Locks
 
 _LOCKS = "locks"
 _STATE = "state"

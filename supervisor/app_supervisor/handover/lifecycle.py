@@ -11,19 +11,19 @@ import anyio
 
 from app_protos.admin_pb2 import UpgradeResponse
 from app_protos.errors import CallError, shorten
-from app_protos.memory_files import memory_file
-from app_supervisor import folders
+from app_protos.process.memory_files import memory_file
 from app_supervisor.config import ConfigError
 from app_supervisor.front import Front
 from app_supervisor.handover import losses, packages
+from app_supervisor.handover.front_record import FrontRecord
 from app_supervisor.handover.inheritance import Inheritance
-from app_supervisor.handover.link import ParentLink, read_all
-from app_supervisor.handover.record import Record
-from app_supervisor.keeping.app_state import Reply
+from app_supervisor.handover.parent_link import ParentLink, read_all
+from app_supervisor.host import folders
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.masking import mask
+from app_supervisor.keeping.plan.app_state import Reply
 from app_supervisor.parent import protocol as say
 from app_supervisor.processes import StartError
+from app_supervisor.text.masking import mask
 
 log = logging.getLogger("app_supervisor")
 
@@ -49,7 +49,7 @@ class FrontLifecycle:
         self._run_folder = inheritance.run_folder
         self._claim_state = inheritance.claim_state
         self._before = inheritance.before
-        self._record = Record(link, front.apps, front.access)
+        self._record = FrontRecord(link, front.apps, front.access)
         self._starts: dict[str, Reply] = {}
         self._part = _Part.STARTING
         self._first_part = _Part.SETTLING if link.role == say.UPGRADE else _Part.SERVING

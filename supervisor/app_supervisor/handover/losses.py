@@ -5,11 +5,11 @@ import os
 import threading
 from datetime import UTC, datetime
 
-from app_protos.memory_files import memory_file
+from app_protos.process.memory_files import memory_file
+from app_protos.process.signals import DUMP_ALL_THREADS
 from app_protos.report_pb2 import Incident
-from app_protos.signals import DUMP_ALL_THREADS
-from app_supervisor.handover.link import ParentLink, read_all
-from app_supervisor.keeping.evidence import parse_dump
+from app_supervisor.handover.parent_link import ParentLink, read_all
+from app_supervisor.keeping.workers.evidence import parse_dump
 from app_supervisor.parent.protocol import STACKS
 from app_supervisor.processes import describe_exit
 

@@ -10,15 +10,15 @@ import anyio
 from app_protos.admin_pb2 import ReloadResponse
 from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.keeping.app_state import Release, Reply
-from app_supervisor.keeping.dependencies import Dependencies
-from app_supervisor.keeping.health import why_not_checkable
+from app_supervisor.host.services import Services
 from app_supervisor.keeping.keeper import Keeper
+from app_supervisor.keeping.plan.app_state import Release, Reply
 from app_supervisor.keeping.view import View
-from app_supervisor.routing.catalog import Catalog
+from app_supervisor.keeping.workers.dependencies import Dependencies
+from app_supervisor.keeping.workers.health_check import why_not_checkable
+from app_supervisor.routing.endpoints.catalog import Catalog
 from app_supervisor.routing.grpc_services import conflict
 from app_supervisor.routing.router import Router, unknown_app
-from app_supervisor.services import Services
 
 
 class Apps:
@@ -91,7 +91,7 @@ class Apps:
         catalog = Catalog(manifest, settings, None)
         # Another app's worker may have been admitted, and be about to serve.
         others = [(other, self._admitted.get(other)) for other in self.keepers]
-        others += [(other, keeper.route.catalog) for other, keeper in self.keepers.items()]
+        others += [(other, keeper.queue.catalog) for other, keeper in self.keepers.items()]
         if not (problem := conflict(name, catalog, others)):
             self._admitted[name] = catalog
         return problem
@@ -119,7 +119,7 @@ class Apps:
                 if expects_call and monotonic() < began + keeper.view.settings.drain_timeout:
                     continue
                 # A stop allows calls only drain_timeout to start, and one may wait longer for its key.
-                if is_urgent or keeper.route.all_calls_started():
+                if is_urgent or keeper.queue.all_calls_started():
                     running.remove(keeper)
                     unbounded.add(keeper)
                     stops[keeper] = keeper.stop("is being upgraded")
@@ -157,9 +157,9 @@ class Apps:
 
     def _index(self) -> None:
         keepers = self.keepers.values()
-        self.router.routes = {keeper.name: keeper.route for keeper in keepers}
+        self.router.queues = {keeper.name: keeper.queue for keeper in keepers}
         self.most_workers = sum(keeper.view.settings.workers[1] for keeper in keepers)
-        self.router.hosts = {host: keeper.route for keeper in keepers for host in keeper.view.settings.hosts}
+        self.router.hosts = {host: keeper.queue for keeper in keepers for host in keeper.view.settings.hosts}
 
 
 def _start(keeper: Keeper) -> Reply:

@@ -15,15 +15,15 @@ from anyio.abc import TaskGroup
 from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.clock import Clock
-from app_supervisor.keeping import events as ev
-from app_supervisor.keeping import plan
-from app_supervisor.keeping.app_state import AppState, Mode, Phase, Release, Reply, State
-from app_supervisor.keeping.background_tasks import failing_tasks
-from app_supervisor.keeping.checks import Checks
-from app_supervisor.keeping.dependencies import Dependencies
-from app_supervisor.keeping.kept_worker import RestartSummary, WorkerContext, run_worker
+from app_supervisor.keeping.checks.app_checks import Checks
+from app_supervisor.keeping.plan import decide
+from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan.app_state import AppState, Mode, Release, Reply, State, WorkerPhase
 from app_supervisor.keeping.view import FAILED_DEPLOY, HistoryEntry, View, WorkerView
-from app_supervisor.routing.route import Route
+from app_supervisor.keeping.workers.background_tasks import failing_tasks
+from app_supervisor.keeping.workers.dependencies import Dependencies
+from app_supervisor.keeping.workers.kept_worker import RestartSummary, WorkerContext, run_worker
+from app_supervisor.routing.app_queue import AppQueue
 
 log = logging.getLogger("app_supervisor")
 
@@ -46,7 +46,7 @@ class Keeper:
     ) -> None:
         """The app is stopped until `start`. `on_change` is called with the previous view and the new one."""
         self.name = name
-        self.route = Route(
+        self.queue = AppQueue(
             name, release.settings, self._on_demand, dependencies.observers, dependencies.locks
         )
         self.view = View(State.STOPPED, release.settings, release.settings)
@@ -60,7 +60,7 @@ class Keeper:
         self._summaries: dict[int, RestartSummary] = {}  # by worker, until its restart has been counted
         self._history: deque[HistoryEntry] = deque(maxlen=_HISTORY)
         self._failing_before_deploy = frozenset[str]()  # background tasks, by name
-        self._checks = Checks(self.route, self._inbox.put_nowait, self._start_task)
+        self._checks = Checks(self.queue, self._inbox.put_nowait, self._start_task)
         self._tasks: TaskGroup
 
     # Commands. The keeper's task does the work, so cancelling the wait for a reply does not cancel it.
@@ -110,7 +110,7 @@ class Keeper:
                     self._handle(event, now)
                 except Exception:  # a fault of ours must not cost the app its workers
                     log.exception("the keeper failed on %s", type(event).__name__, extra={"app": self.name})
-                timer_at = plan.next_timer(self._app, now)
+                timer_at = decide.next_timer(self._app, now)
 
     def check(self, clock: Clock) -> None:
         troubles = self._checks.run(self._app, [one.worker for one in self.view.workers], clock)
@@ -119,7 +119,7 @@ class Keeper:
 
     def _handle(self, event: ev.Event, now: float) -> None:
         before = self._app
-        self._app, actions = plan.decide(before, event, now)
+        self._app, actions = decide.decide(before, event, now)
         if isinstance(event, ev.Gone):
             self._forget(self._contexts.pop(event.worker))
         for action in actions:
@@ -128,7 +128,7 @@ class Keeper:
             self._direct(context, number)
         if self._app.deploy_error is not before.deploy_error and self._app.deploy_error:
             self._history.append(HistoryEntry(time.time(), FAILED_DEPLOY, RestartSummary()))
-        self._route_calls()
+        self._direct_calls()
         self._publish(self._new_view())
         if isinstance(event, ev.Stop):
             self._checks.tell_if_all_started()
@@ -138,7 +138,7 @@ class Keeper:
             case ev.Launch():
                 context = self._contexts[action.worker] = WorkerContext(
                     self._app.workers[action.worker],
-                    self.route,
+                    self.queue,
                     self._dependencies,
                     self._inbox.put_nowait,
                     self._why_not_admit,
@@ -146,12 +146,12 @@ class Keeper:
                     self._failing_before_deploy,
                 )
                 self._tasks.start_soon(run_worker, context, action, name=f"worker of {self.name}")
-            case ev.Answer() if not action.reply.done():  # a cancelled reply is already done
+            case ev.AnswerCommand() if not action.reply.done():  # a cancelled reply is already done
                 action.reply.set_result(action.error)
             case ev.CountRestart():
                 summary = self._summaries.get(action.replaced or 0) or RestartSummary()
                 self._history.append(HistoryEntry(time.time(), action.reason, summary))
-                self.route.figures.count_restart(action.reason)
+                self.queue.figures.count_restart(action.reason)
             case ev.ReportFailure():
                 detail = " (the same error)" if action.repeated else f"\n{action.error}"
                 log.error("failed to start; %s%s", action.next_step, detail, extra={"app": self.name})
@@ -160,17 +160,17 @@ class Keeper:
         """Have a worker's task follow its new state."""
         before, context.state = context.state, self._app.workers[number]
         phase, worker = context.state.phase, context.worker
-        if phase is Phase.ENDING:
+        if phase is WorkerPhase.ENDING:
             context.starting.cancel()
         if not worker or context.state == before:
             return
         self._summaries[number] = worker.summary
-        if phase in (Phase.DRAINING, Phase.ENDING):
+        if phase in (WorkerPhase.DRAINING, WorkerPhase.ENDING):
             worker.lane.retire()
             worker.give_up_places()
         elif phase is not before.phase:
             worker.lane.stop_screening()
-            what = "is ready" if phase is Phase.SERVING else "is on trial"
+            what = "is ready" if phase is WorkerPhase.SERVING else "is on trial"
             log.info("worker %d %s", worker.pid, what, extra={"app": self.name})
         worker.wake()
 
@@ -178,26 +178,26 @@ class Keeper:
         if context.worker:
             self._checks.forget(context.worker)
             self.past_cpu += context.worker.process.cpu_total
-            waits = self.route.figures.past_waits
+            waits = self.queue.figures.past_waits
             for pool in context.worker.process.report.pools:
                 waits[pool.name] = waits.get(pool.name, 0) + pool.wait_seconds
         for number in self._summaries.keys() - self._contexts.keys() - dict(self._app.unreplaced).keys():
             del self._summaries[number]
 
-    def _route_calls(self) -> None:
+    def _direct_calls(self) -> None:
         """Give the route the lanes that should take calls now, or the reason to refuse calls."""
         app, settings = self._app, self._app.release.settings
-        serving = app.in_phase(Phase.SERVING)
+        serving = app.in_phase(WorkerPhase.SERVING)
         well = [state for state in serving if not state.sick_since]
         workers = [self._contexts[state.number].worker for state in well or serving]
         sick_since = max((state.sick_since for state in serving), default=0) if not well else 0
         hold = min(_HOLD_SECONDS, settings.hang_timeout) if sick_since and not app.failures else 0
-        self.route.dispatcher.hold_until = hold and sick_since + hold
+        self.queue.dispatcher.hold_until = hold and sick_since + hold
         closed = app.closed if app.mode in (Mode.STOPPING, Mode.STOPPED) else ""
         refusal = _REFUSALS.get(app.state, "")
         lanes = [worker.lane for worker in workers if worker]
-        self.route.serve(settings, lanes, closed or refusal, final=bool(refusal) or app.mode is Mode.STOPPED)
-        if self.route.dispatcher.waiting:
+        self.queue.serve(settings, lanes, closed or refusal, final=bool(refusal) or app.mode is Mode.STOPPED)
+        if self.queue.dispatcher.waiting:
             self._on_demand()  # a call may have come back from a worker as the app went idle
 
     def _new_view(self) -> View:
@@ -207,9 +207,9 @@ class Keeper:
             for context in self._contexts.values()
             if context.worker
             and context.worker.has_been_admitted
-            and context.state.phase is not Phase.STARTING
+            and context.state.phase is not WorkerPhase.STARTING
         )
-        starts = [state.since for state in app.in_phase(Phase.STARTING) if not state.for_trial]
+        starts = [state.since for state in app.in_phase(WorkerPhase.STARTING) if not state.for_trial]
         return View(
             state=app.state,
             settings=app.release.settings,

@@ -8,12 +8,12 @@ from time import monotonic, thread_time
 import anyio
 
 from app_supervisor.detection.clock import Clock
-from app_supervisor.keeping.app_state import State
+from app_supervisor.detection.verdicts import Verdict
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.verdicts import Verdict
+from app_supervisor.keeping.plan.app_state import State
 from app_supervisor.routing.figures import SAMPLE_SECONDS
-from app_supervisor.units import size
+from app_supervisor.text.units import size
 
 log = logging.getLogger("app_supervisor")
 
@@ -32,7 +32,7 @@ async def check_apps(apps: Apps) -> None:
         clock.advance(monotonic(), _TICK_SECONDS, worked - worked_before)
         for keeper in apps.everyone():
             if (
-                keeper.route.calls
+                keeper.queue.calls
                 or keeper.view.troubles
                 or (tick % _QUIET_TICKS == 0 and keeper.view.workers)
             ):
@@ -45,7 +45,7 @@ async def check_apps(apps: Apps) -> None:
         if clock.now >= next_sample:
             next_sample = max(next_sample, clock.now - 1) + SAMPLE_SECONDS
             for keeper in apps.keepers.values():
-                keeper.route.figures.sample(most_stranded.get(keeper, 0))
+                keeper.queue.figures.sample(most_stranded.get(keeper, 0))
             most_stranded.clear()
             _let_go_of_unused_templates(apps)
 
@@ -87,5 +87,5 @@ async def check_memory(apps: Apps, limit: int | None) -> None:
                 f"all processes together use {size(total)}, past the server's max_memory of {size(limit)}, "
                 f"and this worker is the largest, at {size(largest.process.memory)}"
             )
-            largest.condemn(Verdict("memory", summary, kill=True))
+            largest.mark_for_replacement(Verdict("memory", summary, kill=True))
             await asyncio.wait([largest.process.gone], timeout=5)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.orders import Trouble
-from app_supervisor.keeping.app_state import Phase, State
-from app_supervisor.keeping.kept_worker import KeptWorker, RestartSummary
-from app_supervisor.keeping.trials import TrialRecord
+from app_supervisor.keeping.checks.trials import TrialRecord
+from app_supervisor.keeping.plan.app_state import State, WorkerPhase
+from app_supervisor.keeping.workers.kept_worker import KeptWorker, RestartSummary
 from app_supervisor.processes.code import Code
 
 FAILED_DEPLOY = "failed_deploy"
@@ -24,14 +24,14 @@ class HistoryEntry(NamedTuple):
 
 class WorkerView(NamedTuple):
     worker: KeptWorker  # for its figures, which change all the time
-    phase: Phase
+    phase: WorkerPhase
     sick: bool
 
     @property
     def state(self) -> str:
-        if self.phase is Phase.SERVING and self.sick:
+        if self.phase is WorkerPhase.SERVING and self.sick:
             return "sick"
-        return Phase.DRAINING if self.phase is Phase.ENDING else self.phase
+        return WorkerPhase.DRAINING if self.phase is WorkerPhase.ENDING else self.phase
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,11 @@ class View:
 
     @property
     def serving(self) -> list[KeptWorker]:
-        return [one.worker for one in self.workers if one.phase is Phase.SERVING]
+        return [one.worker for one in self.workers if one.phase is WorkerPhase.SERVING]
 
     @property
     def draining(self) -> list[KeptWorker]:
-        return [one.worker for one in self.workers if one.phase in (Phase.DRAINING, Phase.ENDING)]
+        return [one.worker for one in self.workers if one.phase in (WorkerPhase.DRAINING, WorkerPhase.ENDING)]
 
     @property
     def stranded(self) -> int:

@@ -8,9 +8,9 @@ import sys
 import time
 
 from app_supervisor.parent import protocol as say
-from app_supervisor.parent.child import Child
+from app_supervisor.parent.front_process import FrontProcess
 from app_supervisor.parent.orphans import Orphans
-from app_supervisor.parent.stages import Action, Event, Stage, decide
+from app_supervisor.parent.stages import Action, Event, HandoverStage, decide
 from app_supervisor.parent.systemd import Systemd
 
 _TICK_SECONDS = 0.25
@@ -34,7 +34,7 @@ class _Cause:
 
     def __init__(
         self,
-        front: Child | None = None,
+        front: FrontProcess | None = None,
         words: list[str] | None = None,
         report: int = -1,
         how: str = "",
@@ -52,12 +52,12 @@ class Parent:
         self._command = command
         self._systemd = Systemd()
         self._activated = say.take_descriptors()
-        self._stage = Stage.BOOTING
+        self._stage = HandoverStage.BOOTING
         self._events: list[tuple[Event, _Cause]] = []  # the first is being handled
-        self._living: list[Child] = []
-        self._serving: Child | None = None  # a dead front stays here until its replacement takes over
-        self._starting: Child | None = None
-        self._asker: Child | None = None  # the front that asked for the upgrade that is under way
+        self._living: list[FrontProcess] = []
+        self._serving: FrontProcess | None = None  # a dead front stays here until its replacement takes over
+        self._starting: FrontProcess | None = None
+        self._asker: FrontProcess | None = None  # the front that asked for the upgrade that is under way
         self._report = -1  # where the fronts of that upgrade write why they failed
         self._losses: list[tuple[list[str], int | None]] = []  # for the next front to file
         self._failed_recoveries = 0
@@ -75,7 +75,7 @@ class Parent:
             signal.signal(number, lambda *_: None)
         self._start(say.FIRST, self._command, {})
         ticked_at = time.monotonic()
-        while self._living or self._stage is not Stage.STOPPING:
+        while self._living or self._stage is not HandoverStage.STOPPING:
             if signals in self._wait(signals):
                 for received in os.read(signals, 256):
                     self._on_signal(received)
@@ -85,7 +85,7 @@ class Parent:
             if (now := time.monotonic()) - ticked_at >= _TICK_SECONDS:
                 self._tick(min(now - ticked_at, 2 * _TICK_SECONDS))
                 ticked_at = now
-            if self._stage is Stage.PAUSING and self._recover_at <= now:
+            if self._stage is HandoverStage.PAUSING and self._recover_at <= now:
                 self._on(Event.PAUSE_ENDED, _Cause())
         return self._exit_code
 
@@ -116,7 +116,7 @@ class Parent:
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGHUP:  # forwarded to the serving front, once no other front is starting
-            self._owes_reload = self._stage is not Stage.SERVING
+            self._owes_reload = self._stage is not HandoverStage.SERVING
             if self._serving and not self._owes_reload:
                 self._serving.signal(number)
         elif number == signal.SIGTSTP:
@@ -136,7 +136,7 @@ class Parent:
 
     # Events.
 
-    def _read(self, front: Child) -> None:
+    def _read(self, front: FrontProcess) -> None:
         while message := front.channel.receive():
             (word, *arguments), fd = message
             if word == say.KEEP and fd is not None:
@@ -153,7 +153,7 @@ class Parent:
                 front.silence, front.patience = 0, float(arguments[0])
             elif word == say.HELLO:
                 front.dump_signal, front.recovery_command = int(arguments[0]), arguments[1:]
-            elif word == say.NOTIFY and self._stage is not Stage.STOPPING:
+            elif word == say.NOTIFY and self._stage is not HandoverStage.STOPPING:
                 self._systemd.notify(arguments[0])
             elif word == say.READY and front is self._starting:
                 self._on(Event.READY, _Cause(front, arguments))
@@ -161,10 +161,12 @@ class Parent:
                 self._on(Event.SETTLED, _Cause(front, arguments))
             elif word == say.ROLL_BACK and front is self._serving:
                 self._on(Event.ROLLBACK_ASKED, _Cause(front))
-            elif word == say.STOPPING and front is self._serving and self._stage is not Stage.STOPPING:
+            elif (
+                word == say.STOPPING and front is self._serving and self._stage is not HandoverStage.STOPPING
+            ):
                 self._stop()
 
-    def _on_upgrade_asked(self, front: Child, report: int | None) -> None:
+    def _on_upgrade_asked(self, front: FrontProcess, report: int | None) -> None:
         if report is None:
             front.channel.send(say.UPGRADE_ENDED, "the parent is out of descriptors")
         elif front is self._serving:
@@ -188,13 +190,17 @@ class Parent:
         for front in dead:
             self._on_exit(front, exits[front.pid])
 
-    def _on_exit(self, front: Child, code: int) -> None:
+    def _on_exit(self, front: FrontProcess, code: int) -> None:
         if was_starting := front is self._starting:
             self._starting = None  # first, so that a READY among its last messages counts for nothing
         self._read(front)
         front.channel.close()
         cause = _Cause(front, how=_describe(front, code), code=code)
-        if front.has_served and (code or front is self._serving) and self._stage is not Stage.STOPPING:
+        if (
+            front.has_served
+            and (code or front is self._serving)
+            and self._stage is not HandoverStage.STOPPING
+        ):
             self._note_loss(front, code)
         if was_starting:
             self._on(Event.START_FAILED, cause)
@@ -258,13 +264,13 @@ class Parent:
 
     def _start(self, role: str, command: list[str], descriptors: dict[str, int]) -> None:
         try:
-            self._starting = Child(role, command, descriptors | self._activated)
+            self._starting = FrontProcess(role, command, descriptors | self._activated)
         except OSError as error:
             self._on(Event.START_FAILED, _Cause(how=f"could not be given a process: {error.strerror}"))
         else:
             self._living.append(self._starting)
 
-    def _hand_over(self, front: Child, urgent_apps: list[str]) -> None:
+    def _hand_over(self, front: FrontProcess, urgent_apps: list[str]) -> None:
         previous, self._serving, self._starting = self._serving, front, None
         front.channel.send(say.TAKE_OVER)
         for earlier in self._living:  # one from an earlier upgrade may still be running an urgent app
@@ -302,7 +308,7 @@ class Parent:
 
     # What fronts leave behind.
 
-    def _note_loss(self, front: Child, code: int) -> None:
+    def _note_loss(self, front: FrontProcess, code: int) -> None:
         silence = f"{front.patience:g}" if front.is_condemned else ""
         self._losses.append(([str(front.pid), str(code), silence], front.kept.pop(say.STACKS, None)))
 
@@ -313,19 +319,19 @@ class Parent:
             if stacks is not None:
                 os.close(stacks)
 
-    def _forget(self, front: Child) -> None:
+    def _forget(self, front: FrontProcess) -> None:
         """Close the descriptors that a front left with us, unless a recovery or rollback may need them."""
         if front not in (self._serving, self._asker):
             for name in front.inheritable():
                 front.drop(name)
 
 
-def _refuse(front: Child, report: int) -> None:
+def _refuse(front: FrontProcess, report: int) -> None:
     os.close(report)
     front.channel.send(say.UPGRADE_ENDED, "another front is starting, or this one is stopping")
 
 
-def _describe(front: Child, code: int) -> str:
+def _describe(front: FrontProcess, code: int) -> str:
     if front.is_condemned:
         return f"was silent for {front.patience:g} s"
     return f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

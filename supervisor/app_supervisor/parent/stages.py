@@ -11,7 +11,7 @@ what ran before it.
 from enum import Enum, auto
 
 
-class Stage(Enum):
+class HandoverStage(Enum):
     BOOTING = auto()  # the first front is starting
     SERVING = auto()
     PROVING = auto()  # the old front serves, and the new one is starting from what is on disk
@@ -57,7 +57,7 @@ class Action(Enum):
     ANNOUNCE_STOP = auto()
 
 
-_S, _E, _A = Stage, Event, Action
+_S, _E, _A = HandoverStage, Event, Action
 
 # Any stage that has no row of its own for these events stays as it is, and does this.
 _ANYWHERE = {
@@ -66,7 +66,7 @@ _ANYWHERE = {
     _E.ROLLBACK_ASKED: [],
 }
 
-TRANSITIONS: dict[Stage, dict[Event, tuple[Stage, list[Action]]]] = {
+TRANSITIONS: dict[HandoverStage, dict[Event, tuple[HandoverStage, list[Action]]]] = {
     _S.BOOTING: {
         _E.READY: (_S.SERVING, [_A.HAND_OVER]),
         _E.START_FAILED: (_S.STOPPING, [_A.KEEP_EXIT_CODE]),
@@ -112,7 +112,7 @@ TRANSITIONS: dict[Stage, dict[Event, tuple[Stage, list[Action]]]] = {
 }
 
 
-def decide(stage: Stage, event: Event) -> tuple[Stage, list[Action]]:
+def decide(stage: HandoverStage, event: Event) -> tuple[HandoverStage, list[Action]]:
     """Return the next stage, and what to do.
 
     Raises ValueError for an event that can't happen, since the stage has no front or pause to cause it.
@@ -122,5 +122,5 @@ def decide(stage: Stage, event: Event) -> tuple[Stage, list[Action]]:
     if event in _ANYWHERE:
         return stage, _ANYWHERE[event]
     if event is Event.STOP:
-        return Stage.STOPPING, [Action.ANNOUNCE_STOP]
+        return HandoverStage.STOPPING, [Action.ANNOUNCE_STOP]
     raise ValueError(f"{event.name} can't happen in the stage {stage.name}")

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from app_protos import pins
-from app_protos.memory_files import memory_file
+from app_protos.formats import pins
+from app_protos.process.memory_files import memory_file
 
 
 class Code:
@@ -81,7 +81,7 @@ class Code:
 
     def _index(self) -> None:
         for entry in pins.read(self._fd, self._indexed) if self._fd >= 0 else ():
-            if entry.kind == pins.Kind.IMPORTED and entry.path not in self._checksums:
+            if entry.kind == pins.PinKind.IMPORTED and entry.path not in self._checksums:
                 self._checksums[entry.path] = entry.source_size, zlib.crc32(entry.source(self._fd))
             self._indexed = entry.end
 

@@ -11,17 +11,18 @@ from typing import Self
 import anyio
 
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.folders import RunFolder
-from app_supervisor.processes import StartError, memory
-from app_supervisor.processes.children import Children
+from app_supervisor.host.folders import RunFolder
+from app_supervisor.processes import StartError
+from app_supervisor.processes.children import memory
+from app_supervisor.processes.children.child_output import Log
+from app_supervisor.processes.children.children import Children
 from app_supervisor.processes.code import Code
-from app_supervisor.processes.forked import ForkedWorker
-from app_supervisor.processes.links import Links
-from app_supervisor.processes.output import Log
-from app_supervisor.processes.start import Start
-from app_supervisor.processes.template import Template
-from app_supervisor.processes.templates import Templates
-from app_supervisor.processes.worker import Worker
+from app_supervisor.processes.templates.start_attempt import StartAttempt
+from app_supervisor.processes.templates.template_handle import TemplateHandle
+from app_supervisor.processes.templates.template_tree import Templates
+from app_supervisor.processes.workers.forked import ForkedWorker
+from app_supervisor.processes.workers.links import Links
+from app_supervisor.processes.workers.worker_handle import WorkerHandle
 
 log = logging.getLogger("app_supervisor")
 
@@ -44,12 +45,12 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         self._links = Links()
         self._meter = memory.Meter(self._children)
         # A forked and linked worker for each template, which takes most of the time out of a recovery.
-        self._spares: dict[Template, ForkedWorker] = {}
+        self._spares: dict[TemplateHandle, ForkedWorker] = {}
         self._turns = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)) + 2)
 
     @contextlib.asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        boot = self._folder.copy_runtime() / "app_worker/runtime/boot.py"
+        boot = self._folder.copy_runtime() / "app_worker/runtime/boot/script.py"
         failure = None
         listener = await self._links.listen()
         async with anyio.create_task_group() as self._tasks:
@@ -75,9 +76,9 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
 
     async def start(
         self, name: str, settings: AppSettings, fresh_after: float | None, code: Code | None = None
-    ) -> Worker:
+    ) -> WorkerHandle:
         pinned = code is not None
-        start = Start(
+        start = StartAttempt(
             name, settings, fresh_after, code or Code(settings.directory), pinned, self._import_only
         )
         while True:
@@ -105,13 +106,13 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         with contextlib.suppress(OSError):  # the next start that needs the files says what is wrong
             self._children.restore_files()
 
-    def _may_try_again(self, start: Start) -> bool:
+    def _may_try_again(self, start: StartAttempt) -> bool:
         if start.could_not_share:
             return self._templates.share_less(start)
         start.failures += 1
         return start.failed_by_accident and start.failures < _MOST_ACCIDENTS
 
-    async def _try(self, start: Start) -> ForkedWorker:
+    async def _try(self, start: StartAttempt) -> ForkedWorker:
         settings, began = start.settings, monotonic()
         if start.fresh_after is not None:
             self._folder.restore()
@@ -131,13 +132,13 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
                     self._tasks.start_soon(self._keep_spare, template, start)
         return worker
 
-    async def _assign(self, worker: ForkedWorker, start: Start, pinned: bool) -> None:
+    async def _assign(self, worker: ForkedWorker, start: StartAttempt, pinned: bool) -> None:
         await worker.wait_until_linked()
         if worker.settings is None:
             worker.assign(start.assignment(), start.settings, start.code, pinned)
 
     @contextlib.asynccontextmanager
-    async def _turn(self, start: Start) -> AsyncIterator[None]:
+    async def _turn(self, start: StartAttempt) -> AsyncIterator[None]:
         """Limit how many apps import at once.
 
         Hundreds together would all outlast start_timeout, and starve the apps that serve. An import that is
@@ -162,14 +163,14 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         finally:
             ended.set_result(None)
 
-    def _take_spare(self, template: Template, settings: AppSettings) -> ForkedWorker | None:
+    def _take_spare(self, template: TemplateHandle, settings: AppSettings) -> ForkedWorker | None:
         spare = self._spares.get(template)
         if spare and spare.settings not in (None, settings):
             spare.kill()
             return None
         return self._spares.pop(template, None)
 
-    async def _keep_spare(self, template: Template, start: Start) -> None:
+    async def _keep_spare(self, template: TemplateHandle, start: StartAttempt) -> None:
         """Keep a spare worker until it is taken or dies. A preloaded app's spare is assigned in advance."""
         await anyio.sleep(_SPARE_DELAY)
         if template in self._spares or template.failure or self._import_only:
@@ -189,12 +190,12 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
             await asyncio.wait([spare.gone])
             spare.close()
 
-    def _fork(self, template: Template) -> ForkedWorker:
+    def _fork(self, template: TemplateHandle) -> ForkedWorker:
         worker = ForkedWorker(self._children.new(template.recipe.user))
         self._tasks.start_soon(self._run, worker, template)
         return worker
 
-    async def _run(self, worker: ForkedWorker, template: Template) -> None:
+    async def _run(self, worker: ForkedWorker, template: TemplateHandle) -> None:
         """A worker's process, from its fork until all that it started is gone."""
         child = worker.child
         with self._links.expecting(worker):

@@ -6,8 +6,8 @@ from time import monotonic
 from app_protos.errors import CallError
 from app_supervisor.reporting.logs import Logs
 from app_supervisor.reporting.requests import TICKS_A_SECOND, Outcome, Request, quoted
-from app_supervisor.routing.call import Call, Kind, new_call_id
-from app_supervisor.routing.paths import METHODS, OTHER_METHOD, UNKNOWN, WEBSOCKET
+from app_supervisor.routing.calls.call import Call, Kind, new_call_id
+from app_supervisor.routing.endpoints.paths import METHODS, OTHER_METHOD, UNKNOWN, WEBSOCKET
 
 _BATCH_SECONDS = 0.025
 _CALLS_AT_ONCE = 64  # describing calls in batches is faster, thanks to the CPU's cache
@@ -168,7 +168,7 @@ def _key(call: Call, app: str, code: str) -> _Key:
         elif call.error:
             status = call.error.http_status
         else:  # a WebSocket was refused, or the client had gone
-            status = 403 if call.kind is Kind.WEBSOCKET and not call.left else 499
+            status = 403 if call.kind is Kind.WEBSOCKET and not call.client_disconnect else 499
     if method not in _METHODS and not call.label.startswith(f"{method} "):
         method = OTHER_METHOD
     return app, method, call.label, status, code

@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from app_protos.errors import format_call_id, printable
-from app_supervisor.masking import mask
 from app_supervisor.reporting import requests
 from app_supervisor.reporting.requests import Request
 from app_supervisor.reporting.text import escape, format_line
-from app_supervisor.units import timestamp
+from app_supervisor.text.masking import mask
+from app_supervisor.text.units import timestamp
 
 _RING_BYTES = 256 * 1024
 _QUEUE_BYTES = 8 << 20

@@ -30,13 +30,13 @@ def _pool_field(name: str, suffix: str = "") -> Read:
 
 
 def _calls(keeper: Keeper, _: AppStatus) -> Samples:
-    for handler, tally in list(keeper.route.figures.tallies.items()):
+    for handler, tally in list(keeper.queue.figures.tallies.items()):
         for code, count in list(tally.codes.items()):
             yield "_total", {"handler": handler, "code": code}, count
 
 
 def _durations(keeper: Keeper, _: AppStatus) -> Samples:
-    for handler, tally in list(keeper.route.figures.tallies.items()):
+    for handler, tally in list(keeper.queue.figures.tallies.items()):
         # Copy, since calls may end while the scrape yields.
         buckets, seconds = list(tally.buckets), tally.seconds
         if count := sum(buckets):
@@ -47,13 +47,13 @@ def _durations(keeper: Keeper, _: AppStatus) -> Samples:
 
 
 def _slowest(keeper: Keeper, _: AppStatus) -> Samples:
-    for handler, tally in list(keeper.route.figures.tallies.items()):
+    for handler, tally in list(keeper.queue.figures.tallies.items()):
         if any(tally.buckets):
             yield "", {"handler": handler}, tally.latest().slowest
 
 
 def _restarts(keeper: Keeper, _: AppStatus) -> Samples:
-    return [("_total", {"reason": reason}, count) for reason, count in keeper.route.figures.restarts.items()]
+    return [("_total", {"reason": reason}, count) for reason, count in keeper.queue.figures.restarts.items()]
 
 
 def _workers(_: Keeper, app: AppStatus) -> Samples:

@@ -55,7 +55,7 @@ class Notifier:
 
     async def _notify(self, report: dict[str, Any]) -> None:
         # Imported late, since `supervisor dev` may not need it.
-        from app_supervisor.processes.reaper import exit_code
+        from app_supervisor.processes.children.reaper import exit_code
 
         pipes: dict[str, Any] = {"stdin": PIPE, "stdout": PIPE, "stderr": STDOUT, "bufsize": 0}
         process = Popen(self._command, cwd=self._folder, process_group=0, **pipes)

@@ -9,7 +9,7 @@ from app_protos import tracing
 from app_supervisor.config.settings import ServerSettings
 from app_supervisor.reporting.access_log import AccessLog
 from app_supervisor.reporting.logs import Logs
-from app_supervisor.routing.route import Observer
+from app_supervisor.routing.app_queue import Observer
 
 if TYPE_CHECKING:
     from app_supervisor.reporting.spans import Spans

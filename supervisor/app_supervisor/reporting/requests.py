@@ -5,10 +5,10 @@ import string
 from urllib.parse import quote_from_bytes
 
 from app_protos.errors import HTTP_STATUS
-from app_supervisor.masking import mask
 from app_supervisor.reporting.text import escape
 from app_supervisor.routing.figures import BLAMELESS
-from app_supervisor.units import timestamp
+from app_supervisor.text.masking import mask
+from app_supervisor.text.units import timestamp
 
 # What can stand unquoted both in a line of text and in a JSON string.
 _PLAIN = (string.ascii_letters + string.digits + "!$%&'()*+,-./:;=@[]^_{|}~").encode()
@@ -32,7 +32,7 @@ class Outcome:
     """The shared parts of the lines for calls to one route that ended in the same way."""
 
     def __init__(
-        self, app: str, method: str, route: str, status: int | str, reason: str, failed: bool
+        self, app: str, method: str, queue: str, status: int | str, reason: str, failed: bool
     ) -> None:
         self.app = app
         self.failed = failed
@@ -40,11 +40,11 @@ class Outcome:
         is_ours = reason not in _CALLERS_OWN or (is_5xx and reason != "invalid_request")
         self.level = level = "ERROR" if failed and is_ours else "INFO"
         # The path to log for a call that is not a web request. A servicer's method is a path already.
-        self.path = quoted((f"/{route.lstrip('/')}" if "/" in route else f"/{app}/{route}").encode())
-        what = route if route.startswith(f"{method} ") else f"{method} {route}"
+        self.path = quoted((f"/{queue.lstrip('/')}" if "/" in queue else f"/{app}/{queue}").encode())
+        what = queue if queue.startswith(f"{method} ") else f"{method} {queue}"
         self.text = escape(f"{what} status={status} reason={reason}").replace("\n", "\\n")
         self.prefix = f"{level:7} {app or 'front'} call="
-        fields = {"level": level, "app": app, "method": method, "route": route, "status": status}
+        fields = {"level": level, "app": app, "method": method, "route": queue, "status": status}
         fields |= {"reason": reason, "message": self.text}
         self.json = json.dumps({name: value for name, value in fields.items() if value})[1:-1]
 

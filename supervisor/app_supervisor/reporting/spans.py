@@ -3,10 +3,11 @@
 from opentelemetry import propagate, trace
 from opentelemetry.context import Context
 
-from app_protos import headers, tracing
+from app_protos import tracing
 from app_protos.errors import CallError
-from app_supervisor.routing.call import Call
-from app_supervisor.routing.paths import UNKNOWN
+from app_protos.formats import headers
+from app_supervisor.routing.calls.call import Call
+from app_supervisor.routing.endpoints.paths import UNKNOWN
 
 
 class Spans:
@@ -34,8 +35,8 @@ class Spans:
         if call.label != UNKNOWN:
             call.span.update_name(f"{app}/{call.label}")
             if call.request:
-                method, _, route = call.label.partition(" ")
-                call.span.set_attributes({"http.request.method": method, "http.route": route})
+                method, _, queue = call.label.partition(" ")
+                call.span.set_attributes({"http.request.method": method, "http.route": queue})
         if call.request and (answer := call.head or call.error):
             status = answer.http_status if isinstance(answer, CallError) else answer.status
             call.span.set_attribute("http.response.status_code", status)

@@ -5,24 +5,24 @@ from time import monotonic
 
 from app_protos.admin_pb2 import AppStatus, Restart, RouteStatus, WorkerStatus
 from app_protos.report_pb2 import PoolFigures
-from app_supervisor.keeping.app_state import Phase
 from app_supervisor.keeping.keeper import Keeper
+from app_supervisor.keeping.plan.app_state import WorkerPhase
 from app_supervisor.keeping.view import WorkerView
 from app_supervisor.reporting.problems import Problem, judge
 from app_supervisor.routing.figures import Figures
-from app_supervisor.units import timestamp
+from app_supervisor.text.units import timestamp
 
 
 def pools(keeper: Keeper) -> list[PoolFigures]:
     """Sum each pool over the serving workers, plus the others' strands. A pool that is gone shows zeros."""
-    figures = keeper.route.figures
+    figures = keeper.queue.figures
     found = {name: PoolFigures(name=name, wait_seconds=waited) for name, waited in figures.past_waits.items()}
     for one in keeper.view.workers:
         for pool in one.worker.process.report.pools:
             total = found.setdefault(pool.name, PoolFigures(name=pool.name))
             total.stranded += pool.stranded
             total.wait_seconds += pool.wait_seconds
-            if one.phase is Phase.SERVING:
+            if one.phase is WorkerPhase.SERVING:
                 total.threads += pool.threads
                 total.busy += pool.busy
                 total.queued += pool.queued
@@ -36,8 +36,8 @@ def status(keeper: Keeper, with_routes: bool = False) -> AppStatus:
 def judged_status(keeper: Keeper, with_routes: bool = False) -> tuple[AppStatus, Problem | None]:
     found = _measure(keeper)
     if with_routes:
-        found.routes.extend(_routes(keeper.route.figures))
-    if problem := judge(found, keeper.view, keeper.route):
+        found.routes.extend(_routes(keeper.queue.figures))
+    if problem := judge(found, keeper.view, keeper.queue):
         found.problem = problem.sentence(keeper.name)
     return found, problem
 
@@ -62,7 +62,7 @@ def _routes(figures: Figures) -> list[RouteStatus]:
 
 
 def _measure(keeper: Keeper) -> AppStatus:
-    route, view, now = keeper.route, keeper.view, monotonic()
+    route, view, now = keeper.queue, keeper.view, monotonic()
     recent, seconds = route.figures.last_minute()
     found = AppStatus(
         name=keeper.name,
@@ -86,7 +86,9 @@ def _measure(keeper: Keeper) -> AppStatus:
     )
     found.cpu_seconds = keeper.past_cpu + sum(worker.cpu_seconds for worker in found.workers)
     if serving := [
-        shown for shown, one in zip(found.workers, view.workers, strict=True) if one.phase is Phase.SERVING
+        shown
+        for shown, one in zip(found.workers, view.workers, strict=True)
+        if one.phase is WorkerPhase.SERVING
     ]:
         found.pid = serving[0].pid
         found.uptime_seconds = serving[0].uptime_seconds

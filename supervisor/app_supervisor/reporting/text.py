@@ -5,7 +5,7 @@ from typing import Any
 
 from app_protos.admin_pb2 import AppStatus, RouteStatus
 from app_protos.report_pb2 import Incident, PoolFigures
-from app_supervisor.units import duration, timestamp
+from app_supervisor.text.units import duration, timestamp
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _RUNTIME = re.compile(r"/app_(worker|protos)/|/(threading|asyncio/\w+|concurrent/futures/thread)\.py$")

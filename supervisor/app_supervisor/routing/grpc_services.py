@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.routing.catalog import Catalog
-from app_supervisor.routing.route import Route
+from app_supervisor.routing.app_queue import AppQueue
+from app_supervisor.routing.endpoints.catalog import Catalog
 from app_supervisor.routing.router import Router
 
 # It describes a process, so any number of apps may add it. If several do, callers must name one by its host.
@@ -29,52 +29,52 @@ def conflict(name: str, catalog: Catalog, others: Iterable[tuple[str, Catalog | 
 class Directory:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._defaults: dict[str, Route] = {}  # a cache of the app that takes each service's other calls
+        self._defaults: dict[str, AppQueue] = {}  # a cache of the app that takes each service's other calls
 
-    def offering(self, service: str) -> list[Route]:
-        return [route for route in self._router.routes.values() if _offers(route, service)]
+    def offering(self, service: str) -> list[AppQueue]:
+        return [queue for queue in self._router.queues.values() if _offers(queue, service)]
 
-    def find(self, service: str, host: str) -> Route | None:
+    def find(self, service: str, host: str) -> AppQueue | None:
         """Return the app with that host name, or else the one that callers have the fewest ways to name."""
-        if (route := self._router.hosts.get(host)) and _offers(route, service):
-            return route
-        route = self._defaults.get(service)
+        if (queue := self._router.hosts.get(host)) and _offers(queue, service):
+            return queue
+        queue = self._defaults.get(service)
         if (
-            route
-            and _offers(route, service)
-            and not _has_own_address(route.settings)
-            and self._is_current(route)
+            queue
+            and _offers(queue, service)
+            and not _has_own_address(queue.settings)
+            and self._is_current(queue)
         ):
-            return route
-        routes = self.offering(service)
-        nameless = [route for route in routes if not route.settings.hosts]
-        candidates = [route for route in nameless if not route.settings.listen] or nameless or routes
+            return queue
+        queues = self.offering(service)
+        nameless = [queue for queue in queues if not queue.settings.hosts]
+        candidates = [queue for queue in nameless if not queue.settings.listen] or nameless or queues
         if len(candidates) != 1:
             return None
         if service != _CHANNELZ:
             self._defaults[service] = candidates[0]
         return candidates[0]
 
-    def find_for_sure(self, service: str, host: str) -> Route | None:
+    def find_for_sure(self, service: str, host: str) -> AppQueue | None:
         """Like `find`, but return None if an app that has not started yet might have a better claim."""
-        route, named = self.find(service, host), self._router.hosts.get(host)
-        if route is None or route is named:
-            return route
+        queue, named = self.find(service, host), self._router.hosts.get(host)
+        if queue is None or queue is named:
+            return queue
         if named and not named.catalog:
             return None
-        if _has_own_address(route.settings) and not all(
-            one.catalog or one.admission.closed for one in self._router.routes.values()
+        if _has_own_address(queue.settings) and not all(
+            one.catalog or one.admission.closed for one in self._router.queues.values()
         ):
             return None
-        return route
+        return queue
 
-    def _is_current(self, route: Route) -> bool:
-        return self._router.routes.get(route.name) is route
+    def _is_current(self, queue: AppQueue) -> bool:
+        return self._router.queues.get(queue.name) is queue
 
 
 def _has_own_address(settings: AppSettings) -> bool:
     return bool(settings.hosts or settings.listen)
 
 
-def _offers(route: Route, service: str) -> bool:
-    return route.catalog is not None and service in route.catalog.services
+def _offers(queue: AppQueue, service: str) -> bool:
+    return queue.catalog is not None and service in queue.catalog.services

@@ -1,13 +1,13 @@
 """Find an app's route, by its name or by a Host header."""
 
 from app_protos.errors import CallError, shorten
-from app_supervisor.routing.route import Route
+from app_supervisor.routing.app_queue import AppQueue
 
 
 class Router:
     def __init__(self) -> None:
-        self.routes: dict[str, Route] = {}
-        self.hosts: dict[str, Route] = {}
+        self.queues: dict[str, AppQueue] = {}
+        self.hosts: dict[str, AppQueue] = {}
 
 
 def unknown_app(app: str) -> CallError:

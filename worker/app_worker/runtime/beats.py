@@ -7,10 +7,10 @@ import time
 from app_protos import link_pb2 as wire
 from app_protos.errors import printable
 from app_protos.link_pb2 import BackgroundTask, Report
-from app_protos.waits import where_calls_wait
+from app_protos.stack_reading.waits import where_calls_wait
 from app_worker.background import BackgroundCall
-from app_worker.runtime.calls import Host
-from app_worker.runtime.loop_watch import LoopWatch
+from app_worker.runtime.diagnostics.loop_watch import LoopWatch
+from app_worker.runtime.link_call import CallHost
 
 _BUSY_SECONDS = 0.1
 _IDLE_SECONDS = 0.75  # hundreds of idle workers should cost almost nothing
@@ -19,7 +19,7 @@ _IDLE_SECONDS = 0.75  # hundreds of idle workers should cost almost nothing
 class Beats:
     """Writes each beat to the slate. Each beat also relays progress, checks timeouts and reports pools."""
 
-    def __init__(self, host: Host, hang_timeout: float) -> None:
+    def __init__(self, host: CallHost, hang_timeout: float) -> None:
         self.report_blocking = True
         self._host = host
         self._hang_timeout = hang_timeout

@@ -8,19 +8,19 @@ import threading
 import time
 
 from app_protos import link_pb2 as wire
-from app_protos.link import Link
 from app_protos.link_pb2 import OPEN, Assignment, Frame, LookRequest
 from app_protos.report_pb2 import Manifest
-from app_protos.slate import Slate
+from app_protos.transport.link import Link
+from app_protos.transport.slate import Slate
 from app_worker import lifespan
 from app_worker.app import App
-from app_worker.routes import frameworks
-from app_worker.runtime import shutdown, spans
+from app_worker.routes import route_readers
+from app_worker.runtime import call_spans, shutdown
 from app_worker.runtime.adapters import open_call, temporal
 from app_worker.runtime.beats import Beats
-from app_worker.runtime.calls import Host
-from app_worker.runtime.loading import StartError, describe_failure
-from app_worker.runtime.looking.look import Looker
+from app_worker.runtime.diagnostics.look import Looker
+from app_worker.runtime.imports.app_loading import StartError, describe_failure
+from app_worker.runtime.link_call import CallHost
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import DEFAULT
 
@@ -40,11 +40,11 @@ def _refuse_green_threads() -> None:
         )
 
 
-class Worker(Host):
+class Worker(CallHost):
     def __init__(self, app: App, assignment: Assignment, loop: Loop, link: Link, slate: Slate) -> None:
         super().__init__(app, assignment, loop, link, slate)
         self.beats = Beats(self, assignment.hang_timeout)
-        self.traced: spans.Traced | None = None
+        self.traced: call_spans.Traced | None = None
         self._looker = Looker(self.stacks, assignment.directory, assignment.app)
         self._stop = asyncio.Event()
         self._kill_deadline = math.inf  # when the front will kill this process, as its STOP frame says
@@ -57,7 +57,7 @@ class Worker(Host):
         if assignment.import_only:
             app.lifespan, app.asgi = None, app.asgi and _no_lifespan
             app.background_tasks.clear()
-        frameworks.import_django_urls()
+        route_readers.import_django_urls()
         self._open_pools(assignment)
         link.receiver = self._receive
 
@@ -69,7 +69,7 @@ class Worker(Host):
                 lifespan.running(self.app) as (self.state, self.asgi_state),
                 self.background.running(self.app.background_tasks.values(), self.state),
             ):
-                self.traced = spans.start(self.name)
+                self.traced = call_spans.start(self.name)
                 self._looker.note_start_up()
                 self.link.send(0, wire.READY, self._manifest(schemas=False))
                 self.beats.start()
@@ -112,13 +112,13 @@ class Worker(Host):
         handlers = self.app.handlers.values()
         web = self.app.asgi if self.app.wsgi is None else self.app.wsgi
         manifest = Manifest(
-            handlers=[handler.describe(schemas) for handler in handlers], asgi=web is not None
+            handlers=[handler.describe(schemas) for handler in handlers], has_web_app=web is not None
         )
         manifest.wsgi = self.app.wsgi is not None
         manifest.background = bool(self.app.background_tasks)
         self.app.servicers.describe(manifest)
         if schemas or not self._routes_are_known:
-            manifest.routes.extend(frameworks.list_routes(web))
+            manifest.routes.extend(route_readers.list_routes(web))
         temporal.describe(self, manifest)
         return manifest.SerializeToString()
 

@@ -21,7 +21,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from app_worker import forks
-from app_worker.call import Call, Unpooled, current_call
+from app_worker.app_call import AppCall, Unpooled, current_call
 from app_worker.threads.ledger import Ledger, Offload, PoolTally
 from app_worker.threads.pool import Pools
 
@@ -61,7 +61,7 @@ def install() -> None:
     os.register_at_fork(after_in_child=_renew_lock)
 
 
-def strand_anyio_threads(call: Call) -> None:
+def strand_anyio_threads(call: AppCall) -> None:
     for offload in list(call.offloads):
         if isinstance(offload, _AnyioOffload):
             offload.strand()

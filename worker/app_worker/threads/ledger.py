@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 
 from app_protos.link_pb2 import Queue, Report
 from app_protos.report_pb2 import PoolFigures
-from app_worker.call import Work, current_call
+from app_worker.app_call import Work, current_call
 
 log = logging.getLogger("app_worker")
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
-from app_worker.call import Call, Unpooled, current_call
+from app_worker.app_call import AppCall, Unpooled, current_call
 from app_worker.threads.ledger import Ledger
 from app_worker.threads.pool import DEFAULT, Pools
 from app_worker.threads.threads import Threads
@@ -101,13 +101,13 @@ class _LoopMixin(_AnyLoop):
         """Create a call's own task. It is not tracked as a subtask, and it reports its own failure."""
         return super().create_task(coro)
 
-    def _task_done(self, call: Call | None, task: asyncio.Task[Any]) -> None:
+    def _task_done(self, call: AppCall | None, task: asyncio.Task[Any]) -> None:
         if call and call.subtasks:
             call.subtasks.pop(task, None)
         if _is_unclaimed(task):
             self.call_later(_UNCLAIMED_SECONDS, self._log_if_unclaimed, call, task)
 
-    def _log_if_unclaimed(self, call: Call | None, task: asyncio.Task[Any]) -> None:
+    def _log_if_unclaimed(self, call: AppCall | None, task: asyncio.Task[Any]) -> None:
         """Log a failed task that nothing awaits.
 
         asyncio logs one only when it is collected, and a lifespan keeps its tasks until the worker stops.

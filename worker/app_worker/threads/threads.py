@@ -15,7 +15,7 @@ from queue import SimpleQueue  # imported early, since gevent may swap in one th
 from typing import Any, cast
 
 from app_worker import forks
-from app_worker.errors import ResourceExhaustedError
+from app_worker.app_errors import ResourceExhaustedError
 from app_worker.threads.ledger import Ledger, Offload
 
 

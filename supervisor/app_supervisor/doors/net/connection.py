@@ -10,7 +10,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, cast
 
-from app_protos import turns
+from app_protos.transport import turns
 from app_supervisor.doors.net import limits, sockets
 
 log = logging.getLogger("app_supervisor")

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 from app_protos.errors import CallError
-from app_protos.headers import Headers
+from app_protos.formats.headers import Headers
 from app_supervisor.doors.net import limits
 from app_supervisor.doors.net.connection import Connection
 

@@ -7,9 +7,9 @@ from time import monotonic
 
 import httptools
 
-from app_protos import turns
 from app_protos.errors import CallError
-from app_protos.headers import Headers
+from app_protos.formats.headers import Headers
+from app_protos.transport import turns
 from app_supervisor.doors.net import heads, limits
 from app_supervisor.doors.net.connection import Connection, ProtocolDriver
 from app_supervisor.doors.net.exchange import Exchange, Serve, content_length, date

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 
-from app_protos import turns
-from app_protos.headers import Headers
-from app_protos.http2 import INITIAL_WINDOW, LARGEST_WINDOW, ErrorCode, Fields, Session
+from app_protos.formats.headers import Headers
+from app_protos.transport import turns
+from app_protos.transport.http2_session import INITIAL_WINDOW, LARGEST_WINDOW, ErrorCode, Fields, Session
 from app_supervisor.doors.net import limits
 from app_supervisor.doors.net.connection import WRITE_SIZE, Connection, ProtocolDriver
 from app_supervisor.doors.net.exchange import Exchange, Serve, date

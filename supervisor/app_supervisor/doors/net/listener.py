@@ -12,7 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from app_protos import turns
+from app_protos.transport import turns
 from app_supervisor.doors.net.connection import Connection, ProtocolDriver
 from app_supervisor.doors.net.moving import Moved, Pipe, Successor, move
 from app_supervisor.doors.net.tls import Tls

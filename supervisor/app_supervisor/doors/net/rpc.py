@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from io import BytesIO
 from urllib.parse import quote
 
-from app_protos import turns
 from app_protos.errors import CallError
-from app_protos.headers import Headers
-from app_protos.http2 import GRPC_PREFIX, Fields, grpc_message
+from app_protos.formats.headers import Headers
+from app_protos.transport import turns
+from app_protos.transport.http2_session import GRPC_PREFIX, Fields, grpc_message
 from app_supervisor.doors.net.http2 import Stream
 
 Admit = Callable[[int, bytes], None]

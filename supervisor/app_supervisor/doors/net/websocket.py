@@ -11,8 +11,8 @@ from websockets.frames import CloseCode, Frame, Opcode
 from websockets.protocol import Protocol, Side, State
 from websockets.server import ServerProtocol
 
-from app_protos import turns
-from app_protos.headers import Headers
+from app_protos.formats.headers import Headers
+from app_protos.transport import turns
 from app_supervisor.doors.net import limits
 from app_supervisor.doors.net.connection import ProtocolDriver
 from app_supervisor.doors.net.http1 import Http1Exchange

@@ -6,18 +6,18 @@ import socket
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from app_supervisor import folders
 from app_supervisor.config import ConfigError
 from app_supervisor.config.addresses import picks_free_port
 from app_supervisor.config.settings import Config
 from app_supervisor.doors.sockets import activation
 from app_supervisor.doors.sockets.bound import BACKLOG, BoundSocket
+from app_supervisor.host import folders
 from app_supervisor.parent.protocol import DROP, LISTENER, SYSTEMD
 
 ADMIN_SOCKET = "admin socket"  # the key of the one in the state folder; "admin" is the one in [server]
 
 
-class Parent(Protocol):
+class SocketKeeper(Protocol):
     def keep(self, name: str, fd: int) -> None: ...
     def send(self, *words: str) -> None: ...
 
@@ -26,7 +26,7 @@ class Sockets:
     """A socket belongs to its address, so it stays open when that passes to another app or key."""
 
     def __init__(
-        self, config: Config, state_dir: str, inherited: dict[str, int], parent: Parent | None = None
+        self, config: Config, state_dir: str, inherited: dict[str, int], parent: SocketKeeper | None = None
     ) -> None:
         """Reuse or bind the sockets of [server], popping all sockets from `inherited`.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from werkzeug import http
 
-from app_protos.headers import Headers
+from app_protos.formats.headers import Headers
 from app_supervisor.doors.static.folder import SUFFIXES, File
 
 _CONDITIONS = frozenset(

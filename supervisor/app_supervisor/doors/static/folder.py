@@ -11,7 +11,7 @@ from functools import cached_property
 
 from werkzeug.http import http_date
 
-from app_protos.headers import Headers
+from app_protos.formats.headers import Headers
 from app_supervisor.doors.static import confined
 from app_supervisor.doors.static.media_types import content_type
 

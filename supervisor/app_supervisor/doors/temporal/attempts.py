@@ -16,11 +16,11 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, FailureError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
-from app_protos import activities, headers
 from app_protos.activity_pb2 import ActivityTask
 from app_protos.errors import CallError, shorten
-from app_supervisor.routing.call import Call, Kind
-from app_supervisor.routing.route import Route
+from app_protos.formats import activity_info, headers
+from app_supervisor.routing.app_queue import AppQueue
+from app_supervisor.routing.calls.call import Call, Kind
 
 # Where the OpenTelemetry interceptors of Temporal's SDKs put a trace's context.
 _TRACE_HEADER = "_tracer-data"
@@ -34,8 +34,8 @@ async def any_activity(arguments: Sequence[RawValue]) -> None:
 class Attempts(Interceptor):
     """Runs each activity attempt as a call. It is an interceptor because only those see a task's headers."""
 
-    def __init__(self, route: Route, address: str) -> None:
-        self.route = route
+    def __init__(self, queue: AppQueue, address: str) -> None:
+        self.queue = queue
         self.address = address
         self.calls: set[Call] = set()
 
@@ -52,7 +52,7 @@ class _Attempt(ActivityInboundInterceptor):
     async def execute_activity(self, input: ExecuteActivityInput) -> RawValue:
         self._info = info = activity.info()
         task = ActivityTask(
-            info=activities.dump_info(info),
+            info=activity_info.dump_info(info),
             token=info.task_token,
             arguments=[value.payload.SerializeToString() for value in input.args[0]],
             heartbeat_details=[value.payload.SerializeToString() for value in info.heartbeat_details],
@@ -70,7 +70,7 @@ class _Attempt(ActivityInboundInterceptor):
         call.door = "temporal"
         self._attempts.calls.add(call)
         try:
-            self._attempts.route.submit(call)
+            self._attempts.queue.submit(call)
             await self._heartbeat_until_over()
         finally:
             call.close()
@@ -83,7 +83,7 @@ class _Attempt(ActivityInboundInterceptor):
 
     @property
     def _is_sdk_activity(self) -> bool:
-        catalog = self._attempts.route.catalog
+        catalog = self._attempts.queue.catalog
         return catalog is not None and self._call.name in catalog.activities
 
     async def _heartbeat_until_over(self) -> None:
@@ -135,7 +135,7 @@ class _Attempt(ActivityInboundInterceptor):
         progress = self._call.progress
         if progress in (b"", b"null"):
             return self._info.heartbeat_details
-        if (encoded := activities.load_heartbeat(json.loads(progress))) is not None:
+        if (encoded := activity_info.load_heartbeat(json.loads(progress))) is not None:
             return [RawValue(Payload.FromString(payload)) for payload in encoded]
         return [RawValue(Payload(metadata={"encoding": b"json/plain"}, data=progress))]
 

@@ -11,11 +11,11 @@ from temporalio.worker import FixedSizeSlotSupplier, PollerBehaviorSimpleMaximum
 from app_protos.errors import shorten
 from app_supervisor.config.settings import TemporalSettings
 from app_supervisor.doors.temporal.attempts import Attempts, any_activity
-from app_supervisor.doors.temporal.connection import Connection
+from app_supervisor.doors.temporal.server_connection import ServerConnection
 from app_supervisor.doors.temporal.slots import MOST_POLLS, ActivitySlots, should_poll
-from app_supervisor.keeping.app_state import backoff
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
+from app_supervisor.keeping.plan.app_state import backoff
 
 log = logging.getLogger("app_supervisor")
 
@@ -24,7 +24,7 @@ _THROTTLE = timedelta(seconds=1)  # cancellation arrives only in the reply to a 
 
 class TemporalDoor:
     def __init__(self, apps: Apps, settings: TemporalSettings) -> None:
-        self.connection = Connection(settings)
+        self.connection = ServerConnection(settings)
         self._apps = apps
         self._changed = asyncio.Event()
         self._closed = False
@@ -44,7 +44,7 @@ class TemporalDoor:
                 wanted = {
                     (keeper, queue)
                     for keeper in self._apps.keepers.values()
-                    if (queue := keeper.route.settings.task_queue)
+                    if (queue := keeper.queue.settings.task_queue)
                     and should_poll(keeper)
                     and not self._closed
                 }
@@ -71,7 +71,7 @@ class TemporalDoor:
                     await stop.wait()
 
     async def _run_worker(self, keeper: Keeper, queue: str, stop: asyncio.Event) -> None:
-        attempts = Attempts(keeper.route, self.connection.open_address)
+        attempts = Attempts(keeper.queue, self.connection.open_address)
         unused = FixedSizeSlotSupplier(2)
         worker = Worker(
             await self.connection.client(),

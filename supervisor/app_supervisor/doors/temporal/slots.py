@@ -13,9 +13,9 @@ from temporalio.worker import (
     SlotReserveContext,
 )
 
-from app_supervisor.keeping.app_state import State
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.routing.call import Call
+from app_supervisor.keeping.plan.app_state import State
+from app_supervisor.routing.calls.call import Call
 
 # A task that finds a poll open costs the server far less than one that it must store first. So a queue has
 # one more poll open for each task that it has brought in the last second.
@@ -25,7 +25,7 @@ MOST_POLLS = 128
 
 def should_poll(keeper: Keeper) -> bool:
     view = keeper.view
-    return not keeper.route.admission.closed and (view.has_been_ready or view.state is State.IDLE)
+    return not keeper.queue.admission.closed and (view.has_been_ready or view.state is State.IDLE)
 
 
 class ActivitySlots(CustomSlotSupplier):
@@ -74,9 +74,9 @@ class ActivitySlots(CustomSlotSupplier):
 
     def _has_room(self) -> bool:
         """Whether the app could start one more activity. Each open poll counts as a running one."""
-        keeper, route = self._keeper, self._keeper.route
-        others = len(route.calls) - sum(not call.done for call in self._running)
-        if others + len(self._permits) >= route.settings.max_calls:
+        keeper, queue = self._keeper, self._keeper.queue
+        others = len(queue.calls) - sum(not call.done for call in self._running)
+        if others + len(self._permits) >= queue.settings.max_calls:
             return False
         if not (serving := keeper.view.serving):
             return keeper.view.state is State.IDLE and not self._permits

@@ -10,7 +10,7 @@ from app_supervisor.reporting.problems import FAULTS, ago
 from app_supervisor.reporting.text import last_minute, rate
 from app_supervisor.reporting.web.plots import plot
 from app_supervisor.routing.figures import SAMPLE_SECONDS, Point
-from app_supervisor.units import duration, size
+from app_supervisor.text.units import duration, size
 
 Events = list[tuple[float, str]]  # each one's time and reason, oldest first
 

@@ -16,7 +16,7 @@ from app_supervisor.reporting.status import judged_status
 from app_supervisor.reporting.text import last_minute, rate
 from app_supervisor.reporting.web.details import details
 from app_supervisor.reporting.web.plots import plot
-from app_supervisor.units import size
+from app_supervisor.text.units import size
 from app_supervisor.yielding import yield_to_calls
 
 _PAGE, _STYLE, _SCRIPT = (
@@ -46,7 +46,7 @@ async def render(keepers: list[Keeper], incidents: Incidents, opened: Container[
     """Render the page. Only the apps in `opened` get details, so that the page stays small for many apps."""
     rows: dict[str, list[str]] = {"critical": [], "warning": [], "": []}
     for keeper in sorted(keepers, key=lambda keeper: keeper.name.casefold()):
-        name, figures = keeper.name, keeper.route.figures
+        name, figures = keeper.name, keeper.queue.figures
         app, problem = judged_status(keeper, with_routes=name in opened)
         if name in opened:
             events = incidents.earlier.get(name, []) + [(one.time, one.reason) for one in keeper.view.history]
@@ -79,7 +79,7 @@ def _headline(sick: int, count: int) -> str:
 
 def _summary(keeper: Keeper, app: AppStatus, problem: Problem | None, severity: str) -> str:
     spark = ""
-    if points := keeper.route.figures.points(_ROW_PLOT_SECONDS):
+    if points := keeper.queue.figures.points(_ROW_PLOT_SECONDS):
         calls, errors, *_ = zip(*points, strict=True)
         lines = {"calls": calls, "failed": errors} if any(errors) else {"calls": calls}
         spark = plot(lines) if any(calls) else ""

@@ -27,13 +27,14 @@ from temporalio.worker import (
     Interceptor,
 )
 
-from app_protos import activities, link_pb2
+from app_protos import link_pb2
 from app_protos.activity_pb2 import ActivityTask
 from app_protos.errors import CallError, printable, shorten
+from app_protos.formats import activity_info
 from app_worker import crashes
 from app_worker.app import App
-from app_worker.errors import PUBLIC_ERRORS
-from app_worker.runtime.calls import Host, LinkCall
+from app_worker.app_errors import PUBLIC_ERRORS
+from app_worker.runtime.link_call import CallHost, LinkCall
 
 _INFO_CLASSES = vars(converter) | vars(common)
 _CANCELLED = (asyncio.CancelledError, exceptions.CancelledError)
@@ -78,7 +79,7 @@ def _with_contexts(
             run_id=info.get("activity_run_id"),
         )
     store = converter.StorageDriverStoreContext
-    known = activities.known_fields(store, {"namespace": namespace, "target": target})
+    known = activity_info.known_fields(store, {"namespace": namespace, "target": target})
     return data._with_contexts(context, store(**known))  # the SDK has no public way
 
 
@@ -89,7 +90,7 @@ async def fail_with(call: LinkCall, error: BaseException, data: DataConverter) -
     reason = "app_error" if isinstance(error, exceptions.FailureError) else "handler_error"
     # The error's own text stays in `details`, where the app's converter may have encrypted it.
     summary = CallError(reason, f"the activity raised {type(error).__name__}")
-    if failure.ByteSize() > activities.PAYLOAD_LIMIT:
+    if failure.ByteSize() > activity_info.PAYLOAD_LIMIT:
         failure.ClearField("cause")
         failure.ClearField("encoded_attributes")
         failure.application_failure_info.ClearField("details")
@@ -114,7 +115,7 @@ class Activities:
         for func in app.activities:
             # The SDK has no public way to read what `@activity.defn` recorded.
             definition = activity._Definition.must_from_callable(func)
-            name = definition.name or activities.DYNAMIC
+            name = definition.name or activity_info.DYNAMIC
             if inspect.isclass(func):
                 raise TypeError(f"the activity {name!r} is a class; pass an instance of it")
             if name in self.definitions or name in app.handlers:
@@ -145,7 +146,7 @@ class ActivityCall(LinkCall):
     _unsent_details: tuple[Any, ...] | None = None  # the newest heartbeat's details
     _sending: asyncio.Task[None] | None = None
 
-    def __init__(self, host: Host, frame: link_pb2.Frame, payload: bytes) -> None:
+    def __init__(self, host: CallHost, frame: link_pb2.Frame, payload: bytes) -> None:
         super().__init__(host, frame, payload)
         self._registry = activities_of(host.app)
         self._converter = self._registry.converter
@@ -157,10 +158,10 @@ class ActivityCall(LinkCall):
     async def serve(self) -> None:
         self.withdraw_if_draining()
         task, self.payload = ActivityTask.FromString(self.payload), b""
-        fields = activities.load_info(task.info, _INFO_CLASSES)
-        self.metadata = activities.metadata(self.headers, fields)
+        fields = activity_info.load_info(task.info, _INFO_CLASSES)
+        self.metadata = activity_info.metadata(self.headers, fields)
         known = self._registry.definitions
-        self._definition = known.get(fields["activity_type"]) or known[activities.DYNAMIC]
+        self._definition = known.get(fields["activity_type"]) or known[activity_info.DYNAMIC]
         if self._definition.is_async:
             self.begin()
         try:
@@ -184,7 +185,7 @@ class ActivityCall(LinkCall):
     async def _execute(self, task: ActivityTask, fields: dict[str, Any]) -> Any:
         namespace = fields["namespace"] = fields.get("namespace") or fields["workflow_namespace"]
         context = converter.ActivitySerializationContext
-        wanted = activities.known_fields(context, fields | {"activity_task_queue": fields["task_queue"]})
+        wanted = activity_info.known_fields(context, fields | {"activity_task_queue": fields["task_queue"]})
         blank: dict[str, Any] = dict.fromkeys(field.name for field in dataclasses.fields(context))
         own_context = context(**blank | wanted)
         self._converter = _with_contexts(self._registry.converter, own_context, fields)
@@ -204,7 +205,7 @@ class ActivityCall(LinkCall):
         self._on_loop = environment = ActivityEnvironment(client)
         environment.info = dataclasses.replace(
             environment.info,
-            **activities.known_fields(activity.Info, fields),
+            **activity_info.known_fields(activity.Info, fields),
             task_token=task.token,
             heartbeat_details=details,
         )
@@ -295,7 +296,9 @@ class ActivityCall(LinkCall):
             while (details := self._unsent_details) is not None:
                 self._unsent_details = None
                 payloads = await self._heartbeat_converter.encode(details) if details else []
-                self.details = activities.dump_heartbeat(payload.SerializeToString() for payload in payloads)
+                self.details = activity_info.dump_heartbeat(
+                    payload.SerializeToString() for payload in payloads
+                )
                 self.on_heartbeat()
         except Exception as error:
             self._heartbeat_error = error
@@ -308,7 +311,7 @@ class ActivityCall(LinkCall):
     def receive(self, frame: link_pb2.Frame, payload: bytes) -> None:
         if frame.kind == link_pb2.DISCONNECT:
             self._interrupt(
-                **activities.known_fields(activity.ActivityCancellationDetails, json.loads(payload))
+                **activity_info.known_fields(activity.ActivityCancellationDetails, json.loads(payload))
             )
         else:
             super().receive(frame, payload)

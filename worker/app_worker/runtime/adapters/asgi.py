@@ -9,14 +9,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from app_protos import headers
 from app_protos import link_pb2 as wire
-from app_protos.link import FRAME_COST
+from app_protos.formats import headers
+from app_protos.formats.web_request import Request
 from app_protos.link_pb2 import Frame
-from app_protos.web import Request
-from app_worker.routes import frameworks
+from app_protos.transport.link import FRAME_COST
+from app_worker.routes import route_readers
 from app_worker.runtime.adapters.streaming import ReceivingCall
-from app_worker.runtime.calls import Host, LinkCall
+from app_worker.runtime.link_call import CallHost, LinkCall
 from app_worker.threads import hooks
 
 Message = Mapping[str, Any]
@@ -61,12 +61,12 @@ def _replace_prefix(scope: dict[str, Any], own_prefix: str) -> None:
 
 
 @functools.cache
-def _prefix_habits(host: Host) -> tuple[str, bool]:
+def _prefix_habits(host: CallHost) -> tuple[str, bool]:
     """The prefix that the app is set to use, if any, and whether its framework routes by `root_path`."""
-    return frameworks.own_prefix(host.app.asgi), not _ROUTE_BY_ROOT_PATH.isdisjoint(sys.modules)
+    return route_readers.own_prefix(host.app.asgi), not _ROUTE_BY_ROOT_PATH.isdisjoint(sys.modules)
 
 
-def _make_scope(request: Request, packed_headers: bytes, host: Host) -> dict[str, Any]:
+def _make_scope(request: Request, packed_headers: bytes, host: CallHost) -> dict[str, Any]:
     path = request.raw_path
     scope: dict[str, Any] = {
         "type": "http",
@@ -92,14 +92,14 @@ def _make_scope(request: Request, packed_headers: bytes, host: Host) -> dict[str
     return _PrefixedScope(scope) if routes_by_root_path else scope  # compiled frameworks need a plain dict
 
 
-def _send_held_heads(host: Host) -> None:
+def _send_held_heads(host: CallHost) -> None:
     held, host.held_heads = host.held_heads, []
     for send in held:
         send()
 
 
 class _AsgiCall(ReceivingCall):
-    def __init__(self, host: Host, frame: Frame, request: Request) -> None:
+    def __init__(self, host: CallHost, frame: Frame, request: Request) -> None:
         LinkCall.__init__(self, host, frame, b"", request.route)
         self.scope = _make_scope(request, self.headers, host)
         self._inbox: deque[tuple[Message, int]] = deque()  # each message, with the credit that it took
@@ -114,7 +114,7 @@ class _AsgiCall(ReceivingCall):
         raise NotImplementedError
 
     async def asgi_receive(self) -> Message:
-        """The app's `receive`. `app_protos.waits` matches this method's name."""
+        """The app's `receive`. `waits.py` matches this method's name."""
         while not self._inbox:
             if self._disconnect:
                 return self._disconnect
@@ -185,7 +185,7 @@ class _AsgiCall(ReceivingCall):
 
 
 class HttpCall(_AsgiCall):
-    def __init__(self, host: Host, frame: Frame, payload: bytes, request: Request) -> None:
+    def __init__(self, host: CallHost, frame: Frame, payload: bytes, request: Request) -> None:
         _AsgiCall.__init__(self, host, frame, request)
         more = frame.more_body
         self.input_requested = self._has_body = not more
@@ -244,7 +244,7 @@ class HttpCall(_AsgiCall):
 class WebSocketCall(_AsgiCall):
     _accepted = False
 
-    def __init__(self, host: Host, frame: Frame, payload: bytes, request: Request) -> None:
+    def __init__(self, host: CallHost, frame: Frame, payload: bytes, request: Request) -> None:
         super().__init__(host, frame, request)
         del self.scope["method"]
         self.scope.update(

@@ -1,6 +1,6 @@
 """Calls to an `@app.handler` function."""
 
-from app_worker.runtime.calls import LinkCall
+from app_worker.runtime.link_call import LinkCall
 
 
 class HandlerCall(LinkCall):

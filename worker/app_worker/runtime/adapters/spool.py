@@ -8,8 +8,8 @@ import time
 from collections import deque
 from typing import IO, NamedTuple
 
-from app_protos.link import BATCH_BYTES
-from app_worker.errors import CallEndedError
+from app_protos.transport.link import BATCH_BYTES
+from app_worker.app_errors import CallEndedError
 from app_worker.runtime.adapters.streaming import DuplexCall
 
 BLOCK = BATCH_BYTES
@@ -100,7 +100,7 @@ class Backlog:
                 self._start_sending()
 
     def make_room(self) -> None:
-        """Turn the newest bytes into a block. `app_protos.waits` matches this method's name."""
+        """Turn the newest bytes into a block. `waits.py` matches this method's name."""
         with self._changed:
             if self._blocks and self._patience > 0:
                 began = time.monotonic()

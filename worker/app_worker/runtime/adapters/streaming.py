@@ -9,10 +9,10 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from app_protos import link_pb2 as wire
-from app_protos.link import BATCH_BYTES, FRAME_COST
 from app_protos.link_pb2 import Frame
-from app_worker.errors import CallEndedError
-from app_worker.runtime.calls import Host, LinkCall
+from app_protos.transport.link import BATCH_BYTES, FRAME_COST
+from app_worker.app_errors import CallEndedError
+from app_worker.runtime.link_call import CallHost, LinkCall
 from app_worker.threads.pool import DEFAULT
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class DuplexCall(ReceivingCall):
     _inbox: list[tuple[bytes, bool]] | None = None  # each payload, and whether more follows
     _outbox: "_Outbox | None" = None
 
-    def __init__(self, host: Host, frame: Frame, payload: bytes, route: str = "") -> None:
+    def __init__(self, host: CallHost, frame: Frame, payload: bytes, route: str = "") -> None:
         LinkCall.__init__(self, host, frame, payload, route)
         self.input_ended = not frame.more_body
         self.threads = host.loop.pools.threads_of(DEFAULT)

@@ -2,12 +2,13 @@
 
 import sys
 
-from app_protos import activities, gateway_pb2, headers
+from app_protos import gateway_pb2
 from app_protos.activity_pb2 import ActivityTask, TemporalPayload
+from app_protos.formats import activity_info, headers
 from app_protos.link_pb2 import Frame
 from app_protos.report_pb2 import Manifest
-from app_worker.errors import RefusalError
-from app_worker.runtime.calls import Host, LinkCall
+from app_worker.app_errors import RefusalError
+from app_worker.runtime.link_call import CallHost, LinkCall
 from app_worker.threads.pool import DEFAULT
 
 _ENCODINGS = {
@@ -18,7 +19,7 @@ _ENCODINGS = {
 _READABLE = {b"binary/null", b"json/protobuf", *_ENCODINGS.values()}
 
 
-def open_call(host: Host, frame: Frame, payload: bytes) -> LinkCall:
+def open_call(host: CallHost, frame: Frame, payload: bytes) -> LinkCall:
     if frame.handler in host.app.handlers:
         return HandlerAsActivity(host, frame, payload)
     from app_worker.runtime.adapters.activities import ActivityCall
@@ -26,7 +27,7 @@ def open_call(host: Host, frame: Frame, payload: bytes) -> LinkCall:
     return ActivityCall(host, frame, payload)
 
 
-def describe(host: Host, manifest: Manifest) -> None:
+def describe(host: CallHost, manifest: Manifest) -> None:
     """Add to the manifest the app's activities, and how many calls from Temporal it can run at once."""
     handlers = host.app.handlers.values()
     pools = {handler.pool for handler in handlers}
@@ -49,7 +50,7 @@ class HandlerAsActivity(LinkCall):
         self.withdraw_if_draining()
         handler = self.host.app.handlers[self.handler]
         task, self.payload = ActivityTask.FromString(self.payload), b""
-        self.metadata = activities.metadata(self.headers, activities.load_info(task.info, {}))
+        self.metadata = activity_info.metadata(self.headers, activity_info.load_info(task.info, {}))
         if task.heartbeat_details:
             details = TemporalPayload.FromString(task.heartbeat_details[0])
             if details.metadata.get("encoding") == b"json/plain":
@@ -67,7 +68,7 @@ class HandlerAsActivity(LinkCall):
 
             await fail_with(self, error, converter_of(self.host.app))
             return
-        if len(reply) > activities.PAYLOAD_LIMIT:
+        if len(reply) > activity_info.PAYLOAD_LIMIT:
             raise RefusalError(
                 "handler_error", f"the reply has {len(reply)} bytes, and Temporal takes 2 MiB at most"
             )

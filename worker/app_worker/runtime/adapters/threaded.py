@@ -7,9 +7,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, cast
 
-from app_worker.call import current_call
+from app_worker.app_call import current_call
 from app_worker.runtime.adapters.streaming import DuplexCall
-from app_worker.runtime.calls import LinkCall
+from app_worker.runtime.link_call import LinkCall
 
 
 class ThreadedCall(DuplexCall):

@@ -13,13 +13,13 @@ from urllib.parse import unquote
 from wsgiref.util import is_hop_by_hop
 
 from app_protos import link_pb2 as wire
+from app_protos.formats.web_request import Request
 from app_protos.link_pb2 import Frame
-from app_protos.web import Request
-from app_worker.errors import CallEndedError
+from app_worker.app_errors import CallEndedError
 from app_worker.runtime.adapters.spool import BLOCK, Backlog, Spool
 from app_worker.runtime.adapters.threaded import ThreadedCall
 from app_worker.runtime.adapters.wsgi_files import FileWrapper
-from app_worker.runtime.calls import Host
+from app_worker.runtime.link_call import CallHost
 
 _STATUS = re.compile(r"[2-9]\d\d( .*)?")
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -51,7 +51,7 @@ def keep_context_of_this_thread() -> None:
 
 
 @functools.cache
-def _spool_of(host: Host) -> Spool:
+def _spool_of(host: CallHost) -> Spool:
     return Spool(host.max_spooled)
 
 
@@ -64,7 +64,7 @@ class WsgiCall(ThreadedCall):
     _backlog: Backlog | None = None
     _file: io.FileIO | None = None  # the reply's file, while the loop sends it
 
-    def __init__(self, host: Host, frame: Frame, payload: bytes, request: Request) -> None:
+    def __init__(self, host: CallHost, frame: Frame, payload: bytes, request: Request) -> None:
         ThreadedCall.__init__(self, host, frame, payload, request.route)
         self.request = request
         self._status = 0

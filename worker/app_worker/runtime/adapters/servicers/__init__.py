@@ -5,10 +5,10 @@ import importlib
 from collections.abc import Callable
 
 from app_protos.link_pb2 import Frame
-from app_worker.runtime.calls import Host, LinkCall
+from app_worker.runtime.link_call import CallHost, LinkCall
 
 
 @functools.cache
-def adapter() -> Callable[[Host, Frame, bytes], LinkCall]:
+def adapter() -> Callable[[CallHost, Frame, bytes], LinkCall]:
     """Import `ServicerCall` on first use, so that an app with no servicer doesn't load grpcio."""
     return importlib.import_module(f"{__name__}.calls").ServicerCall  # type: ignore[no-any-return]

@@ -10,8 +10,8 @@ from typing import Any, NoReturn, Self
 
 import grpc
 
-from app_worker.errors import CallEndedError
-from app_worker.runtime.adapters.servicers.rpc import Metadata, Rpc
+from app_worker.app_errors import CallEndedError
+from app_worker.runtime.adapters.servicers.rpc_state import Metadata, RpcState
 from app_worker.threads.ledger import Ledger
 from app_worker.threads.threads import Threads
 
@@ -33,7 +33,7 @@ class BadMessageError(Exception):
 
 
 class _Context:
-    def __init__(self, rpc: Rpc, handler: Any) -> None:
+    def __init__(self, rpc: RpcState, handler: Any) -> None:
         self._rpc = rpc
         self._handler = handler
 
@@ -166,7 +166,7 @@ class PlainContext(_Context, grpc.ServicerContext):
 class PlainRequests:
     """A plain method's requests. Not a generator, since a servicer may pass it to another thread's stub."""
 
-    def __init__(self, rpc: Rpc, context: PlainContext) -> None:
+    def __init__(self, rpc: RpcState, context: PlainContext) -> None:
         self._rpc = rpc
         self._context = context
 

@@ -1,0 +1,1 @@
+"""Small formats that one side writes and the other reads."""

@@ -1,0 +1,1 @@
+"""Say what a stack shows: which line is the app's, and what it waits on."""

@@ -1,0 +1,172 @@
+"""The Admin service: what each of an operator's commands does. A failure is a CallError or a ConfigError."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Protocol
+
+import anyio
+
+from app_protos import admin_pb2 as api
+from app_protos.errors import CallError
+from app_protos.gateway_pb2 import CallRequest, CallResponse
+from app_protos.report_pb2 import Incident, Manifest
+from app_supervisor.doors.grpc.gateway import call_as_admin
+from app_supervisor.doors.http import openapi
+from app_supervisor.doors.net.rpc import Rpc
+from app_supervisor.doors.sockets.app_listeners import AppListeners
+from app_supervisor.keeping.apps import Apps
+from app_supervisor.keeping.keeper import Keeper
+from app_supervisor.keeping.plan.app_state import Reply, State
+from app_supervisor.reporting.incidents import Incidents
+from app_supervisor.reporting.logs import Line, Logs
+from app_supervisor.reporting.status import status
+from app_supervisor.routing.router import unknown_app
+from app_supervisor.yielding import yield_to_calls
+
+log = logging.getLogger("app_supervisor")
+
+
+class FrontForAdmin(Protocol):
+    """What operators act on."""
+
+    apps: Apps
+    logs: Logs
+    incidents: Incidents
+    listeners: dict[str, str]
+    app_listeners: AppListeners
+    upgrade: Callable[[], Awaitable[api.UpgradeResponse]]
+
+    def check_can_change(self) -> None: ...
+    def check_not_upgrading(self) -> None: ...
+    async def restart(self, name: str, force: bool) -> Reply: ...
+    async def reload(self, dry_run: bool) -> api.ReloadResponse: ...
+
+
+class Admin:
+    def __init__(self, front: FrontForAdmin) -> None:
+        self._front = front
+        self._apps = front.apps
+
+    def _begin(self, rpc: Rpc, action: str, app: str | None = None) -> None:
+        """Check that the app exists, and log the action."""
+        if app is not None:
+            self._apps.keeper(app)
+        log.info("admin: %s, from %s", action, caller(rpc), extra={"app": app or ""})
+
+    async def ListApps(self, request: api.ListAppsRequest, rpc: Rpc) -> api.ListAppsResponse:
+        await self._apps.dependencies.launcher.measure()
+        response = api.ListAppsResponse(listeners=self._front.listeners, front_pid=os.getpid())
+        keepers = [one for one in self._apps.keepers.values() if request.app in ("", one.name)]
+        differing = await anyio.to_thread.run_sync(_with_other_code_on_disk, keepers)
+        for keeper in keepers:
+            response.apps.append(status(keeper, with_routes=bool(request.app)))
+            response.apps[-1].code_differs = keeper in differing
+            response.apps[-1].listen.extend(self._front.app_listeners.addresses(keeper.name))
+            await yield_to_calls()
+        return response
+
+    async def RestartApp(self, request: api.AppRequest, rpc: Rpc) -> api.AppStatus:
+        self._begin(rpc, "restart" + " --force" * request.force, request.app)
+        return await self._started(request.app, await self._front.restart(request.app, request.force))
+
+    async def StartApp(self, request: api.AppRequest, rpc: Rpc) -> api.AppStatus:
+        self._begin(rpc, "start", request.app)
+        self._front.check_can_change()
+        return await self._started(request.app, self._apps.keeper(request.app).start())
+
+    async def _started(self, app: str, reply: Reply) -> api.AppStatus:
+        keeper = self._apps.keeper(app)
+        if error := await reply:
+            kept = ", and its old worker goes on serving" if keeper.view.serving else ""
+            raise CallError(
+                "start_failed", f"{app} did not start{kept}:\n{error}", code="FAILED_PRECONDITION"
+            )
+        return status(keeper)
+
+    async def StopApp(self, request: api.AppRequest, rpc: Rpc) -> api.AppStatus:
+        self._begin(rpc, "stop" + " --force" * request.force, request.app)
+        keeper = self._apps.keeper(request.app)
+        self._front.check_not_upgrading()
+        if error := await keeper.stop(force=request.force):
+            raise CallError("app_unavailable", f"{request.app} did not stop: {error}", code="ABORTED")
+        return status(keeper)
+
+    async def Reload(self, request: api.ReloadRequest, rpc: Rpc) -> api.ReloadResponse:
+        self._begin(rpc, "reload" + " --dry-run" * request.dry_run)
+        return await self._front.reload(request.dry_run)
+
+    async def Upgrade(self, _: api.UpgradeRequest, rpc: Rpc) -> api.UpgradeResponse:
+        self._begin(rpc, "upgrade")
+        return await self._front.upgrade()
+
+    async def DescribeApp(self, request: api.AppRequest, rpc: Rpc) -> Manifest:
+        keeper = self._apps.keeper(request.app)
+        if keeper.view.state in (State.IDLE, State.STARTING):
+            await keeper.wake()
+        if (manifest := await openapi.describe(keeper)) is None:
+            raise _no_worker(keeper)
+        return manifest
+
+    async def GetStacks(self, request: api.AppRequest, rpc: Rpc) -> Incident:
+        self._begin(rpc, "stacks", request.app)
+        keeper = self._apps.keeper(request.app)
+        if not keeper.view.serving:
+            raise _no_worker(keeper)
+        return await keeper.view.serving[0].inspector.look()
+
+    async def ListStacks(self, request: api.AppRequest, rpc: Rpc) -> AsyncIterator[Incident]:
+        self._begin(rpc, "stacks", request.app)
+        keeper = self._apps.keeper(request.app)
+        workers = [one.worker for one in keeper.view.workers if not one.worker.stopping]
+        if not workers:
+            raise _no_worker(keeper)
+        workers.sort(key=lambda worker: worker not in keeper.view.serving)
+        for view in await asyncio.gather(*(worker.inspector.look() for worker in workers)):
+            yield view
+
+    async def ListIncidents(self, request: api.AppRequest, rpc: Rpc) -> AsyncIterator[Incident]:
+        incidents = self._front.incidents
+        if request.app and request.app not in self._apps.keepers and request.app not in incidents.apps:
+            raise unknown_app(request.app)
+        async for incident in incidents.read(request.app):
+            yield incident
+
+    async def ReadLogs(self, request: api.ReadLogsRequest, rpc: Rpc) -> AsyncIterator[api.LogLines]:
+        if request.app:
+            self._apps.keeper(request.app)
+        with self._front.logs.follow(request.app, request.call_id) as follower:
+            yield _log_lines(self._front.logs.history(request.app, request.call_id))
+            while request.follow:
+                yield _log_lines(await follower.read())
+
+    def CallApp(self, request: CallRequest, rpc: Rpc) -> AsyncIterator[CallResponse]:
+        self._begin(rpc, "call", request.app)
+        return call_as_admin(self._apps.keeper(request.app).queue, request, rpc)
+
+
+def caller(rpc: Rpc) -> str:
+    host, port = rpc.connection.client
+    if not port:
+        return "the admin socket"
+    return f"ipv6:[{host}]:{port}" if ":" in host else f"ipv4:{host}:{port}"
+
+
+def _with_other_code_on_disk(keepers: list[Keeper]) -> set[Keeper]:
+    found = set()
+    with contextlib.suppress(OSError):  # out of descriptors, say; the rest of the status is still of use
+        for keeper in keepers:
+            if (code := keeper.view.code) and code.differs_from_disk():
+                found.add(keeper)
+    return found
+
+
+def _no_worker(keeper: Keeper) -> CallError:
+    return CallError("app_unavailable", f"{keeper.name} has no worker: it is {keeper.view.state}")
+
+
+def _log_lines(lines: list[Line]) -> api.LogLines:
+    fields = [field.name for field in api.LogLine.DESCRIPTOR.fields]
+    return api.LogLines(lines=[{name: getattr(line, name) for name in fields} for line in lines])

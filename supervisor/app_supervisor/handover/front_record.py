@@ -1,0 +1,144 @@
+"""What a front is running, left with the parent so that another front can run the same.
+
+It is in files that live in memory, since settings hold secrets. A recovery runs the same release of the
+supervisor, so it can read pickles. An upgrade reads only the line of JSON that opens each app's file.
+"""
+
+import asyncio
+import contextlib
+import json
+import pickle
+from typing import Any, NamedTuple
+
+from app_supervisor.config.settings import Config
+from app_supervisor.doors.access import Access, Credentials
+from app_supervisor.handover import packages
+from app_supervisor.handover.parent_link import ParentLink, read_all
+from app_supervisor.host.folders import RunFolder
+from app_supervisor.keeping.apps import Apps
+from app_supervisor.keeping.plan.app_state import Release
+from app_supervisor.keeping.view import View
+from app_supervisor.parent.protocol import DROP
+
+_RUN_FOLDER = "run folder"
+_RUN_FOLDER_LOCK = "run folder's lock"
+_SETTINGS = "settings"
+_PATHS = "paths"
+_CREDENTIALS = "credentials"
+_APP = "app "
+_CHECK_SECONDS = 1
+
+
+class AppSummary(NamedTuple):
+    position: int
+    stopped: bool  # by an operator
+    exclusive: bool
+    has_run: bool
+
+
+class PreviousRecord:
+    """The record that the previous front left with the parent."""
+
+    def __init__(self, inherited: dict[str, int]) -> None:
+        self._inherited = inherited
+        files = {
+            name.removeprefix(_APP): read_all(fd) for name, fd in inherited.items() if name.startswith(_APP)
+        }
+        parts = {name: contents.partition(b"\n") for name, contents in files.items()}
+        self.apps = {
+            name: AppSummary(*json.loads(part[0])[: len(AppSummary._fields)]) for name, part in parts.items()
+        }
+        self._pickles = {name: parts[name][2] for name in sorted(parts, key=self.apps.__getitem__)}
+
+    def restore(self) -> tuple[Config, dict[str, Release]]:
+        releases = {name: pickle.loads(pickled) for name, pickled in self._pickles.items()}
+        config = pickle.loads(read_all(self._inherited[_SETTINGS]))
+        return config.model_copy(
+            update={"apps": {name: one.settings for name, one in releases.items()}}
+        ), releases
+
+    def paths(self) -> list[str]:
+        """The settings file and the state folder. The arguments that named them may not resolve any more."""
+        found: list[str] = json.loads(read_all(self._inherited[_PATHS]))
+        return found
+
+    def run_folder(self) -> RunFolder:
+        found: RunFolder = pickle.loads(read_all(self._inherited[_RUN_FOLDER]))
+        return found
+
+    def credentials(self) -> Credentials:
+        found: Credentials = pickle.loads(read_all(self._inherited[_CREDENTIALS]))
+        return found
+
+
+class FrontRecord:
+    def __init__(self, link: ParentLink, apps: Apps, access: Access) -> None:
+        self._access = access
+        self._credentials: Credentials | None = None
+        self._link = link
+        self._apps = apps
+        self._saved: dict[str, tuple[Any, ...]] = {}
+        self._modules: dict[str, int] = {}  # how many modules each app had loaded when it was last saved
+        self._is_open = False
+
+    async def open(self, config: Config, run_folder: RunFolder, *paths: str) -> None:
+        """Start keeping the record."""
+        if not self._link.is_rerun:
+            self._link.keep_bytes(packages.PACKAGES, await asyncio.to_thread(packages.archive))
+        self._link.keep_bytes(_PATHS, json.dumps(paths).encode())
+        self._link.keep_bytes(_RUN_FOLDER, pickle.dumps(run_folder))
+        self._link.keep(_RUN_FOLDER_LOCK, run_folder.lock)  # so that the folder outlives this front's crash
+        self._link.keep_bytes(_SETTINGS, pickle.dumps(config.model_copy(update={"apps": {}})))
+        self._is_open = True
+        self._apps.observers.append(self._on_change)
+        self.save()
+
+    def close(self) -> None:
+        """Stop saving, so that stopping the apps now is not recorded as an operator's wish."""
+        self._is_open = False
+
+    def save(self) -> None:
+        """Save the apps and credentials that have changed since the last save."""
+        if self._is_open:
+            with contextlib.suppress(OSError):  # out of descriptors, say; `keep_current` comes back to it
+                self._save_apps()
+                if (credentials := self._access.credentials()) != self._credentials:
+                    self._link.keep_bytes(_CREDENTIALS, pickle.dumps(credentials))
+                    self._credentials = credentials
+
+    def _on_change(self, name: str) -> None:
+        """Save the app that has changed. One that was added or removed may have moved all the others."""
+        keeper, saved = self._apps.keepers.get(name), self._saved.get(name)
+        if not keeper or not saved:
+            self.save()
+        elif self._is_open:
+            with contextlib.suppress(OSError):
+                self._save_app(saved[0], name, keeper.view)
+
+    def _save_apps(self) -> None:
+        for name in self._saved.keys() - self._apps.keepers.keys():
+            del self._saved[name], self._modules[name]
+            self._link.send(DROP, _APP + name)
+        for position, (name, keeper) in enumerate(self._apps.keepers.items()):
+            self._save_app(position, name, keeper.view)
+
+    def _save_app(self, position: int, name: str, view: View) -> None:
+        if self._saved.get(name) != (now := (position, view.closed, view.code, view.settings)):
+            modules = len(view.code.files()) if view.code else 0
+            summary = AppSummary(position, view.closed, view.settings.exclusive, view.code is not None)
+            release = pickle.dumps(Release(view.settings, view.code))
+            self._link.keep_bytes(_APP + name, b"%b\n%b" % (json.dumps(summary).encode(), release))
+            self._saved[name], self._modules[name] = now, modules
+
+    async def keep_current(self) -> None:
+        """Save periodically, since an app's pinned code grows as its workers import more modules."""
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            for name, keeper in self._apps.keepers.items():
+                if (
+                    (code := keeper.view.code)
+                    and name in self._saved
+                    and len(code.files()) != self._modules[name]
+                ):
+                    self._saved[name] = ()
+            self.save()

@@ -1,0 +1,1 @@
+"""One worker's life under its keeper, and the evidence that is taken from it."""

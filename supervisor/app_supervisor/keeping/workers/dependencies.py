@@ -1,0 +1,31 @@
+"""The dependencies that all keepers share. Those from `reporting` are protocols, to keep imports one-way."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from app_protos.report_pb2 import Incident
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.processes.workers.worker_handle import Launcher
+from app_supervisor.routing.admission.locks import Locks
+from app_supervisor.routing.app_queue import Observer
+
+
+class IncidentStore(Protocol):
+    def add(self, incident: Incident) -> None: ...
+
+
+class AppLogs(Protocol):
+    def last_lines(self, app: str, pid: int) -> list[str]: ...
+    def forget(self, app: str) -> None: ...
+
+
+@dataclass
+class Dependencies:
+    launcher: Launcher
+    logs: AppLogs
+    incidents: IncidentStore
+    observers: Sequence[Observer]
+    locks: Locks
+    # Binds the addresses in an app's `listen`, or raises StartError.
+    reserve_addresses: Callable[[str, AppSettings], Awaitable[None]]

@@ -1,0 +1,313 @@
+"""One worker's life, from top to bottom: start, serve, drain, stop, and clear up."""
+
+import asyncio
+import contextlib
+import copy
+import logging
+import math
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import monotonic
+
+import anyio
+from anyio.abc import TaskGroup
+
+from app_protos import link_pb2 as wire
+from app_protos.report_pb2 import Incident, Manifest
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.detection.observations import Fate
+from app_supervisor.detection.orders import Stuck
+from app_supervisor.detection.verdicts import Verdict
+from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan.app_state import WorkerPhase, WorkerState
+from app_supervisor.keeping.workers.background_tasks import wait_until_steady
+from app_supervisor.keeping.workers.dependencies import Dependencies
+from app_supervisor.keeping.workers.health_check import HealthChecker
+from app_supervisor.keeping.workers.inspection import Inspector
+from app_supervisor.processes import StartError, describe_exit
+from app_supervisor.processes.workers.worker_handle import WorkerHandle
+from app_supervisor.routing.app_queue import AppQueue
+from app_supervisor.routing.calls.call import Call
+from app_supervisor.routing.lanes.lane import Lane
+from app_supervisor.text.masking import mask
+
+log = logging.getLogger("app_supervisor")
+
+_SICK_STOP_SECONDS = 2
+_LEAST_STOP_SECONDS = 0.3
+
+
+@dataclass
+class WorkerContext:
+    """What a worker's task shares with its keeper. The keeper writes `state`, and the task follows it."""
+
+    state: WorkerState
+    queue: AppQueue
+    dependencies: Dependencies
+    tell: Callable[[ev.Event], None]
+    why_not_admit: Callable[[AppSettings, Manifest], str]
+    starting: anyio.CancelScope
+    already_failing: frozenset[str]  # background tasks whose failure is not a deploy's fault
+    worker: "KeptWorker | None" = None
+
+
+@dataclass
+class RestartSummary:
+    """Why a worker was replaced.
+
+    It is mutable because the incident that supplies the text may be finished after the restart has been
+    recorded.
+    """
+
+    text: str = ""
+
+
+async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
+    """Start a worker and keep it until it and its descendants are dead. Cancellation kills the worker."""
+    number, release, name = launch.worker, launch.release, context.queue.name
+    held = contextlib.ExitStack()
+    try:
+        with context.starting:
+            if not release.code:
+                await context.dependencies.reserve_addresses(name, release.settings)
+            await context.dependencies.locks.take_worker(name, release.settings.exclusive)
+            held.callback(context.dependencies.locks.release_worker, name)
+            began = monotonic()
+            # Under preload_app, the hang may be in something that the import made, such as a lock that
+            # workers share. A copy of the code has no template yet, and so is imported afresh.
+            imports_afresh = context.state.for_trial and release.settings.preload_app
+            code = copy.copy(release.code) if imports_afresh else release.code
+            process = await context.dependencies.launcher.start(
+                name, release.settings, launch.fresh_after, code
+            )
+            context.worker = KeptWorker(context, process, monotonic() - began)
+        if context.worker:
+            await context.worker.run(launch.must_be_healthy)
+    except StartError as error:
+        context.tell(ev.StartFailed(number, mask(str(error))))
+    except Exception:  # a fault of ours must not leave the app starting for ever
+        log.exception("the front failed to keep a worker", extra={"app": name})
+        context.tell(ev.StartFailed(number, f"the front failed:\n{traceback.format_exc()}"))
+        context.tell(ev.Lost(number, "crashed"))
+    finally:
+        held.close()
+        context.tell(ev.Gone(number))
+
+
+class KeptWorker:
+    """A started worker, with its process, lane, health check and verdict."""
+
+    def __init__(self, context: WorkerContext, process: WorkerHandle, start_seconds: float) -> None:
+        queue, settings = context.queue, context.state.release.settings
+        self.number = context.state.number
+        self.settings = settings
+        self.process = process
+        self.pid = process.pid
+        self.lane = Lane(
+            process.pid, process.link, process.slate, queue.catalog_for(process.manifest, settings)
+        )
+        self.health = HealthChecker(queue.name, settings, self.lane) if settings.health else None
+        self.inspector = Inspector(queue.name, process, self.lane, context.dependencies.logs)
+        self.start_seconds = start_seconds
+        self.started_at = monotonic()
+        self.verdict: Verdict | None = None
+        self.summary = RestartSummary()
+        self.stuck = Stuck()  # the calls that have stopped finishing here
+        self.has_been_admitted = False
+        self.stopping = False  # it has been told to stop, or is being killed
+        self._context = context
+        self._changed = asyncio.Event()
+        self._reported: asyncio.Event | None = None
+        self._tasks: TaskGroup
+
+    @property
+    def state(self) -> WorkerState:
+        return self._context.state
+
+    def wake(self) -> None:
+        """Make the worker's task look again at its state and its calls."""
+        self._changed.set()
+
+    def is_stuck(self, call: Call) -> bool:
+        is_stalled = (
+            call.endpoint and call.endpoint.record in self.stuck.records and call.fate is not Fate.SUCCEEDED
+        )
+        return bool(is_stalled) or call.number in self.stuck.calls
+
+    def give_up_places(self) -> None:
+        """Stop counting stuck calls towards max_calls, so that this worker's replacement can take calls."""
+        for call in self.lane.calls.values():
+            if call.has_place and (call.done or (self.is_stuck(call) and self.lane.has_started(call))):
+                call.queue.free_place(call)
+
+    def mark_for_replacement(self, verdict: Verdict) -> None:
+        """Have the worker killed or replaced. The first verdict stands, unless a later one is to kill."""
+        first = self.verdict is None
+        if first or verdict.kill:
+            self.verdict = verdict
+        if verdict.kill:
+            self._context.tell(ev.Lost(self.number, verdict.reason))
+        elif first:
+            log.warning("worker %d: %s; it will drain", self.pid, verdict.summary, extra=self._for_log)
+            if verdict.reason != "unresponsive":  # a silent worker's stacks are dumped only when it is killed
+                self._report(verdict)
+            self._context.tell(
+                ev.Unfit(
+                    self.number,
+                    verdict.reason,
+                    urgent=verdict.urgent,
+                    skip_stalled_calls=verdict.must_exit_soon,
+                )
+            )
+        self.wake()
+
+    async def run(self, must_be_healthy: bool) -> None:
+        failure = ""
+        try:
+            async with anyio.create_task_group() as self._tasks:
+                with anyio.CancelScope() as alive:
+                    self.process.exited.add_done_callback(lambda _: alive.cancel())
+                    if not (failure := await self._prove(must_be_healthy)):
+                        await self._serve()
+                        await self._drain()
+                        await self._stop()
+                    self.stopping = True
+        finally:
+            await self._clean_up()
+        if not self.has_been_admitted:
+            raise StartError(
+                failure or f"the worker {describe_exit(self.process.exited.result())} as it started"
+            )
+
+    async def _prove(self, must_be_healthy: bool) -> str:
+        """Admit the worker, after a deploy's checks if asked. Returns why it may not serve, or ""."""
+        if problem := self._context.why_not_admit(self.settings, self.process.manifest):
+            return problem
+        if must_be_healthy:
+            with anyio.CancelScope() as self._context.starting:
+                if self.state.phase is WorkerPhase.STARTING and (error := await self._check_deploy()):
+                    return f"the new worker started, but {error}"
+        self.has_been_admitted = True
+        self._context.tell(ev.Started(self.number, self.process.code))
+        return ""
+
+    async def _check_deploy(self) -> str:
+        if self.health and (error := await self.health.wait_to_pass()):
+            return f"its health check, {self.settings.health}, {error}"
+        if not self.process.manifest.background:
+            return ""
+        ignored = self._context.already_failing
+        return await wait_until_steady(self.process, ignored, self.settings.start_timeout)
+
+    async def _serve(self) -> None:
+        while self.state.phase is WorkerPhase.STARTING:
+            await self._wait()
+        async with anyio.create_task_group() as checks:
+            if self.health:
+                checks.start_soon(self.health.keep_checking)
+            while self.state.phase in (WorkerPhase.SERVING, WorkerPhase.TRIAL):
+                await self._wait()
+            checks.cancel_scope.cancel()
+
+    async def _drain(self) -> None:
+        """Wait for running calls: until its deadline for a call that has one, and drain_timeout otherwise."""
+        self.lane.on_fewer = self.wake
+        patient_until = monotonic() + self.settings.drain_timeout
+        while self.state.phase is WorkerPhase.DRAINING and (now := monotonic()) < self.state.cutoff:
+            if not self.has_work(patient=now < patient_until):
+                break
+            await self._wait(min(self.state.cutoff, patient_until if now < patient_until else math.inf))
+
+    def has_work(self, patient: bool) -> bool:
+        """Whether any call is worth waiting for. Work without a deadline counts only while `patient`."""
+        # A call that waits behind strands is better off run again, if it may be.
+        blocked = set(self.process.report.blocked_calls) if self.verdict else ()
+
+        def is_worth_waiting_for(call: Call) -> bool:
+            if not call.is_wanted or call.is_health_check:
+                return False
+            is_stalled = not call.done and self.is_stuck(call)
+            if is_stalled and (call.client_disconnect or call.may_run_again or self.state.skip_stalled_calls):
+                return False
+            if call.done or (call.began_at and (call.client_disconnect or not call.deadline)):
+                return patient
+            return not (call.number in blocked and call.may_run_again)
+
+        return any(map(is_worth_waiting_for, self.lane.calls.values()))
+
+    async def _stop(self) -> None:
+        """Ask the worker to exit, so that the app's lifespan ends.
+
+        The worker's exit cancels this, so it returns only if the worker must be killed.
+        """
+        if verdict := self.verdict:
+            if self.lane.is_late(monotonic()):
+                self.verdict = verdict = verdict._replace(kill=True)
+            await self._report(verdict).wait()
+            if verdict.kill:
+                return
+        self.stopping = True
+        began = monotonic()
+        is_sick = self.verdict or self.stuck.records
+        until = began + min(self.settings.drain_timeout, _SICK_STOP_SECONDS if is_sick else math.inf)
+
+        def kill_at() -> float:
+            return max(began + _LEAST_STOP_SECONDS, min(until, self.state.cutoff))
+
+        if self.state.phase is WorkerPhase.DRAINING:
+            self.process.link.send(0, wire.STOP, deadline=kill_at())
+        while self.state.phase is WorkerPhase.DRAINING and monotonic() < kill_at():
+            await self._wait(kill_at())
+
+    async def _clean_up(self) -> None:
+        """Kill the worker, settle its calls, and file its incident.
+
+        This needs no shield: only the front's own exit cancels it, and the kill comes before the first await.
+        """
+        process, crash = self.process, None
+        was_serving = self.has_been_admitted and not self.stopping
+        unasked = process.exited.done() and was_serving and not (self.verdict and self.verdict.kill)
+        self.stopping = True
+        self.lane.retire()
+        process.kill()
+        if not process.exited.done():
+            await asyncio.wait([process.exited])
+        if unasked:
+            how = describe_exit(process.exited.result())
+            crash = Verdict("crashed", f"the worker {how}", kill=True)
+        else:
+            how = f"was replaced ({self.verdict.reason})" if self.verdict else "was stopped"
+        verdict = crash or self.verdict
+        incident = self.inspector.begin(verdict.reason) if verdict and not self._reported else None
+        if self.has_been_admitted:
+            self._context.tell(ev.Lost(self.number, "crashed"))
+        self.lane.requeue_unstarted()
+        await asyncio.wait([process.gone])
+        self.lane.fail_started(how)
+        if verdict and incident:
+            await self._file(incident, verdict)
+        process.close()
+
+    def _report(self, verdict: Verdict) -> asyncio.Event:
+        """File the worker's incident, at most once. Returns an event that is set once it is filed."""
+        if self._reported is None:
+            self._reported = asyncio.Event()
+            self._tasks.start_soon(self._file, self.inspector.begin(verdict.reason), verdict)
+        return self._reported
+
+    async def _file(self, incident: Incident, verdict: Verdict) -> None:
+        await self.inspector.complete(incident, verdict)
+        self.summary.text = incident.summary
+        self._context.dependencies.incidents.add(incident)
+        if self._reported:
+            self._reported.set()
+
+    async def _wait(self, until: float = math.inf) -> None:
+        with anyio.move_on_after(until - monotonic()):
+            await self._changed.wait()
+        self._changed.clear()
+
+    @property
+    def _for_log(self) -> dict[str, str]:
+        return {"app": self._context.queue.name}

@@ -1,0 +1,107 @@
+"""All of the front's processes: which descendant is whose, and clearing up after each one that dies."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import pwd
+from collections.abc import Awaitable, Callable, Mapping
+from time import monotonic
+
+from anyio import to_thread
+
+from app_protos.process import marks
+from app_supervisor.host.folders import RunFolder
+from app_supervisor.processes.children.child import Child
+from app_supervisor.processes.children.child_output import Log
+from app_supervisor.processes.children.reaper import OnExit, Reaper
+
+log = logging.getLogger("app_supervisor")
+
+_SWEEP_DELAY = 0.015  # so that a crashed worker's replacement has the CPU first
+
+
+class Children:
+    def __init__(self, folder: RunFolder, output_log: Log) -> None:
+        self.marks = marks.new_range()
+        self.by_mark: dict[int, Child] = {}  # a child stays here until `clean_up` has finished with it
+        self._next_marks = iter(self.marks)
+        self._unswept: set[int] = set()  # the marks of dead children whose descendants may still live
+        self._sweeping = asyncio.Lock()
+        self._folder = folder
+        self._output_log = output_log
+        self._reaper = Reaper(self._find_owner)
+
+    def new(self, user: str | None, forked: bool = True) -> Child:
+        """Return the handle for a new process.
+
+        The caller must `clean_up` after it, even if it never starts.
+        """
+        uid = pwd.getpwnam(user).pw_uid if user else os.geteuid()
+        child = Child(next(self._next_marks), self._output_log, uid, forked and not self._reaper.adopts)
+        self.by_mark[child.mark] = child
+        return child
+
+    async def start(self, child: Child, begin: Callable[[], Awaitable[int]]) -> None:
+        """`begin` makes the process, and returns its pid. If it raises, the child counts as exited."""
+        began = monotonic()
+        try:
+            pid = await begin()
+        except BaseException:
+            child.on_exit(1, 0)
+            raise
+        if not child.minder:
+            self._reaper.watch(pid, began, child.on_exit)
+        child.on_start(pid)
+
+    def restore_files(self) -> None:
+        """Put back what a cleaner of old temporary files has removed."""
+        self._folder.restore()
+
+    async def clean_up(self, child: Child) -> None:
+        """Kill what a dead child left running."""
+        await asyncio.sleep(_SWEEP_DELAY)
+        self._unswept.add(child.mark)
+        async with self._sweeping:  # a sweep reads all of /proc, so children that die together share one
+            if child.mark in self._unswept:
+                await self._sweep_after(child)
+        self._reaper.reap()  # so that their CPU time is counted
+        del self.by_mark[child.mark]
+
+    async def _sweep_after(self, child: Child) -> None:
+        dead = set(self._unswept)
+        try:
+            if survivors := await to_thread.run_sync(self._sweep, dead):
+                log.warning("process %d left others that SIGKILL has not ended: %s", child.pid, survivors)
+            self._unswept -= dead
+        except OSError as error:
+            log.warning("can't look for what process %d left, and will try later: %s", child.pid, error)
+
+    def _sweep(self, dead: set[int]) -> list[int]:
+        return marks.kill(lambda found: [pid for pid, mark in self.family(found).items() if mark in dead])
+
+    def kill_all(self) -> None:
+        """Kill every child and its descendants. Blocks for a second at most."""
+        with contextlib.suppress(OSError):
+            marks.kill(self.family, patience=1)
+
+    def family(self, processes: Mapping[int, marks.Process]) -> dict[int, int]:
+        """The mark of every process that descends from a child, by pid. Any thread may call this."""
+        children, front = list(self.by_mark.values()), os.getpid()
+        living = {child.pid: child.mark for child in children if not child.exited.done()}
+        known = {child.mark for child in children} | self._unswept
+        marked = {}
+        for pid, process in processes.items():
+            if process.parent == front:
+                mark = living.get(pid) or marks.mark_of_orphan(pid, known)
+            else:  # where we can't adopt orphans, they may be anyone's children
+                mark = 0 if self._reaper.adopts else living.get(pid) or marks.mark_of(pid, known)
+            if mark:
+                marked[pid] = mark
+        return marks.with_descendants(marked, processes)
+
+    def _find_owner(self, pid: int) -> OnExit | None:
+        with contextlib.suppress(OSError):
+            if child := self.by_mark.get(marks.mark_of_orphan(pid, self.by_mark)):
+                return child.add_cpu
+        return None

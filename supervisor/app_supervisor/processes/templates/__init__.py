@@ -1,0 +1,1 @@
+"""Templates: the fork servers that workers start from."""

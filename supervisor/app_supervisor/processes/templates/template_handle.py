@@ -1,0 +1,154 @@
+"""The front's handle on one template. Each request is one JSON message, and gets one reply."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import socket
+from collections import deque
+from collections.abc import Iterator, Sequence
+from time import monotonic
+from typing import Any
+
+from app_supervisor.processes import StartError, describe_exit
+from app_supervisor.processes.children.child import Child
+from app_supervisor.processes.code import Code
+from app_supervisor.processes.templates.recipe import Recipe
+
+log = logging.getLogger("app_supervisor")
+
+Message = dict[str, Any]
+
+
+class TemplateHandle:
+    def __init__(
+        self, child: Child, recipe: Recipe, parent: "TemplateHandle | None", code: Code | None
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        self.child = child
+        self.recipe = recipe
+        self.parent = parent  # the template that forked it
+        self.base: TemplateHandle = parent.base if parent else self
+        self.frameworks: frozenset[str] = parent.frameworks if parent else frozenset()
+        self.gathering = False  # it has not been told its frameworks yet, so more can be added
+        self.unshareable: set[str] = set()  # on a base template: the frameworks that failed to import
+        self.code = code  # if it holds modules of an app's own
+        self.app = ""  # the app that it has imported, under `preload_app`
+        self.failure = ""  # why it is of no more use
+        self.reads: frozenset[str] = frozenset()  # the variables that its libraries read as they loaded
+        self.was_ready = False
+        self.users = 0  # starts in progress, and workers that are not yet closed
+        self.superseded = False  # a later deploy of its app has started
+        self.unused = asyncio.Event()
+        self.unused.set()
+        self.settled: asyncio.Future[None] = loop.create_future()  # it is ready, or has failed
+        self.gone: asyncio.Future[None] = loop.create_future()
+        self._current_at = monotonic()  # when its libraries were last known to be those on disk
+        self._lock = asyncio.Lock()  # keeps the socket's buffer from filling
+        self._replies: deque[asyncio.Future[Message]] = deque()
+        loop.add_reader(child.channel.fileno(), self._receive)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep the template from being retired as unwanted, for the length of the block."""
+        self.users += 1
+        self.unused.clear()
+        try:
+            yield
+        finally:
+            self.users -= 1
+            if not self.users:
+                self.unused.set()
+                if self.superseded:
+                    self.retire()
+
+    async def set_up(self, setup: Message, fds: Sequence[int]) -> None:
+        """Have it import what `setup` names."""
+        if self.gathering:
+            self.frameworks |= self.parent.frameworks if self.parent else self.frameworks
+            self.gathering, setup["frameworks"] = False, sorted(self.frameworks)
+        reply = await self._ask(setup, fds)
+        self.reads = frozenset(reply.get("reads", ()))
+        if "error" in reply:
+            self.child.output.catch_up()
+            if name := reply.get("last"):
+                self.base.unshareable.add(name)
+                log.warning("%s can't be shared, so each app will import its own: %s", name, reply["error"])
+            raise StartError(reply["error"])
+        self.was_ready = True
+
+    async def survey(self, module: str, directory: str) -> frozenset[str]:
+        """The frameworks that an app seems to import."""
+        async with self._lock:
+            reply = await self._ask({"do": "survey", "module": module, "directory": directory})
+        return frozenset(reply["frameworks"])
+
+    async def is_usable(self, fresh_after: float | None) -> bool:
+        """Whether it is alive, with libraries no older than `fresh_after`. One that is stale is retired."""
+        if fresh_after is not None and self._current_at < fresh_after:
+            await asyncio.wait([self.settled])
+            async with self._lock:
+                if self._current_at < fresh_after:  # or another start has asked meanwhile
+                    asked = monotonic()
+                    with contextlib.suppress(StartError):
+                        if (await self._ask({"do": "check"}))["stale"]:
+                            self.retire("its libraries changed")
+                    self._current_at = asked
+        return not self.failure
+
+    async def fork(self, child: Child, token: str = "") -> int:
+        """Fork `child`, and return its pid. With a token it becomes a worker, and otherwise a template."""
+        if not self.settled.done():
+            await asyncio.wait([self.settled])
+        async with self._lock:
+            pid: int = (await self._ask({"do": "fork", "mark": child.mark, "token": token}, child.fds))["pid"]
+        if not pid:
+            raise StartError("the system refused to fork: it is out of memory, or at its limit of processes")
+        return pid
+
+    def retire(self, why: str = "the template was retired") -> None:
+        """Kill the template. Closing its socket won't do, as it would take that for the front's death."""
+        self.failure = self.failure or why
+        self.child.kill()
+
+    def on_exit(self) -> None:
+        self._receive()  # read any reply that it sent before it exited
+        self.failure = (
+            self.failure or f"the template {describe_exit(self.child.exited.result())}; see the log"
+        )
+        asyncio.get_running_loop().remove_reader(self.child.channel.fileno())
+        while self._replies:
+            self._replies.popleft().set_result({})
+
+    async def _ask(self, request: Message, fds: Sequence[int] = ()) -> Message:
+        """Send a request, and return its reply.
+
+        Cancelling is harmless: the reply is dropped when it comes.
+        """
+        if self.failure:
+            raise StartError(self.failure)
+        with contextlib.suppress(ConnectionError):  # `on_exit` will fail the request
+            socket.send_fds(self.child.channel, [json.dumps(request).encode()], fds)
+        reply: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
+        self._replies.append(reply)
+        await asyncio.wait([reply])
+        if not reply.result():
+            raise StartError(self.failure)
+        return reply.result()
+
+    def _receive(self) -> None:
+        # A reset means that it exited with our request unread. What it had sent comes next.
+        for _ in range(2):
+            with contextlib.suppress(BlockingIOError, ConnectionResetError):
+                if not (data := self.child.channel.recv(1 << 18)):
+                    asyncio.get_running_loop().remove_reader(self.child.channel.fileno())
+                else:
+                    self._take_reply(json.loads(data))
+
+    def _take_reply(self, reply: Message) -> None:
+        if (
+            "error" in reply and not self.was_ready
+        ):  # it may fail, and exit, before it has been asked anything
+            self.failure = self.failure or reply["error"]
+        if self._replies:
+            self._replies.popleft().set_result(reply)

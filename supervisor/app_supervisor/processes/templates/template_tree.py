@@ -1,0 +1,272 @@
+"""Find or make the template that an app's next worker is forked from.
+
+Templates form a tree, so that each shares the memory of those above it. The base is a new interpreter,
+for all apps with the same recipe. Its forks import the frameworks that those apps use. Under
+`preload_app`, one more fork imports the app itself.
+"""
+
+import asyncio
+import contextlib
+import os
+import pwd
+import subprocess
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from anyio import to_thread
+from anyio.abc import TaskGroup
+
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.processes import StartError
+from app_supervisor.processes.children.child import Child
+from app_supervisor.processes.children.children import Children
+from app_supervisor.processes.code import Code
+from app_supervisor.processes.templates import template_choice
+from app_supervisor.processes.templates.recipe import Recipe
+from app_supervisor.processes.templates.site_hooks import has_site_hooks
+from app_supervisor.processes.templates.start_attempt import StartAttempt
+from app_supervisor.processes.templates.template_handle import Message, TemplateHandle
+
+_SHARING_TRIES = 4  # a template can turn out stale, or fail on one framework
+_SETUP_SECONDS = 60  # so that one app's short start_timeout does not end a template that others wait for
+
+
+class Templates:
+    def __init__(
+        self, tasks: TaskGroup, children: Children, boot: str, inherited: Mapping[str, str], link: str
+    ) -> None:
+        self.living: set[TemplateHandle] = set()
+        self._tasks = tasks
+        self._children = children
+        self._boot = boot
+        self._inherited = inherited
+        marks = children.marks
+        self._setup = {"link": link, "front": os.getpid(), "marks": [marks.start, marks.stop]}
+        self._bases: dict[Recipe, TemplateHandle] = {}  # the newest for each recipe
+        self._reads: dict[Recipe, frozenset[str]] = {}  # by the recipe that leaves them out
+        self._origins: WeakKeyDictionary[Code, TemplateHandle] = WeakKeyDictionary()
+
+    async def find(self, start: StartAttempt) -> TemplateHandle:
+        """Return a ready template, preferring the one that this code last started from."""
+        if template := self._origins.get(start.code):
+            start.use(template)
+        if template is None or not await template.is_usable(start.fresh_after):
+            template = await self._find_base(start)
+            if not start.pinned:
+                start.code = Code(start.settings.directory, template.code)
+            if start.settings.preload is None:
+                template = await self._find_frameworks(template, start)
+            start.code.shared = start.settings.preload or tuple(sorted(start.frameworks or ()))
+            if not start.settings.preload_app:
+                self._origins[start.code] = template
+        await start.wait_for(template)
+        return template
+
+    async def preload_app(self, parent: TemplateHandle, start: StartAttempt) -> TemplateHandle:
+        """A template that has imported the app. `parent` is what `find` gave."""
+        # The old template may hold a resource that the new import needs.
+        if start.settings.exclusive and not start.pinned:
+            for older in self.supersede(start.name, None):
+                await asyncio.wait([older.gone])
+        template = self._origins.get(start.code)
+        if template is None or not template.app or template.failure:
+            template = self._origins[start.code] = self._fork_for_app(parent, start)
+        await start.wait_for(template)
+        return template
+
+    def share_less(self, start: StartAttempt) -> bool:
+        """Share fewer frameworks with an app that a shared one broke. Returns False if it shared none."""
+        shared = frozenset[str](start.code.shared if start.settings.preload is None else ())
+        start.frameworks = template_choice.less(shared)
+        self._origins.pop(start.code, None)
+        return start.frameworks != shared
+
+    def keep_only(self, apps: list[tuple[AppSettings, Code | None]]) -> None:
+        wanted = {template for template in self.living if template.users}
+        bases = set()  # of apps that have no template of their own yet
+        for settings, code in apps:
+            if code and (origin := self._origins.get(code)) and not origin.failure:
+                wanted.add(origin)
+            else:
+                bases.add(self._bases.get(self._recipe(settings, code)))
+        wanted |= {template for template in self.living if template.base in bases and not template.app}
+        for template in list(wanted):
+            while template.parent:
+                wanted.add(template := template.parent)
+        for template in self.living - wanted:
+            template.retire()
+
+    def supersede(self, name: str, code: Code | None) -> list[TemplateHandle]:
+        """Retire each template that holds another deploy of this app, once its workers are gone."""
+        older = [template for template in self.living if template.app == name and template.code is not code]
+        for template in older:
+            template.superseded = True
+            if not template.users:
+                template.retire()
+        return older
+
+    def _recipe(self, settings: AppSettings, code: Code | None) -> Recipe:
+        plain = Recipe.of(settings, code)
+        reads = self._reads.get(plain)
+        return Recipe.of(settings, code, reads) if reads and settings.env else plain
+
+    async def _find_base(self, start: StartAttempt) -> TemplateHandle:
+        """Return a ready base template. If its libraries read a variable that the app sets, find another."""
+        plain = Recipe.of(start.settings, start.code)
+        if start.settings.env and has_site_hooks(plain, self._inherited):
+            self._reads[plain] = frozenset({"*"})  # they run before reads can be recorded
+        while True:
+            recipe = self._recipe(start.settings, start.code)
+            template = await self._base_for(recipe, start)
+            await start.wait_until_settled(template)
+            self._reads[plain] = self._reads.get(plain, frozenset()) | template.reads
+            if self._recipe(start.settings, start.code) == recipe:
+                await start.wait_for(template)
+                return template
+
+    async def _base_for(self, recipe: Recipe, start: StartAttempt) -> TemplateHandle:
+        if recipe.holds_own_code and start.pinned:
+            template = self._origins.get(start.code)  # another worker of the app may have made it just now
+            if template is None or template.failure or template.recipe != recipe:
+                template = self._origins[start.code] = self._start_base(recipe, start, start.code)
+            return template
+        while template := self._bases.get(recipe):
+            start.use(template)
+            if await template.is_usable(start.fresh_after) and not await _has_old_code(template):
+                return template
+            if self._bases.get(recipe) is template:
+                del self._bases[recipe]  # if it lives, it is kept for the recoveries of apps that use it
+        code = Code(recipe.directory) if recipe.holds_own_code else None
+        template = self._bases[recipe] = self._start_base(recipe, start, code)
+        return template
+
+    def _start_base(self, recipe: Recipe, start: StartAttempt, code: Code | None) -> TemplateHandle:
+        self._children.restore_files()
+        template = TemplateHandle(self._children.new(recipe.user, forked=False), recipe, None, code)
+        setup = self._setup | {"preload": recipe.preload, "loop": recipe.loop, "pinned": code is start.code}
+        setup["directory"] = recipe.directory if code else ""
+
+        async def spawn() -> int:
+            return self._spawn(template.child, recipe)
+
+        return self._adopt(template, spawn, setup, max(start.settings.start_timeout, _SETUP_SECONDS))
+
+    def _spawn(self, child: Child, recipe: Recipe) -> int:
+        try:
+            process = subprocess.Popen(
+                [recipe.interpreter, self._boot, str(child.far_end)],
+                cwd=recipe.directory if os.path.isdir(recipe.directory) else None,
+                env=recipe.environment(self._inherited),
+                stdin=subprocess.DEVNULL,
+                stdout=child.output.write_end,
+                stderr=child.output.write_end,
+                pass_fds=[child.far_end],
+                start_new_session=True,  # Ctrl-C is for the front, which then drains
+                **_as_user(recipe.user),
+            )
+        except OSError as error:
+            who = f" as user {recipe.user}" if recipe.user else ""
+            raise StartError(f"can't run {recipe.interpreter}{who}: {error.strerror}") from None
+        process.returncode = 0  # the reaper waits for it, so Popen must not
+        return process.pid
+
+    async def _find_frameworks(self, base: TemplateHandle, start: StartAttempt) -> TemplateHandle:
+        """A template that has the app's frameworks. Apps that start together get one between them."""
+        if start.frameworks is None and start.pinned:
+            start.frameworks = frozenset(start.code.shared)
+        elif start.frameworks is None:
+            start.frameworks = await base.survey(start.settings.app.partition(":")[0], start.code.directory)
+        for _ in range(_SHARING_TRIES):
+            start.frameworks -= base.unshareable
+            # All steps are asked for before any is waited for, so that each gathers from all apps.
+            chain = [
+                self._closest_or_new(base, step, start) for step in template_choice.steps(start.frameworks)
+            ]
+            for template in chain:
+                await start.wait_until_settled(template)
+            if all([await template.is_usable(start.fresh_after) for template in chain]):
+                return chain[-1] if chain else base
+        start.frameworks = frozenset()
+        return base
+
+    def _closest_or_new(
+        self, base: TemplateHandle, wanted: frozenset[str], start: StartAttempt
+    ) -> TemplateHandle:
+        template = parent = template_choice.closest(base, self.living, wanted)
+        if not template_choice.serves(parent, wanted):
+            template = TemplateHandle(self._children.new(base.recipe.user), base.recipe, parent, None)
+            template.gathering = True
+            self._adopt(template, lambda: parent.fork(template.child), {}, _SETUP_SECONDS)
+        if template.gathering:
+            template.frameworks |= wanted
+        start.use(template)
+        return template
+
+    def _fork_for_app(self, parent: TemplateHandle, start: StartAttempt) -> TemplateHandle:
+        child = self._children.new(parent.recipe.user)
+        template = TemplateHandle(child, parent.recipe, parent, start.code)
+        template.app = child.output.app = start.name
+        setup = {"pinned": start.pinned, "directory": start.settings.directory}
+        setup["assignment"] = start.assignment().SerializeToString().hex()
+        return self._adopt(template, lambda: parent.fork(child), setup, None)
+
+    def _adopt(
+        self,
+        template: TemplateHandle,
+        begin: Callable[[], Awaitable[int]],
+        setup: Message,
+        seconds: float | None,
+    ) -> TemplateHandle:
+        self.living.add(template)
+        self._tasks.start_soon(self._run, template, begin, setup, seconds)
+        return template
+
+    async def _run(
+        self,
+        template: TemplateHandle,
+        begin: Callable[[], Awaitable[int]],
+        setup: Message,
+        seconds: float | None,
+    ) -> None:
+        """Run a template from start to clean-up. `seconds` bounds its set-up, which may outlive the start."""
+        child = template.child
+        child.exited.add_done_callback(lambda _: template.on_exit())
+        with contextlib.ExitStack() as resources:
+            try:
+                await self._children.start(child, begin)
+                fds = [resources.enter_context(template.code.opened())] if template.code else []
+                if template.recipe.cpus:
+                    os.sched_setaffinity(child.pid, template.recipe.cpus)
+                async with asyncio.timeout(seconds):
+                    await template.set_up(setup, fds)
+            except TimeoutError:
+                template.retire(f"the template did not start within {seconds:g} s; check `preload`")
+            except (StartError, OSError) as error:
+                template.retire(str(error))
+            template.settled.set_result(None)
+            await asyncio.wait([child.exited])
+            self.living.remove(template)
+            if self._bases.get(template.recipe) is template:
+                del self._bases[template.recipe]
+            if template.app:  # its workers may use the files and processes that the app's import made
+                await template.unused.wait()
+            await self._children.clean_up(child)
+            child.close()
+        template.code = None  # or `_origins` would keep its own key alive
+        template.gone.set_result(None)
+
+
+async def _has_old_code(template: TemplateHandle) -> bool:
+    return bool(template.code and await to_thread.run_sync(template.code.differs_from_disk))
+
+
+def _as_user(name: str | None) -> dict[str, Any]:
+    user = pwd.getpwnam(name) if name else None
+    if user is None or user.pw_uid == os.geteuid():
+        return {}
+    return {
+        "user": user.pw_uid,
+        "group": user.pw_gid,
+        "extra_groups": os.getgrouplist(user.pw_name, user.pw_gid),
+    }

@@ -1,0 +1,1 @@
+"""The front's handles on workers."""

@@ -1,0 +1,67 @@
+"""For `supervisor dev`: a worker in the front's own process, on its loop, where a debugger can reach it."""
+
+import asyncio
+import os
+import tempfile
+from importlib.metadata import entry_points
+from typing import Any
+
+from app_protos.transport.slate import Slate
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.processes import StartError
+from app_supervisor.processes.code import Code
+from app_supervisor.processes.workers.worker_handle import WorkerHandle, assignment, slots_for
+
+
+class _EmbeddedWorker(WorkerHandle):
+    judged = False
+    tasks: list[asyncio.Task[Any]]  # when one ends, so does the worker
+
+    def kill(self) -> None:
+        if not self.exited.done():
+            self.exited.set_result(0)
+            self.gone.set_result(None)
+
+
+class EmbeddedLauncher:
+    """The launcher for `dev`. Creating it imports the app. Run the front on its `loop`."""
+
+    front_memory = 0
+
+    def __init__(self, name: str, settings: AppSettings) -> None:
+        (entry,) = entry_points(group="app_supervisor", name="embedded_worker")
+        self._code = Code(settings.directory)
+        with tempfile.TemporaryFile() as file:
+            self._slate = Slate.create(file.fileno(), slots_for(settings))
+            self.loop, self._link, self._serve = entry.load()(
+                assignment(name, settings, self._code), settings.loop, file.fileno()
+            )
+        self._used = False
+
+    async def start(
+        self, name: str, settings: AppSettings, fresh_after: float | None, code: Code | None = None
+    ) -> WorkerHandle:
+        if self._used:
+            raise StartError(
+                "`supervisor dev` runs the app in its own process; press Ctrl-C, and run it again"
+            )
+        self._used = True
+        worker = _EmbeddedWorker()
+        worker.pid, worker.slate, worker.code = os.getpid(), self._slate, self._code
+        down, up = asyncio.Queue[bytes](), asyncio.Queue[bytes]()
+        # Plain tasks, as in a real worker: an anyio scope would change how the app is cancelled.
+        worker.tasks = [
+            asyncio.create_task(worker.link.run(up.get, down.put), name="link"),
+            asyncio.create_task(self._link.run(down.get, up.put), name="link"),
+            asyncio.create_task(self._serve()),
+        ]
+        await worker.ready()
+        for task in worker.tasks:
+            task.add_done_callback(lambda _: worker.kill())
+        return worker
+
+    async def measure(self, exactly: bool = False) -> int:
+        return 0
+
+    def keep_only(self, apps: list[tuple[AppSettings, Code | None]]) -> None:
+        """Do nothing, since `dev` has no templates."""

@@ -1,0 +1,117 @@
+"""A worker that a template forks. It is blank until it is assigned an app."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import socket
+from pathlib import Path
+
+import psutil
+
+from app_protos.link_pb2 import ASSIGN, Assignment
+from app_protos.process.memory_files import memory_file
+from app_protos.transport.slate import Slate
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.processes import StartError, describe_exit
+from app_supervisor.processes.children.child import Child
+from app_supervisor.processes.code import Code
+from app_supervisor.processes.workers.worker_handle import WorkerHandle, slots_for
+
+
+class ForkedWorker(WorkerHandle):
+    def __init__(self, child: Child) -> None:
+        super().__init__()
+        loop = asyncio.get_running_loop()
+        self.child = child
+        self.exited = child.exited
+        self.token = secrets.token_hex(16)
+        self.fork_error = ""
+        self.settings: AppSettings | None = None  # once it is assigned
+        self.has_begun = False
+        self.forked: asyncio.Future[None] = loop.create_future()  # done once the fork has succeeded or failed
+        self.linked: asyncio.Future[None] = loop.create_future()
+        self.unlinked: asyncio.Future[None] = loop.create_future()
+        self.resources = contextlib.ExitStack()  # what `close` frees
+        self._waits: dict[int, int] = {}  # by thread, in nanoseconds
+        self._waited = 0
+
+    async def wait_until_linked(self) -> None:
+        """Wait until the worker has dialled the front and its pid is known, which happen in either order."""
+        for step in (self.forked, self.linked):
+            if not step.done():
+                await self._wait_for(step)
+        if self.exited.done():
+            how = describe_exit(self.exited.result())
+            raise StartError(self.fork_error or f"the new worker {how} before it had reached the front")
+
+    def assign(self, assignment: Assignment, settings: AppSettings, code: Code, pinned: bool) -> None:
+        """Give the worker its app, slate and code. It runs none of the app's code until `begin`."""
+        self.code, self.settings = code, settings
+        self.child.output.app = assignment.name
+        if settings.nice is not None:
+            self._set_nice(settings.nice)
+        code_fd = self.resources.enter_context(code.opened())
+        slate_fd = memory_file("slate")
+        try:
+            self.slate = Slate.create(slate_fd, slots_for(settings))
+            self.resources.callback(self.slate.close)
+            message = json.dumps({"pinned": pinned, "directory": settings.directory})
+            socket.send_fds(self.child.channel, [message.encode()], [slate_fd, code_fd])
+        finally:
+            os.close(slate_fd)
+        self.link.send(0, ASSIGN, assignment.SerializeToString())
+
+    def begin(self) -> None:
+        self.has_begun = True
+        with self.child.channel, contextlib.suppress(ConnectionError):  # its exit will say more
+            self.child.channel.send(b"{}")
+
+    def _set_nice(self, nice: int) -> None:
+        """Set the worker's priority. The front does it, since an app's `user` may not raise its own."""
+        try:
+            for thread in self.child.threads():  # on Linux each thread has its own priority
+                with contextlib.suppress(ProcessLookupError):
+                    os.setpriority(os.PRIO_PROCESS, thread, nice)
+        except PermissionError:
+            own = os.getpriority(os.PRIO_PROCESS, 0)
+            raise StartError(f"nice = {nice} is below the supervisor's {own}, which needs root") from None
+        # Where the scheduler groups processes by session, only the group's value counts between apps.
+        with contextlib.suppress(OSError):
+            Path(f"/proc/{self.pid}/autogroup").write_text(str(nice))
+
+    @property
+    def memory(self) -> int:
+        return self.child.memory
+
+    @property
+    def cpu_total(self) -> float:
+        return self.child.cpu_total
+
+    def cpu_seconds(self) -> float:
+        with contextlib.suppress(psutil.Error, OSError):
+            return sum(psutil.Process(self.pid).cpu_times()[:2])
+        return 0
+
+    def cpu_wait_seconds(self) -> float:
+        waits = {}
+        for thread in self.child.threads():
+            waits[thread] = before = self._waits.get(thread, 0)
+            with contextlib.suppress(OSError, IndexError):
+                waits[thread] = int(Path(f"/proc/{self.pid}/task/{thread}/schedstat").read_bytes().split()[1])
+            self._waited += max(0, waits[thread] - before)
+        self._waits = waits
+        return self._waited / 1e9
+
+    def kill(self) -> None:
+        self.child.kill()
+
+    def close(self) -> None:
+        self.resources.close()
+
+    def catch_up(self) -> None:
+        self.child.output.catch_up()
+
+    async def dump_stacks(self, seconds: float) -> str:
+        return await self.child.dump_stacks(seconds)

@@ -1,0 +1,309 @@
+"""One app's calls, from admission to answer. Each gets exactly one answer, through `finish`."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from time import monotonic
+from typing import Protocol
+
+from app_protos.errors import DID_NOT_RUN, CallError, shorten
+from app_protos.report_pb2 import Manifest
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.routing.admission.admission import HEADERS_LIMIT, Admission
+from app_supervisor.routing.admission.keys import Keys
+from app_supervisor.routing.admission.locks import Locks
+from app_supervisor.routing.admission.silent_callers import SilentCallers
+from app_supervisor.routing.calls import deadlines
+from app_supervisor.routing.calls.buffer import Buffer
+from app_supervisor.routing.calls.call import OVER, PROBE, STRANDED, Call, CallPhase, Kind
+from app_supervisor.routing.endpoints.catalog import Catalog
+from app_supervisor.routing.endpoints.paths import UNKNOWN
+from app_supervisor.routing.figures import Figures
+from app_supervisor.routing.lanes.dispatch import Dispatcher
+from app_supervisor.routing.lanes.lane import Lane
+
+
+class Observer(Protocol):
+    """Sees each call come and go, for traces and the access log."""
+
+    sees_all: bool  # if not, it is told only of the ends of calls that fail
+
+    def started(self, call: Call, app: str) -> None: ...
+    def ended(self, call: Call, app: str, code: str) -> None: ...
+
+
+class AppQueue:
+    """The path of one app's calls. It outlives the app's workers, whose lanes the keeper swaps in `serve`."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: AppSettings,
+        on_demand: Callable[[], None] = lambda: None,
+        observers: Sequence[Observer] = (),
+        locks: Locks | None = None,
+    ) -> None:
+        """`on_demand` is called when a call waits, and there is no worker."""
+        self.name = name
+        self._use(settings)
+        self.figures = Figures()
+        self.calls: dict[int, Call] = {}  # the unanswered calls, by number
+        self.keys = Keys(name, locks)
+        self.buffer = Buffer(name, settings.max_buffered)
+        self.silent_callers = SilentCallers(self.calls, self.buffer)
+        self.buffer.on_shortage = self.silent_callers.free_memory
+        self.admission = Admission(name, settings, self.buffer, self.silent_callers.free_place)
+        self.dispatcher = Dispatcher(self._send_from_queue, self._refuse_if_full)
+        self.dispatcher.by_client = settings.affinity == "client"
+        self.catalog: Catalog | None = None  # the newest worker's; None until one has started
+        self.last_active = monotonic()
+        self._no_worker_is_coming = False
+        self._is_ticking = False
+        self._on_demand = on_demand
+        self._observers = observers
+        self._observers_of_all = [observer for observer in observers if observer.sees_all]
+
+    def _use(self, settings: AppSettings) -> None:
+        self.settings = settings
+        # Copies of what every call reads, since a pydantic model's attributes are slow.
+        self.timeout, self._max_calls = settings.timeout, settings.max_calls
+        self._surely_fits = min(HEADERS_LIMIT, settings.max_message)
+
+    # For the keeper.
+
+    def catalog_for(self, manifest: Manifest, settings: AppSettings) -> Catalog:
+        """Return the catalog for a new worker. Workers with the same manifest and settings share one."""
+        known = self.catalog
+        if known and known.manifest == manifest and known.settings == settings:
+            return known
+        return Catalog(manifest, settings, known)
+
+    def serve(self, settings: AppSettings, lanes: list[Lane], closed: str = "", final: bool = False) -> None:
+        """Set the lanes that take calls.
+
+        A non-empty `closed` is the reason to refuse new calls. Calls that were already admitted wait for a
+        lane, unless `final` says that none is coming.
+        """
+        self._use(settings)
+        self.admission.settings, self.buffer.limit = settings, settings.max_buffered
+        self.dispatcher.by_client = settings.affinity == "client"
+        self.dispatcher.lanes, self.admission.closed, self._no_worker_is_coming = lanes, closed, final
+        if lanes and self.catalog is not lanes[-1].catalog:
+            self.catalog = lanes[-1].catalog
+            for name in self.catalog.handlers:
+                self.figures.tally(name)
+        if final:
+            for call in [call for call in self.calls.values() if not call.lane]:
+                self.cancel(call, self.admission.unavailable())
+        self.dispatcher.dispatch()
+
+    def all_calls_started(self) -> bool:
+        """Whether a worker has started every unanswered call. Only slates show this, so callers poll."""
+        return all(call.lane and call.lane.has_started(call) for call in self.calls.values())
+
+    def _tick_soon(self) -> None:
+        self._is_ticking = bool(self.calls)
+        if self._is_ticking:
+            asyncio.get_running_loop().call_later(deadlines.TICK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        """Attend to what gives no event: deadlines, another front's keys, and a loop that runs again."""
+        self._tick_soon()
+        deadlines.set_near_timers(self.calls.values(), monotonic())
+        self.keys.try_again(self.requeue)
+        self.dispatcher.dispatch()
+
+    # On the way in.
+
+    def submit(self, call: Call) -> None:
+        """Admit a call and send or queue it. This never raises or waits: a refusal is the call's answer."""
+        self._enter(call)
+        admission, buffer, dispatcher = self.admission, self.buffer, self.dispatcher
+        size = len(call.payload) + len(call.headers)
+        if (
+            admission.taken >= self._max_calls
+            or size > self._surely_fits
+            or size > buffer.limit - buffer.used
+            or admission.closed
+            or call.key
+        ) and (error := admission.why_not(call, self._places_lent_to(call))):
+            if size <= HEADERS_LIMIT:
+                call.pause = admission.pause_for_refusal(call.arrived)
+            self.finish(call, error)
+            return
+        admission.taken += 1
+        call.has_place = True
+        buffer.hold(call, size)
+        deadlines.set_deadline(call)
+        if not self._is_ticking:
+            self._tick_soon()
+        now = monotonic()
+        if call.key and not self.keys.take(call):
+            call.phase = CallPhase.AWAITING_KEY
+        elif (
+            not dispatcher.waiting and not dispatcher.detours and (lane := dispatcher.choose_lane(call, now))
+        ):
+            if lane.catalog is self.catalog:
+                self._send(call, lane, now)
+            else:
+                self._send_from_queue(call, lane, now)
+        else:
+            self.requeue(call)
+
+    def refuse(self, call: Call, error: CallError) -> None:
+        """Answer and count a call that its door refused while reading it. Use this in place of `submit`."""
+        self._enter(call)
+        self.finish(call, error)
+
+    def _enter(self, call: Call) -> None:
+        call.queue = self
+        self.calls[call.number] = call
+        if self.catalog and (endpoint := self.catalog.find(call)):
+            call.endpoint = endpoint
+            if not call.is_health_check:
+                endpoint.record.called_at = call.arrived
+        if self._observers_of_all and call.kind is not PROBE:
+            for observer in self._observers_of_all:
+                observer.started(call, self.name)
+
+    def _places_lent_to(self, call: Call) -> int:
+        return sum(one.lent_places for one in self.dispatcher.detours if one.is_open and one.covers(call))
+
+    def _refuse_if_full(self, call: Call) -> bool:
+        """Refuse a call that was admitted past max_calls for a detour that could not take it."""
+        if full := self.admission.taken > self.settings.max_calls:
+            self.cancel(call, self.admission.overloaded())
+        return full
+
+    def requeue(self, call: Call) -> None:
+        """Queue a call for a worker. If the call has a key, it must already hold that key."""
+        self.buffer.stop_asking(call)
+        if call.granted:
+            self.buffer.release(call, call.granted, call.granted)
+        call.phase, call.stranded_at = CallPhase.AWAITING_WORKER, 0
+        if self._no_worker_is_coming:
+            self.cancel(call, self.admission.unavailable())
+        elif call.deadline <= monotonic():
+            self.cancel(call, deadlines.too_late(call, None))
+        else:
+            self.dispatcher.add(call)
+            if not self.dispatcher.lanes:
+                self._on_demand()
+
+    def _send_from_queue(self, call: Call, lane: Lane, now: float) -> None:
+        """Look up the target and deadline again, then send: the app's version may have changed meanwhile."""
+        call.endpoint = lane.catalog.find(call)
+        deadlines.set_deadline(call)
+        self._send(call, lane, now)
+
+    def _send(self, call: Call, lane: Lane, now: float) -> None:
+        if (endpoint := call.endpoint) is None:
+            if call.kind is PROBE:
+                self.finish(call, None)
+                self.on_left_worker(call)
+            else:
+                what = f"handler {shorten(call.handler, 100)!r}" if call.request is None else "web app"
+                self.cancel(call, CallError("unknown_handler", f"{self.name} has no {what}"))
+        elif endpoint.streams and call.kind in (Kind.UNARY, Kind.ACTIVITY):
+            self.cancel(
+                call, CallError("invalid_request", f"{call.handler} is a stream; call it with Stream")
+            )
+        else:
+            call.window = self.buffer.window(len(self.calls))
+            lane.send(call, now)
+
+    # On the way out.
+
+    def on_first_item(self, call: Call) -> None:
+        call.began_at = monotonic()
+        call.drop_payload()
+        if call.client_disconnect:
+            deadlines.limit_unattended(call)
+        elif call.until_first:
+            call.deadline = 0
+        call.wake()
+
+    def on_client_disconnect(self, call: Call) -> None:
+        if call.began_at:
+            deadlines.limit_unattended(call)
+
+    def finish(self, call: Call, error: CallError | None) -> None:
+        """Give the call its one answer, count it, and wake its door. Its work may still be running."""
+        call.done = True
+        del self.calls[call.number]
+        if call.timer:
+            call.timer.cancel()
+        code = "ok"
+        if error:
+            if call.ran_before and error.reason in DID_NOT_RUN:
+                message = (
+                    f"the call had started when its worker was lost, and can't run again: {error.message}"
+                )
+                error = CallError("worker_lost", message, retryable=True)
+            error.call_id, call.error, code = call.call_id, error, error.reason
+            self.buffer.stop_asking(call)
+        elif call.head and call.head.status >= 500:
+            code = "server_error"
+        if call.held:  # the reply takes the request's place in the buffer, unless it has a grant
+            reply = len(call.reply)
+            self.buffer.hold(call, (reply if reply <= call.window else 0) - len(call.payload))
+        call.payload = b""
+        self.last_active = now = monotonic()
+        if error or call.kind is not PROBE:
+            label = call.label = call.endpoint.name if call.endpoint else UNKNOWN
+            tally = self.figures.tally(label)
+            tally.add(code, (call.began_at or now) - call.arrived)
+            if error and code == "app_error" and error.http_status >= 500:
+                tally.server_faults += 1
+            for observer in self._observers_of_all if code == "ok" else self._observers:
+                observer.ended(call, self.name, code)
+        call.wake()
+
+    def cancel(self, call: Call, error: CallError | None = None) -> None:
+        """Answer with `error`, and stop the work.
+
+        No `error` means that the caller left or the deadline passed.
+        """
+        if call.done:
+            return
+        if error is None and deadlines.has_passed(call):
+            holder = self.keys.holder(call.key) if call.phase is CallPhase.AWAITING_KEY else None
+            error = deadlines.too_late(call, holder)
+        elif error and call.lane and error.reason in DID_NOT_RUN:  # the worker may start it at any moment
+            error = error.part_way()
+        self.finish(call, error or CallError("cancelled", "cancelled"))
+        if call.lane:
+            call.lane.cancel(call)
+        elif call.phase is not OVER:
+            self.dispatcher.remove(call)
+            self.on_left_worker(call)
+
+    def free_place(self, call: Call) -> None:
+        """Stop counting the call towards max_calls, unless its caller is still reading it."""
+        if call.has_place and not call.is_being_read:
+            call.has_place = False
+            self.admission.taken -= 1
+
+    @contextlib.contextmanager
+    def reading(self, call: Call) -> Iterator[None]:
+        """A stream keeps its place in max_calls until it has been read, even if its worker has finished."""
+        self.admission.taken += not call.has_place
+        call.has_place = call.is_being_read = True
+        try:
+            yield
+        finally:
+            call.is_being_read = False
+            if call.phase in (CallPhase.BACKGROUND, OVER):
+                self.free_place(call)
+
+    def on_left_worker(self, call: Call) -> None:
+        """Clean up once no worker runs any part of the call. An unanswered call is about to be sent again."""
+        if call.done:
+            lingered, call.phase = call.phase is STRANDED, OVER
+            self.free_place(call)
+            if call.key:
+                self.keys.leave(call, self.requeue)
+            if lingered:
+                call.wake()
+        if self.dispatcher.waiting:
+            self.dispatcher.dispatch()

@@ -1,0 +1,338 @@
+"""A call, as a door holds it: submit it, read its answer, and close it."""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from time import monotonic
+from typing import Any, Protocol
+
+from app_protos import link_pb2 as wire
+from app_protos.errors import CallError, format_call_id
+from app_protos.formats.web_request import Request
+from app_protos.transport.link import FRAME_COST, Link
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.detection.observations import Fate
+from app_supervisor.routing.calls.buffer import Buffer, Holder
+from app_supervisor.routing.calls.endpoint import Endpoint
+
+# Call numbers start far above those of a worker's own requests to the front. The random part keeps call ids
+# from repeating across fronts.
+_numbers = itertools.count(1 << 62 | secrets.randbits(30) << 32)
+
+
+def new_call_id() -> str:
+    """Return an id for a request that is answered without becoming a call."""
+    return format_call_id(next(_numbers))
+
+
+def parse_timeout(header: str | bytes) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(header)) < 1e9:
+            return seconds
+    raise CallError("invalid_request", "Call-Timeout must be a positive number of seconds, such as 2.5")
+
+
+class Kind(Enum):
+    UNARY = auto()  # to a handler, from a caller that takes one reply
+    STREAM = auto()  # to a handler, from a caller that takes one reply or a stream
+    HTTP = auto()  # to a hosted web app; it has a `request`, and no handler
+    WEBSOCKET = auto()  # to a hosted web app, as for HTTP
+    ACTIVITY = auto()  # from Temporal, to an activity or a handler; its payload is an ActivityTask
+    RPC = auto()  # to a method of a gRPC servicer
+    PROBE = auto()  # only waits until the app's handlers are known
+
+
+class CallPhase(Enum):
+    NEW = auto()
+    AWAITING_KEY = auto()
+    AWAITING_WORKER = auto()
+    SENT = auto()  # a worker has it
+    BACKGROUND = auto()  # answered, and wanted work goes on, such as an ASGI background task
+    STRANDED = auto()  # nobody waits for it, and something of it may still run
+    OVER = auto()  # nothing of it runs anywhere
+
+
+# Python 3.11 is slow to find a member on its enum, so the path of every call uses these names.
+HTTP, STREAM, ACTIVITY, RPC, PROBE = Kind.HTTP, Kind.STREAM, Kind.ACTIVITY, Kind.RPC, Kind.PROBE
+SENT, STRANDED, OVER = CallPhase.SENT, CallPhase.STRANDED, CallPhase.OVER
+
+
+@dataclass(slots=True)
+class Head:
+    """How a hosted app's response begins."""
+
+    status: int
+    headers: bytes
+    subprotocol: str
+
+
+class CallQueue(Protocol):
+    """A call's route, as the call and its lane see it."""
+
+    name: str
+    settings: AppSettings
+    timeout: float
+    buffer: Buffer
+
+    def cancel(self, call: "Call", error: CallError | None = None) -> None: ...
+    def on_client_disconnect(self, call: "Call") -> None: ...
+    def on_first_item(self, call: "Call") -> None: ...
+    def finish(self, call: "Call", error: CallError | None) -> None: ...
+    def requeue(self, call: "Call") -> None: ...
+    def free_place(self, call: "Call") -> None: ...
+    def reading(self, call: "Call") -> contextlib.AbstractContextManager[None]: ...
+    def on_left_worker(self, call: "Call") -> None: ...
+
+
+class CallLane(Protocol):
+    """A call's lane, as the call and its route see it."""
+
+    link: Link
+    pid: int
+
+    def cancel(self, call: "Call") -> None: ...
+    def has_started(self, call: "Call") -> bool: ...
+    def is_late(self, now: float) -> bool: ...
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Call(Holder):
+    """One request, from its door to its answer.
+
+    It has slots because its fields are read about a hundred times for each call. Pass the fields up to
+    `timeout` by position, and set the others by name.
+    """
+
+    kind: Kind
+    handler: str
+    payload: bytes
+    headers: bytes
+    key: str = ""
+    timeout: float = 0
+    number: int = field(init=False, default_factory=_numbers.__next__)
+    arrived: float = field(init=False, default_factory=monotonic)
+
+    # Optional fields that the door sets.
+    door: str = ""  # "http", "grpc", "temporal" or "admin"
+    method: str = ""  # for the access log, if it is not the door's usual one
+    client: str = ""  # the peer's address
+    real_client: str = ""  # the address for which the peer calls, if it is a trusted proxy
+    last_pids: dict[str, int] | None = None  # its connection's last worker in each app, to prefer again
+    request: Request | None = None
+    rpc: wire.Rpc | None = None  # who calls a servicer
+    more_body: bool = False  # its client has more to send
+    on_change: Callable[[], None] | None = None  # for a door that has no task for each call
+    on_head: Callable[[bytes], None] | None = None  # for a servicer's initial metadata
+    on_progress: Callable[[bytes], None] | None = None
+
+    # Routing state.
+    phase: CallPhase = CallPhase.NEW
+    queue: CallQueue = field(init=False)
+    endpoint: Endpoint | None = None
+    lane: CallLane | None = None
+    slot: int = 0  # its index in the worker's slate
+    has_place: bool = False  # it has a place in max_calls
+    is_being_read: bool = False  # its caller has items yet to read
+    ran_before: bool = False  # a worker started it, and then died or was a trial that declined it
+    is_health_check: bool = False
+    span: Any = None  # its OpenTelemetry span, if calls are traced
+
+    # The deadline, on the monotonic clock. `limit` is the timeout, in seconds, from which it was set.
+    configured_timeout: float = 0.0  # the timeout that its handler or `timeouts` gives
+    limit: float = 0.0
+    deadline: float = 0.0
+    until_first: bool = False  # the deadline ends with the first item
+    timer: asyncio.TimerHandle | None = None
+
+    # Times on the monotonic clock; 0 means that the event has not happened.
+    heard_at: float = 0.0  # when more of its request last came, if it did not come all at once
+    sent_at: float = 0.0  # a heartbeat, an upload or an item sets this again
+    began_at: float = 0.0  # when its first item came
+    stranded_at: float = 0.0
+    blocking_since: float = 0.0  # when, as a strand, it began to keep another call from its key
+
+    # The answer.
+    done: bool = False
+    fate: Fate = Fate.WAITING  # for hang detection; a stream may succeed and go on
+    error: CallError | None = None
+    pause: float = 0.0  # seconds to wait before the caller is told of `error`
+    label: str = ""  # the handler or route under which the metrics counted it
+    reply: bytes = b""
+    head: Head | None = None
+    trailers: bytes | None = None  # a servicer's metadata, if it gave its status itself
+    close_code: int = 0  # a WebSocket's
+    progress: bytes = b""
+
+    # Flow control.
+    window: int = 0  # how many bytes the worker may send ahead of the reader
+    credit: int = 0  # how many more bytes the client may upload
+    client_disconnect: tuple[int, bytes] | None = (
+        None  # a hosted app's client has gone, with this code and reason
+    )
+    _unread: int = 0  # bytes of items that the door has not taken
+    _reading: int = 0  # bytes of items that the door has taken, and is writing
+    _owed: int = 0  # credit that has yet to be returned to the worker
+    _large_unread: bool = False  # an item is larger than the window, and so has a grant
+    _large_reading: bool = False
+    _items: list[bytes | str] | None = None
+    _waiter: asyncio.Future[None] | None = None
+    _uploader: asyncio.Future[None] | None = None
+
+    @property
+    def call_id(self) -> str:
+        return format_call_id(self.number)
+
+    @property
+    def name(self) -> str:
+        """The name of the call's handler or HTTP route, or "" if the app has no such target."""
+        return self.endpoint.name if self.endpoint else ""
+
+    @property
+    def may_run_again(self) -> bool:
+        return bool(self.endpoint and self.endpoint.idempotent and not self.ran_before and not self.began_at)
+
+    @property
+    def awaits_client(self) -> bool:
+        """Whether the call is waiting for its client, to send more of the body or to read the response."""
+        return bool((self.more_body and self.credit > 0) or self._unread or self._reading or self.granted)
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether the call still has useful work: it is unanswered, or its background task is running."""
+        return not self.done or self.phase is CallPhase.BACKGROUND
+
+    # For the door.
+
+    def changed(self) -> asyncio.Future[None]:
+        """Return a future that resolves at the call's next change. Only one task may wait at a time."""
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    async def begun(self) -> None:
+        """Wait for the answer or its first part. Raises the call's error if that comes first."""
+        while not (self.done or self.began_at):
+            await self.changed()
+        if self.error and not self.began_at:
+            if self.pause:
+                await asyncio.sleep(self.pause)
+            raise self.error
+
+    async def items(self) -> list[bytes | str]:
+        """Wait for items and return them, or [] at the end of the stream.
+
+        Each call returns the credit for the previous batch, so write that batch first.
+        """
+        self.return_credit()
+        while not self._items and not self.done:
+            await self.changed()
+        if not self._items and self.error:
+            raise self.error
+        return self.take_items()
+
+    @property
+    def has_items(self) -> bool:
+        return bool(self._items)
+
+    def take_items(self) -> list[bytes | str]:
+        """Return the items that have arrived, without waiting. Call `return_credit` once they are written."""
+        items, self._items = self._items or [], None
+        self._reading, self._unread = self._reading + self._unread, 0
+        self._large_reading, self._large_unread = self._large_reading or self._large_unread, False
+        return items
+
+    def return_credit(self) -> None:
+        granted = self.granted if self._large_reading else 0
+        if self.held:
+            self.queue.buffer.release(self, self._reading + granted, granted)
+        self._owed += self._reading
+        self._reading, self._large_reading = 0, False
+        if self._owed > self.window // 4 and self.lane and not self.done:
+            self.lane.link.send(self.number, wire.CREDIT, size=self._owed)
+            self._owed = 0
+
+    async def invited(self) -> bool:
+        """Wait until the app wants more from its client. Returns False if the call has ended."""
+        while self.credit <= 0 and not self.done:
+            self._uploader = asyncio.get_running_loop().create_future()
+            await self._uploader
+        return not self.done
+
+    def on_input(self) -> None:
+        """Note that more of the request has come. The app's limits don't count the time that it takes."""
+        self.heard_at = monotonic()
+        if self.until_first and self.deadline:
+            self.count_from_last_input()
+
+    def count_from_last_input(self) -> None:
+        """Move the deadline, though not past the caller's own."""
+        self.deadline = self.heard_at + self.limit
+        if self.timeout:
+            self.deadline = min(self.deadline, self.arrived + self.timeout)
+
+    def upload(self, payload: bytes, more_body: bool = False, text: bool = False) -> None:
+        if self.lane and not self.done:
+            self.credit -= len(payload) + FRAME_COST
+            self.on_input()
+            self.more_body = more_body
+            if self.kind is not Kind.WEBSOCKET:  # its client may go on sending to an app that is stuck
+                self.sent_at = self.heard_at
+            self.lane.link.send(
+                self.number, wire.DATA, payload, deadline=self.deadline, more_body=more_body, text=text
+            )
+
+    def disconnect(self, code: int = 0, reason: str = "") -> None:
+        """Tell a hosted app that its client has gone.
+
+        The call goes on, since the app decides how to react.
+        """
+        if not self.client_disconnect:
+            self.client_disconnect = (code, reason.encode())
+            if self.lane and not self.done:
+                self.lane.link.send(self.number, wire.DISCONNECT, self.client_disconnect[1], status=code)
+                self.queue.on_client_disconnect(self)
+
+    def close(self) -> None:
+        """Release the call's buffer space, and cancel it if it has no answer yet.
+
+        The door calls this last.
+        """
+        if not self.done:
+            self.queue.cancel(self)
+        if self.held:
+            self.queue.buffer.release(self, self.held, self.granted)
+
+    # For its route and its lane.
+
+    def add_item(self, item: bytes | str, size: int) -> None:
+        if size > self.window:  # the buffer has counted this item since it was granted room
+            self._large_unread = True
+        else:
+            self._unread += size + FRAME_COST
+            self.queue.buffer.hold(self, size + FRAME_COST)
+        if self._items is None:
+            self._items = [item]
+            self.wake()
+        else:
+            self._items.append(item)
+
+    def drop_payload(self) -> None:
+        """Free the request's payload, once the call can no longer be sent to another worker."""
+        if self.held and self.payload:
+            self.queue.buffer.release(self, len(self.payload))
+        self.payload = b""
+
+    def on_grant(self) -> None:
+        if self.lane:
+            self.lane.link.send(self.number, wire.GRANT)
+
+    def wake(self) -> None:
+        if self.on_change:
+            self.on_change()
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+        if self._uploader is not None and not self._uploader.done():
+            self._uploader.set_result(None)

@@ -1,0 +1,1 @@
+"""Find the handler, method or HTTP route that a call is for."""

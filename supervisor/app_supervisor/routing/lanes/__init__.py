@@ -1,0 +1,1 @@
+"""Which worker has each call, and how it fares there."""

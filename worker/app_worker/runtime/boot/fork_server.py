@@ -1,0 +1,271 @@
+"""A template: import what many workers need, once, and then fork them.
+
+A base template imports the runtime and the `preload` libraries. It can fork other templates, which
+import more. None holds a thread, a loop or a connection, since those would not survive a fork.
+The front sends one JSON request at a time, and gets one JSON reply.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import json
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+from typing import Any, NoReturn
+
+from app_protos import tracing
+from app_protos.errors import shorten
+from app_protos.link_pb2 import Assignment
+from app_protos.process import marks
+from app_worker import forks
+from app_worker.app import App
+from app_worker.routes import route_readers
+from app_worker.runtime import tagged_output
+from app_worker.runtime.boot import fork_safety, minder, template_heap, worker_main
+from app_worker.runtime.diagnostics import stack_dumps
+from app_worker.runtime.imports import env_reads, framework_survey, pinning, sharing
+from app_worker.runtime.imports.app_loading import StartError, describe_failure
+from app_worker.threads import hooks
+
+Message = dict[str, Any]
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+class ForkServer:
+    """Serves the front's requests. A fork that becomes another template reuses its copy of this object."""
+
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+        self._base: Message = {}  # what the base template was told
+        self._libraries: dict[str, object] = {}  # each file's status when it was imported
+        self._preloaded: App | None = None
+        self._traced = False
+
+    def serve(self) -> None:
+        """Import what the first message asks for, then answer requests until the front dies.
+
+        If an import fails, this reports the error and returns.
+        """
+        setup, fds = self._receive()
+        reads: set[str] = set()
+        reply: Message = {}
+        pid = os.getpid()
+        try:
+            if not self._base:
+                self._base = setup
+                _warm_up()
+                with env_reads.recording(reads.add):
+                    self._traced = tracing.wanted()
+                    _import_libraries(setup, fds)
+            elif "frameworks" in setup:
+                self._import_frameworks(setup["frameworks"], reply)
+            else:
+                self._preloaded = _import_app(setup, *fds)
+        except BaseException as error:
+            forks.exit_if_forked(pid, error)
+            reply["error"] = shorten(describe_failure(error), 16_000)
+        forks.exit_if_forked(pid, None)
+        self._libraries = _library_files() | self._libraries
+        template_heap.freeze()
+        if not self._preloaded:
+            gc.enable()
+        sys.stdout.flush()
+        with contextlib.suppress(ConnectionError, EOFError):
+            self._control.send(json.dumps(reply | {"reads": list(reads)}).encode())
+            while not reply.get("error"):
+                self._control.send(json.dumps(self._answer(*self._receive())).encode())
+            return
+        if setup is self._base:  # the kernel kills the workers with the front, but not what they started
+            marks.kill_marked(range(*setup["marks"]))
+
+    def _import_frameworks(self, names: list[str], reply: Message) -> None:
+        gc.disable()  # as boot.py does
+        before = fork_safety.Baseline.now()
+        with sharing.importing_frameworks():
+            for name in names:
+                reply["last"] = name
+                sharing.import_framework(name, _warm_up_pydantic if name == "pydantic" else None)
+                if what := fork_safety.hazard_from_library(before):
+                    raise StartError(f"importing it leaves {what}")
+            self._libraries = _library_files() | self._libraries  # before the frameworks leave sys.modules
+
+    def _receive(self) -> tuple[Message, list[int]]:
+        data, fds, _, _ = socket.recv_fds(self._control, 1 << 20, 4)
+        if not data:
+            raise EOFError
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return json.loads(data), fds
+
+    def _answer(self, request: Message, fds: list[int]) -> Message:
+        if request["do"] == "fork":
+            return {"pid": self._fork(request, fds)}
+        if request["do"] == "survey":
+            found = framework_survey.frameworks_of(request["module"], request["directory"], self._traced)
+            return {"frameworks": list(found) if sharing.is_possible() else []}
+        return {"stale": any(sharing.stamp(path) != stamp for path, stamp in self._libraries.items())}
+
+    def _fork(self, request: Message, fds: list[int]) -> int:
+        """Fork twice, so that the new process becomes the child of the front, which is a subreaper.
+
+        The front then sees it exit, and losing this template does it no harm. Returns 0 if a fork failed.
+        """
+        reader, writer = os.pipe()
+        minder_fds = fds[3:]  # a socket, if the front is no subreaper
+        with contextlib.suppress(OSError):
+            while minder_fds and os.waitpid(-1, os.WNOHANG)[0]:  # earlier minders
+                pass
+        with contextlib.suppress(OSError):
+            if (middle := os.fork()) == 0:
+                try:
+                    middle = os.getpid()
+                    if (child := os.fork()) == 0:
+                        for fd in (reader, writer, *minder_fds):
+                            os.close(fd)
+                        self._become(middle, middle if minder_fds else self._base["front"], request, *fds[:3])
+                    os.write(writer, str(child).encode())
+                    if minder_fds:
+                        minder.run(child, *minder_fds)
+                finally:
+                    os._exit(0)
+            if not minder_fds:
+                os.waitpid(middle, 0)
+        for fd in (writer, *fds):
+            os.close(fd)
+        with open(reader, "rb", buffering=0) as pipe:
+            return int(pipe.read(32) or 0)
+
+    def _become(
+        self, middle: int, parent: int, request: Message, pipe: int, dump: int, channel: int
+    ) -> NoReturn:
+        """Turn a new fork into a worker, or into another template if the request has no token.
+
+        `middle` is the process that forked this one, and `parent` the one that it must end up a child of.
+        """
+        pid = os.getpid()
+        try:
+            self._control.close()
+            self._control = socket.socket(fileno=channel)
+            marks.set_mark(request["mark"])
+            os.setsid()
+            os.dup2(pipe, 1)
+            os.dup2(pipe, 2)
+            os.close(pipe)
+            while os.getppid() == middle != parent:
+                time.sleep(0.0002)
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != parent:
+                os._exit(1)
+            stack_dumps.report_to(dump)
+            fork_safety.reopen_files()
+            if not request["token"]:
+                self.serve()
+            else:
+                _reseed()
+                worker_main.run(
+                    self._base["link"],
+                    request["token"],
+                    self._base["loop"],
+                    self._receive_start_info,
+                    self._preloaded,
+                )
+        except BaseException as error:
+            forks.exit_if_forked(pid, error)
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _receive_start_info(self) -> worker_main.StartInfo:
+        """Receive what the front sends a worker just before its assignment."""
+        message, (slate_fd, code_fd) = self._receive()
+        pinning.use(code_fd)
+        return worker_main.StartInfo(slate_fd, message["pinned"], message["directory"], self._wait_for_go)
+
+    def _wait_for_go(self) -> None:
+        with self._control:
+            self._control.setblocking(True)  # a preloaded app may have set a default timeout
+            self._receive()
+        pinning.resume()
+
+
+def _import_libraries(setup: Message, fds: list[int]) -> None:
+    if setup["directory"]:
+        pinning.use(*fds)
+        sys.path.insert(0, setup["directory"])
+    before = fork_safety.Baseline.now()
+    with pinning.starting(setup["pinned"]):
+        for module in setup["preload"]:
+            try:
+                importlib.import_module(module)
+            except Exception as error:
+                raise StartError(f"preload: {module} failed to import\n{describe_failure(error)}") from None
+            if what := fork_safety.hazard_from_library(before):
+                raise StartError(
+                    f"preload: importing {module} leaves {what}, which is unsafe to fork; take it out"
+                )
+    if setup["preload"]:
+        _warm_up_pydantic()
+
+
+def _warm_up() -> None:
+    """Do here, once, the imports that every worker would otherwise do for itself."""
+    hooks.install()
+    os.register_at_fork(after_in_child=stack_dumps.stop_reporting)
+    # This module copies the whole environment. Imported later, it would make each library that uses it seem
+    # to read every variable.
+    importlib.import_module("wsgiref.handlers")
+    for module in ("concurrent.futures.thread", "encodings.idna", "encodings.latin_1", "linecache"):
+        importlib.import_module(module)
+
+
+def _warm_up_pydantic() -> None:
+    """pydantic imports most of itself only when it is first used, as typed handlers do."""
+    with contextlib.suppress(ImportError):
+        from pydantic import BaseModel, TypeAdapter
+
+        class Sample(BaseModel):
+            values: dict[str, list[float]]
+
+        TypeAdapter(list[Sample])
+
+
+def _import_app(setup: Message, code_fd: int) -> App:
+    assignment = Assignment.FromString(bytes.fromhex(setup["assignment"]))
+    pinning.use(code_fd)
+    before = fork_safety.Baseline.now()
+    tagged_output.capture()
+    with pinning.starting(setup["pinned"]), sharing.loading_app(setup["pinned"]):
+        app = worker_main.load(assignment, setup["directory"], None)
+        route_readers.import_django_urls()
+    if what := fork_safety.hazard_from_app(before):
+        raise StartError(
+            f"preload_app: importing {assignment.app} leaves {what}, which is unsafe to fork. "
+            "Move it to the app's lifespan, or turn preload_app off."
+        )
+    return app
+
+
+def _reseed() -> None:
+    """Reseed numpy, or every worker would draw the same numbers. Python does this itself for `random`."""
+    if numpy_random := sharing.find_module("numpy.random"):
+        numpy_random.seed()
+
+
+def _library_files() -> dict[str, object]:
+    """Stamp the loaded libraries' files and the package folders. If one changes, the template is stale."""
+    folders = [path for path in sys.path if path.endswith("-packages")]
+    # Avoid getattr, which would make a lazy module import itself.
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    modules = [
+        path
+        for path in files
+        if isinstance(path, str) and not pinning.is_pinned(path) and not path.startswith(pinning.RUNTIME)
+    ]
+    return {path: sharing.stamp(path) for path in modules + folders}

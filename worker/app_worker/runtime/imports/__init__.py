@@ -1,0 +1,1 @@
+"""Import an app: shared frameworks, pinned code, and the app itself."""
