@@ -11,4 +11,4 @@ from app_worker.runtime.link_call import CallHost, LinkCall
 @functools.cache
 def adapter() -> Callable[[CallHost, Frame, bytes], LinkCall]:
     """Import `ServicerCall` on first use, so that an app with no servicer doesn't load grpcio."""
-    return importlib.import_module(f"{__name__}.calls").ServicerCall  # type: ignore[no-any-return]
+    return importlib.import_module(f"{__name__}.methods").ServicerCall  # type: ignore[no-any-return]
