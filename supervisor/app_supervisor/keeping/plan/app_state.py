@@ -78,7 +78,7 @@ class State(StrEnum):
 
 @dataclass
 class AppState:
-    """All of a keeper's state. `plan.decide` changes a copy, so other code may treat this as immutable."""
+    """All of a keeper's state. `decide` changes a copy, so other code may treat this as immutable."""
 
     # What is wanted.
     release: Release  # for every worker but a deploy's first
@@ -124,6 +124,36 @@ class AppState:
         """The serving workers that run the current release and are not due for replacement."""
         serving = self.in_phase(WorkerPhase.SERVING)
         return [worker for worker in serving if worker.release is self.release and not worker.unfit]
+
+    @property
+    def replacements(self) -> list[WorkerState]:
+        """The workers that are starting on the current release, to serve."""
+        starting = self.in_phase(WorkerPhase.STARTING)
+        return [worker for worker in starting if worker.release is self.release and not worker.for_trial]
+
+    @property
+    def missing(self) -> int:
+        """How many more workers must start. It is negative if there are too many."""
+        return self.count - len(self.fit) - len(self.replacements)
+
+    @property
+    def trials(self) -> list[WorkerState]:
+        return [one for one in self.in_phase(WorkerPhase.STARTING, WorkerPhase.TRIAL) if one.for_trial]
+
+    @property
+    def has_deploy(self) -> bool:
+        return bool(self.deploying or (self.next_deploy and self.mode is Mode.RUNNING))
+
+    @property
+    def is_loading_from_disk(self) -> bool:
+        return any(not worker.release.code for worker in self.in_phase(WorkerPhase.STARTING))
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether any release that runs, or is about to, allows only one worker at a time."""
+        releases = [self.release, *(worker.release for worker in self.workers.values())]
+        is_next = self.mode is Mode.RUNNING and self.newest_settings.exclusive
+        return is_next or any(release.settings.exclusive for release in releases)
 
     @property
     def state(self) -> State:
