@@ -29,8 +29,9 @@ class Detector:
 
     def review(self, app: SeenApp, clock: Clock) -> Orders:
         """Take in one observation of the app, move each case on, and return all that should now be so."""
-        self._open_and_close_cases(app, clock)
         workers, orders = {worker.pid: worker for worker in app.serving}, Orders()
+        tried = {key.pid for key, subject in self._subjects.items() if subject.case.needs_helper}
+        self._open_and_close_cases(app, clock)
         for subject in self._subjects.values():
             subject.finding = subject.judge(workers[subject.key.pid], app, clock)
         ending = ""
@@ -46,7 +47,9 @@ class Detector:
             elif had_trial and (not ending or subject.case.stage is Stage.REPLACED):
                 ending = step.why if step else "another of the app's workers could serve in its place"
         if self._asked_for_trial and not orders.wants_trial:
-            orders.trial_ended = ending or "the old worker answered again"
+            is_there = any(pid in workers and not workers[pid].is_silent for pid in tried)
+            usual = "the old worker answered again" if is_there else "the old worker stopped, or fell silent"
+            orders.trial_ended = ending or usual
         self._asked_for_trial = orders.wants_trial
         self._note_outages(orders, clock)
         # Those at another place may be what these queue behind, so the incident names them too.

@@ -9,7 +9,8 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from app_supervisor.detection.clock import Clock
-from app_supervisor.detection.observations import LOSSES, Bystander, Fate, Limits, SeenHealth, Waits
+from app_supervisor.detection.holders import possible_holders
+from app_supervisor.detection.observations import LOSSES, Bystander, Fate, Limits, SeenCall, SeenHealth, Waits
 from app_supervisor.detection.record import Record
 from app_supervisor.detection.stalls import Stall, Waiter
 from app_supervisor.text.units import duration
@@ -17,6 +18,7 @@ from app_supervisor.text.units import duration
 # These are multiples of hang_timeout.
 _LONG_WAIT = 3  # on a quick route, this is grounds for a trial though no caller has given up
 _QUICK = 0.2
+_LONGEST_STREAM = 6
 _UNHELD = 0.15  # how long a lock must have been seen to have no holder
 _EXCLUSIVE_RETRY = 6  # how long an exclusive app's worker that has never passed its check is kept
 
@@ -63,7 +65,7 @@ class StallRules:
         self, stall: Stall, limits: Limits, clock: Clock, refused_at: float, peer_works: bool
     ) -> Finding:
         """`peer_works` is whether another worker has answered the same calls meanwhile."""
-        holders = _possible_holders(stall)
+        holders = possible_holders(stall)
         if holders != []:
             self._unheld_since = 0
         elif stall.present:
@@ -134,8 +136,8 @@ class _Judgement:
         if self.waits in (Waits.OWN_LOCK, Waits.POOL) and self.holders is None:
             return Finding(Evidence.SUSPECT)  # until a look shows what they queue behind
         if ahead := self._calls_ahead():
-            # A call that computes may take any time. One that waits on a socket is judged like any other.
-            if any(one.waits is not Waits.OUTSIDE for one in ahead):
+            # A call that computes may take any time. One that waits on a socket or a pool may itself hang.
+            if any(one.waits not in (Waits.OUTSIDE, Waits.POOL) for one in ahead):
                 return _NOTHING
             long_wait = (_LONG_WAIT if self.limits.keeps_state else 1) * self.limits.hang_timeout
             if not _is_quick(self.stall, self.limits) or self.clock.since(self.stuck[0].since) < long_wait:
@@ -152,10 +154,17 @@ class _Judgement:
 
     def _calls_ahead(self) -> list[Bystander]:
         """The older calls that may hold what these wait for, and whose callers still wait."""
-        calls = self.stall.calls
-        return [
-            one for one in self.holders or () if one.call in calls and calls[one.call].fate is Fate.WAITING
-        ]
+        calls, hang_timeout = self.stall.calls, self.limits.hang_timeout
+
+        def is_served(call: SeenCall | None) -> bool:
+            if call is None or call.fate is not Fate.WAITING:
+                return False
+            # A stream has no timeout to end its excuse, so it counts only while it is young and flowing.
+            is_flowing = self.clock.since(call.since) < hang_timeout
+            is_young = self.clock.since(call.arrived) < _LONGEST_STREAM * hang_timeout
+            return not call.is_open_stream or (is_flowing and is_young)
+
+        return [holder for holder in self.holders or () if is_served(calls.get(holder.call))]
 
     # Grounds for a trial.
 
@@ -205,25 +214,3 @@ def _is_quick(stall: Stall, limits: Limits) -> bool:
         return len(record.samples) >= least and record.too_long < _QUICK * limits.hang_timeout
 
     return any(map(is_quick, {waiter.call.record for waiter in stall.stuck}))
-
-
-def _possible_holders(stall: Stall) -> list[Bystander] | None:
-    """What could be holding the lock or pool that the calls wait for, or None if that is not known."""
-    place = stall.place
-    if place.waits not in (Waits.OWN_LOCK, Waits.POOL) or not stall.looked_at:
-        return None
-    # A call that came after one of these began to wait is behind it in the queue.
-    queued_at = min((waiter.seen_at for waiter in stall.present), default=stall.looked_at)
-
-    def could_hold(other: Bystander) -> bool:
-        call = stall.calls.get(other.call)
-        if other.waits in (Waits.OWN_LOCK, place.waits) or (call and call.arrived > queued_at):
-            return False
-        if other.is_job or other.may_hold_lock:
-            return True
-        if place.waits is Waits.OWN_LOCK:
-            return place.hides_holder and bool(other.call)
-        is_at_work = call and not call.is_open_stream and other.waits is not Waits.SIGNAL
-        return bool(is_at_work or other.may_hold_connection or other.waits is Waits.OUTSIDE)
-
-    return list(filter(could_hold, stall.bystanders))

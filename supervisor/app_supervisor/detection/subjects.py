@@ -178,9 +178,7 @@ class StallSubject(Subject):
 
     def _names(self) -> str:
         first, *others = dict.fromkeys(one.call.record.name for one in self.stall.stuck or self.stall.waiters)
-        if len(others) > 1:
-            return f"a group of {len(others) + 1} routes (the first was {first})"
-        return " and ".join([first, *others])
+        return f"a group of {len(others) + 1} routes (the first was {first})" if others else first
 
     def _where(self, lead: str) -> str:
         return f"{lead} in {self.stall.place.words}" if self.stall.place.words else ""
