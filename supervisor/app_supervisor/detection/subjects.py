@@ -13,7 +13,7 @@ from app_supervisor.detection.observations import CaseKey, SeenApp, SeenDetour, 
 from app_supervisor.detection.orders import Diversion, Orders, Replacement, Stuck, Trouble, TroubleKind
 from app_supervisor.detection.record import Record
 from app_supervisor.detection.rules import Evidence, Finding, StallRules, judge_health, needs_whole_look
-from app_supervisor.detection.stalls import Stall
+from app_supervisor.detection.stalls import Stall, Waiter
 from app_supervisor.detection.trial_tally import TrialTally, judge_probe
 from app_supervisor.text.units import duration
 
@@ -176,17 +176,14 @@ class StallSubject(Subject):
     def _waited(self, clock: Clock) -> float:
         return clock.since((self.stall.stuck or self.stall.waiters)[0].since)
 
-    def _names(self) -> str:
-        first, *others = dict.fromkeys(one.call.record.name for one in self.stall.stuck or self.stall.waiters)
-        return f"a group of {len(others) + 1} routes (the first was {first})" if others else first
-
     def _where(self, lead: str) -> str:
         return f"{lead} in {self.stall.place.words}" if self.stall.place.words else ""
 
     def _symptom(self, clock: Clock) -> str:
+        names = _name_routes(self.stall.stuck or self.stall.waiters)
         if len(self.stall.waiters) == 1 and self.stall.present:
-            return f"a call to {self._names()} has not finished in {duration(self._waited(clock))}"
-        return f"{'' if self.stall.stuck else 'some '}calls to {self._names()} have stopped finishing"
+            return f"a call to {names} has not finished in {duration(self._waited(clock))}"
+        return f"{'' if self.stall.stuck else 'some '}calls to {names} have stopped finishing"
 
     def _trouble(self, worker: SeenWorker, app: SeenApp, clock: Clock) -> Trouble:
         kind = TroubleKind.STALL
@@ -204,19 +201,22 @@ class StallSubject(Subject):
     def _replacement(self, clock: Clock) -> Replacement:
         is_proven = self.finding.evidence is Evidence.PROOF
         waiters = self.stall.waiters if is_proven else self.stall.stuck
-        waited, is_anyway = duration(self._waited(clock)), not is_proven and not self._tally.successes
-        is_anyway = is_anyway and self._probe is Probe.NONE
+        names, count, waited = _name_routes(waiters), len(waiters), duration(clock.since(waiters[0].since))
+        is_anyway = not (is_proven or self._tally.successes) and self._probe is Probe.NONE
+        lead = f"{names} has answered none of {count} calls in {waited}"
         if is_proven:
-            summary = f"{len(waiters)} calls to {self._names()} have waited up to {waited} for a lock"
-            summary += " that nothing alive could be holding"
+            summary = f"{count} calls to {names} have waited up to {waited} for a lock that has no holder"
+        elif is_anyway:
+            summary = f"{lead}, nor does another worker, perhaps for a lock that this one holds"
         else:
-            summary = f"{self._names()} has answered none of {len(waiters)} calls in {waited}, "
-            if is_anyway:
-                summary += "nor does another worker, perhaps for a lock that this one holds"
-            else:
-                summary += "but does in another worker"
+            summary = f"{lead}, but does in another worker"
         numbers = tuple(waiter.call.number for waiter in waiters)
         return Replacement(self.key.pid, "stalled", summary, numbers, must_exit_soon=is_anyway)
+
+
+def _name_routes(waiters: Sequence[Waiter]) -> str:
+    first, *others = dict.fromkeys(waiter.call.record.name for waiter in waiters)
+    return f"a group of {len(others) + 1} routes (the first was {first})" if others else first
 
 
 class HealthSubject(Subject):
