@@ -6,7 +6,11 @@ PROTOS := $(wildcard protos/app_protos/*.proto)
 SERVICES := $(wildcard examples/*/*.proto tests/apps/*.proto)
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos
 WITH_PROGRAMS := PATH="$(CURDIR)/.programs/servers/bin:$(CURDIR)/.programs/clients/bin:$$PATH:$(CURDIR)/.programs/proxies/bin"
-TESTS_OF_EXTRAS := $(addprefix tests/integration/,test_activities.py test_temporal.py::test_payloads_and_errors test_watching.py)
+TESTS_OF_EXTRAS := $(addprefix tests/integration/,doors/test_activities.py doors/test_temporal.py::test_payloads_and_errors reporting/test_watching.py)
+# More than two cores can run at once, since most tests spend half of their time waiting.
+IN_PARALLEL := -n 3
+# The corpus plays its cases side by side, and needs the machine to itself.
+CORPUS := tests/integration/detection/test_corpus.py
 
 .PHONY: run test test-newest test-lowest test-integration lint protos check-protos bench
 
@@ -14,7 +18,7 @@ run: $(VENV)/installed
 	$(BIN)/supervisor serve --apps examples/apps.toml
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest $(IN_PARALLEL)
 
 # These three need the programs that .ci/install-programs installs.
 test-newest:
@@ -22,10 +26,11 @@ test-newest:
 
 # The shipped schema is as the newest pydantic writes it, so its test is left out.
 test-lowest: .venv-lowest/installed
-	$(WITH_PROGRAMS) .venv-lowest/bin/pytest -n 2 -o addopts= --timeout 900 -k 'not shipped_schema' $(filter-out tests/integration/%,$(wildcard tests/*/test_*.py)) $(TESTS_OF_EXTRAS)
+	$(WITH_PROGRAMS) .venv-lowest/bin/pytest $(IN_PARALLEL) --timeout 900 -k 'not shipped_schema' $(filter-out tests/integration/%,$(wildcard tests/*/test_*.py)) $(TESTS_OF_EXTRAS)
 
 test-integration: $(VENV)/installed-dev
-	$(WITH_PROGRAMS) $(BIN)/pytest -o addopts= --timeout 900 tests/integration
+	$(WITH_PROGRAMS) $(BIN)/pytest $(IN_PARALLEL) --timeout 900 tests/integration --ignore $(CORPUS)
+	$(WITH_PROGRAMS) $(BIN)/pytest --timeout 900 $(CORPUS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -1,8 +1,10 @@
+import compileall
 import contextlib
+import os
 
 import pytest
 
-from harness import Supervisor, eventually
+from harness import ROOT, Supervisor, eventually
 
 PAIR = """
 [apps.one]
@@ -11,6 +13,13 @@ app = "{app}:app"
 [apps.other]
 app = "sample:app"
 """
+
+
+def pytest_sessionstart():
+    """Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile our source anew."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        for folder in ("supervisor", "worker", "protos", "tests/apps"):
+            compileall.compile_dir(ROOT / folder, quiet=2)
 
 
 @contextlib.contextmanager
@@ -24,7 +33,7 @@ def _supervisors(folders):
 
     yield serve
     for supervisor in started:
-        supervisor.stop()
+        supervisor.stop(drain=0.5)
     for supervisor in started:
         if supervisor.process:
             log = supervisor.log()
@@ -66,3 +75,11 @@ def nothing_is_left(s):
         lambda: all(app["buffered_bytes"] == app["calls_in_flight"] == 0 for app in s.status()["apps"])
     )
     assert all(app["restarts"] == 0 for app in s.status()["apps"])
+
+
+@pytest.fixture
+def stalling(serve):
+    def stalling(settings=""):
+        return serve(f'[apps.one]\napp = "stalling:app"\nhang_timeout = 1\n{settings}')
+
+    return stalling

@@ -1,4 +1,4 @@
-"""The table of the handover's stages. integration/test_handover.py kills a real front in each."""
+"""The table of the handover's stages. The integration tests kill a real front in each."""
 
 import random
 

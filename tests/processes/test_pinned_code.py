@@ -6,7 +6,6 @@ import shutil
 import signal
 
 import pytest
-from test_processes import kill_children
 
 from app_protos.formats import pins
 from app_supervisor.processes.code import Code
@@ -68,7 +67,7 @@ def release(folder, version):
 def crash(s, with_templates=False):
     pid = s.app("one")["pid"]
     if with_templates:
-        kill_children(s, but=[pid])
+        s.kill_children(but=[pid])
     os.kill(pid, signal.SIGKILL)
     s.replaced("one", pid)
 

@@ -26,7 +26,7 @@ import psutil
 from app_protos import admin_pb2
 from app_supervisor import AsyncClient, CallError
 from chaos_clients import LONGEST_PAUSE, body, fetch
-from harness import APPS, SUPERVISOR, Supervisor, eventually
+from harness import APPS, Supervisor, eventually
 
 VICTIMS = ("a", "b", "c", "d", "stalling")
 SICKLY = (
@@ -293,13 +293,13 @@ def _is_at_rest(s):
     return len(s.fronts()) == 1
 
 
-def chaos(folder, faults, seed, command=(SUPERVISOR, "serve"), fronts=False):
+def chaos(folder, faults, seed, fronts=False):
     """Returns the problems, and a summary."""
     s = Supervisor(folder, apps_file(Counter()), directory=folder, env={"PYTHONPATH": str(APPS)})
     for app in (*VICTIMS, "calm"):
         release(folder, app)
     try:
-        calm = s.start(command=command).app("calm")["pid"]
+        calm = s.start().app("calm")["pid"]
         asyncio.run((run := Run(s, seed, fronts)).go(faults))
 
         def settled():

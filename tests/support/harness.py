@@ -22,6 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from app_protos import admin_pb2
 from app_protos.gateway_pb2 import CallRequest, CallResponse
 from app_protos.payloads import encode
+from app_protos.report_pb2 import Incident
 from app_supervisor import CallError, Client
 from app_supervisor.host import folders
 from app_supervisor.reporting.plain import plain
@@ -82,6 +83,11 @@ def http_client(address, verify=False, **options):
     return httpx.Client(base_url=url, transport=transport, timeout=60, trust_env=False)
 
 
+def altered_front(name):
+    """The command that serves through one of the scripts in `fronts/`."""
+    return [sys.executable, str(ROOT / f"tests/support/fronts/{name}.py"), "serve"]
+
+
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         return f"127.0.0.1:{taken.getsockname()[1]}"
@@ -135,6 +141,13 @@ class Supervisor:
                     found.append(process)
         return sorted(found, key=psutil.Process.create_time)
 
+    def kill_children(self, but):
+        """Templates and spares, and any worker that is not named."""
+        for child in self.front.children():
+            with contextlib.suppress(psutil.NoSuchProcess):  # a spare goes with its template
+                if child.pid not in but:
+                    child.kill()
+
     def upgrade(self):
         return self.admin("Upgrade", response=admin_pb2.UpgradeResponse)
 
@@ -148,12 +161,13 @@ class Supervisor:
                     channel.unary_unary("/app_supervisor.v1.Admin/ListApps")(b"", timeout=10)
                     return address
 
-    def stop(self):
+    def stop(self, drain=2):
+        """Calls in flight get `drain` seconds to end."""
         self._closing.close()
         if self.process and self.process.poll() is None:
             self.process.send_signal(signal.SIGTERM)
             with contextlib.suppress(subprocess.TimeoutExpired):
-                return self.process.wait(2)
+                return self.process.wait(drain)
             self.process.send_signal(signal.SIGINT)  # and don't drain
             try:
                 self.process.wait(30)
@@ -204,8 +218,13 @@ class Supervisor:
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
+    def incidents(self, name=""):
+        """Newest first."""
+        method = self._admin.unary_stream("/app_supervisor.v1.Admin/ListIncidents", None, Incident.FromString)
+        return plain(list(method(admin_pb2.AppRequest(app=name).SerializeToString(), timeout=120)))
+
     def incident(self, name):
-        return eventually(lambda: self.json("incidents", name))[0]
+        return eventually(lambda: self.incidents(name))[0]
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels, or None if there are none."""
