@@ -15,18 +15,19 @@ from typing import Any
 
 from app_protos.admin_pb2 import ListAppsResponse
 from app_protos.gateway_pb2 import JSON
-from app_supervisor.cli import CommandError, hosts, views
+from app_supervisor.cli import CommandError, output
+from app_supervisor.cli.admin_client import AdminClient, connect, connect_to_all
 from app_supervisor.reporting.plain import plain
 from app_supervisor.reporting.text import escape, format_line
 from app_supervisor.text.units import timestamp
 
 
 def status(arguments: Namespace) -> int:
-    fleet = hosts.fleet(arguments)
+    fleet = connect_to_all(arguments)
 
-    def ask(host: hosts.Host) -> ListAppsResponse | CommandError:
+    def ask(client: AdminClient) -> ListAppsResponse | CommandError:
         try:
-            found: ListAppsResponse = host.ask("ListApps", app=arguments.app)
+            found: ListAppsResponse = client.ask("ListApps", app=arguments.app)
         except CommandError as error:
             return error
         apps = [app for app in found.apps if arguments.app in ("", app.name)]
@@ -36,7 +37,7 @@ def status(arguments: Namespace) -> int:
 
     while True:
         with ThreadPoolExecutor(32) as threads:
-            answers = dict(zip([host.address for host in fleet], threads.map(ask, fleet), strict=True))
+            answers = dict(zip([client.address for client in fleet], threads.map(ask, fleet), strict=True))
         failures = [answer for answer in answers.values() if isinstance(answer, CommandError)]
         if failures and len(fleet) == 1 and not arguments.watch:
             raise failures[0]
@@ -52,7 +53,7 @@ def status(arguments: Namespace) -> int:
             )
         else:
             clear = "\x1b[H\x1b[2J" if arguments.watch and sys.stdout.isatty() else ""
-            print(clear + views.fleet_status(answers), flush=True)
+            print(clear + output.fleet_status(answers), flush=True)
         if not arguments.watch:
             return 1 if failures else 0
         time.sleep(1)
@@ -60,68 +61,68 @@ def status(arguments: Namespace) -> int:
 
 def restart(arguments: Namespace) -> None:
     """Restart the app on one host at a time, and stop at the first host that fails."""
-    fleet, done = hosts.fleet(arguments), list[dict[str, Any]]()
+    fleet, done = connect_to_all(arguments), list[dict[str, Any]]()
     if len(fleet) == 1:
         _act(fleet[0], "RestartApp", "restarting", arguments)
         return
-    for host in fleet:
+    for client in fleet:
         try:
-            with _progress(f"restarting {arguments.app} on {host.address}"):
-                app = host.ask("RestartApp", app=arguments.app, force=arguments.force)
+            with _progress(f"restarting {arguments.app} on {client.address}"):
+                app = client.ask("RestartApp", app=arguments.app, force=arguments.force)
         except CommandError as error:
             message = (
-                f"{host.address}: {error}\nstopped there: {len(done)} of {len(fleet)} hosts were restarted"
+                f"{client.address}: {error}\nstopped there: {len(done)} of {len(fleet)} hosts were restarted"
             )
-            raise CommandError(message, 1, **error.fields, admin=host.address, restarted=done) from None
-        done.append({"admin": host.address, **plain(app)})
+            raise CommandError(message, 1, **error.fields, admin=client.address, restarted=done) from None
+        done.append({"admin": client.address, **plain(app)})
         if not arguments.json:
-            print(f"{host.address}: {views.outcome(app)}", flush=True)
+            print(f"{client.address}: {output.outcome(app)}", flush=True)
     if arguments.json:
         _print_json({"hosts": done})
 
 
 def stop(arguments: Namespace) -> None:
-    _act(hosts.one(arguments), "StopApp", "stopping", arguments)
+    _act(connect(arguments), "StopApp", "stopping", arguments)
 
 
 def start(arguments: Namespace) -> None:
-    _act(hosts.one(arguments), "StartApp", "starting", arguments)
+    _act(connect(arguments), "StartApp", "starting", arguments)
 
 
-def _act(host: hosts.Host, rpc: str, doing: str, arguments: Namespace) -> None:
-    with _progress(f"{doing} {arguments.app}", host, arguments.app):
-        app = host.ask(rpc, app=arguments.app, force=getattr(arguments, "force", False))
-    _show(arguments, plain(app), views.outcome(app))
+def _act(client: AdminClient, rpc: str, doing: str, arguments: Namespace) -> None:
+    with _progress(f"{doing} {arguments.app}", client, arguments.app):
+        app = client.ask(rpc, app=arguments.app, force=getattr(arguments, "force", False))
+    _show(arguments, plain(app), output.outcome(app))
 
 
 def reload(arguments: Namespace) -> int:
     with _progress("reloading"):
-        plan = hosts.one(arguments).ask("Reload", dry_run=arguments.dry_run)
-    _show(arguments, plain(plan), views.plan(plan, arguments.dry_run))
+        plan = connect(arguments).ask("Reload", dry_run=arguments.dry_run)
+    _show(arguments, plain(plan), output.plan(plan, arguments.dry_run))
     return 1 if plan.failed else 0
 
 
 def upgrade(arguments: Namespace) -> None:
     with _progress("upgrading"):
         try:
-            front = hosts.one(arguments).ask("Upgrade")
+            front = connect(arguments).ask("Upgrade")
         except CommandError as error:
             if error.fields.get("reason") != "connection_failed":
                 raise
-            pid = hosts.one(arguments).ask("ListApps").front_pid  # which fails too, if nothing is running
+            pid = connect(arguments).ask("ListApps").front_pid  # which fails too, if nothing is running
             message = f"the old front was lost during the upgrade; front {pid} serves, and the log says more"
             raise CommandError(message, 1, **error.fields) from None
     _show(arguments, plain(front), f"version {front.version} has taken over, as front {front.pid}")
 
 
 def stacks(arguments: Namespace) -> None:
-    found = list(hosts.one(arguments).stream("ListStacks", app=arguments.app))
-    _show(arguments, plain(found[0]) | {"workers": plain(found)}, "\n\n".join(map(views.stacks, found)))
+    found = list(connect(arguments).stream("ListStacks", app=arguments.app))
+    _show(arguments, plain(found[0]) | {"workers": plain(found)}, "\n\n".join(map(output.stacks, found)))
 
 
 def incidents(arguments: Namespace) -> None:
-    found = list(hosts.one(arguments).stream("ListIncidents", app=arguments.app))
-    _show(arguments, plain(found), views.incidents(found, arguments.all))
+    found = list(connect(arguments).stream("ListIncidents", app=arguments.app))
+    _show(arguments, plain(found), output.incidents(found, arguments.all))
 
 
 def logs(arguments: Namespace) -> None:
@@ -147,7 +148,7 @@ def _read_logs(arguments: Namespace) -> Iterator[Any]:
     while True:
         batch = None
         try:
-            for batch in hosts.one(arguments).stream("ReadLogs", None, **wanted):
+            for batch in connect(arguments).stream("ReadLogs", None, **wanted):
                 yield batch
             return
         except CommandError:
@@ -156,10 +157,10 @@ def _read_logs(arguments: Namespace) -> Iterator[Any]:
 
 
 def call(arguments: Namespace) -> None:
-    host = hosts.one(arguments)
+    client = connect(arguments)
     if not arguments.handler:
-        manifest = host.ask("DescribeApp", app=arguments.app)
-        _show(arguments, views.handlers_as_json(manifest), views.handlers(arguments.app, manifest))
+        manifest = client.ask("DescribeApp", app=arguments.app)
+        _show(arguments, output.handlers_as_json(manifest), output.handlers(arguments.app, manifest))
         return
     metadata = [("call-timeout", str(arguments.timeout))] if arguments.timeout is not None else []
     for pair in arguments.metadata:
@@ -167,7 +168,7 @@ def call(arguments: Namespace) -> None:
             raise CommandError("--metadata takes NAME=VALUE, in printable ASCII", 2)
         metadata.append((match[1].lower(), match[2]))
     payload = sys.stdin.buffer.read() if arguments.payload == "-" else os.fsencode(arguments.payload)
-    replies = host.stream(
+    replies = client.stream(
         "CallApp", metadata, app=arguments.app, handler=arguments.handler, payload=payload, key=arguments.key
     )
     with _progress(f"waiting for {arguments.app}") as answered:
@@ -194,7 +195,7 @@ def _print_json(value: Any) -> None:
 
 
 @contextlib.contextmanager
-def _progress(doing: str, host: hosts.Host | None = None, app: str = "") -> Iterator[Any]:
+def _progress(doing: str, client: AdminClient | None = None, app: str = "") -> Iterator[Any]:
     """Show progress on standard error once the wait is noticeable. Yields a function that ends it early."""
     done, began, live = threading.Event(), time.monotonic(), sys.stderr.isatty()
 
@@ -203,8 +204,10 @@ def _progress(doing: str, host: hosts.Host | None = None, app: str = "") -> Iter
         while not done.wait(pause):
             detail = ""
             with contextlib.suppress(CommandError):
-                found = [one for one in host.ask("ListApps", app=app).apps if one.name == app] if host else []
-                detail = "".join(f": {views.waiting_for(one)}" for one in found)
+                found = (
+                    [one for one in client.ask("ListApps", app=app).apps if one.name == app] if client else []
+                )
+                detail = "".join(f": {output.waiting_for(one)}" for one in found)
             line = f"{doing}, {time.monotonic() - began:.0f} s{detail}"
             print(f"\r\x1b[K{line}" if live else f"{line}\n", end="", file=sys.stderr, flush=True)
             pause = 1 if live else 5

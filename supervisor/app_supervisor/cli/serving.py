@@ -17,7 +17,6 @@ from app_supervisor.processes.children.memory import cgroup_limit
 
 
 def run_front(arguments: Namespace) -> int:
-
     async def run() -> None:
         inheritance = Inheritance(link, arguments.apps, arguments.state_dir)
         config, setup, allowed = inheritance.config, inheritance.setup, cgroup_limit()

@@ -55,7 +55,7 @@ class ServerSettings(Table):
     """Let listeners beyond loopback go without a token or client certificates."""
     open_metrics: bool = False
     """Let the metrics listener beyond loopback go without a token."""
-    allowed_hosts: tuple[v.Host, ...] = ()
+    allowed_hosts: tuple[v.HostName, ...] = ()
     """Further Host names by which handlers and metrics may be reached on loopback with no token."""
     forwarded_allow_ips: tuple[str, ...] = ("127.0.0.1", "::1")
     """Proxies whose X-Forwarded-For and X-Forwarded-Proto a web app should believe."""
@@ -86,7 +86,7 @@ class TemporalSettings(Table):
 
 
 class AppSettings(Table):
-    app: v.Target
+    app: v.AppTarget
     """"module:attribute": an app_worker.App, an ASGI app or a WSGI app."""
     factory: bool = False
     """Call the attribute to get the app."""
@@ -116,7 +116,7 @@ class AppSettings(Table):
     """Addresses for this app's web routes and servicers alone: host:port, unix:PATH or https://host:port."""
     root_path: v.UrlPrefix = ""
     """A prefix that a proxy strips from requests to `listen` or `hosts`, like uvicorn's --root-path."""
-    hosts: tuple[v.Host, ...] = ()
+    hosts: tuple[v.HostName, ...] = ()
     """Host names that route here without a path prefix."""
     static: dict[v.UrlPrefix, str] = {}
     """Folders for the front to serve, by URL prefix. A folder's path starts at `directory`."""

@@ -196,8 +196,8 @@ Program = Annotated[str, AfterValidator(_program)]
 Command = Annotated[tuple[str, ...], BeforeValidator(_command)]
 User = Annotated[str, AfterValidator(_user)]
 Cpus = Annotated[tuple[Annotated[int, Field(strict=True)], ...], AfterValidator(_cpus)]
-Target = Annotated[str, AfterValidator(_target)]
-Host = Annotated[str, AfterValidator(_host)]
+AppTarget = Annotated[str, AfterValidator(_target)]
+HostName = Annotated[str, AfterValidator(_host)]
 Workers = Annotated[
     tuple[int, int], BeforeValidator(_workers), WithJsonSchema({"type": ["integer", "string"]})
 ]

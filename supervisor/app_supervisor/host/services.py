@@ -11,8 +11,22 @@ from anyio.abc import TaskGroup
 log = logging.getLogger("app_supervisor")
 
 _LONGEST_PAUSE_SECONDS = 2
-_SETTLED_SECONDS = 5  # a service that has run this long is taken to work
+_STEADY_SECONDS = 5  # a service that has run this long is taken to work
 _TRIES = 3
+
+
+@contextlib.asynccontextmanager
+async def background_tasks() -> AsyncIterator[TaskGroup]:
+    """A task group that is cancelled when its block ends. The block's own error is not wrapped in a group."""
+    failure = None
+    async with anyio.create_task_group() as tasks:
+        try:
+            yield tasks
+        except Exception as error:
+            failure = error
+        tasks.cancel_scope.cancel()
+    if failure:
+        raise failure
 
 
 class Services:
@@ -23,15 +37,8 @@ class Services:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """The root of all of the front's tasks. Leaving the block cancels them."""
-        failure = None
-        async with anyio.create_task_group() as self._tasks:
-            try:
-                yield
-            except Exception as error:  # raised below, so that it does not come wrapped in a group
-                failure = error
-            self._tasks.cancel_scope.cancel()
-        if failure:
-            raise failure
+        async with background_tasks() as self._tasks:
+            yield
 
     def start(self, name: str, service: Callable[[], Awaitable[object]]) -> None:
         """Run `service` in the background. It should block until it is cancelled or has no more to do."""
@@ -49,9 +56,9 @@ class Services:
                 await service()
                 return
             except Exception:
-                failures = failures + 1 if monotonic() - began < _SETTLED_SECONDS else 1
+                failures = failures + 1 if monotonic() - began < _STEADY_SECONDS else 1
                 pause = min(_LONGEST_PAUSE_SECONDS, 0.1 * failures)
                 log.exception("the front's %s failed; starting it again in %.1f s", name, pause)
             if failures >= _TRIES:
-                self._broken_until[name] = monotonic() + pause + _SETTLED_SECONDS
+                self._broken_until[name] = monotonic() + pause + _STEADY_SECONDS
             await anyio.sleep(pause)

@@ -12,16 +12,17 @@ import anyio
 
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.host.folders import RunFolder
+from app_supervisor.host.services import background_tasks
 from app_supervisor.processes import StartError
 from app_supervisor.processes.children import memory
-from app_supervisor.processes.children.child_output import Log
+from app_supervisor.processes.children.child_output import LineSink
 from app_supervisor.processes.children.children import Children
 from app_supervisor.processes.code import Code
 from app_supervisor.processes.templates.start_attempt import StartAttempt
 from app_supervisor.processes.templates.template_handle import TemplateHandle
-from app_supervisor.processes.templates.template_tree import Templates
+from app_supervisor.processes.templates.template_tree import TemplateTree
 from app_supervisor.processes.workers.forked import ForkedWorker
-from app_supervisor.processes.workers.links import Links
+from app_supervisor.processes.workers.links import LinkListener
 from app_supervisor.processes.workers.worker_handle import WorkerHandle
 
 log = logging.getLogger("app_supervisor")
@@ -35,15 +36,15 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
     """Enter it with `async with`. Leaving the block kills every process that it started."""
 
     def __init__(
-        self, folder: RunFolder, inherited: Mapping[str, str], logs: Log, import_only: bool = False
+        self, folder: RunFolder, inherited: Mapping[str, str], logs: LineSink, import_only: bool = False
     ) -> None:
         self.front_memory = 0
         self._folder = folder
         self._inherited = inherited
         self._import_only = import_only
         self._children = Children(folder, logs)
-        self._links = Links()
-        self._meter = memory.Meter(self._children)
+        self._links = LinkListener()
+        self._meter = memory.MemoryMeter(self._children)
         # A forked and linked worker for each template, which takes most of the time out of a recovery.
         self._spares: dict[TemplateHandle, ForkedWorker] = {}
         self._turns = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)) + 2)
@@ -51,22 +52,16 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
     @contextlib.asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
         boot = self._folder.copy_runtime() / "app_worker/runtime/boot/script.py"
-        failure = None
         listener = await self._links.listen()
-        async with anyio.create_task_group() as self._tasks:
-            self._templates = Templates(
+        async with background_tasks() as self._tasks:
+            self._templates = TemplateTree(
                 self._tasks, self._children, str(boot), self._inherited, self._links.name
             )
             try:
                 yield self
-            except Exception as error:  # raised below, or the task group would wrap it
-                failure = error
             finally:
-                self._tasks.cancel_scope.cancel()
                 self.kill_all()
                 listener.close()
-        if failure:
-            raise failure
 
     def kill_all(self) -> None:
         """Blocks until every template and worker is dead, with all that they started."""

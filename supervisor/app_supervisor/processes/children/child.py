@@ -12,7 +12,7 @@ import psutil
 
 from app_protos.process.memory_files import memory_file
 from app_protos.process.signals import DUMP_ALL_THREADS, DUMP_ELSEWHERE, DUMP_ONE_THREAD
-from app_supervisor.processes.children.child_output import Log, Output
+from app_supervisor.processes.children.child_output import ChildOutput, LineSink
 
 _DUMP_LIMIT = 4 << 20
 _DUMP_POLL_SECONDS = 0.01  # a dump is polled, since a write to a file wakes nobody
@@ -21,7 +21,7 @@ _DUMP_POLL_SECONDS = 0.01  # a dump is polled, since a write to a file wakes nob
 class Child:
     """A handle that is made before its process, so that a kill can be asked for at any moment."""
 
-    def __init__(self, mark: int, log: Log, uid: int, minded: bool) -> None:
+    def __init__(self, mark: int, log: LineSink, uid: int, minded: bool) -> None:
         """If `minded`, the process will not be our child, and its parent, the minder, reports its exit."""
         loop = asyncio.get_running_loop()
         self.mark = mark
@@ -33,10 +33,10 @@ class Child:
         self.cpu_total = 0.0
         self.cpu_of_dead = 0.0
         self.template_memory = 0  # what it shared with its template as it was forked
-        self._doomed = False
+        self._kill_requested = False
         self._last_dump = ""
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            self.output = Output(log)
+            self.output = ChildOutput(log)
             ours.callback(self.output.close)
             theirs.callback(os.close, self.output.write_end)
             if uid != os.geteuid():  # or it could not open /dev/stdout
@@ -61,7 +61,7 @@ class Child:
         self._theirs.close()
         if self.minder:
             asyncio.get_running_loop().add_reader(self.minder.fileno(), self._read_exit_code, self.minder)
-        if self._doomed:
+        if self._kill_requested:
             self.kill()
 
     def _read_exit_code(self, minder: socket.socket) -> None:
@@ -85,7 +85,7 @@ class Child:
         self._ours.close()
 
     def kill(self) -> None:
-        self._doomed = True
+        self._kill_requested = True
         self._signal(signal.SIGKILL)
 
     def _signal(self, number: int) -> None:

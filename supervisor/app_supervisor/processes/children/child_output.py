@@ -14,16 +14,16 @@ _LINES_A_SECOND = 2000
 _BYTES_A_LINE = 512  # a longer line counts as several
 _SAVINGS = 10 * _LINES_A_SECOND
 _READ = 64 * 1024
-_REST_SECONDS = 0.005
+_GATHER_SECONDS = 0.005
 _LINES_A_STEP = 32
 
 
-class Log(Protocol):
+class LineSink(Protocol):
     def add(self, level: str, app: str, pid: int, call_id: str, message: str, /) -> object: ...
 
 
-class Output:
-    def __init__(self, logs: Log) -> None:
+class ChildOutput:
+    def __init__(self, logs: LineSink) -> None:
         self.app = ""
         self.pid = 0
         self._logs = logs
@@ -56,7 +56,7 @@ class Output:
         # Let short writes gather, rather than wake for each.
         if self._read() < _READ // 2 and self._fd >= 0:
             self._loop.remove_reader(self._fd)
-            self._loop.call_later(_REST_SECONDS, self._listen)
+            self._loop.call_later(_GATHER_SECONDS, self._listen)
 
     def _read(self) -> int:
         try:

@@ -13,7 +13,7 @@ from anyio import to_thread
 from app_protos.process import marks
 from app_supervisor.host.folders import RunFolder
 from app_supervisor.processes.children.child import Child
-from app_supervisor.processes.children.child_output import Log
+from app_supervisor.processes.children.child_output import LineSink
 from app_supervisor.processes.children.reaper import OnExit, Reaper
 
 log = logging.getLogger("app_supervisor")
@@ -22,7 +22,7 @@ _SWEEP_DELAY = 0.015  # so that a crashed worker's replacement has the CPU first
 
 
 class Children:
-    def __init__(self, folder: RunFolder, output_log: Log) -> None:
+    def __init__(self, folder: RunFolder, output_log: LineSink) -> None:
         self.marks = marks.new_range()
         self.by_mark: dict[int, Child] = {}  # a child stays here until `clean_up` has finished with it
         self._next_marks = iter(self.marks)

@@ -32,7 +32,7 @@ class _Pages(NamedTuple):
     of_files: int = 0  # the part of `proportional` that maps files held in memory
 
 
-class Meter:
+class MemoryMeter:
     def __init__(self, children: Children) -> None:
         self.total = self.front = 0
         self._children = children

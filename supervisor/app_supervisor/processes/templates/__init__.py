@@ -1,1 +1,1 @@
-"""Templates: the fork servers that workers start from."""
+"""TemplateTree: the fork servers that workers start from."""

@@ -10,7 +10,7 @@ from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError
 from app_supervisor.processes.children.child import Child
 from app_supervisor.processes.code import Code
-from app_supervisor.processes.templates.template_handle import TemplateHandle
+from app_supervisor.processes.templates.template_handle import TemplateHandle, TemplateStage
 from app_supervisor.processes.workers.forked import ForkedWorker
 from app_supervisor.processes.workers.worker_handle import assignment
 
@@ -37,14 +37,14 @@ class StartAttempt:
             self.templates.enter_context(template.in_use())
         self.template = template
 
-    async def wait_until_settled(self, template: TemplateHandle) -> None:
+    async def wait_for_setup(self, template: TemplateHandle) -> None:
         self.use(template)
-        if not template.settled.done():
-            await asyncio.wait([template.settled])
+        if not template.setup_ended.done():
+            await asyncio.wait([template.setup_ended])
 
     async def wait_for(self, template: TemplateHandle) -> None:
         """Use a template, and wait until it is ready."""
-        await self.wait_until_settled(template)
+        await self.wait_for_setup(template)
         if template.failure:
             raise StartError(template.failure)
 
@@ -69,7 +69,10 @@ class StartAttempt:
         if self.worker:
             return not self.worker.has_begun
         template = self.template
-        return bool(template and (template.was_ready or (template.parent and not template.child.pid)))
+        return bool(
+            template
+            and (template.stage is TemplateStage.READY or (template.parent and not template.child.pid))
+        )
 
     async def abandon(self, error: BaseException) -> BaseException:
         """End all that the attempt made, and return what to raise. Shield this from cancellation."""
@@ -111,10 +114,10 @@ class StartAttempt:
     async def _end_template(self, timed_out: bool) -> None:
         if not (template := self.template):
             return
-        if timed_out and template.settled.done() and not self.worker:
+        if timed_out and template.setup_ended.done() and not self.worker:
             template.retire("the template stopped answering")
         if not template.users:
-            importing = not template.settled.done()
+            importing = not template.setup_ended.done()
             if (importing and timed_out) or (template.app and (importing or not self.pinned)):
                 template.retire()
             if template.failure:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from app_protos.process.shared_frameworks import NUMERIC
-from app_supervisor.processes.templates.template_handle import TemplateHandle
+from app_supervisor.processes.templates.template_handle import TemplateHandle, TemplateStage
 
 
 def steps(frameworks: frozenset[str]) -> list[frozenset[str]]:
@@ -33,4 +33,4 @@ def closest(base: TemplateHandle, living: Iterable[TemplateHandle], wanted: froz
 
 def serves(template: TemplateHandle, wanted: frozenset[str]) -> bool:
     same_kind = bool(wanted & NUMERIC) == bool(template.frameworks & NUMERIC)
-    return same_kind and (template.gathering or wanted <= template.frameworks)
+    return same_kind and (template.stage is TemplateStage.GATHERING or wanted <= template.frameworks)

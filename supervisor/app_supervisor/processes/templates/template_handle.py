@@ -7,6 +7,7 @@ import logging
 import socket
 from collections import deque
 from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from time import monotonic
 from typing import Any
 
@@ -20,6 +21,14 @@ log = logging.getLogger("app_supervisor")
 Message = dict[str, Any]
 
 
+class TemplateStage(Enum):
+    """How far a template's set-up got. It stays as it is when the template fails."""
+
+    GATHERING = auto()  # it has not been told its frameworks yet, so more can be added
+    IMPORTING = auto()
+    READY = auto()
+
+
 class TemplateHandle:
     def __init__(
         self, child: Child, recipe: Recipe, parent: "TemplateHandle | None", code: Code | None
@@ -30,18 +39,17 @@ class TemplateHandle:
         self.parent = parent  # the template that forked it
         self.base: TemplateHandle = parent.base if parent else self
         self.frameworks: frozenset[str] = parent.frameworks if parent else frozenset()
-        self.gathering = False  # it has not been told its frameworks yet, so more can be added
+        self.stage = TemplateStage.IMPORTING
         self.unshareable: set[str] = set()  # on a base template: the frameworks that failed to import
         self.code = code  # if it holds modules of an app's own
         self.app = ""  # the app that it has imported, under `preload_app`
         self.failure = ""  # why it is of no more use
         self.reads: frozenset[str] = frozenset()  # the variables that its libraries read as they loaded
-        self.was_ready = False
         self.users = 0  # starts in progress, and workers that are not yet closed
         self.superseded = False  # a later deploy of its app has started
         self.unused = asyncio.Event()
         self.unused.set()
-        self.settled: asyncio.Future[None] = loop.create_future()  # it is ready, or has failed
+        self.setup_ended: asyncio.Future[None] = loop.create_future()  # it is ready, or has failed
         self.gone: asyncio.Future[None] = loop.create_future()
         self._current_at = monotonic()  # when its libraries were last known to be those on disk
         self._lock = asyncio.Lock()  # keeps the socket's buffer from filling
@@ -64,9 +72,9 @@ class TemplateHandle:
 
     async def set_up(self, setup: Message, fds: Sequence[int]) -> None:
         """Have it import what `setup` names."""
-        if self.gathering:
+        if self.stage is TemplateStage.GATHERING:
             self.frameworks |= self.parent.frameworks if self.parent else self.frameworks
-            self.gathering, setup["frameworks"] = False, sorted(self.frameworks)
+            self.stage, setup["frameworks"] = TemplateStage.IMPORTING, sorted(self.frameworks)
         reply = await self._ask(setup, fds)
         self.reads = frozenset(reply.get("reads", ()))
         if "error" in reply:
@@ -75,7 +83,7 @@ class TemplateHandle:
                 self.base.unshareable.add(name)
                 log.warning("%s can't be shared, so each app will import its own: %s", name, reply["error"])
             raise StartError(reply["error"])
-        self.was_ready = True
+        self.stage = TemplateStage.READY
 
     async def survey(self, module: str, directory: str) -> frozenset[str]:
         """The frameworks that an app seems to import."""
@@ -86,7 +94,7 @@ class TemplateHandle:
     async def is_usable(self, fresh_after: float | None) -> bool:
         """Whether it is alive, with libraries no older than `fresh_after`. One that is stale is retired."""
         if fresh_after is not None and self._current_at < fresh_after:
-            await asyncio.wait([self.settled])
+            await asyncio.wait([self.setup_ended])
             async with self._lock:
                 if self._current_at < fresh_after:  # or another start has asked meanwhile
                     asked = monotonic()
@@ -98,8 +106,8 @@ class TemplateHandle:
 
     async def fork(self, child: Child, token: str = "") -> int:
         """Fork `child`, and return its pid. With a token it becomes a worker, and otherwise a template."""
-        if not self.settled.done():
-            await asyncio.wait([self.settled])
+        if not self.setup_ended.done():
+            await asyncio.wait([self.setup_ended])
         async with self._lock:
             pid: int = (await self._ask({"do": "fork", "mark": child.mark, "token": token}, child.fds))["pid"]
         if not pid:
@@ -146,9 +154,8 @@ class TemplateHandle:
                     self._take_reply(json.loads(data))
 
     def _take_reply(self, reply: Message) -> None:
-        if (
-            "error" in reply and not self.was_ready
-        ):  # it may fail, and exit, before it has been asked anything
+        # It may fail, and exit, before it has been asked anything.
+        if "error" in reply and self.stage is not TemplateStage.READY:
             self.failure = self.failure or reply["error"]
         if self._replies:
             self._replies.popleft().set_result(reply)

@@ -26,13 +26,13 @@ from app_supervisor.processes.templates import template_choice
 from app_supervisor.processes.templates.recipe import Recipe
 from app_supervisor.processes.templates.site_hooks import has_site_hooks
 from app_supervisor.processes.templates.start_attempt import StartAttempt
-from app_supervisor.processes.templates.template_handle import Message, TemplateHandle
+from app_supervisor.processes.templates.template_handle import Message, TemplateHandle, TemplateStage
 
 _SHARING_TRIES = 4  # a template can turn out stale, or fail on one framework
 _SETUP_SECONDS = 60  # so that one app's short start_timeout does not end a template that others wait for
 
 
-class Templates:
+class TemplateTree:
     def __init__(
         self, tasks: TaskGroup, children: Children, boot: str, inherited: Mapping[str, str], link: str
     ) -> None:
@@ -119,7 +119,7 @@ class Templates:
         while True:
             recipe = self._recipe(start.settings, start.code)
             template = await self._base_for(recipe, start)
-            await start.wait_until_settled(template)
+            await start.wait_for_setup(template)
             self._reads[plain] = self._reads.get(plain, frozenset()) | template.reads
             if self._recipe(start.settings, start.code) == recipe:
                 await start.wait_for(template)
@@ -184,7 +184,7 @@ class Templates:
                 self._closest_or_new(base, step, start) for step in template_choice.steps(start.frameworks)
             ]
             for template in chain:
-                await start.wait_until_settled(template)
+                await start.wait_for_setup(template)
             if all([await template.is_usable(start.fresh_after) for template in chain]):
                 return chain[-1] if chain else base
         start.frameworks = frozenset()
@@ -196,9 +196,9 @@ class Templates:
         template = parent = template_choice.closest(base, self.living, wanted)
         if not template_choice.serves(parent, wanted):
             template = TemplateHandle(self._children.new(base.recipe.user), base.recipe, parent, None)
-            template.gathering = True
+            template.stage = TemplateStage.GATHERING
             self._adopt(template, lambda: parent.fork(template.child), {}, _SETUP_SECONDS)
-        if template.gathering:
+        if template.stage is TemplateStage.GATHERING:
             template.frameworks |= wanted
         start.use(template)
         return template
@@ -244,7 +244,7 @@ class Templates:
                 template.retire(f"the template did not start within {seconds:g} s; check `preload`")
             except (StartError, OSError) as error:
                 template.retire(str(error))
-            template.settled.set_result(None)
+            template.setup_ended.set_result(None)
             await asyncio.wait([child.exited])
             self.living.remove(template)
             if self._bases.get(template.recipe) is template:

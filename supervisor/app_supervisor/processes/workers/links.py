@@ -10,7 +10,7 @@ from app_protos.transport.link_stream import Answering, LinkStream
 from app_supervisor.processes.workers.forked import ForkedWorker
 
 
-class Links:
+class LinkListener:
     def __init__(self) -> None:
         # Abstract, so that there is no path to outgrow, to clean up, or to be closed to another user.
         self.name = f"app-supervisor-{secrets.token_hex(16)}"

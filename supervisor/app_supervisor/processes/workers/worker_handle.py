@@ -10,8 +10,7 @@ from app_protos.report_pb2 import Manifest
 from app_protos.transport.link import Link
 from app_protos.transport.slate import Slate
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.processes import StartError
-from app_supervisor.processes import describe_exit as describe_exit
+from app_supervisor.processes import StartError, describe_exit
 from app_supervisor.processes.code import Code
 
 

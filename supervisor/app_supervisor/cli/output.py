@@ -163,8 +163,8 @@ def plan(found: ReloadResponse, dry_run: bool) -> str:
     )
 
 
-def stacks(view: Incident) -> str:
-    return f"{view.app}, pid {view.pid}: {view.summary}\n{format_evidence(view)}".rstrip()
+def stacks(snapshot: Incident) -> str:
+    return f"{snapshot.app}, pid {snapshot.pid}: {snapshot.summary}\n{format_evidence(snapshot)}".rstrip()
 
 
 def incidents(found: list[Incident], in_full: bool) -> str:

@@ -28,15 +28,17 @@ _OPTIONS: list[tuple[str, Any]] = [
 ]
 
 
-class Host:
+class AdminClient:
+    """A channel to one supervisor's Admin service. A failure is raised as a CommandError."""
+
     def __init__(self, address: str, arguments: Namespace, name: str = "", advice: str = "") -> None:
         """`name` is the one that resolved to `address`, and that its certificate must have."""
         self.address = address
         self._advice = advice
-        self._always: list[tuple[str, str]] = []
+        self._credentials: list[tuple[str, str]] = []
         remote = bool(arguments.admin)  # the state folder's own socket takes no credentials
         if remote and (token := _token(arguments)):
-            self._always.append(("authorization", f"Bearer {token}"))
+            self._credentials.append(("authorization", f"Bearer {token}"))
         files = [_read(path) for path in (arguments.tls_ca, arguments.tls_key, arguments.tls_cert)]
         if remote and (arguments.tls or any(files)):
             options = [*_OPTIONS, ("grpc.ssl_target_name_override", name)]
@@ -59,7 +61,7 @@ class Host:
         request, response = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
         kind: Any = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
         stub = kind(f"/{_SERVICE.full_name}/{rpc}", request.SerializeToString, response.FromString)
-        return stub(request(**fields), metadata=(*self._always, *metadata), timeout=timeout)
+        return stub(request(**fields), metadata=(*self._credentials, *metadata), timeout=timeout)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -80,17 +82,17 @@ class Host:
             raise CommandError(message, 2 if error.reason == "invalid_config" else 1, **fields) from None
 
 
-def fleet(arguments: Namespace) -> list[Host]:
+def connect_to_all(arguments: Namespace) -> list[AdminClient]:
     if not arguments.admin:
         state_dir = _state_dir(arguments)
         advice = f"no supervisor answers in {state_dir}; is `supervisor serve` running, and as this user?"
-        return [Host(folders.admin_address(state_dir), arguments, advice=advice)]
+        return [AdminClient(folders.admin_address(state_dir), arguments, advice=advice)]
     addresses = {address: name for given in arguments.admin for address, name in _resolve(given)}
-    return [Host(address, arguments, name) for address, name in addresses.items()]
+    return [AdminClient(address, arguments, name) for address, name in addresses.items()]
 
 
-def one(arguments: Namespace) -> Host:
-    first, *others = fleet(arguments)
+def connect(arguments: Namespace) -> AdminClient:
+    first, *others = connect_to_all(arguments)
     if others:
         raise CommandError(f"this command takes one supervisor, and --admin names {len(others) + 1}", 2)
     return first
