@@ -63,9 +63,10 @@ class Front:
         # starts, or its first worker could never be collected.
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)
-        self.apps_file, self.state_dir, self.sockets = apps_file, state_dir, sockets = setup[:3]
+        apps_file, state_dir, sockets, last_credentials = setup
+        self.apps_file, self.state_dir, self.sockets = apps_file, state_dir, sockets
         self.config = config  # as it was at the start
-        self.access = Access(sockets.server, setup.last_credentials)
+        self.access = Access(sockets.server, last_credentials)
         self.logs = logs
         self._notifier = Notifier(config.server, os.path.dirname(apps_file))
         self.incidents = Incidents(state_dir, config.server.max_incidents, self._notifier.add)
@@ -204,10 +205,8 @@ class Front:
         for name, reply in self.apps.apply(config.apps).items():
             if error := await reply:
                 plan.failed[name] = error
-        for (
-            name,
-            problem,
-        ) in self.app_listeners.update().items():  # a stopped app has no start to fail
+        # A stopped app has no start to fail, so its listeners' problems are added here.
+        for name, problem in self.app_listeners.update().items():
             if name not in plan.unchanged:
                 plan.failed.setdefault(name, problem)
         return plan

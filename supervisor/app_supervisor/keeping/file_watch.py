@@ -61,9 +61,8 @@ def _stamps(paths: set[str]) -> dict[str, object]:
 
 def _folders(apps: Apps, apps_file: str) -> set[str]:
     own = {keeper.view.settings.directory for keeper in apps.keepers.values()}
-    return {os.path.realpath(folder) for folder in own if os.path.isdir(folder)} or {
-        os.path.dirname(apps_file)
-    }
+    existing = {os.path.realpath(folder) for folder in own if os.path.isdir(folder)}
+    return existing or {os.path.dirname(apps_file)}
 
 
 async def _restart_affected(apps: Apps, changed: set[str]) -> None:

@@ -30,12 +30,9 @@ async def check_apps(apps: Apps) -> None:
         await anyio.sleep(_TICK_SECONDS)
         worked_before, worked = worked, thread_time()
         clock.advance(monotonic(), _TICK_SECONDS, worked - worked_before)
+        checks_quiet_apps = tick % _QUIET_TICKS == 0
         for keeper in apps.everyone():
-            if (
-                keeper.queue.calls
-                or keeper.view.troubles
-                or (tick % _QUIET_TICKS == 0 and keeper.view.workers)
-            ):
+            if keeper.queue.calls or keeper.view.troubles or (checks_quiet_apps and keeper.view.workers):
                 try:
                     keeper.check(clock)
                 except Exception:  # one app's trouble must not end the watch on the others

@@ -61,9 +61,8 @@ class Looks:
 
     def plan(self, calls: list[Call], lost: list[int], whole: bool, now: float) -> None:
         """Start a look if one is due. `calls` are the worker's unanswered calls."""
-        self._lost = [*self._lost, *(number for number in lost if number not in self._visits)][
-            -_CALLS_PER_LOOK:
-        ]
+        self._lost += (number for number in lost if number not in self._visits)
+        del self._lost[:-_CALLS_PER_LOOK]
         if now < self._next_at or self._result:
             return
         self._visits = {call.number: visit for call in calls if (visit := self._visits.get(call.number))}
@@ -107,10 +106,8 @@ class Looks:
         self._result = Look(asked_at, places, bystanders if request.whole else None)
         pause = look.seconds / _LOOP_SHARE
         if request.whole:
-            self._next_at, self._next_whole_at = (
-                asked_at,
-                asked_at + max(pause, _WHOLE_LOOK * self._hang_timeout),
-            )
+            self._next_at = asked_at
+            self._next_whole_at = asked_at + max(pause, _WHOLE_LOOK * self._hang_timeout)
         else:
             self._next_at = asked_at + max(pause, _FIRST_LOOK * self._hang_timeout / 2)
 

@@ -74,12 +74,12 @@ class Inspector:
 
     async def look(self) -> Incident:
         """What an incident would show now, for `supervisor stacks`."""
-        view = await self.complete(self.begin(""), Verdict("", "nothing is stranded"))
-        if not view.stacks and any(_NO_ANSWER in what for what in view.missing):
-            view.summary = (
+        incident = await self.complete(self.begin(""), Verdict("", "nothing is stranded"))
+        if not incident.stacks and any(_NO_ANSWER in what for what in incident.missing):
+            incident.summary = (
                 "the loop is not answering; if that lasts for hang_timeout, its incident will say where"
             )
-        return view
+        return incident
 
     async def _snapshot(self, seconds: float) -> Snapshot | None:
         answer = None if self._process.exited.done() else await self._process.ask(INSPECT, seconds)
