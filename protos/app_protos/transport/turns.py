@@ -14,6 +14,9 @@ from time import monotonic
 Step = Callable[[], bool]
 """Does a little work, and says whether there is more."""
 
+REPORTS = "reports"
+"""The group for long work that is no call, such as a scrape or the status page."""
+
 _TURN_SECONDS = 0.0003
 _TASK_STEP_SECONDS = 0.00006
 

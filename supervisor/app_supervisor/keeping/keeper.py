@@ -169,7 +169,7 @@ class Keeper:
             worker.lane.retire()
             worker.give_up_places()
         elif phase is not before.phase:
-            worker.lane.stop_screening()
+            worker.lane.screen.stop()
             what = "is ready" if phase is WorkerPhase.SERVING else "is on trial"
             log.info("worker %d %s", worker.pid, what, extra={"app": self.name})
         worker.wake()

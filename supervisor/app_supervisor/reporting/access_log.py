@@ -58,7 +58,7 @@ class AccessLog:
         for call, app, code, now in ended:
             if code == "ok" and call.request is None and not call.is_health_check:
                 # These calls are the quickest, and their lines differ only in id and duration.
-                alike = (app, call.label, call.door, call.client)
+                alike = (app, call.name, call.door, call.client)
                 if (parts := self._successes.get(alike)) is None:
                     if len(self._successes) > _REMEMBERED:
                         self._successes.clear()
@@ -169,6 +169,7 @@ def _key(call: Call, app: str, code: str) -> _Key:
             status = call.error.http_status
         else:  # a WebSocket was refused, or the client had gone
             status = 403 if call.kind is Kind.WEBSOCKET and not call.client_disconnect else 499
-    if method not in _METHODS and not call.label.startswith(f"{method} "):
+    route = call.name or UNKNOWN
+    if method not in _METHODS and not route.startswith(f"{method} "):
         method = OTHER_METHOD
-    return app, method, call.label, status, code
+    return app, method, route, status, code

@@ -8,10 +8,10 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from app_protos.admin_pb2 import AppStatus
+from app_protos.transport import turns
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.reporting.status import judged_status
 from app_supervisor.routing.figures import BUCKETS
-from app_supervisor.yielding import yield_to_calls
 
 # A sample's suffix, its labels apart from `app`, and its value.
 Samples = Iterable[tuple[str, dict[str, str], float]]
@@ -116,7 +116,7 @@ async def exposition(keepers: list[Keeper]) -> bytes:
         app, problem = judged_status(keeper)
         apps.append((keeper, app))
         kinds[app.name] = problem.kind if problem else "none"
-        await yield_to_calls()
+        await turns.wait(turns.REPORTS)
 
     def problems(_: Keeper, app: AppStatus) -> Samples:
         return [("", {"kind": kinds[app.name]}, bool(app.problem))]
@@ -134,6 +134,6 @@ async def exposition(keepers: list[Keeper]) -> bytes:
                 if len(metric.samples) > _SAMPLES_A_TURN:
                     parts.append(generate_latest(_Part(metric)).removeprefix(heading))
                     metric.samples = []
-                    await yield_to_calls()
+                    await turns.wait(turns.REPORTS)
         parts.append(generate_latest(_Part(metric)).removeprefix(heading))
     return b"".join(parts)

@@ -15,7 +15,8 @@ from app_supervisor.routing.admission.locks import Locks
 from app_supervisor.routing.admission.silent_callers import SilentCallers
 from app_supervisor.routing.calls import deadlines
 from app_supervisor.routing.calls.buffer import Buffer
-from app_supervisor.routing.calls.call import OVER, PROBE, STRANDED, Call, CallPhase, Kind
+from app_supervisor.routing.calls.call import Call, Kind
+from app_supervisor.routing.calls.phases import CallPhase
 from app_supervisor.routing.endpoints.catalog import Catalog
 from app_supervisor.routing.endpoints.paths import UNKNOWN
 from app_supervisor.routing.figures import Figures
@@ -45,14 +46,14 @@ class AppQueue:
     ) -> None:
         """`on_demand` is called when a call waits, and there is no worker."""
         self.name = name
-        self._use(settings)
+        self.settings = settings
         self.figures = Figures()
         self.calls: dict[int, Call] = {}  # the unanswered calls, by number
         self.keys = Keys(name, locks)
         self.buffer = Buffer(name, settings.max_buffered)
         self.silent_callers = SilentCallers(self.calls, self.buffer)
         self.buffer.on_shortage = self.silent_callers.free_memory
-        self.admission = Admission(name, settings, self.buffer, self.silent_callers.free_place)
+        self.admission = Admission(name, settings, self.buffer, self.silent_callers.cut_for_place)
         self.dispatcher = Dispatcher(self._send_from_queue, self._refuse_if_full)
         self.dispatcher.by_client = settings.affinity == "client"
         self.catalog: Catalog | None = None  # the newest worker's; None until one has started
@@ -63,11 +64,9 @@ class AppQueue:
         self._observers = observers
         self._observers_of_all = [observer for observer in observers if observer.sees_all]
 
-    def _use(self, settings: AppSettings) -> None:
-        self.settings = settings
-        # Copies of what every call reads, since a pydantic model's attributes are slow.
-        self.timeout, self._max_calls = settings.timeout, settings.max_calls
-        self._surely_fits = min(HEADERS_LIMIT, settings.max_message)
+    @property
+    def timeout(self) -> float:
+        return self.settings.timeout
 
     # For the keeper.
 
@@ -84,7 +83,7 @@ class AppQueue:
         A non-empty `closed` is the reason to refuse new calls. Calls that were already admitted wait for a
         lane, unless `final` says that none is coming.
         """
-        self._use(settings)
+        self.settings = settings
         self.admission.settings, self.buffer.limit = settings, settings.max_buffered
         self.dispatcher.by_client = settings.affinity == "client"
         self.dispatcher.lanes, self.admission.closed, self._no_worker_is_coming = lanes, closed, final
@@ -117,29 +116,22 @@ class AppQueue:
 
     def submit(self, call: Call) -> None:
         """Admit a call and send or queue it. This never raises or waits: a refusal is the call's answer."""
-        self._enter(call)
-        admission, buffer, dispatcher = self.admission, self.buffer, self.dispatcher
+        self._register(call)
+        admission, dispatcher = self.admission, self.dispatcher
         size = len(call.payload) + len(call.headers)
-        if (
-            admission.taken >= self._max_calls
-            or size > self._surely_fits
-            or size > buffer.limit - buffer.used
-            or admission.closed
-            or call.key
-        ) and (error := admission.why_not(call, self._places_lent_to(call))):
+        if error := admission.why_not(call, dispatcher.places_lent_to(call) if dispatcher.detours else 0):
             if size <= HEADERS_LIMIT:
                 call.pause = admission.pause_for_refusal(call.arrived)
-            self.finish(call, error)
+            self._turn_away(call, error)
             return
-        admission.taken += 1
-        call.has_place = True
-        buffer.hold(call, size)
+        admission.places.add(call)
+        self.buffer.hold(call, size)
         deadlines.set_deadline(call)
         if not self._is_ticking:
             self._tick_soon()
         now = monotonic()
         if call.key and not self.keys.take(call):
-            call.phase = CallPhase.AWAITING_KEY
+            call.enter(CallPhase.AWAITING_KEY)
         elif (
             not dispatcher.waiting and not dispatcher.detours and (lane := dispatcher.choose_lane(call, now))
         ):
@@ -152,22 +144,23 @@ class AppQueue:
 
     def refuse(self, call: Call, error: CallError) -> None:
         """Answer and count a call that its door refused while reading it. Use this in place of `submit`."""
-        self._enter(call)
-        self.finish(call, error)
+        self._register(call)
+        self._turn_away(call, error)
 
-    def _enter(self, call: Call) -> None:
+    def _turn_away(self, call: Call, error: CallError) -> None:
+        self.finish(call, error)
+        call.enter(CallPhase.OVER)
+
+    def _register(self, call: Call) -> None:
         call.queue = self
         self.calls[call.number] = call
         if self.catalog and (endpoint := self.catalog.find(call)):
             call.endpoint = endpoint
             if not call.is_health_check:
                 endpoint.record.called_at = call.arrived
-        if self._observers_of_all and call.kind is not PROBE:
+        if self._observers_of_all and call.kind is not Kind.PROBE:
             for observer in self._observers_of_all:
                 observer.started(call, self.name)
-
-    def _places_lent_to(self, call: Call) -> int:
-        return sum(one.lent_places for one in self.dispatcher.detours if one.is_open and one.covers(call))
 
     def _refuse_if_full(self, call: Call) -> bool:
         """Refuse a call that was admitted past max_calls for a detour that could not take it."""
@@ -180,10 +173,11 @@ class AppQueue:
         self.buffer.stop_asking(call)
         if call.granted:
             self.buffer.release(call, call.granted, call.granted)
-        call.phase, call.stranded_at = CallPhase.AWAITING_WORKER, 0
+        call.enter(CallPhase.AWAITING_WORKER)
+        call.stranded_at = 0
         if self._no_worker_is_coming:
             self.cancel(call, self.admission.unavailable())
-        elif call.deadline <= monotonic():
+        elif call.deadline.at <= monotonic():
             self.cancel(call, deadlines.too_late(call, None))
         else:
             self.dispatcher.add(call)
@@ -191,14 +185,14 @@ class AppQueue:
                 self._on_demand()
 
     def _send_from_queue(self, call: Call, lane: Lane, now: float) -> None:
-        """Look up the target and deadline again, then send: the app's version may have changed meanwhile."""
+        """Look up the endpoint and deadline again, then send: the app's version may have changed."""
         call.endpoint = lane.catalog.find(call)
         deadlines.set_deadline(call)
         self._send(call, lane, now)
 
     def _send(self, call: Call, lane: Lane, now: float) -> None:
         if (endpoint := call.endpoint) is None:
-            if call.kind is PROBE:
+            if call.kind is Kind.PROBE:
                 self.finish(call, None)
                 self.on_left_worker(call)
             else:
@@ -219,8 +213,8 @@ class AppQueue:
         call.drop_payload()
         if call.client_disconnect:
             deadlines.limit_unattended(call)
-        elif call.until_first:
-            call.deadline = 0
+        elif call.deadline.until_first:
+            call.deadline.at = 0
         call.wake()
 
     def on_client_disconnect(self, call: Call) -> None:
@@ -229,10 +223,10 @@ class AppQueue:
 
     def finish(self, call: Call, error: CallError | None) -> None:
         """Give the call its one answer, count it, and wake its door. Its work may still be running."""
-        call.done = True
+        call.enter(CallPhase.ANSWERED)
         del self.calls[call.number]
-        if call.timer:
-            call.timer.cancel()
+        if call.deadline.timer:
+            call.deadline.timer.cancel()
         code = "ok"
         if error:
             if call.ran_before and error.reason in DID_NOT_RUN:
@@ -249,9 +243,8 @@ class AppQueue:
             self.buffer.hold(call, (reply if reply <= call.window else 0) - len(call.payload))
         call.payload = b""
         self.last_active = now = monotonic()
-        if error or call.kind is not PROBE:
-            label = call.label = call.endpoint.name if call.endpoint else UNKNOWN
-            tally = self.figures.tally(label)
+        if error or call.kind is not Kind.PROBE:
+            tally = self.figures.tally(call.endpoint.name if call.endpoint else UNKNOWN)
             tally.add(code, (call.began_at or now) - call.arrived)
             if error and code == "app_error" and error.http_status >= 500:
                 tally.server_faults += 1
@@ -274,36 +267,38 @@ class AppQueue:
         self.finish(call, error or CallError("cancelled", "cancelled"))
         if call.lane:
             call.lane.cancel(call)
-        elif call.phase is not OVER:
+        elif call.phase is not CallPhase.OVER:
             self.dispatcher.remove(call)
             self.on_left_worker(call)
 
+    def has_place(self, call: Call) -> bool:
+        return call in self.admission.places
+
     def free_place(self, call: Call) -> None:
         """Stop counting the call towards max_calls, unless its caller is still reading it."""
-        if call.has_place and not call.is_being_read:
-            call.has_place = False
-            self.admission.taken -= 1
+        if call not in self.admission.being_read:
+            self.admission.places.discard(call)
 
     @contextlib.contextmanager
     def reading(self, call: Call) -> Iterator[None]:
         """A stream keeps its place in max_calls until it has been read, even if its worker has finished."""
-        self.admission.taken += not call.has_place
-        call.has_place = call.is_being_read = True
+        self.admission.places.add(call)
+        self.admission.being_read.add(call)
         try:
             yield
         finally:
-            call.is_being_read = False
-            if call.phase in (CallPhase.BACKGROUND, OVER):
+            self.admission.being_read.remove(call)
+            if call.phase in (CallPhase.BACKGROUND, CallPhase.OVER):
                 self.free_place(call)
 
     def on_left_worker(self, call: Call) -> None:
         """Clean up once no worker runs any part of the call. An unanswered call is about to be sent again."""
         if call.done:
-            lingered, call.phase = call.phase is STRANDED, OVER
+            call.enter(CallPhase.OVER)
             self.free_place(call)
             if call.key:
                 self.keys.leave(call, self.requeue)
-            if lingered:
+            if call.stranded_at:  # its door may be waiting for the work to end
                 call.wake()
         if self.dispatcher.waiting:
             self.dispatcher.dispatch()

@@ -69,7 +69,7 @@ class _Minute:
         raise NotImplementedError
 
     def _has_recovered(self) -> bool:
-        """Whether each target that had faults has since answered several calls in a row successfully."""
+        """Whether each endpoint that had faults has since answered several calls in a row successfully."""
         raise NotImplementedError
 
     def _close(self, sample: Sample) -> None:
@@ -151,7 +151,7 @@ class Point(NamedTuple):
 
 
 class Figures(_Minute):
-    """One app's counts: a tally for each target, its restarts, and an hour of points for the status page."""
+    """One app's counts: a tally for each endpoint, its restarts, and an hour of points to plot."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -168,7 +168,7 @@ class Figures(_Minute):
         return self.tallies[handler]
 
     def sample(self, stranded: int) -> None:
-        """Call this every SAMPLE_SECONDS, with the most strands that there were at once."""
+        """Call this every SAMPLE_SECONDS, with the most stranded calls that there were at once."""
         self._samples += 1
         self._close(sample := _sum([tally.sample() for tally in self.tallies.values()]))
         if sample.calls or stranded or self._points:

@@ -1,4 +1,4 @@
-"""Find an app's route, by its name or by a Host header."""
+"""Find an app's queue, by its name or by a Host header."""
 
 from app_protos.errors import CallError, shorten
 from app_supervisor.routing.app_queue import AppQueue

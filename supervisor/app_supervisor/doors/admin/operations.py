@@ -13,6 +13,7 @@ from app_protos import admin_pb2 as api
 from app_protos.errors import CallError
 from app_protos.gateway_pb2 import CallRequest, CallResponse
 from app_protos.report_pb2 import Incident, Manifest
+from app_protos.transport import turns
 from app_supervisor.doors.grpc.gateway import call_as_admin
 from app_supervisor.doors.http import openapi
 from app_supervisor.doors.net.rpc import Rpc
@@ -24,7 +25,6 @@ from app_supervisor.reporting.incidents import Incidents
 from app_supervisor.reporting.logs import Line, Logs
 from app_supervisor.reporting.status import status
 from app_supervisor.routing.router import unknown_app
-from app_supervisor.yielding import yield_to_calls
 
 log = logging.getLogger("app_supervisor")
 
@@ -65,7 +65,7 @@ class Admin:
             response.apps.append(status(keeper, with_routes=bool(request.app)))
             response.apps[-1].code_differs = keeper in differing
             response.apps[-1].listen.extend(self._front.app_listeners.addresses(keeper.name))
-            await yield_to_calls()
+            await turns.wait(turns.REPORTS)
         return response
 
     async def RestartApp(self, request: api.AppRequest, rpc: Rpc) -> api.AppStatus:

@@ -20,7 +20,7 @@ from app_supervisor.doors.grpc.gateway import timeout_of
 from app_supervisor.doors.net.connection import Connection
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.routing.app_queue import AppQueue
-from app_supervisor.routing.calls.call import Call, Kind
+from app_supervisor.routing.calls.call import Call, Kind, ServicerPart
 from app_supervisor.routing.endpoints.catalog import Catalog, service_of
 from app_supervisor.routing.grpc_services import Directory
 from app_supervisor.routing.router import Router
@@ -115,9 +115,10 @@ class ServicerCalls:
         if b"x-forwarded-for" in given:
             call.real_client = self._access.proxies.client_of(rpc)
         call.last_pids = rpc.connection.last_pids
-        call.rpc = self._peers.get(rpc.connection) or self._peers.setdefault(
+        peer = self._peers.get(rpc.connection) or self._peers.setdefault(
             rpc.connection, _peer(rpc.connection)
         )
+        call.rpc = ServicerPart(peer)
         if target.takes_stream:
             rpc.run(_upload(rpc, queue, call))
         elif (message := rpc.only_message()) is None:
@@ -203,7 +204,8 @@ async def _upload(rpc: Rpc, queue: AppQueue, call: Call) -> None:
 
 
 def _submit(rpc: Rpc, queue: AppQueue, call: Call, refusal: CallError | None = None) -> None:
-    call.on_head = partial(_send_head, rpc)
+    assert call.rpc
+    call.rpc.on_head = partial(_send_head, rpc)
     rpc.on_error = partial(_send_error, call, rpc.on_error)
     delivery.submit(rpc, queue, call, refusal)
     delivery.deliver(rpc, call, _send_end, _send_stream)
@@ -217,9 +219,9 @@ def _send_head(rpc: Rpc, packed: bytes) -> None:
 
 def _send_error(call: Call, refuse: Callable[[Rpc, CallError], None], rpc: Rpc, error: CallError) -> None:
     """Send a servicer's own status unchanged, and the supervisor's errors in their usual form."""
-    if call.trailers is not None and error is call.error:
+    if call.rpc and call.rpc.trailers is not None and error is call.error:
         text = error.message.encode()[:_TEXT_BYTES].decode(errors="ignore")
-        rpc.close(grpc.StatusCode[error.code].value[0], text, headers.unpack(call.trailers))
+        rpc.close(grpc.StatusCode[error.code].value[0], text, headers.unpack(call.rpc.trailers))
     elif error.reason == "unknown_handler":  # a new version of the app has dropped the method
         refuse(rpc, _unimplemented(error.message))
     else:
@@ -227,15 +229,15 @@ def _send_error(call: Call, refuse: Callable[[Rpc, CallError], None], rpc: Rpc, 
 
 
 def _send_end(rpc: Rpc, call: Call) -> None:
-    assert call.endpoint
+    assert call.endpoint and call.rpc
     # Break the cycle between call and rpc, to free both at once.
-    reply, call.reply, call.on_head = call.reply, b"", None
+    reply, call.reply, call.rpc.on_head = call.reply, b"", None
     has_reply = not (call.endpoint.streams or call.began_at)
-    if has_reply and not call.trailers:
+    if has_reply and not call.rpc.trailers:
         rpc.reply(reply)
     else:
         rpc.send([reply] if has_reply else ())
-        rpc.close(metadata=headers.unpack(call.trailers or b""))
+        rpc.close(metadata=headers.unpack(call.rpc.trailers or b""))
 
 
 async def _send_stream(rpc: Rpc, call: Call) -> None:

@@ -25,7 +25,7 @@ from app_supervisor.doors.net.listener import Capacity
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.routing.app_queue import AppQueue
-from app_supervisor.routing.calls.call import HTTP, STREAM, Call, Kind, parse_timeout
+from app_supervisor.routing.calls.call import Call, Kind, parse_timeout
 from app_supervisor.routing.calls.deadlines import path_timeout
 from app_supervisor.routing.router import unknown_app
 
@@ -71,7 +71,7 @@ class HttpDoor:
         On an app's `own` listener there is nothing but that app's web routes.
         """
         exchange.on_error = refuse
-        raw_path, query, path = split_target(exchange)
+        _, _, path = target = split_target(exchange)
         given, hosts = dict(exchange.headers), self._router.hosts
         queue = own or (hosts.get(host_name(given.get(b"host", b""))) if hosts else None)
         if by_host := queue is not None:
@@ -94,14 +94,14 @@ class HttpDoor:
                 return
         if (catalog := queue.catalog) is None:
             timeouts = queue.settings.timeouts
-            declared = path_timeout(path, app and f"/{app}", timeouts) or timeouts.get(rest, 0)
-            exchange.run(self._wait_for_start(exchange, queue, given, declared, own))
+            configured = path_timeout(f"/{rest}".encode(), timeouts) or timeouts.get(rest, 0)
+            exchange.run(self._wait_for_start(exchange, queue, given, configured, own))
             return
         if self._access.door_tokens and self._access.is_door_token(given.get(b"authorization", b"")):
             exchange.headers = [pair for pair in exchange.headers if pair[0] != b"authorization"]
         is_post = exchange.method == b"POST" and not exchange.asks_for_websocket
         if catalog.has_web_app and (own or not (is_post and rest in catalog.handlers)):
-            self._relay(exchange, queue, given, app and f"/{app}", raw_path, query, waited_since)
+            self._relay(exchange, queue, given, app and f"/{app}", target, waited_since)
             return
         if own:
             raise CallError("unknown_handler", "this app has no web routes")
@@ -121,13 +121,13 @@ class HttpDoor:
         exchange: Exchange,
         queue: AppQueue,
         given: dict[bytes, bytes],
-        declared: float,
+        configured: float,
         own: AppQueue | None,
     ) -> None:
         """Wait for the app's first start, which shows whether the path is a handler's, and serve it then."""
         probe = Call(Kind.PROBE, "", b"", b"", timeout=_timeout(given))
         probe.door, probe.client = "http", exchange.connection.client[0]
-        probe.method, probe.configured_timeout = exchange.method.decode("latin-1"), declared
+        probe.method, probe.configured_timeout = exchange.method.decode("latin-1"), configured
         with delivery.Reservation(exchange, queue) as reservation:
             reservation.hold(exchange.unread if exchange.complete else exchange.window)
             queue.submit(probe)
@@ -143,20 +143,24 @@ class HttpDoor:
         queue: AppQueue,
         given: dict[bytes, bytes],
         root: str,
-        path: str,
-        query: bytes,
+        target: tuple[str, bytes, str],
         waited_since: float,
     ) -> None:
+        raw_path, query, path = target
         connection, is_websocket = exchange.connection, exchange.asks_for_websocket
         if is_websocket:
             kind, method, scheme = Kind.WEBSOCKET, "", "wss" if connection.is_secure else "ws"
         else:
-            kind, method, scheme = HTTP, exchange.method.decode(), "https" if connection.is_secure else "http"
+            kind, method, scheme = (
+                Kind.HTTP,
+                exchange.method.decode(),
+                "https" if connection.is_secure else "http",
+            )
         if not root and queue.settings.root_path:
             root = queue.settings.root_path
-            path = root + path
+            raw_path, path = root + raw_path, root + path
         request = Request(
-            method, path, query.decode("latin-1"), root, scheme, exchange.version, *connection.addresses
+            method, raw_path, query.decode("latin-1"), root, scheme, exchange.version, *connection.addresses
         )
         assert queue.catalog
         if queue.catalog.is_wsgi:
@@ -164,7 +168,7 @@ class HttpDoor:
         elif b"x-forwarded-for" in given or b"x-forwarded-proto" in given:
             self._proxies.apply(request, exchange.headers)
         call = Call(kind, "", b"", headers.pack(exchange.headers))
-        call.request = request
+        call.request, call.path = request, path.encode()[len(request.root_path) :] or b"/"
         if b"x-forwarded-for" in given:
             call.real_client = request.client_host
         if b"call-key" in given or b"call-timeout" in given:
@@ -203,7 +207,7 @@ def _call_handler(
     waited_since: float,
     real_client: str,
 ) -> None:
-    call = Call(STREAM, handler, b"", headers.pack(exchange.headers), _key(given), _timeout(given))
+    call = Call(Kind.STREAM, handler, b"", headers.pack(exchange.headers), _key(given), _timeout(given))
     call.door, call.real_client = "http", real_client
     if waited_since:
         call.arrived = waited_since

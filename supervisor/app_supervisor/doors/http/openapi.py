@@ -7,8 +7,8 @@ from typing import Any
 from app_protos import gateway_pb2
 from app_protos.link_pb2 import DESCRIBE
 from app_protos.report_pb2 import Handler, Manifest, Payload
+from app_protos.transport import turns
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.yielding import yield_to_calls
 
 _ERROR = {
     "type": "object",
@@ -53,7 +53,7 @@ async def document(keepers: list[Keeper]) -> bytes:
     for keeper, manifest in zip(keepers, await asyncio.gather(*map(describe, keepers)), strict=True):
         for handler in manifest.handlers if manifest else ():
             paths[f"/{keeper.name}/{handler.name}"] = {"post": _operation(keeper.name, handler, schemas)}
-        await yield_to_calls()
+        await turns.wait(turns.REPORTS)
     return json.dumps(
         {
             "openapi": "3.1.0",

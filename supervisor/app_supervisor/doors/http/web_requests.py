@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from functools import partial
-from urllib.parse import unquote
 
 from app_protos.errors import CallError
 from app_protos.formats import headers
@@ -18,9 +17,8 @@ from app_supervisor.routing.calls.call import Call, Head
 
 log = logging.getLogger("app_supervisor")
 
-_spooling: set[asyncio.Task[None]] = (
-    set()
-)  # these tasks may outlive their exchanges, and end with their calls
+# These tasks may outlive their exchanges, and end with their calls.
+_spooling: set[asyncio.Task[None]] = set()
 
 
 def relay(exchange: Exchange, queue: AppQueue, call: Call, given: dict[bytes, bytes]) -> None:
@@ -31,9 +29,7 @@ def relay(exchange: Exchange, queue: AppQueue, call: Call, given: dict[bytes, by
         call.payload = exchange.take()
         _submit(exchange, queue, call)
     else:
-        assert call.request
-        path, root = unquote(call.request.raw_path), call.request.root_path
-        exchange.body_patience = deadlines.path_timeout(path, root, queue.settings.timeouts)
+        exchange.body_patience = deadlines.path_timeout(call.path, queue.settings.timeouts)
         if length is not None and length <= SMALL and b"expect" not in given:
             exchange.run(_read_small_body(exchange, queue, call, length))
         elif queue.catalog and queue.catalog.is_wsgi and not queue.admission.closed:

@@ -95,7 +95,6 @@ class _Attempt(ActivityInboundInterceptor):
         call, timeout = self._call, self._info.heartbeat_timeout
         interval = min(1.0, timeout.total_seconds() / 4) if timeout else 1.0
         relayed = call.progress
-        call.on_progress = lambda _: call.wake()
         while not call.done or self._is_winding_up():
             changed = call.changed()
             timer = changed.get_loop().call_later(interval, call.wake)
@@ -124,7 +123,7 @@ class _Attempt(ActivityInboundInterceptor):
         """Whether a cancelled call is still running, while its workflow may be waiting for it to stop."""
         why = activity.cancellation_details()
         awaited = why is not None and not (why.timed_out or why.not_found)
-        return awaited and self._call.lane is not None and monotonic() < self._call.deadline
+        return awaited and self._call.lane is not None and monotonic() < self._call.deadline.at
 
     def _details(self) -> Sequence[RawValue]:
         """Return the details for a heartbeat.

@@ -125,7 +125,7 @@ class Trials:
         sent = []
         for call, lane in list(detour.sent.items()):
             is_there = call.lane is lane
-            if call.number in lane.declined:
+            if call.number in lane.screen.declined:
                 fate = Fate.DECLINED
             else:
                 fate = call.fate if is_there or call.done else Fate.DROPPED

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import string
 from time import monotonic
-from urllib.parse import quote
+from urllib.parse import quote, unquote_to_bytes
 
 import anyio
 
@@ -14,7 +14,8 @@ from app_protos.formats.web_request import Request
 from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.routing.app_queue import AppQueue
-from app_supervisor.routing.calls.call import Call, CallPhase, Kind
+from app_supervisor.routing.calls.call import Call, Kind
+from app_supervisor.routing.calls.phases import CallPhase
 from app_supervisor.routing.lanes.lane import Lane
 
 _RETRY_SECONDS = 0.2
@@ -107,6 +108,7 @@ class HealthChecker:
             call = Call(Kind.HTTP, "", b"", headers.pack(sent))
             path, _, query = quote(settings.health, safe=string.punctuation).partition("?")
             call.request = Request("GET", path, query, "", "http", "1.1", "127.0.0.1", "0", "127.0.0.1", "80")
+            call.path = unquote_to_bytes(path)
         else:
             call = Call(Kind.UNARY, settings.health, b"", b"")
         call.is_health_check = True

@@ -230,7 +230,7 @@ class KeptWorker:
             is_stalled = not call.done and self.is_stuck(call)
             if is_stalled and (call.client_disconnect or call.may_run_again or self.state.skip_stalled_calls):
                 return False
-            if call.done or (call.began_at and (call.client_disconnect or not call.deadline)):
+            if call.done or (call.began_at and (call.client_disconnect or not call.deadline.at)):
                 return patient
             return not (call.number in blocked and call.may_run_again)
 

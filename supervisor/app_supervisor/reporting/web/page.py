@@ -9,6 +9,7 @@ from importlib.resources import files
 from string import Template
 
 from app_protos.admin_pb2 import AppStatus
+from app_protos.transport import turns
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.reporting.incidents import Incidents
 from app_supervisor.reporting.problems import Problem
@@ -17,7 +18,6 @@ from app_supervisor.reporting.text import last_minute, rate
 from app_supervisor.reporting.web.details import details
 from app_supervisor.reporting.web.plots import plot
 from app_supervisor.text.units import size
-from app_supervisor.yielding import yield_to_calls
 
 _PAGE, _STYLE, _SCRIPT = (
     files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
@@ -59,7 +59,7 @@ async def render(keepers: list[Keeper], incidents: Incidents, opened: Container[
             f"<details{' open' * (name in opened)}>{_summary(keeper, app, problem, severity)}"
             f'<div class="more">{more}</div></details></li>'
         )
-        await yield_to_calls()
+        await turns.wait(turns.REPORTS)
     sick = rows["critical"] + rows["warning"]
     fields = {
         "headline": _headline(len(sick), len(keepers)),

@@ -20,19 +20,23 @@ _FLOOD_PAUSE_SECONDS = (0.02, 0.1)
 
 class Admission:
     def __init__(
-        self, app: str, settings: AppSettings, buffer: Buffer, free_place: Callable[[], bool]
+        self, app: str, settings: AppSettings, buffer: Buffer, cut_caller: Callable[[], Call | None]
     ) -> None:
-        """`free_place` is called when all places are taken, and returns whether it freed one."""
+        """`cut_caller` is called when all places are taken. It may cut a call that has one, and return it."""
         self.settings = settings
-        # How many places in max_calls are taken. A call keeps its place until all of its work has ended,
-        # except for background tasks.
-        self.taken = 0
+        # The calls that count towards max_calls. Each does until all its work but background tasks has ended.
+        self.places: set[Call] = set()
+        self.being_read: set[Call] = set()  # these keep their places until their callers have read them
         self.full_at = 0.0  # when a call was last refused for want of a place
         self.closed = ""  # why new calls are refused, if they are
         self._app = app
         self._buffer = buffer
-        self._free_place = free_place
+        self._cut_caller = cut_caller
         self._spent_until = -math.inf
+
+    @property
+    def taken(self) -> int:
+        return len(self.places)
 
     def why_not(self, call: Call, extra_places: int) -> CallError | None:
         """Return the error with which to refuse `call`, or None. `extra_places` raises max_calls for it."""
@@ -44,10 +48,11 @@ class Admission:
             return error
         if self.closed:
             return self.unavailable()
-        while self.taken >= self.settings.max_calls + extra_places:
-            if not self._free_place():
+        while len(self.places) >= self.settings.max_calls + extra_places:
+            if (cut := self._cut_caller()) is None:
                 self.full_at = call.arrived
                 return self.overloaded()
+            self.places.discard(cut)  # now, though its worker has yet to hear of the cut
         return None
 
     def check_size(self, size: int) -> CallError | None:

@@ -13,7 +13,8 @@ from time import monotonic
 from typing import Protocol
 
 from app_supervisor.routing.calls.buffer import Buffer
-from app_supervisor.routing.calls.call import Call, CallLane, CallPhase
+from app_supervisor.routing.calls.call import Call, CallLane
+from app_supervisor.routing.calls.phases import CallPhase
 
 log = logging.getLogger("app_supervisor")
 
@@ -47,12 +48,9 @@ class SilentCallers:
     def discard(self, call: Call) -> None:
         self._silent.pop(call, None)
 
-    def free_place(self) -> bool:
-        """Free one place in max_calls, and return whether that could be done."""
-        if call := self._cut_first(lambda call: call.has_place, "a place in max_calls"):
-            call.is_being_read = False
-            call.queue.free_place(call)  # now, though its worker has yet to hear of the cut
-        return call is not None
+    def cut_for_place(self) -> Call | None:
+        """Cut a call that has a place in max_calls, and return it."""
+        return self._cut_first(lambda call: call.has_place, "a place in max_calls")
 
     def free_memory(self, size: int) -> None:
         """Make room in max_buffered for `size` more bytes. If cuts can't free enough, nobody is cut."""
@@ -83,9 +81,8 @@ class SilentCallers:
         now = monotonic()
         if now < self._freed_threads_at + _THREAD_WAIT_SECONDS:  # the last cut may not have taken effect yet
             return
-        for lane, waiting in Counter(
-            c.lane for c in self._calls.values() if _waits_for_thread(c, now)
-        ).items():
+        lanes = Counter(call.lane for call in self._calls.values() if _waits_for_thread(call, now))
+        for lane, waiting in lanes.items():
             while waiting and self._cut_first(partial(_runs_in, lane), "a thread"):
                 self._freed_threads_at, waiting = now, waiting - 1
 
@@ -94,7 +91,7 @@ class SilentCallers:
         while found := [call for call in self._silent if helps(call)]:
             call = min(found, key=lambda one: self._silent[one][0])
             _, caller = self._silent.pop(call)
-            if (seconds := caller.silent_for()) >= call.queue.timeout:  # it may have just read again
+            if (seconds := caller.silent_for()) >= call.queue.settings.timeout:  # it may have just read again
                 message = (
                     "call %s was cut: its caller had read nothing for %.0f s, and another call needed %s"
                 )

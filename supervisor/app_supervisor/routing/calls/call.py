@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from time import monotonic
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 from app_protos import link_pb2 as wire
 from app_protos.errors import CallError, format_call_id
@@ -18,6 +18,8 @@ from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.observations import Fate
 from app_supervisor.routing.calls.buffer import Buffer, Holder
 from app_supervisor.routing.calls.endpoint import Endpoint
+from app_supervisor.routing.calls.flow import Flow
+from app_supervisor.routing.calls.phases import ANSWERED_PHASES, NEXT_PHASES, CallPhase
 
 # Call numbers start far above those of a worker's own requests to the front. The random part keeps call ids
 # from repeating across fronts.
@@ -46,21 +48,6 @@ class Kind(Enum):
     PROBE = auto()  # only waits until the app's handlers are known
 
 
-class CallPhase(Enum):
-    NEW = auto()
-    AWAITING_KEY = auto()
-    AWAITING_WORKER = auto()
-    SENT = auto()  # a worker has it
-    BACKGROUND = auto()  # answered, and wanted work goes on, such as an ASGI background task
-    STRANDED = auto()  # nobody waits for it, and something of it may still run
-    OVER = auto()  # nothing of it runs anywhere
-
-
-# Python 3.11 is slow to find a member on its enum, so the path of every call uses these names.
-HTTP, STREAM, ACTIVITY, RPC, PROBE = Kind.HTTP, Kind.STREAM, Kind.ACTIVITY, Kind.RPC, Kind.PROBE
-SENT, STRANDED, OVER = CallPhase.SENT, CallPhase.STRANDED, CallPhase.OVER
-
-
 @dataclass(slots=True)
 class Head:
     """How a hosted app's response begins."""
@@ -70,12 +57,40 @@ class Head:
     subprotocol: str
 
 
+@dataclass(slots=True)
+class ServicerPart:
+    """What only a call to a gRPC servicer has."""
+
+    peer: wire.Rpc
+    on_head: Callable[[bytes], None] | None = None  # gets the initial metadata
+    trailers: bytes | None = None  # its metadata, if it gave its status itself
+
+
+class Disconnect(NamedTuple):
+    """How a call's client went away, while the call goes on."""
+
+    code: int
+    reason: bytes
+
+    def send(self, link: Link, number: int) -> None:
+        link.send(number, wire.DISCONNECT, self.reason, status=self.code)
+
+
+@dataclass(slots=True)
+class Deadline:
+    """When a call times out. `deadlines.py` sets it."""
+
+    at: float = 0.0  # on the monotonic clock; 0 means never
+    limit: float = 0.0  # the timeout, in seconds, from which `at` was set
+    until_first: bool = False  # it ends with the first item
+    timer: asyncio.TimerHandle | None = None
+
+
 class CallQueue(Protocol):
-    """A call's route, as the call and its lane see it."""
+    """An app's queue, as a call and its lane see it."""
 
     name: str
     settings: AppSettings
-    timeout: float
     buffer: Buffer
 
     def cancel(self, call: "Call", error: CallError | None = None) -> None: ...
@@ -83,13 +98,14 @@ class CallQueue(Protocol):
     def on_first_item(self, call: "Call") -> None: ...
     def finish(self, call: "Call", error: CallError | None) -> None: ...
     def requeue(self, call: "Call") -> None: ...
+    def has_place(self, call: "Call") -> bool: ...
     def free_place(self, call: "Call") -> None: ...
     def reading(self, call: "Call") -> contextlib.AbstractContextManager[None]: ...
     def on_left_worker(self, call: "Call") -> None: ...
 
 
 class CallLane(Protocol):
-    """A call's lane, as the call and its route see it."""
+    """A call's lane, as the call and its queue see it."""
 
     link: Link
     pid: int
@@ -101,18 +117,14 @@ class CallLane(Protocol):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Call(Holder):
-    """One request, from its door to its answer.
-
-    It has slots because its fields are read about a hundred times for each call. Pass the fields up to
-    `timeout` by position, and set the others by name.
-    """
+    """One request, from its door to its answer. Pass the fields up to `timeout`, and set the others later."""
 
     kind: Kind
     handler: str
     payload: bytes
     headers: bytes
     key: str = ""
-    timeout: float = 0
+    timeout: float = 0  # the caller's own
     number: int = field(init=False, default_factory=_numbers.__next__)
     arrived: float = field(init=False, default_factory=monotonic)
 
@@ -122,65 +134,62 @@ class Call(Holder):
     client: str = ""  # the peer's address
     real_client: str = ""  # the address for which the peer calls, if it is a trusted proxy
     last_pids: dict[str, int] | None = None  # its connection's last worker in each app, to prefer again
-    request: Request | None = None
-    rpc: wire.Rpc | None = None  # who calls a servicer
+    request: Request | None = None  # to a web app
+    path: bytes = b""  # that request's path, decoded and without its root path
+    rpc: ServicerPart | None = None
     more_body: bool = False  # its client has more to send
+    is_health_check: bool = False
     on_change: Callable[[], None] | None = None  # for a door that has no task for each call
-    on_head: Callable[[bytes], None] | None = None  # for a servicer's initial metadata
-    on_progress: Callable[[bytes], None] | None = None
 
     # Routing state.
-    phase: CallPhase = CallPhase.NEW
+    phase: CallPhase = CallPhase.NEW  # change it with `enter`
     queue: CallQueue = field(init=False)
     endpoint: Endpoint | None = None
+    configured_timeout: float = 0.0  # the timeout that its handler or `timeouts` gives
+    deadline: Deadline = field(default_factory=Deadline)
     lane: CallLane | None = None
     slot: int = 0  # its index in the worker's slate
-    has_place: bool = False  # it has a place in max_calls
-    is_being_read: bool = False  # its caller has items yet to read
+    window: int = 0  # how many bytes the worker may send ahead of the reader
     ran_before: bool = False  # a worker started it, and then died or was a trial that declined it
-    is_health_check: bool = False
-    span: Any = None  # its OpenTelemetry span, if calls are traced
-
-    # The deadline, on the monotonic clock. `limit` is the timeout, in seconds, from which it was set.
-    configured_timeout: float = 0.0  # the timeout that its handler or `timeouts` gives
-    limit: float = 0.0
-    deadline: float = 0.0
-    until_first: bool = False  # the deadline ends with the first item
-    timer: asyncio.TimerHandle | None = None
+    client_disconnect: Disconnect | None = None
 
     # Times on the monotonic clock; 0 means that the event has not happened.
     heard_at: float = 0.0  # when more of its request last came, if it did not come all at once
     sent_at: float = 0.0  # a heartbeat, an upload or an item sets this again
     began_at: float = 0.0  # when its first item came
     stranded_at: float = 0.0
-    blocking_since: float = 0.0  # when, as a strand, it began to keep another call from its key
+    blocking_since: float = 0.0  # when, being stranded, it began to keep another call from its key
 
     # The answer.
-    done: bool = False
     fate: Fate = Fate.WAITING  # for hang detection; a stream may succeed and go on
     error: CallError | None = None
     pause: float = 0.0  # seconds to wait before the caller is told of `error`
-    label: str = ""  # the handler or route under which the metrics counted it
     reply: bytes = b""
     head: Head | None = None
-    trailers: bytes | None = None  # a servicer's metadata, if it gave its status itself
     close_code: int = 0  # a WebSocket's
     progress: bytes = b""
 
-    # Flow control.
-    window: int = 0  # how many bytes the worker may send ahead of the reader
-    credit: int = 0  # how many more bytes the client may upload
-    client_disconnect: tuple[int, bytes] | None = (
-        None  # a hosted app's client has gone, with this code and reason
-    )
-    _unread: int = 0  # bytes of items that the door has not taken
-    _reading: int = 0  # bytes of items that the door has taken, and is writing
-    _owed: int = 0  # credit that has yet to be returned to the worker
-    _large_unread: bool = False  # an item is larger than the window, and so has a grant
-    _large_reading: bool = False
-    _items: list[bytes | str] | None = None
+    _flow: Flow | None = None
     _waiter: asyncio.Future[None] | None = None
-    _uploader: asyncio.Future[None] | None = None
+
+    def enter(self, phase: CallPhase) -> None:
+        assert phase in NEXT_PHASES[self.phase], f"a call can't go from {self.phase.name} to {phase.name}"
+        self.phase = phase
+
+    @property
+    def done(self) -> bool:
+        """Whether the call has been answered. Its work may still be running."""
+        return self.phase in ANSWERED_PHASES
+
+    @property
+    def has_place(self) -> bool:
+        """Whether the call counts towards max_calls."""
+        return self.queue.has_place(self)
+
+    @property
+    def credit(self) -> int:
+        """How many more bytes the client may upload."""
+        return self._flow.credit if self._flow else 0
 
     @property
     def call_id(self) -> str:
@@ -188,7 +197,7 @@ class Call(Holder):
 
     @property
     def name(self) -> str:
-        """The name of the call's handler or HTTP route, or "" if the app has no such target."""
+        """The name of the call's handler or HTTP route, or "" if the app has no such endpoint."""
         return self.endpoint.name if self.endpoint else ""
 
     @property
@@ -198,7 +207,9 @@ class Call(Holder):
     @property
     def awaits_client(self) -> bool:
         """Whether the call is waiting for its client, to send more of the body or to read the response."""
-        return bool((self.more_body and self.credit > 0) or self._unread or self._reading or self.granted)
+        if self.granted or (self.more_body and self.credit > 0):
+            return True
+        return bool(self._flow and (self._flow.unread.size or self._flow.writing.size))
 
     @property
     def is_wanted(self) -> bool:
@@ -227,61 +238,60 @@ class Call(Holder):
         Each call returns the credit for the previous batch, so write that batch first.
         """
         self.return_credit()
-        while not self._items and not self.done:
+        while not self.has_items and not self.done:
             await self.changed()
-        if not self._items and self.error:
+        if not self.has_items and self.error:
             raise self.error
         return self.take_items()
 
     @property
     def has_items(self) -> bool:
-        return bool(self._items)
+        return bool(self._flow and self._flow.unread.values)
 
     def take_items(self) -> list[bytes | str]:
         """Return the items that have arrived, without waiting. Call `return_credit` once they are written."""
-        items, self._items = self._items or [], None
-        self._reading, self._unread = self._reading + self._unread, 0
-        self._large_reading, self._large_unread = self._large_reading or self._large_unread, False
-        return items
+        return self._flow.take() if self._flow else []
 
     def return_credit(self) -> None:
-        granted = self.granted if self._large_reading else 0
+        if (flow := self._flow) is None:
+            return
+        written = flow.finish_writing()
+        granted = self.granted if written.has_large else 0
         if self.held:
-            self.queue.buffer.release(self, self._reading + granted, granted)
-        self._owed += self._reading
-        self._reading, self._large_reading = 0, False
-        if self._owed > self.window // 4 and self.lane and not self.done:
-            self.lane.link.send(self.number, wire.CREDIT, size=self._owed)
-            self._owed = 0
+            self.queue.buffer.release(self, written.size + granted, granted)
+        if flow.owed > self.window // 4 and self.lane and not self.done:
+            self.lane.link.send(self.number, wire.CREDIT, size=flow.owed)
+            flow.owed = 0
 
     async def invited(self) -> bool:
         """Wait until the app wants more from its client. Returns False if the call has ended."""
-        while self.credit <= 0 and not self.done:
-            self._uploader = asyncio.get_running_loop().create_future()
-            await self._uploader
+        flow = self._open_flow()
+        while flow.credit <= 0 and not self.done:
+            flow.uploader = asyncio.get_running_loop().create_future()
+            await flow.uploader
         return not self.done
 
     def on_input(self) -> None:
         """Note that more of the request has come. The app's limits don't count the time that it takes."""
         self.heard_at = monotonic()
-        if self.until_first and self.deadline:
+        if self.deadline.until_first and self.deadline.at:
             self.count_from_last_input()
 
     def count_from_last_input(self) -> None:
         """Move the deadline, though not past the caller's own."""
-        self.deadline = self.heard_at + self.limit
+        self.deadline.at = self.heard_at + self.deadline.limit
         if self.timeout:
-            self.deadline = min(self.deadline, self.arrived + self.timeout)
+            self.deadline.at = min(self.deadline.at, self.arrived + self.timeout)
 
     def upload(self, payload: bytes, more_body: bool = False, text: bool = False) -> None:
         if self.lane and not self.done:
-            self.credit -= len(payload) + FRAME_COST
+            self._open_flow().credit -= len(payload) + FRAME_COST
             self.on_input()
             self.more_body = more_body
             if self.kind is not Kind.WEBSOCKET:  # its client may go on sending to an app that is stuck
                 self.sent_at = self.heard_at
             self.lane.link.send(
-                self.number, wire.DATA, payload, deadline=self.deadline, more_body=more_body, text=text
+                self.number, wire.DATA, payload, deadline=self.deadline.at, more_body=more_body, text=text
             )
 
     def disconnect(self, code: int = 0, reason: str = "") -> None:
@@ -290,9 +300,9 @@ class Call(Holder):
         The call goes on, since the app decides how to react.
         """
         if not self.client_disconnect:
-            self.client_disconnect = (code, reason.encode())
+            self.client_disconnect = Disconnect(code, reason.encode())
             if self.lane and not self.done:
-                self.lane.link.send(self.number, wire.DISCONNECT, self.client_disconnect[1], status=code)
+                self.client_disconnect.send(self.lane.link, self.number)
                 self.queue.on_client_disconnect(self)
 
     def close(self) -> None:
@@ -305,19 +315,17 @@ class Call(Holder):
         if self.held:
             self.queue.buffer.release(self, self.held, self.granted)
 
-    # For its route and its lane.
+    # For its queue and its lane.
 
     def add_item(self, item: bytes | str, size: int) -> None:
-        if size > self.window:  # the buffer has counted this item since it was granted room
-            self._large_unread = True
-        else:
-            self._unread += size + FRAME_COST
-            self.queue.buffer.hold(self, size + FRAME_COST)
-        if self._items is None:
-            self._items = [item]
+        flow = self._open_flow()
+        self.queue.buffer.hold(self, flow.add(item, size, self.window))
+        if len(flow.unread.values) == 1:
             self.wake()
-        else:
-            self._items.append(item)
+
+    def add_credit(self, size: int) -> None:
+        self._open_flow().credit += size
+        self.wake()
 
     def drop_payload(self) -> None:
         """Free the request's payload, once the call can no longer be sent to another worker."""
@@ -334,5 +342,10 @@ class Call(Holder):
             self.on_change()
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
-        if self._uploader is not None and not self._uploader.done():
-            self._uploader.set_result(None)
+        if self._flow and self._flow.uploader and not self._flow.uploader.done():
+            self._flow.uploader.set_result(None)
+
+    def _open_flow(self) -> Flow:
+        if self._flow is None:
+            self._flow = Flow()
+        return self._flow

@@ -7,7 +7,7 @@ from app_protos.formats.activity_info import DYNAMIC
 from app_protos.report_pb2 import Handler, Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.record import Record
-from app_supervisor.routing.calls.call import ACTIVITY, RPC, Call
+from app_supervisor.routing.calls.call import Call, Kind
 from app_supervisor.routing.calls.endpoint import Endpoint
 from app_supervisor.routing.endpoints.paths import UNKNOWN, Paths
 
@@ -41,11 +41,11 @@ class Catalog:
         self.services = set(map(service_of, self.methods)) - _DOOR_SERVICES
 
     def find(self, call: Call) -> Endpoint | None:
-        if call.kind is RPC:
-            return self.methods.get(call.handler)
         if (request := call.request) is None:
+            if call.kind is Kind.RPC:
+                return self.methods.get(call.handler)
             endpoint = self.handlers.get(call.handler)
-            if endpoint is None and call.kind is ACTIVITY:
+            if endpoint is None and call.kind is Kind.ACTIVITY:
                 return self.activities.get(call.handler) or self.activities.get(DYNAMIC)
             return endpoint
         if not self.has_web_app:

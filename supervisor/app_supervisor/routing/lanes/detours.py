@@ -48,4 +48,4 @@ class Detour:
     def note_sent(self, call: Call, lane: Lane) -> None:
         self.sent[call], self.order = lane, self.order._replace(room=self.order.room - 1)
         if self.screens:
-            lane.screened.add(call.number)
+            lane.screen.calls.add(call.number)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from time import monotonic
 
-from app_supervisor.routing.calls.call import Call, CallPhase
+from app_supervisor.routing.calls.call import Call
 from app_supervisor.routing.lanes.detours import Detour
 from app_supervisor.routing.lanes.lane import Lane
 
@@ -56,8 +56,10 @@ class Dispatcher:
     def _lane_of(self, pid: int | None) -> Lane | None:
         return next((lane for lane in self.lanes if lane.pid == pid), None)
 
+    def places_lent_to(self, call: Call) -> int:
+        return sum(detour.lent_places for detour in self.detours if detour.is_open and detour.covers(call))
+
     def add(self, call: Call) -> None:
-        call.phase = CallPhase.AWAITING_WORKER
         if any(detour.covers(call) for detour in self.detours):
             self.held[call.number] = call
             self._divert(call)

@@ -7,9 +7,7 @@ from time import monotonic
 from app_protos.formats import headers
 from app_supervisor.detection.observations import Fate, SeenCall
 from app_supervisor.detection.record import Record
-from app_supervisor.routing.calls.call import HTTP, Call, Kind
-
-WAITING, SUCCEEDED = Fate.WAITING, Fate.SUCCEEDED  # Python 3.11 is slow to find a member on its enum
+from app_supervisor.routing.calls.call import Call, Kind
 
 _LOSSES_KEPT = 256
 _EVENTS = b"text/event-stream"
@@ -26,10 +24,10 @@ def is_success(status: int, head: bytes, record: Record) -> bool:
 
 
 def is_open_stream(call: Call) -> bool:
-    """Whether the call has begun a reply that may rightly go quiet. A download may not."""
+    """Whether the call has begun a reply that may go quiet for long. A download may not."""
     if not call.began_at or not call.endpoint:
         return False
-    is_download = call.kind is HTTP and call.endpoint.record.streams_end
+    is_download = call.kind is Kind.HTTP and call.endpoint.record.streams_end
     return not is_download or bool(call.head and _EVENTS in call.head.headers)
 
 
@@ -48,14 +46,14 @@ class Outcomes:
 
     def note_item(self, call: Call) -> None:
         """A stream that is known to end can hang part-way, so its first item is not yet a success."""
-        if call.fate is WAITING and call.endpoint:
+        if call.fate is Fate.WAITING and call.endpoint:
             has_flowed = monotonic() - call.began_at > call.queue.settings.hang_timeout / 2
             if has_flowed or not call.endpoint.record.streams_end:
                 self.note_reply(call)
         call.sent_at = monotonic()
 
     def note_end(self, call: Call) -> None:
-        if call.fate is WAITING:
+        if call.fate is Fate.WAITING:
             self.note_reply(call)
         if call.began_at and call.endpoint and not call.client_disconnect and call.kind is not Kind.WEBSOCKET:
             call.endpoint.record.streams_end = True
@@ -70,7 +68,7 @@ class Outcomes:
             elif not is_success(head.status, head.headers, record):
                 self.note_error(call, head.status)
                 return
-        call.fate = SUCCEEDED
+        call.fate = Fate.SUCCEEDED
         now = record.succeeded_at[self._pid] = monotonic()
         if call.sent_at >= record.sampled_at:
             record.sample(now - call.sent_at, now)
@@ -78,7 +76,7 @@ class Outcomes:
     def note_late_success(self, call: Call) -> None:
         """Its work has finished, though too late for its caller."""
         if call.endpoint and not call.is_health_check:
-            call.fate, call.endpoint.record.succeeded_at[self._pid] = SUCCEEDED, monotonic()
+            call.fate, call.endpoint.record.succeeded_at[self._pid] = Fate.SUCCEEDED, monotonic()
 
     def note_error(self, call: Call, status: int) -> None:
         """A prompt failure is no evidence of a stall."""
@@ -89,7 +87,9 @@ class Outcomes:
     def note_given_up(self, call: Call) -> None:
         fate = Fate.LEFT
         if call.error and call.error.reason == "deadline_exceeded" and not call.client_disconnect:
-            is_callers = call.limit == call.timeout and call.limit != call.configured_timeout
+            is_callers = (
+                call.deadline.limit == call.timeout and call.deadline.limit != call.configured_timeout
+            )
             fate = Fate.EXPIRED if is_callers else Fate.TIMED_OUT
         if not self._note_loss(call, fate, call.queue.settings.hang_timeout / 100):
             call.fate = Fate.DROPPED
