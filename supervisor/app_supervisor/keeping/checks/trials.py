@@ -164,9 +164,9 @@ class Trials:
                 call for call in worker.lane.calls.values() if detour.is_stuck(call) and worker.is_stuck(call)
             ]
             detour.lent_places = sum(call.has_place for call in stuck)
-            # A route that has never answered may just be slow, so its queued calls stay where they are.
+            # With several workers allowed, a trial needs no loss, so a route with no record may just be slow.
             for call in stuck if order.holds and not detour.probe else ():
-                if call.endpoint and call.endpoint.record.samples:
+                if keeps_state or (call.endpoint and call.endpoint.record.samples):
                     worker.lane.withdraw_if_queued(call)
         if before or self._detours:
             self._queue.dispatcher.set_detours(list(self._detours.values()))
