@@ -9,7 +9,7 @@ import pytest
 from app_supervisor.config import ConfigError
 from app_supervisor.config.loading import load
 from app_supervisor.config.settings import AppSettings, ServerSettings, TemporalSettings
-from app_supervisor.reporting.metrics import FAMILIES
+from app_supervisor.reporting.status.metrics import FAMILIES
 from harness import APPS, ROOT, run
 
 SMALLEST = '[apps.a]\napp = "m:app"\n'

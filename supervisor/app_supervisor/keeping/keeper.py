@@ -15,14 +15,13 @@ from anyio.abc import TaskGroup
 from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.clock import Clock
-from app_supervisor.keeping.checks.app_checks import Checks
+from app_supervisor.keeping.checks.app_checks import AppChecks
 from app_supervisor.keeping.plan import decide
 from app_supervisor.keeping.plan import events as ev
 from app_supervisor.keeping.plan.app_state import AppState, Mode, Release, Reply, State, WorkerPhase
 from app_supervisor.keeping.view import FAILED_DEPLOY, HistoryEntry, View, WorkerView
-from app_supervisor.keeping.workers.background_tasks import failing_tasks
 from app_supervisor.keeping.workers.dependencies import Dependencies
-from app_supervisor.keeping.workers.kept_worker import RestartSummary, WorkerContext, run_worker
+from app_supervisor.keeping.workers.kept_worker import RestartSummary, WorkerContext, WorkerStage, run_worker
 from app_supervisor.routing.app_queue import AppQueue
 
 log = logging.getLogger("app_supervisor")
@@ -49,8 +48,8 @@ class Keeper:
         self.queue = AppQueue(
             name, release.settings, self._on_demand, dependencies.observers, dependencies.locks
         )
-        self.view = View(State.STOPPED, release.settings, release.settings)
-        self.past_cpu = 0.0  # CPU seconds of the workers that are gone
+        self.view = View(self.queue, State.STOPPED, release.settings, release.settings)
+        self._past_cpu_seconds = 0.0
         self._app = AppState(release)
         self._dependencies = dependencies
         self._why_not_admit = why_not_admit
@@ -60,7 +59,7 @@ class Keeper:
         self._summaries: dict[int, RestartSummary] = {}  # by worker, until its restart has been counted
         self._history: deque[HistoryEntry] = deque(maxlen=_HISTORY)
         self._failing_before_deploy = frozenset[str]()  # background tasks, by name
-        self._checks = Checks(self.queue, self._inbox.put_nowait, self._start_task)
+        self._checks = AppChecks(self.queue, self._inbox.put_nowait, self._start_task)
         self._tasks: TaskGroup
 
     # Commands. The keeper's task does the work, so cancelling the wait for a reply does not cancel it.
@@ -74,8 +73,8 @@ class Keeper:
     def restart(
         self, reason: str, settings: AppSettings, force: bool = False, only_if_started: bool = False
     ) -> Reply:
-        if serving := [worker.process for worker in self.view.serving]:
-            self._failing_before_deploy = frozenset(task.name for task in failing_tasks(serving))
+        if self.view.serving:
+            self._failing_before_deploy = frozenset(task.name for task in self.view.failing_tasks)
         return self._command(lambda reply: ev.Restart(reply, reason, settings, force, only_if_started))
 
     def stop(self, why: str = "is stopped", force: bool = False, bounded: bool = False) -> Reply:
@@ -177,7 +176,7 @@ class Keeper:
     def _forget(self, context: WorkerContext) -> None:
         if context.worker:
             self._checks.forget(context.worker)
-            self.past_cpu += context.worker.process.cpu_total
+            self._past_cpu_seconds += context.worker.process.cpu_total
             waits = self.queue.figures.past_waits
             for pool in context.worker.process.report.pools:
                 waits[pool.name] = waits.get(pool.name, 0) + pool.wait_seconds
@@ -185,7 +184,7 @@ class Keeper:
             del self._summaries[number]
 
     def _direct_calls(self) -> None:
-        """Give the route the lanes that should take calls now, or the reason to refuse calls."""
+        """Give the app's queue the lanes that should take calls now, or the reason to refuse calls."""
         app, settings = self._app, self._app.release.settings
         serving = app.in_phase(WorkerPhase.SERVING)
         well = [state for state in serving if not state.sick_since]
@@ -206,11 +205,12 @@ class Keeper:
             WorkerView(context.worker, context.state.phase, bool(context.state.sick_since))
             for context in self._contexts.values()
             if context.worker
-            and context.worker.has_been_admitted
+            and context.worker.stage is not WorkerStage.PROVING
             and context.state.phase is not WorkerPhase.STARTING
         )
         starts = [state.since for state in app.in_phase(WorkerPhase.STARTING) if not state.for_trial]
         return View(
+            self.queue,
             state=app.state,
             settings=app.release.settings,
             newest_settings=app.newest_settings,
@@ -224,6 +224,7 @@ class Keeper:
             history=tuple(self._history),
             troubles=self.view.troubles if workers else (),
             trials=self._checks.trials.records,
+            past_cpu_seconds=self._past_cpu_seconds,
         )
 
     def _publish(self, view: View) -> None:

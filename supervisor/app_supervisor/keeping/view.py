@@ -1,17 +1,30 @@
-"""What doors and reporting may know of one app. A keeper makes a new view after each change."""
+"""What doors and reporting know of one app. A keeper makes a new view after each event.
 
+Figures change with every call, so a view holds no copy of them: its methods read them when asked. Take the
+keeper's newest view each time, since an old one may list workers that are gone.
+"""
+
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from time import monotonic
 from typing import NamedTuple
 
+from app_protos.admin_pb2 import WorkerStatus
+from app_protos.link_pb2 import BackgroundTask
+from app_protos.report_pb2 import CallInFlight, PoolFigures
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.orders import Trouble
 from app_supervisor.keeping.checks.trials import TrialRecord
 from app_supervisor.keeping.plan.app_state import State, WorkerPhase
+from app_supervisor.keeping.workers.background_tasks import failing_tasks
 from app_supervisor.keeping.workers.kept_worker import KeptWorker, RestartSummary
 from app_supervisor.processes.code import Code
+from app_supervisor.routing.app_queue import AppQueue
+from app_supervisor.routing.figures import Figures
 
 FAILED_DEPLOY = "failed_deploy"
+_PROGRESS_SHOWN = 10  # calls, for each worker
 
 
 class HistoryEntry(NamedTuple):
@@ -23,7 +36,7 @@ class HistoryEntry(NamedTuple):
 
 
 class WorkerView(NamedTuple):
-    worker: KeptWorker  # for its figures, which change all the time
+    worker: KeptWorker
     phase: WorkerPhase
     sick: bool
 
@@ -33,9 +46,37 @@ class WorkerView(NamedTuple):
             return "sick"
         return WorkerPhase.DRAINING if self.phase is WorkerPhase.ENDING else self.phase
 
+    @property
+    def is_serving(self) -> bool:
+        return self.phase is WorkerPhase.SERVING
+
+    @property
+    def pools(self) -> Sequence[PoolFigures]:
+        return self.worker.process.report.pools
+
+    def status(self) -> WorkerStatus:
+        worker, process, now = self.worker, self.worker.process, monotonic()
+        is_silent = not worker.stopping and worker.lane.is_late(now)
+        return WorkerStatus(
+            pid=worker.pid,
+            state=self.state,
+            uptime_seconds=now - worker.started_at,
+            calls_in_flight=sum(not call.done for call in worker.lane.calls.values()),
+            stranded=sum(pool.stranded for pool in self.pools),
+            memory_bytes=process.memory,
+            cpu_seconds=process.cpu_total,
+            silent_seconds=max(0.001, now - process.slate.beat_due()) if is_silent else 0,
+        )
+
+    def progress(self) -> list[CallInFlight]:
+        """Describe the first few unanswered calls that have reported their progress."""
+        calls = (call for call in self.worker.lane.calls.values() if call.progress and not call.done)
+        return list(map(self.worker.inspector.describe_call, itertools.islice(calls, _PROGRESS_SHOWN)))
+
 
 @dataclass(frozen=True)
 class View:
+    _queue: AppQueue
     state: State
     settings: AppSettings  # in force
     newest_settings: AppSettings  # the settings of a deploy that is under way, or else those in force
@@ -49,18 +90,19 @@ class View:
     history: tuple[HistoryEntry, ...] = ()  # the last few, oldest first
     troubles: tuple[Trouble, ...] = ()
     trials: Sequence[TrialRecord] = ()  # the last few, oldest first; it changes in place
+    past_cpu_seconds: float = 0  # of the workers that are gone
+
+    @property
+    def name(self) -> str:
+        return self._queue.name
 
     @property
     def serving(self) -> list[KeptWorker]:
-        return [one.worker for one in self.workers if one.phase is WorkerPhase.SERVING]
+        return [one.worker for one in self.workers if one.is_serving]
 
     @property
-    def draining(self) -> list[KeptWorker]:
-        return [one.worker for one in self.workers if one.phase in (WorkerPhase.DRAINING, WorkerPhase.ENDING)]
-
-    @property
-    def stranded(self) -> int:
-        return sum(pool.stranded for one in self.workers for pool in one.worker.process.report.pools)
+    def draining_pids(self) -> list[int]:
+        return [one.worker.pid for one in self.workers if one.state == WorkerPhase.DRAINING]
 
     @property
     def is_up(self) -> bool:
@@ -69,3 +111,36 @@ class View:
     @property
     def last_restart(self) -> HistoryEntry | None:
         return next((one for one in reversed(self.history) if one.reason != FAILED_DEPLOY), None)
+
+    # What changes between one view and the next.
+
+    @property
+    def figures(self) -> Figures:
+        return self._queue.figures
+
+    @property
+    def stranded(self) -> int:
+        return sum(pool.stranded for one in self.workers for pool in one.pools)
+
+    @property
+    def failing_tasks(self) -> list[BackgroundTask]:
+        return failing_tasks(worker.process for worker in self.serving)
+
+    @property
+    def buffered_bytes(self) -> int:
+        return self._queue.buffer.used
+
+    @property
+    def calls_in_flight(self) -> int:
+        return len(self._queue.calls)
+
+    @property
+    def calls_waiting(self) -> int:
+        """How many of those no worker has yet."""
+        return sum(not call.lane for call in self._queue.calls.values())
+
+    @property
+    def longest_wait(self) -> float:
+        """The age of the oldest call that has had no part of its answer."""
+        now = monotonic()
+        return now - next((call.arrived for call in self._queue.calls.values() if not call.began_at), now)

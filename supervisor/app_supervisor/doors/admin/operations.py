@@ -23,7 +23,7 @@ from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.plan.app_state import Reply, State
 from app_supervisor.reporting.incidents import Incidents
 from app_supervisor.reporting.logs import Line, Logs
-from app_supervisor.reporting.status import status
+from app_supervisor.reporting.status.app_status import status
 from app_supervisor.routing.router import unknown_app
 
 log = logging.getLogger("app_supervisor")
@@ -62,7 +62,7 @@ class Admin:
         keepers = [one for one in self._apps.keepers.values() if request.app in ("", one.name)]
         differing = await anyio.to_thread.run_sync(_with_other_code_on_disk, keepers)
         for keeper in keepers:
-            response.apps.append(status(keeper, with_routes=bool(request.app)))
+            response.apps.append(status(keeper.view, with_routes=bool(request.app)))
             response.apps[-1].code_differs = keeper in differing
             response.apps[-1].listen.extend(self._front.app_listeners.addresses(keeper.name))
             await turns.wait(turns.REPORTS)
@@ -84,7 +84,7 @@ class Admin:
             raise CallError(
                 "start_failed", f"{app} did not start{kept}:\n{error}", code="FAILED_PRECONDITION"
             )
-        return status(keeper)
+        return status(keeper.view)
 
     async def StopApp(self, request: api.AppRequest, rpc: Rpc) -> api.AppStatus:
         self._begin(rpc, "stop" + " --force" * request.force, request.app)
@@ -92,7 +92,7 @@ class Admin:
         self._front.check_not_upgrading()
         if error := await keeper.stop(force=request.force):
             raise CallError("app_unavailable", f"{request.app} did not stop: {error}", code="ABORTED")
-        return status(keeper)
+        return status(keeper.view)
 
     async def Reload(self, request: api.ReloadRequest, rpc: Rpc) -> api.ReloadResponse:
         self._begin(rpc, "reload" + " --dry-run" * request.dry_run)

@@ -8,9 +8,9 @@ from app_supervisor.doors.http.http_door import split_target
 from app_supervisor.doors.http.replies import TEXT, refuse, respond
 from app_supervisor.doors.net.exchange import Exchange
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.reporting import metrics
 from app_supervisor.reporting.incidents import Incidents
-from app_supervisor.reporting.web import page
+from app_supervisor.reporting.status import metrics
+from app_supervisor.reporting.status.web import page
 
 
 class Probes:
@@ -45,12 +45,14 @@ class Probes:
     async def _report(self, exchange: Exchange, path: str, query: bytes) -> None:
         await self._apps.dependencies.launcher.measure()
         keepers = list(self._apps.keepers.values())
+        # Reports yield to calls between apps. Generators take each view only then, so that none is stale.
         if path == "/":
             opened = set(parse_qs(query.decode("latin-1")).get("open", ()))
-            body = await page.render(keepers, self._incidents, opened)
+            keepers.sort(key=lambda keeper: keeper.name.casefold())
+            body = await page.render((keeper.view for keeper in keepers), self._incidents, opened)
             respond(exchange, 200, b"text/html; charset=utf-8", body, *page.HEADERS)
         else:
-            body = await metrics.exposition(keepers)
+            body = await metrics.exposition(keeper.view for keeper in keepers)
             respond(exchange, 200, b"text/plain; version=0.0.4; charset=utf-8", body)
 
     def _has_started(self) -> bool:

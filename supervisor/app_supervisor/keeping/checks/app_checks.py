@@ -22,7 +22,7 @@ log = logging.getLogger("app_supervisor")
 _LONGEST_RECYCLING_PAUSE_SECONDS = 60
 
 
-class Checks:
+class AppChecks:
     def __init__(
         self,
         queue: AppQueue,
@@ -56,7 +56,7 @@ class Checks:
             self.tell_if_all_started()
         elif app.state is State.READY and len(app.fit) == len(well) == app.count:
             self._recycle(well, clock.now)
-            self._rest_if_idle(well, clock.now)
+            self._stop_if_idle(well, clock.now)
         return (*self._blocked_keys(), *self.trials.orders.troubles)
 
     def forget(self, worker: KeptWorker) -> None:
@@ -118,7 +118,7 @@ class Checks:
             self._tell(ev.Unfit(worker.number, "recycled", sick=False))
             return
 
-    def _rest_if_idle(self, well: list[KeptWorker], now: float) -> None:
+    def _stop_if_idle(self, well: list[KeptWorker], now: float) -> None:
         queue = self._queue
         if not queue.settings.idle_timeout or well[0].process.manifest.background:
             return

@@ -61,7 +61,7 @@ class Trials:
     def review(
         self, clock: Clock, serving: list[KeptWorker], trial: KeptWorker | None, granted: bool
     ) -> bool:
-        """Condemn the workers that are found to hang, and return whether a trial is wanted.
+        """Mark the workers that hang for replacement, and return whether a trial is wanted.
 
         `granted` is whether the keeper still means to run the trial that was last asked for.
         """

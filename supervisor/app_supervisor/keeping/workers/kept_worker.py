@@ -8,6 +8,7 @@ import math
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from time import monotonic
 
 import anyio
@@ -36,6 +37,14 @@ log = logging.getLogger("app_supervisor")
 
 _SICK_STOP_SECONDS = 2
 _LEAST_STOP_SECONDS = 0.3
+
+
+class WorkerStage(Enum):
+    """How far a worker's task has got. Its `WorkerPhase` is what the plan wants, which the task follows."""
+
+    PROVING = auto()  # it has started, but may not serve yet; one that fails its checks ends here
+    RUNNING = auto()  # it serves or drains, so an exit now is a crash
+    STOPPING = auto()  # it has been told to exit, or is being killed
 
 
 @dataclass
@@ -114,16 +123,20 @@ class KeptWorker:
         self.verdict: Verdict | None = None
         self.summary = RestartSummary()
         self.stuck = Stuck()  # the calls that have stopped finishing here
-        self.has_been_admitted = False
-        self.stopping = False  # it has been told to stop, or is being killed
+        self.stage = WorkerStage.PROVING
         self._context = context
         self._changed = asyncio.Event()
-        self._reported: asyncio.Event | None = None
+        self._incident: Incident | None = None  # a worker has at most one
+        self._incident_filed = asyncio.Event()
         self._tasks: TaskGroup
 
     @property
     def state(self) -> WorkerState:
         return self._context.state
+
+    @property
+    def stopping(self) -> bool:
+        return self.stage is WorkerStage.STOPPING
 
     def wake(self) -> None:
         """Make the worker's task look again at its state and its calls."""
@@ -172,10 +185,10 @@ class KeptWorker:
                         await self._serve()
                         await self._drain()
                         await self._stop()
-                    self.stopping = True
+                        self.stage = WorkerStage.STOPPING
         finally:
             await self._clean_up()
-        if not self.has_been_admitted:
+        if self.stage is WorkerStage.PROVING:
             raise StartError(
                 failure or f"the worker {describe_exit(self.process.exited.result())} as it started"
             )
@@ -188,7 +201,7 @@ class KeptWorker:
             with anyio.CancelScope() as self._context.starting:
                 if self.state.phase is WorkerPhase.STARTING and (error := await self._check_deploy()):
                     return f"the new worker started, but {error}"
-        self.has_been_admitted = True
+        self.stage = WorkerStage.RUNNING
         self._context.tell(ev.Started(self.number, self.process.code))
         return ""
 
@@ -215,11 +228,11 @@ class KeptWorker:
         self.lane.on_fewer = self.wake
         patient_until = monotonic() + self.settings.drain_timeout
         while self.state.phase is WorkerPhase.DRAINING and (now := monotonic()) < self.state.cutoff:
-            if not self.has_work(patient=now < patient_until):
+            if not self._has_work(patient=now < patient_until):
                 break
             await self._wait(min(self.state.cutoff, patient_until if now < patient_until else math.inf))
 
-    def has_work(self, patient: bool) -> bool:
+    def _has_work(self, patient: bool) -> bool:
         """Whether any call is worth waiting for. Work without a deadline counts only while `patient`."""
         # A call that waits behind strands is better off run again, if it may be.
         blocked = set(self.process.report.blocked_calls) if self.verdict else ()
@@ -244,10 +257,11 @@ class KeptWorker:
         if verdict := self.verdict:
             if self.lane.is_late(monotonic()):
                 self.verdict = verdict = verdict._replace(kill=True)
-            await self._report(verdict).wait()
+            self._report(verdict)
+            await self._incident_filed.wait()
             if verdict.kill:
                 return
-        self.stopping = True
+        self.stage = WorkerStage.STOPPING
         began = monotonic()
         is_sick = self.verdict or self.stuck.records
         until = began + min(self.settings.drain_timeout, _SICK_STOP_SECONDS if is_sick else math.inf)
@@ -261,26 +275,25 @@ class KeptWorker:
             await self._wait(kill_at())
 
     async def _clean_up(self) -> None:
-        """Kill the worker, settle its calls, and file its incident.
+        """Kill the worker, requeue or fail its calls, and file its incident.
 
         This needs no shield: only the front's own exit cancels it, and the kill comes before the first await.
         """
-        process, crash = self.process, None
-        was_serving = self.has_been_admitted and not self.stopping
-        unasked = process.exited.done() and was_serving and not (self.verdict and self.verdict.kill)
-        self.stopping = True
+        process, was_running = self.process, self.stage is WorkerStage.RUNNING
+        has_crashed = was_running and process.exited.done() and not (self.verdict and self.verdict.kill)
+        if was_running:
+            self.stage = WorkerStage.STOPPING
         self.lane.retire()
         process.kill()
         if not process.exited.done():
             await asyncio.wait([process.exited])
-        if unasked:
+        verdict = self.verdict
+        how = f"was replaced ({verdict.reason})" if verdict else "was stopped"
+        if has_crashed:
             how = describe_exit(process.exited.result())
-            crash = Verdict("crashed", f"the worker {how}", kill=True)
-        else:
-            how = f"was replaced ({self.verdict.reason})" if self.verdict else "was stopped"
-        verdict = crash or self.verdict
-        incident = self.inspector.begin(verdict.reason) if verdict and not self._reported else None
-        if self.has_been_admitted:
+            verdict = Verdict("crashed", f"the worker {how}", kill=True)
+        incident = self.inspector.begin(verdict.reason) if verdict and self._incident is None else None
+        if self.stage is not WorkerStage.PROVING:
             self._context.tell(ev.Lost(self.number, "crashed"))
         self.lane.requeue_unstarted()
         await asyncio.wait([process.gone])
@@ -289,19 +302,17 @@ class KeptWorker:
             await self._file(incident, verdict)
         process.close()
 
-    def _report(self, verdict: Verdict) -> asyncio.Event:
-        """File the worker's incident, at most once. Returns an event that is set once it is filed."""
-        if self._reported is None:
-            self._reported = asyncio.Event()
-            self._tasks.start_soon(self._file, self.inspector.begin(verdict.reason), verdict)
-        return self._reported
+    def _report(self, verdict: Verdict) -> None:
+        """Begin to file the worker's incident, unless it has one."""
+        if self._incident is None:
+            self._incident = self.inspector.begin(verdict.reason)
+            self._tasks.start_soon(self._file, self._incident, verdict)
 
     async def _file(self, incident: Incident, verdict: Verdict) -> None:
         await self.inspector.complete(incident, verdict)
         self.summary.text = incident.summary
         self._context.dependencies.incidents.add(incident)
-        if self._reported:
-            self._reported.set()
+        self._incident_filed.set()
 
     async def _wait(self, until: float = math.inf) -> None:
         with anyio.move_on_after(until - monotonic()):

@@ -3,20 +3,20 @@
 import hashlib
 import time
 from base64 import b64encode
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from html import escape
 from importlib.resources import files
 from string import Template
 
 from app_protos.admin_pb2 import AppStatus
 from app_protos.transport import turns
-from app_supervisor.keeping.keeper import Keeper
+from app_supervisor.keeping.view import View
 from app_supervisor.reporting.incidents import Incidents
-from app_supervisor.reporting.problems import Problem
-from app_supervisor.reporting.status import judged_status
+from app_supervisor.reporting.status.app_status import judged_status
+from app_supervisor.reporting.status.problems import Problem
+from app_supervisor.reporting.status.web.details import details
+from app_supervisor.reporting.status.web.plots import plot
 from app_supervisor.reporting.text import last_minute, rate
-from app_supervisor.reporting.web.details import details
-from app_supervisor.reporting.web.plots import plot
 from app_supervisor.text.units import size
 
 _PAGE, _STYLE, _SCRIPT = (
@@ -42,27 +42,27 @@ HEADERS = (
 )
 
 
-async def render(keepers: list[Keeper], incidents: Incidents, opened: Container[str]) -> bytes:
+async def render(views: Iterable[View], incidents: Incidents, opened: Container[str]) -> bytes:
     """Render the page. Only the apps in `opened` get details, so that the page stays small for many apps."""
     rows: dict[str, list[str]] = {"critical": [], "warning": [], "": []}
-    for keeper in sorted(keepers, key=lambda keeper: keeper.name.casefold()):
-        name, figures = keeper.name, keeper.queue.figures
-        app, problem = judged_status(keeper, with_routes=name in opened)
+    for view in views:
+        name, figures = view.name, view.figures
+        app, problem = judged_status(view, with_routes=name in opened)
         if name in opened:
-            events = incidents.earlier.get(name, []) + [(one.time, one.reason) for one in keeper.view.history]
+            events = incidents.earlier.get(name, []) + [(one.time, one.reason) for one in view.history]
             more = details(app, figures.points(_OPENED_PLOT_SECONDS), events)
         else:
             more = f'<a href="?open={escape(name)}">Show details</a>'
         severity = ("critical" if problem.critical else "warning") if problem else ""
         rows[severity].append(
             f'<li id="app-{escape(name)}" class="{severity and "is-" + severity}">'
-            f"<details{' open' * (name in opened)}>{_summary(keeper, app, problem, severity)}"
+            f"<details{' open' * (name in opened)}>{_summary(view, app, problem, severity)}"
             f'<div class="more">{more}</div></details></li>'
         )
         await turns.wait(turns.REPORTS)
     sick = rows["critical"] + rows["warning"]
     fields = {
-        "headline": _headline(len(sick), len(keepers)),
+        "headline": _headline(len(sick), len(sick) + len(rows[""])),
         "mood": next(severity for severity in rows if rows[severity] or not severity) or "well",
         "time": time.strftime("%H:%M:%S UTC", time.gmtime()),
         "sick": "".join(sick),
@@ -77,9 +77,9 @@ def _headline(sick: int, count: int) -> str:
     return f"{sick:,} of {count:,} apps need attention"
 
 
-def _summary(keeper: Keeper, app: AppStatus, problem: Problem | None, severity: str) -> str:
+def _summary(view: View, app: AppStatus, problem: Problem | None, severity: str) -> str:
     spark = ""
-    if points := keeper.queue.figures.points(_ROW_PLOT_SECONDS):
+    if points := view.figures.points(_ROW_PLOT_SECONDS):
         calls, errors, *_ = zip(*points, strict=True)
         lines = {"calls": calls, "failed": errors} if any(errors) else {"calls": calls}
         spark = plot(lines) if any(calls) else ""

@@ -1,4 +1,4 @@
-"""Prometheus metrics, read from the keepers when they are scraped."""
+"""Prometheus metrics, read from each app's view when they are scraped."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -9,13 +9,13 @@ from prometheus_client.registry import Collector
 
 from app_protos.admin_pb2 import AppStatus
 from app_protos.transport import turns
-from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.reporting.status import judged_status
+from app_supervisor.keeping.view import View
+from app_supervisor.reporting.status.app_status import judged_status
 from app_supervisor.routing.figures import BUCKETS
 
 # A sample's suffix, its labels apart from `app`, and its value.
 Samples = Iterable[tuple[str, dict[str, str], float]]
-Read = Callable[[Keeper, AppStatus], Samples]
+Read = Callable[[View, AppStatus], Samples]
 
 _BOUNDS = [*map(str, map(float, BUCKETS)), "+Inf"]
 _SAMPLES_A_TURN = 100  # samples to format before yielding the loop to calls
@@ -29,14 +29,14 @@ def _pool_field(name: str, suffix: str = "") -> Read:
     return lambda _, app: [(suffix, {"pool": pool.name}, getattr(pool, name)) for pool in app.pools]
 
 
-def _calls(keeper: Keeper, _: AppStatus) -> Samples:
-    for handler, tally in list(keeper.queue.figures.tallies.items()):
+def _calls(view: View, _: AppStatus) -> Samples:
+    for handler, tally in list(view.figures.tallies.items()):
         for code, count in list(tally.codes.items()):
             yield "_total", {"handler": handler, "code": code}, count
 
 
-def _durations(keeper: Keeper, _: AppStatus) -> Samples:
-    for handler, tally in list(keeper.queue.figures.tallies.items()):
+def _durations(view: View, _: AppStatus) -> Samples:
+    for handler, tally in list(view.figures.tallies.items()):
         # Copy, since calls may end while the scrape yields.
         buckets, seconds = list(tally.buckets), tally.seconds
         if count := sum(buckets):
@@ -46,22 +46,22 @@ def _durations(keeper: Keeper, _: AppStatus) -> Samples:
             yield "_sum", {"handler": handler}, seconds
 
 
-def _slowest(keeper: Keeper, _: AppStatus) -> Samples:
-    for handler, tally in list(keeper.queue.figures.tallies.items()):
+def _slowest(view: View, _: AppStatus) -> Samples:
+    for handler, tally in list(view.figures.tallies.items()):
         if any(tally.buckets):
             yield "", {"handler": handler}, tally.latest().slowest
 
 
-def _restarts(keeper: Keeper, _: AppStatus) -> Samples:
-    return [("_total", {"reason": reason}, count) for reason, count in keeper.queue.figures.restarts.items()]
+def _restarts(view: View, _: AppStatus) -> Samples:
+    return [("_total", {"reason": reason}, count) for reason, count in view.figures.restarts.items()]
 
 
-def _workers(_: Keeper, app: AppStatus) -> Samples:
+def _workers(_: View, app: AppStatus) -> Samples:
     states = [worker.state for worker in app.workers]
     return [("", {"state": state}, states.count(state)) for state in ("serving", "sick", "trial", "draining")]
 
 
-def _cpu(_: Keeper, app: AppStatus) -> Samples:
+def _cpu(_: View, app: AppStatus) -> Samples:
     return [("_total", {}, app.cpu_seconds)]
 
 
@@ -70,7 +70,7 @@ FAMILIES: list[tuple[str, str, str, Read]] = [
         "app_up",
         "gauge",
         "Whether a healthy worker serves, or a call would start one.",
-        lambda k, _: [("", {}, k.view.is_up)],
+        lambda view, _: [("", {}, view.is_up)],
     ),
     ("calls", "counter", "Calls answered, by outcome.", _calls),
     ("call_duration_seconds", "histogram", "From arrival to the answer, or to its first part.", _durations),
@@ -83,7 +83,7 @@ FAMILIES: list[tuple[str, str, str, Read]] = [
         "workers_draining",
         "gauge",
         "Replaced workers not yet gone.",
-        lambda k, _: [("", {}, len(k.view.draining))],
+        lambda _, app: [("", {}, len(app.draining_pids))],
     ),
     ("workers", "gauge", "Workers, by state.", _workers),
     ("cpu_seconds", "counter", "CPU time of workers and their children.", _cpu),
@@ -102,7 +102,9 @@ FAMILIES: list[tuple[str, str, str, Read]] = [
 ]
 
 
-class _Part(Collector):
+class _OneMetric(Collector):
+    """Lets the library format one metric, or some of its samples, at a time."""
+
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
 
@@ -110,15 +112,15 @@ class _Part(Collector):
         yield self._metric
 
 
-async def exposition(keepers: list[Keeper]) -> bytes:
+async def exposition(views: Iterable[View]) -> bytes:
     apps, kinds = [], {}
-    for keeper in keepers:
-        app, problem = judged_status(keeper)
-        apps.append((keeper, app))
+    for view in views:
+        app, problem = judged_status(view)
+        apps.append((view, app))
         kinds[app.name] = problem.kind if problem else "none"
         await turns.wait(turns.REPORTS)
 
-    def problems(_: Keeper, app: AppStatus) -> Samples:
+    def problems(_: View, app: AppStatus) -> Samples:
         return [("", {"kind": kinds[app.name]}, bool(app.problem))]
 
     parts = [generate_latest(ProcessCollector(registry=None))]
@@ -127,13 +129,13 @@ async def exposition(keepers: list[Keeper]) -> bytes:
         *FAMILIES,
     ]:
         metric = Metric(f"supervisor_{name}", about, kind)
-        parts.append(heading := generate_latest(_Part(metric)))
-        for keeper, app in apps:
-            for suffix, labels, value in read(keeper, app):
+        parts.append(heading := generate_latest(_OneMetric(metric)))
+        for view, app in apps:
+            for suffix, labels, value in read(view, app):
                 metric.add_sample(metric.name + suffix, {"app": app.name, **labels}, value)
                 if len(metric.samples) > _SAMPLES_A_TURN:
-                    parts.append(generate_latest(_Part(metric)).removeprefix(heading))
+                    parts.append(generate_latest(_OneMetric(metric)).removeprefix(heading))
                     metric.samples = []
                     await turns.wait(turns.REPORTS)
-        parts.append(generate_latest(_Part(metric)).removeprefix(heading))
+        parts.append(generate_latest(_OneMetric(metric)).removeprefix(heading))
     return b"".join(parts)

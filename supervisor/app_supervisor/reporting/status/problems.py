@@ -9,8 +9,6 @@ from app_protos.admin_pb2 import AppStatus
 from app_supervisor.detection.orders import TroubleKind
 from app_supervisor.keeping.plan.app_state import State
 from app_supervisor.keeping.view import View
-from app_supervisor.keeping.workers.background_tasks import failing_tasks
-from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.endpoints.paths import UNKNOWN
 from app_supervisor.text.masking import mask
 from app_supervisor.text.units import duration
@@ -57,9 +55,9 @@ class Problem(NamedTuple):
         return what if f"`{command}`" in what else f"{what}; run `{command}`"
 
 
-def judge(app: AppStatus, view: View, queue: AppQueue) -> Problem | None:
+def judge(app: AppStatus, view: View) -> Problem | None:
     """The problem that an operator should look at first."""
-    found = itertools.chain(_down(view), _stuck(app, view, queue), _failing(view, queue), _lesser(view))
+    found = itertools.chain(_down(view), _stuck(app, view), _failing(view), _lesser(view))
     return next(found, None)
 
 
@@ -72,18 +70,18 @@ def _down(view: View) -> Iterator[Problem]:
         yield Problem("start_failed", "its worker is sick, and the replacement fails to start", "status")
 
 
-def _stuck(app: AppStatus, view: View, queue: AppQueue) -> Iterator[Problem]:
+def _stuck(app: AppStatus, view: View) -> Iterator[Problem]:
     for trouble in view.troubles:
         kind, command = _TROUBLES[trouble.kind]
         yield Problem(kind, trouble.public, command, full=trouble.full)
     if app.silent_seconds > min(_SILENT_SECONDS, view.settings.hang_timeout / 2):
         what = f"something has blocked its event loop for {duration(app.silent_seconds)}"
         yield Problem("unresponsive", what, "stacks")
-    for pool in (pool for worker in view.serving for pool in worker.process.report.pools):
+    for pool in (pool for one in view.workers if one.is_serving for pool in one.pools):
         if pool.stranded and pool.stranded * 2 >= pool.threads > 0:
             what = f"{pool.stranded} of the {pool.threads} threads in pool {pool.name} are stuck"
             yield Problem("pool_full", what, "stacks", critical=pool.stranded >= pool.threads)
-        if pool.queued and pool.busy >= pool.threads and _longest_wait(queue) > _SLOW_SECONDS:
+        if pool.queued and pool.busy >= pool.threads and view.longest_wait > _SLOW_SECONDS:
             yield Problem(
                 "pool_full", f"every thread in pool {pool.name} is busy, and work waits for one", "stacks"
             )
@@ -91,11 +89,6 @@ def _stuck(app: AppStatus, view: View, queue: AppQueue) -> Iterator[Problem]:
         yield Problem("replacing", "its worker is sick, and is being replaced", "incidents")
     if not view.serving:
         yield from _slow_start(view, _SLOW_SECONDS)
-
-
-def _longest_wait(queue: AppQueue) -> float:
-    now = time.monotonic()
-    return now - next((call.arrived for call in queue.calls.values() if not call.began_at), now)
 
 
 def _slow_start(view: View, limit: float) -> Iterator[Problem]:
@@ -106,7 +99,7 @@ def _slow_start(view: View, limit: float) -> Iterator[Problem]:
         yield Problem("slow_start", what, "logs", critical=not view.serving)
 
 
-def _failing(view: View, queue: AppQueue) -> Iterator[Problem]:
+def _failing(view: View) -> Iterator[Problem]:
     if len(faults := _recent_faults(view)) >= _LOOP_REPLACEMENTS:
         first, (last, reason) = faults[-1][0], faults[0]
         what = (
@@ -114,14 +107,14 @@ def _failing(view: View, queue: AppQueue) -> Iterator[Problem]:
             f"most recently because {FAULTS[reason]}"
         )
         yield Problem("crash_loop", what, "incidents", critical=last < 60)
-    failed, calls = queue.figures.failures(_LATEST_CALLS)
+    failed, calls = view.figures.failures(_LATEST_CALLS)
     if failed >= _LEAST_FAILURES and failed * 2 > calls:
         yield Problem("failing", f"{failed:,} of its last {calls:,} calls failed", "logs")
-    for task in failing_tasks(worker.process for worker in view.serving):
+    for task in view.failing_tasks:
         what = f"its background task {task.name} keeps failing"
         yield Problem("background_failing", what, "logs", full=f"{what} with {mask(task.error)}")
-    if queue.figures.latest().faults >= _LEAST_ROUTE_FAILURES:
-        for name, tally in queue.figures.tallies.items():
+    if view.figures.latest().faults >= _LEAST_ROUTE_FAILURES:
+        for name, tally in view.figures.tallies.items():
             failed, calls = tally.failures(_LATEST_CALLS)
             if failed >= _LEAST_ROUTE_FAILURES and failed * 2 > calls and name != UNKNOWN:
                 what = f"{failed:,} of the last {calls:,} calls to {name} failed"

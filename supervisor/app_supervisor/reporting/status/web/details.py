@@ -6,9 +6,9 @@ from html import escape
 
 from app_protos.admin_pb2 import AppStatus
 from app_supervisor.keeping.view import FAILED_DEPLOY
-from app_supervisor.reporting.problems import FAULTS, ago
+from app_supervisor.reporting.status.problems import FAULTS, ago
+from app_supervisor.reporting.status.web.plots import plot
 from app_supervisor.reporting.text import last_minute, rate
-from app_supervisor.reporting.web.plots import plot
 from app_supervisor.routing.figures import SAMPLE_SECONDS, Point
 from app_supervisor.text.units import duration, size
 
