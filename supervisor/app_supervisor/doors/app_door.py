@@ -11,7 +11,7 @@ from app_supervisor.doors.grpc.servicer_calls import ServicerCalls
 from app_supervisor.doors.http.http_door import HttpDoor
 from app_supervisor.doors.net.connection import Connection
 from app_supervisor.doors.net.exchange import Exchange, Serve
-from app_supervisor.doors.net.http2 import Http2, HttpStream, Stream
+from app_supervisor.doors.net.http2 import Http2, Http2Stream, WebStream
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.doors.sockets.app_listeners import Owner
 from app_supervisor.keeping.apps import Apps
@@ -35,7 +35,7 @@ class AppDoor:
     def serve_http(self, exchange: Exchange) -> None:
         self._http.serve(exchange, 0, self._owner().queue)
 
-    def _serve_stream(self, stream: Stream) -> None:
+    def _serve_stream(self, stream: Http2Stream) -> None:
         if isinstance(stream, Rpc):
             keeper = self._owner()
             self._router.queues = {keeper.name: keeper.queue}
@@ -65,11 +65,11 @@ class _GrpcOrHttp(Http2):
     """An HTTP/2 connection on which each stream is either a gRPC call or a web request."""
 
     def __init__(self, connection: Connection, owner: Owner, serve: Serve, max_age: float | None) -> None:
-        super().__init__(connection, HttpStream, serve, max_age)
+        super().__init__(connection, WebStream, serve, max_age)
         self._owner = owner
 
     def on_request(self, stream: int, fields: Fields, ended: bool) -> None:
-        self._kind = Rpc if self._is_for_servicers(fields) else HttpStream
+        self._kind = Rpc if self._is_for_servicers(fields) else WebStream
         super().on_request(stream, fields, ended)
 
     def _is_for_servicers(self, fields: Fields) -> bool:

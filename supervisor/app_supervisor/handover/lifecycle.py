@@ -18,8 +18,8 @@ from app_supervisor.handover import losses, packages
 from app_supervisor.handover.front_record import FrontRecord
 from app_supervisor.handover.inheritance import Inheritance
 from app_supervisor.handover.parent_link import ParentLink, read_all
+from app_supervisor.handover.proving import prove_apps
 from app_supervisor.host import folders
-from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.plan.app_state import Reply
 from app_supervisor.parent import protocol as say
 from app_supervisor.processes import StartError
@@ -27,11 +27,9 @@ from app_supervisor.text.masking import mask
 
 log = logging.getLogger("app_supervisor")
 
-_OPTIONAL_SECONDS = 5  # how much longer an upgrade waits for apps that are not `required`
 
-
-class _Part(Enum):
-    """This front's part in the parent's stage. Commands may change the apps only while it is SERVING."""
+class _FrontStage(Enum):
+    """Commands may change the apps only while it is SERVING."""
 
     STARTING = auto()  # until the parent says TAKE_OVER
     SETTLING = auto()  # an upgrade's new front, until its last apps have started or its rollback has failed
@@ -51,9 +49,9 @@ class FrontLifecycle:
         self._before = inheritance.before
         self._record = FrontRecord(link, front.apps, front.access)
         self._starts: dict[str, Reply] = {}
-        self._part = _Part.STARTING
-        self._first_part = _Part.SETTLING if link.role == say.UPGRADE else _Part.SERVING
-        self._reached = {part: asyncio.Event() for part in _Part}
+        self._stage = _FrontStage.STARTING
+        self._first_stage = _FrontStage.SETTLING if link.role == say.UPGRADE else _FrontStage.SERVING
+        self._reached = {stage: asyncio.Event() for stage in _FrontStage}
         self._sealed = asyncio.Event()
         self._urgent: set[str] = set()  # the apps that a later front can't start until ours are gone
         self._upgrade: asyncio.Future[list[str]] | None = None
@@ -62,10 +60,10 @@ class FrontLifecycle:
         self._version = version("app-supervisor") if link.role == say.UPGRADE else ""
         front.upgrade = self.upgrade
 
-    def _become(self, part: _Part, only_from: _Part | None = None) -> None:
-        if only_from in (None, self._part):
-            self._part, self._front.upgrading = part, part is not _Part.SERVING
-            self._reached[part].set()
+    def _become(self, stage: _FrontStage, only_from: _FrontStage | None = None) -> None:
+        if only_from in (None, self._stage):
+            self._stage, self._front.upgrading = stage, stage is not _FrontStage.SERVING
+            self._reached[stage].set()
 
     # Taking over.
 
@@ -81,7 +79,7 @@ class FrontLifecycle:
         self._starts = front.apps.resume(first, stopped)
         if link.has_predecessor:
             if link.role == say.UPGRADE:
-                await self._prove_apps()
+                await prove_apps(self._front.apps, self._starts, self._before)
                 self._starts = {}
             else:
                 await self._wait_for_unblocked_starts()
@@ -94,7 +92,7 @@ class FrontLifecycle:
         await self._record.open(front.config, self._run_folder, front.apps_file, front.state_dir)
         link.send(say.HELLO, str(losses.leave_stacks(link)), *packages.recovery_command())
         link.send(say.READY, *{*later, *front.apps.dependencies.locks.blocked})
-        await self._reached[self._first_part].wait()
+        await self._reached[self._first_stage].wait()
         front.accept()
         front.services.start("record for a recovery", self._record.keep_current)
 
@@ -111,54 +109,13 @@ class FrontLifecycle:
         while waiting := [one for name, one in self._starts.items() if not (one.done() or name in blocked)]:
             await asyncio.wait(waiting, timeout=0.05)
 
-    async def _prove_apps(self) -> None:
-        """Raise StartError unless the apps start and pass their health checks.
-
-        An app that is not `required` counts only if it was running before, and fails within
-        _OPTIONAL_SECONDS.
-        """
-        keepers = [self._front.apps.keepers[name] for name in self._starts]
-        required = {asyncio.ensure_future(self._prove(one)) for one in keepers if one.view.settings.required}
-        optional = {
-            asyncio.ensure_future(self._prove(keeper))
-            for keeper in keepers
-            if not keeper.view.settings.required and self._has_run(keeper.name)
-        }
-        try:
-            for proofs, patience in ((required, None), (optional, _OPTIONAL_SECONDS)):
-                if proofs:
-                    done, _ = await asyncio.wait(
-                        proofs, timeout=patience, return_when=asyncio.FIRST_EXCEPTION
-                    )
-                    if failures := [str(error) for proof in done if (error := proof.exception())]:
-                        raise StartError("\n".join(failures))
-        finally:
-            for proof in required | optional:
-                proof.cancel()
-            await asyncio.gather(*required, *optional, return_exceptions=True)
-
-    def _has_run(self, name: str) -> bool:
-        return name in self._before and self._before[name].has_run
-
-    async def _prove(self, keeper: Keeper) -> None:
-        """Start one app and check its health.
-
-        Even an idle app is started, since its code may have changed.
-        """
-        error = await asyncio.shield(self._starts[keeper.name]) or await keeper.wake()
-        health = next((worker.health for worker in keeper.view.serving), None)
-        if not error and health and (error := await health.wait_to_pass()):
-            error = f"its health check, {keeper.view.settings.health}, {error}"
-        if error:
-            raise StartError(f"{keeper.name} did not start:\n{error}")
-
     # Serving.
 
     async def serve(self) -> None:
         """Returns once another front has taken over."""
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._settle)
-            await self._reached[_Part.RETIRING].wait()
+            tasks.start_soon(self._finish_starting)
+            await self._reached[_FrontStage.RETIRING].wait()
             tasks.cancel_scope.cancel()
 
     async def retire(self) -> None:
@@ -173,17 +130,17 @@ class FrontLifecycle:
             await asyncio.wait([self._upgrade])
         await self._front.close(patience=1)
 
-    async def _settle(self) -> None:
+    async def _finish_starting(self) -> None:
         """Wait for the apps that had not started when this front took over."""
         if self._link.role == say.UPGRADE:
             try:
-                await self._prove_apps()
+                await prove_apps(self._front.apps, self._starts, self._before)
             except StartError as error:
                 await self._link.roll_back(str(error))
                 log.error("the upgrade could not be rolled back, so this front goes on serving")
                 return
             finally:
-                self._become(_Part.SERVING, only_from=_Part.SETTLING)
+                self._become(_FrontStage.SERVING, only_from=_FrontStage.SETTLING)
         else:
             await asyncio.gather(*self._starts.values())
         about = {"pid": os.getpid(), "version": self._version, "listeners": self._front.listeners}
@@ -201,10 +158,10 @@ class FrontLifecycle:
             self._link.send(say.BEGIN_UPGRADE, fd=self._report)
         except OSError as error:
             raise CallError("app_unavailable", f"the upgrade can't begin: {error.strerror}") from None
-        self._become(_Part.UPGRADING)
+        self._become(_FrontStage.UPGRADING)
         self._upgrade = asyncio.get_running_loop().create_future()
         failure, *about = await asyncio.shield(self._upgrade)
-        if self._part is _Part.RETIRING:
+        if self._stage is _FrontStage.RETIRING:
             await self._sealed.wait()  # so that whatever the operator does next reaches the new front
         if failure:
             raise CallError("start_failed", failure, code="FAILED_PRECONDITION")
@@ -242,30 +199,30 @@ class FrontLifecycle:
     # What the parent says.
 
     async def _listen_to_parent(self) -> None:
-        listeners = {
-            say.TAKE_OVER: lambda *_: self._become(self._first_part),
+        handlers = {
+            say.TAKE_OVER: lambda *_: self._become(self._first_stage),
             say.RETIRE: self._on_retire,
             say.UPGRADE_ENDED: self._on_upgrade_ended,
             say.CONNECTION: self._on_connection,
             say.LOST: self._on_lost,
         }
-        await self._link.run(self._front.config.server.hang_timeout, listeners)
+        await self._link.run(self._front.config.server.hang_timeout, handlers)
 
     def _on_retire(self, urgent: list[str], _: int | None) -> None:
         self._urgent.update(urgent)
-        self._become(_Part.RETIRING)
+        self._become(_FrontStage.RETIRING)
 
     def _on_upgrade_ended(self, words: list[str], _: int | None) -> None:
         failure, *about = words
         reason = mask(shorten(read_all(self._report).decode(errors="replace").strip(), 50_000))
         os.close(self._report)
         if failure:
-            if self._part is _Part.RETIRING:
+            if self._stage is _FrontStage.RETIRING:
                 failure = f"the upgrade failed: {failure}\n{reason}".strip()
             else:
                 failure = f"the upgrade failed, and the old front goes on serving:\n{reason or failure}"
             log.error("%s", failure)
-        self._become(_Part.SERVING, only_from=_Part.UPGRADING)
+        self._become(_FrontStage.SERVING, only_from=_FrontStage.UPGRADING)
         assert self._upgrade
         self._upgrade.set_result([failure, *about])
 

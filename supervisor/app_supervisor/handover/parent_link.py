@@ -15,7 +15,7 @@ from app_supervisor.parent import protocol as say
 
 _PR_SET_PDEATHSIG = 1
 
-Listener = Callable[[list[str], int | None], None]
+OnMessage = Callable[[list[str], int | None], None]
 
 
 class ParentLink:
@@ -92,14 +92,14 @@ class ParentLink:
                     return fcntl.flock(reopened, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 await anyio.sleep(0.02)
 
-    async def run(self, hang_timeout: float, listeners: dict[str, Listener]) -> None:
-        """Send heartbeats to the parent, and pass each of its messages to the listener for its first word."""
+    async def run(self, hang_timeout: float, handlers: dict[str, OnMessage]) -> None:
+        """Send heartbeats to the parent, and pass each of its messages to the handler for its first word."""
 
         def read() -> None:
             while message := self._channel.receive():
                 (word, *arguments), fd = message
-                if word in listeners:
-                    listeners[word](arguments, fd)
+                if word in handlers:
+                    handlers[word](arguments, fd)
             self._follow_parent(not self._channel.is_open)
 
         loop = asyncio.get_running_loop()

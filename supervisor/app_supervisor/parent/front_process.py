@@ -17,7 +17,7 @@ class FrontProcess:
         self.dump_signal = 0
         self.patience = _START_SECONDS
         self.silence = 0.0  # counted only while the parent runs, so that a freeze of both adds nothing
-        self.is_condemned = False
+        self.has_timed_out = False  # it was killed for its silence
         self.has_served = False
         self.is_alive = True
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

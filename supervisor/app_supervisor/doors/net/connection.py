@@ -1,7 +1,6 @@
-"""One accepted socket: it reads and writes in turns, and knows when its peer last took any output."""
+"""One accepted socket: it feeds its protocol's driver in turns, and closes without losing output."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import socket
@@ -11,11 +10,12 @@ from time import monotonic
 from typing import Any, cast
 
 from app_protos.transport import turns
-from app_supervisor.doors.net import limits, sockets
+from app_supervisor.doors.net import limits
+from app_supervisor.doors.net.wire import kernel
+from app_supervisor.doors.net.wire.writer import Writer
 
 log = logging.getLogger("app_supervisor")
 
-WRITE_SIZE = 512 << 10  # the most that one step writes
 _READ_AHEAD = 64 << 10
 # Input is parsed in slices. They grow while they are quick, as a large body's are, and shrink when they are
 # full of small requests or messages.
@@ -74,15 +74,15 @@ class ProtocolDriver:
         self.connection.close()
 
 
-class Connection(asyncio.Protocol):
+class Connection(Writer):
     """One accepted socket. Its driver is created once any TLS handshake is over."""
 
-    transport: asyncio.Transport
     addresses: tuple[str, str, str, str]  # the client's host and port, and then ours
 
     def __init__(
         self, make_driver: Callable[["Connection"], ProtocolDriver], client: tuple[str, int], is_secure: bool
     ) -> None:
+        super().__init__()
         self.driver = ProtocolDriver(self)
         self.is_made = False
         self.grace: float | None = None  # the grace period of a drain; None until one begins
@@ -94,15 +94,11 @@ class Connection(asyncio.Protocol):
         self.loop = asyncio.get_running_loop()
         self.client = client
         self.is_secure = is_secure
-        self.lost = asyncio.Event()
-        self.group: object = None  # the group whose turns it shares: the app that it last called
         self.last_pids: dict[str, int] = {}  # the worker that it last reached in each app
         self.keeps_alive = True  # false once the front is about to go
         self.has_served = False
         self.idle_since = monotonic()  # 0 while a request is under way
         self.idle_limit = limits.IDLE_SECONDS
-        self.closing = False
-        self.blocked = False  # it has output that the peer has yet to take
         self._unread: deque[bytes] = deque()
         self._unread_size = 0
         self._read_from = 0  # the offset in `_unread[0]`
@@ -111,13 +107,6 @@ class Connection(asyncio.Protocol):
         self.is_held = False
         self._feeding = False
         self._reading = True
-        self._unsent: deque[memoryview] = deque()
-        self.written = 0  # bytes given to the transport
-        self.confirmed = 0  # how many of those the peer has shown that it read, by answering a ping
-        self._delivered = 0  # how many had reached the peer at the last look
-        self._took_at = self.idle_since
-        self._resets_on_close = False
-        self._full = False  # the transport's write buffer is full
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -170,10 +159,6 @@ class Connection(asyncio.Protocol):
             self.driver.on_eof()
         return True
 
-    @property
-    def _socket(self) -> socket.socket:
-        return cast(socket.socket, self.transport.get_extra_info("socket"))
-
     def watch_for_hang_up(self) -> bool:
         """After EOF, abort once the peer is known to have gone, rather than half-closed.
 
@@ -181,14 +166,14 @@ class Connection(asyncio.Protocol):
         """
 
         def check(pause: float) -> None:
-            if not self.closing and sockets.has_hung_up(self._socket):
+            if not self.closing and kernel.has_hung_up(self._socket):
                 self.abort()
             elif not self.closing:
                 self.loop.call_later(pause, check, min(2 * pause, 1))
 
         check(0.001)
         if needs_write := not self.closing and (self.is_piped or self._socket.family != socket.AF_UNIX):
-            sockets.probe_often(self._socket)
+            kernel.probe_often(self._socket)
         return needs_write
 
     @property
@@ -252,70 +237,10 @@ class Connection(asyncio.Protocol):
             log.exception("a connection failed in the front")
             self.abort()
 
-    # Writing.
+    def _on_writable(self) -> None:
+        self.driver.on_writable()
 
-    def write(self, data: bytes) -> None:
-        if self.closing:
-            return
-        if len(data) <= WRITE_SIZE and not self._unsent:
-            self.written += len(data)
-            self.transport.write(data)
-        else:
-            self.blocked = True
-            self._unsent.append(memoryview(data))
-            if len(self._unsent) == 1:
-                turns.later(self._write_piece, self.group)
-
-    def pause_writing(self) -> None:
-        self._full = self.blocked = True
-
-    def resume_writing(self) -> None:
-        self._full = False
-        turns.later(self._write_piece, self.group)
-
-    def _write_piece(self) -> bool:
-        if self._unsent and not self._full:
-            data = self._unsent.popleft()
-            if len(data) > WRITE_SIZE:
-                self._unsent.appendleft(data[WRITE_SIZE:])
-            # Copy, since a view would keep the whole body in memory after it has left the app's buffer.
-            piece = bytes(data[:WRITE_SIZE])
-            self.written += len(piece)
-            self.transport.write(piece)
-        if self.blocked and not (self._unsent or self._full or self.closing):
-            self.blocked = False
-            self.driver.on_writable()
-            return False
-        return bool(self._unsent) and not self._full
-
-    # The peer's progress. Bytes in our buffers, or in the kernel's, have not been delivered.
-
-    def backlog(self) -> int:
-        """How many bytes of output have yet to reach the peer."""
-        return self._in_transit() + self.queued
-
-    @property
-    def queued(self) -> int:
-        """The part of the backlog that has not been given to the transport."""
-        return sum(map(len, self._unsent))
-
-    def took_at(self) -> float:
-        """When the peer was last seen to take output. Only a call to this looks, so call it regularly."""
-        delivered = self.written - self._in_transit()
-        if delivered > self._delivered:
-            self._took_at = monotonic()
-        self._delivered = delivered  # it can fall, since the kernel also counts the overhead of each write
-        return self._took_at
-
-    @property
-    def may_be_far_behind(self) -> bool:
-        """Whether much output may still be unread, if only in the peer's own buffers."""
-        return self.written - self.confirmed > limits.FAR_BEHIND_BYTES
-
-    def _in_transit(self) -> int:
-        if self.lost.is_set():
-            return 0
-        return sockets.undelivered(self._socket) + self.transport.get_write_buffer_size()
+    # Closing.
 
     def is_dispensable(self) -> bool:
         """Whether to close this connection if another needs its descriptor."""
@@ -325,8 +250,6 @@ class Connection(asyncio.Protocol):
             return True
         would_lose_output = self._resets_on_close or self.transport.get_write_buffer_size()
         return not would_lose_output or monotonic() - self.took_at() >= limits.PATIENCE_SECONDS
-
-    # Closing.
 
     def warn(self, grace: float) -> None:
         self.grace = grace
@@ -374,7 +297,7 @@ class Connection(asyncio.Protocol):
         if not self.transport.get_write_buffer_size():  # the kernel would deliver the rest without us
             self.reset_on_close(False)
         is_delivered = monotonic() - self.took_at() >= wait and not self.backlog()
-        if is_delivered or sockets.has_hung_up(self._socket):
+        if is_delivered or kernel.has_hung_up(self._socket):
             self.transport.close()
         else:
             self._timer = self.loop.call_later(pause, self._linger, min(2 * pause, 1), wait)
@@ -384,17 +307,6 @@ class Connection(asyncio.Protocol):
         self._unread_size += len(data)
         if self._unread_size > _MOST_DISCARDED:
             self.transport.pause_reading()
-
-    def end_output(self) -> None:
-        if not self.transport.is_closing():
-            with contextlib.suppress(OSError):
-                self.transport.write_eof()
-
-    def reset_on_close(self, reset: bool) -> None:
-        """Use this while the peer would take a plain close for the end of its reply. `close` undoes it."""
-        if reset != self._resets_on_close:
-            self._resets_on_close = reset
-            sockets.set_reset_on_close(self._socket, reset)
 
     def cut(self) -> None:
         """Close in the middle of a reply, in such a way that the peer knows."""

@@ -15,7 +15,7 @@ from typing import Any
 from app_protos.transport import turns
 from app_supervisor.doors.net.connection import Connection, ProtocolDriver
 from app_supervisor.doors.net.moving import Moved, Pipe, Successor, move
-from app_supervisor.doors.net.tls import Tls
+from app_supervisor.doors.net.wire.tls import Tls
 
 log = logging.getLogger("app_supervisor")
 
@@ -63,11 +63,8 @@ def _worth(connection: Connection) -> tuple[bool, bool, float]:
     """A sort key for eviction: first connections that never sent a request, then idle ones, then the rest."""
     if connection.idle_since:
         return False, connection.has_served, connection.idle_since
-    return (
-        True,
-        connection.backlog() > 0,
-        connection.took_at(),
-    )  # silent readers last, the longest silent first
+    # Silent readers come last, the longest silent first.
+    return True, connection.backlog() > 0, connection.took_at()
 
 
 def _is_for(ours: Any, its: Any) -> bool:

@@ -10,7 +10,8 @@ import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from app_supervisor.doors.net.connection import WRITE_SIZE, Connection, ProtocolDriver
+from app_supervisor.doors.net.connection import Connection, ProtocolDriver
+from app_supervisor.doors.net.wire.writer import WRITE_SIZE
 
 Successor = Callable[[int], None]
 """Sends a copy of a descriptor to the next front."""

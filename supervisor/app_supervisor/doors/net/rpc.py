@@ -12,7 +12,7 @@ from app_protos.errors import CallError
 from app_protos.formats.headers import Headers
 from app_protos.transport import turns
 from app_protos.transport.http2_session import GRPC_PREFIX, Fields, grpc_message
-from app_supervisor.doors.net.http2 import Stream
+from app_supervisor.doors.net.http2 import Http2Stream
 
 Admit = Callable[[int, bytes], None]
 """A callback that gets a message's size and first bytes before it is read, and may raise CallError.
@@ -41,7 +41,7 @@ _MESSAGES_A_STEP = 16
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Rpc(Stream):
+class Rpc(Http2Stream):
     """One gRPC call. `headers` is its metadata, where the values of `-bin` names are still in base64."""
 
     given: dict[bytes, bytes] = field(init=False)  # all header fields, by name

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from app_supervisor.doors.net.connection import Connection, ProtocolDriver
 from app_supervisor.doors.net.exchange import Serve
 from app_supervisor.doors.net.http1 import Http1
-from app_supervisor.doors.net.http2 import Http2, HttpStream
+from app_supervisor.doors.net.http2 import Http2, WebStream
 
 _PREFACE = b"PRI * HTTP/2.0"
 
@@ -25,7 +25,7 @@ class EitherHttp(ProtocolDriver):
         driver: ProtocolDriver
         if self._seen.startswith(_PREFACE):
             connection = self.connection
-            driver = self._http2(connection) if self._http2 else Http2(connection, HttpStream, self._serve)
+            driver = self._http2(connection) if self._http2 else Http2(connection, WebStream, self._serve)
         elif _PREFACE.startswith(self._seen):
             return
         else:

@@ -166,19 +166,13 @@ class WebSocket(ProtocolDriver):
         count = size = 0
         while queue:
             message = queue.popleft()
-            is_text = isinstance(message, str)
+            send_first = protocol.send_text if isinstance(message, str) else protocol.send_binary
             data = message.encode() if isinstance(message, str) else message
             del message
             for at in range(0, len(data) or 1, self._fragment):
                 if not self._is_open:
                     return
-                send = (
-                    protocol.send_continuation
-                    if at
-                    else protocol.send_text
-                    if is_text
-                    else protocol.send_binary
-                )
+                send = protocol.send_continuation if at else send_first
                 send(piece := data[at : at + self._fragment], at + self._fragment >= len(data))
                 count, size = count + 1, size + len(piece)
                 if count >= _MESSAGES_A_STEP or size >= self._fragment:

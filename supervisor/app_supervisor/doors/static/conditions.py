@@ -19,7 +19,7 @@ _LONGEST_VALUE = 4096
 _LONGEST_ACCEPT = 256
 
 
-class Answer(NamedTuple):
+class FileReply(NamedTuple):
     status: int
     headers: Headers
     start: int = 0  # the part of the file that is its body
@@ -37,16 +37,16 @@ def _accepted(header: bytes) -> tuple[str, ...]:
     return tuple(sorted(filter(quality, SUFFIXES), key=quality, reverse=True))
 
 
-def answer(method: bytes, given: Mapping[bytes, bytes], file: File) -> Answer:
+def answer(method: bytes, given: Mapping[bytes, bytes], file: File) -> FileReply:
     if not given.keys().isdisjoint(_CONDITIONS):
         if _has_changed(given, b"if-match", b"if-unmodified-since", file):
-            return Answer(412, [(b"content-length", b"0")])
+            return FileReply(412, [(b"content-length", b"0")])
         if _has_changed(given, b"if-none-match", b"if-modified-since", file) is False:
-            return Answer(304, list(file.validators))
+            return FileReply(304, list(file.validators))
         if method == b"GET" and (partial := _range(given, file)):
             return partial
     headers = [*file.headers, (b"content-length", b"%d" % file.size)]
-    return Answer(200, headers, 0, file.size if method == b"GET" else 0)
+    return FileReply(200, headers, 0, file.size if method == b"GET" else 0)
 
 
 def _has_changed(given: Mapping[bytes, bytes], by_tag: bytes, by_date: bytes, file: File) -> bool | None:
@@ -58,7 +58,7 @@ def _has_changed(given: Mapping[bytes, bytes], by_tag: bytes, by_date: bytes, fi
     return None if since is None else int(file.modified) > since
 
 
-def _range(given: Mapping[bytes, bytes], file: File) -> Answer | None:
+def _range(given: Mapping[bytes, bytes], file: File) -> FileReply | None:
     """Returns None if the whole file is to be sent, as it is for several ranges or a malformed one."""
     asked = http.parse_range_header(_text(given, b"range"))
     if not asked or asked.units != "bytes" or len(asked.ranges) > 1:
@@ -72,9 +72,9 @@ def _range(given: Mapping[bytes, bytes], file: File) -> Answer | None:
     start, stop = asked.ranges[0]
     start, stop, _ = slice(start, stop).indices(file.size)
     if start >= stop:
-        return Answer(416, [(b"content-range", b"bytes */%d" % file.size), (b"content-length", b"0")])
+        return FileReply(416, [(b"content-range", b"bytes */%d" % file.size), (b"content-length", b"0")])
     part = (b"content-range", b"bytes %d-%d/%d" % (start, stop - 1, file.size))
-    return Answer(206, [*file.headers, part, (b"content-length", b"%d" % (stop - start))], start, stop)
+    return FileReply(206, [*file.headers, part, (b"content-length", b"%d" % (stop - start))], start, stop)
 
 
 def _text(given: Mapping[bytes, bytes], name: bytes) -> str:

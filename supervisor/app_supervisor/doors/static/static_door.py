@@ -131,7 +131,7 @@ class _Request:
             opened.close()
             self.descriptors.open_files -= 1
 
-    def _start(self, answer: conditions.Answer) -> None:
+    def _start(self, answer: conditions.FileReply) -> None:
         exchange = self.exchange
         if (log := AccessLog.current) and log.sees_all:
             key = exchange.app, exchange.method.decode(), f"{self.prefix}{{file}}", answer.status, "ok"
