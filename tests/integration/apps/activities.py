@@ -17,6 +17,11 @@ def double(number: int) -> int:
 
 
 @app.handler
+def note_number(number: int) -> None:
+    note("numbers", number)
+
+
+@app.handler
 def raw(request: bytes) -> bytes:
     return request[::-1]
 

@@ -166,13 +166,22 @@ def test_a_restart_and_a_shutdown_let_an_activity_finish(polling, flows, queue):
     assert s.process.wait(60) == 0
 
 
-def test_an_upgrade_lets_an_activity_finish_where_it_started_and_loses_none(polling, flows, run, queue):
+def test_an_upgrade_lets_an_activity_finish_where_it_started_and_runs_each_once(polling, flows, run, queue):
     s = polling()
     handle = flows.start("wait", "gate", queue=queue, attempts=1, heartbeat=5)
     (worker,) = s.noted("gate")
     upgrading = background(lambda: [s.upgrade() for _ in range(3)])
+    during = []
     while not upgrading.done():
-        assert run("double", 2, attempts=1, heartbeat=10) == 4
+        during.append(flows.start("note_number", len(during), queue=queue, attempts=4, heartbeat=5))
+        flows.wait(during[-1].result())
+    assert s.notes("numbers") == [str(number) for number in range(len(during))]
+    # Temporal's SDK drops a task that is on its way to a poll which it cancels, and the server then retries.
+    # Any other failure would be ours.
+    for one in during:
+        for event in flows.wait(one.fetch_history()).events:
+            if (started := event.activity_task_started_event_attributes).attempt > 1:
+                assert started.last_failure.HasField("timeout_failure_info")
     assert upgrading.result() and run("double", 2, attempts=1) == 4
     assert alive(int(worker)) and s.app("one")["pid"] != int(worker)
     s.open_gate("gate")
