@@ -97,6 +97,7 @@ class Run:
         self._fronts = fronts
         self._in_flight = set()
         self._is_killing = False
+        self._recoveries = 0  # fronts that were killed, and after which none has answered yet
         self.s = supervisor
         self.seed = seed
         self.told = {}
@@ -161,6 +162,8 @@ class Run:
         job = {"id": next(self._ids), "key": key, "seconds": seconds}
         told = self.told[job["id"]] = Told(app, handler, lost_its_front=self._is_killing)
         self._in_flight.add(job["id"])
+        # The client's clock runs while it waits for a front to accept, which can use up its backstop.
+        waits_for_a_front = self._recoveries > 0
         try:
             async for item in self._client.stream(app, handler, job, key=key, timeout=timeout):
                 told.items.append(item)
@@ -169,7 +172,7 @@ class Run:
             told.answers.append(error.reason)
             # The client's backstop is half a second, which a starved machine can use up.
             told.from_supervisor = bool(error.call_id) or (
-                error.reason == "deadline_exceeded" and timeout < 1
+                error.reason == "deadline_exceeded" and (timeout < 1 or waits_for_a_front)
             )
         self._in_flight.remove(job["id"])
 
@@ -187,6 +190,11 @@ class Run:
             await asyncio.sleep(0.2)
         finally:
             self._is_killing = False
+        self._recoveries += 1
+        try:
+            await asyncio.to_thread(self.s.status)
+        finally:
+            self._recoveries -= 1
 
     async def _inject(self, fault, app):
         self.faults[fault] += 1

@@ -224,7 +224,14 @@ class Supervisor:
         return plain(list(method(admin_pb2.AppRequest(app=name).SerializeToString(), timeout=120)))
 
     def incident(self, name):
-        return eventually(lambda: self.incidents(name))[0]
+        def filed():
+            try:
+                return self.incidents(name)
+            except grpc.RpcError as error:  # a front that was just killed may still have had this call
+                if (name, error.code()) != ("(front)", grpc.StatusCode.UNAVAILABLE):
+                    raise
+
+        return eventually(filed)[0]
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels, or None if there are none."""
