@@ -2,6 +2,7 @@
 
 import random
 import re
+from urllib.parse import unquote_to_bytes
 
 import django
 import flask
@@ -40,8 +41,7 @@ def check(app, expected):
     for request, route in expected.items():
         method, _, target = request.partition(" ")
         label = f"{method or 'WEBSOCKET'} {route}" if route else UNKNOWN
-        assert paths.label(method, target, "") == label, request
-        assert paths.label(method, "/shop" + target, "/shop") == label, request
+        assert paths.label(method, unquote_to_bytes(target)) == label, request
 
 
 def fastapi_app():
@@ -145,7 +145,7 @@ def test_django_with_include_and_re_path(handler):
             "GET /xx/about/": None,
         },
     )
-    assert paths_of(handler()).label("MADEUP", "/orders/7/", "") == "OTHER /orders/{id}/"
+    assert paths_of(handler()).label("MADEUP", b"/orders/7/") == "OTHER /orders/{id}/"
 
 
 def test_flask_with_blueprints_takes_the_most_specific_rule():
@@ -183,9 +183,9 @@ def test_labels_agree_with_a_plain_search_of_the_routes():
             )
             first = next(fitting, None)
             label = "GET /" + re.sub(r":\w+", "", "/".join(first)) if first else UNKNOWN
-            assert paths.label("GET", "/" + target, "") == label, (routes, target)
+            assert paths.label("GET", f"/{target}".encode()) == label, (routes, target)
 
 
 def test_no_path_becomes_a_label_unless_a_route_declares_it():
-    assert Paths(Manifest()).label("GET", "/users/alice", "") == UNKNOWN
-    assert paths_of(fastapi_app()).label("GET", "/users/alice", "") == UNKNOWN
+    assert Paths(Manifest()).label("GET", b"/users/alice") == UNKNOWN
+    assert paths_of(fastapi_app()).label("GET", b"/users/alice") == UNKNOWN

@@ -65,7 +65,7 @@ class Link:
         else:
             self._room -= size
             self._work += _CALL_WORK if kind in _WHOLE_CALL else 1
-            frame = self._last = self._add_frame(**fields) if fields else self._add_frame()
+            frame = self._last = self._add_frame(**fields)
             frame.payload = payload
         frame.call = call
         frame.kind = kind

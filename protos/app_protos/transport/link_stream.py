@@ -81,11 +81,8 @@ class LinkStream(Session, asyncio.Protocol):
             self._deliver()
 
     def on_data(self, stream: int, data: bytes, ended: bool) -> None:
-        if (
-            not self._pieces
-            and not self._in_batch
-            and len(data) == GRPC_PREFIX + int.from_bytes(data[:GRPC_PREFIX])
-        ):
+        is_at_start = not (self._pieces or self._in_batch)
+        if is_at_start and len(data) == GRPC_PREFIX + int.from_bytes(data[:GRPC_PREFIX]):
             self._batches.append(data[GRPC_PREFIX:])  # the usual case: exactly one whole message
             data = b""
         while len(data) >= self._missing:

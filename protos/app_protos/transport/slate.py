@@ -13,7 +13,7 @@ _HEADER = 4096
 _SLOT = 16384
 # The places of the header's 8-byte words.
 _DUE = 0
-_BARRED = 1
+_STOPPED = 1  # the worker may start no calls
 _LOOP_SEEN = 2  # a time, which is negated if the loop was stuck
 # A slot has two notes: the call's labels, and then its answer. Each starts with two words, the call's number
 # and the note's length.
@@ -68,21 +68,21 @@ class Slate:
 
     def stop_new_calls(self) -> None:
         """Forbid the worker to start calls. This flag is the only thing that the front writes."""
-        self._words[_BARRED] = 1
+        self._words[_STOPPED] = 1
 
     def allow_new_calls(self) -> None:
-        self._words[_BARRED] = 0
+        self._words[_STOPPED] = 0
 
     def mark_started(self, slot: int, call: int) -> bool:
-        """Record that a call is starting. Returns False if the worker is barred, and so must not start it."""
+        """Record that a call is starting. Returns False if new calls are stopped, so that it must not."""
         words, at = self._words, (_ANSWER + slot * _SLOT) // 8
-        if words[_BARRED]:
+        if words[_STOPPED]:
             return False
         words[at + 1] = 0
         words[at] = call
-        # Check again. Since the first check, the front may have barred this worker, found the call unstarted,
+        # Check again. Since the first check, the front may have stopped new calls, found the call unstarted,
         # and sent it to another.
-        if words[_BARRED]:
+        if words[_STOPPED]:
             words[at] = 0
             return False
         return True

@@ -53,8 +53,8 @@ class Reservation(Holder):
             buffer.release(self, -more)
 
     def check_size(self, size: int) -> None:
-        if size > self.queue.settings.max_message and (error := self.queue.admission.check_size(size)):
-            raise error
+        if size > self.queue.settings.max_message:
+            raise self.queue.admission.too_large()
 
     def expect_payload(self, size: int, envelope: int = 0) -> None:
         """Reserve room for a whole payload or message. Up to `envelope` bytes of it may be other fields."""

@@ -26,7 +26,7 @@ _Parts = tuple[Outcome, str, str]  # with the path and the client, if those are 
 
 
 class AccessLog:
-    """A route's observer. Lines go to the log in batches, since one at a time would slow every call."""
+    """An observer of calls. Lines go to the log in batches, since one at a time would slow every call."""
 
     current: "AccessLog | None" = None  # the front's, for requests that a door refuses by itself
 

@@ -1,22 +1,21 @@
 """One app's calls, from admission to answer. Each gets exactly one answer, through `finish`."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Protocol
 
 from app_protos.errors import DID_NOT_RUN, CallError, shorten
 from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.routing.admission.admission import HEADERS_LIMIT, Admission
+from app_supervisor.routing.admission.admission import Admission
 from app_supervisor.routing.admission.keys import Keys
 from app_supervisor.routing.admission.locks import Locks
 from app_supervisor.routing.admission.silent_callers import SilentCallers
 from app_supervisor.routing.calls import deadlines
 from app_supervisor.routing.calls.buffer import Buffer
-from app_supervisor.routing.calls.call import Call, Kind
-from app_supervisor.routing.calls.phases import CallPhase
+from app_supervisor.routing.calls.call import PROBE, Call, Kind
+from app_supervisor.routing.calls.phases import ANSWERED, OVER, CallPhase
 from app_supervisor.routing.endpoints.catalog import Catalog
 from app_supervisor.routing.endpoints.paths import UNKNOWN
 from app_supervisor.routing.figures import Figures
@@ -53,9 +52,12 @@ class AppQueue:
         self.buffer = Buffer(name, settings.max_buffered)
         self.silent_callers = SilentCallers(self.calls, self.buffer)
         self.buffer.on_shortage = self.silent_callers.free_memory
-        self.admission = Admission(name, settings, self.buffer, self.silent_callers.cut_for_place)
         self.dispatcher = Dispatcher(self._send_from_queue, self._refuse_if_full)
         self.dispatcher.by_client = settings.affinity == "client"
+        self.admission = Admission(
+            name, settings, self.buffer, self.silent_callers.cut_for_place, self.dispatcher.places_lent_to
+        )
+        self.free_place, self.reading = self.admission.free_place, self.admission.reading
         self.catalog: Catalog | None = None  # the newest worker's; None until one has started
         self.last_active = monotonic()
         self._no_worker_is_coming = False
@@ -84,7 +86,8 @@ class AppQueue:
         lane, unless `final` says that none is coming.
         """
         self.settings = settings
-        self.admission.settings, self.buffer.limit = settings, settings.max_buffered
+        self.admission.use(settings)
+        self.buffer.limit = settings.max_buffered
         self.dispatcher.by_client = settings.affinity == "client"
         self.dispatcher.lanes, self.admission.closed, self._no_worker_is_coming = lanes, closed, final
         if lanes and self.catalog is not lanes[-1].catalog:
@@ -117,19 +120,13 @@ class AppQueue:
     def submit(self, call: Call) -> None:
         """Admit a call and send or queue it. This never raises or waits: a refusal is the call's answer."""
         self._register(call)
-        admission, dispatcher = self.admission, self.dispatcher
-        size = len(call.payload) + len(call.headers)
-        if error := admission.why_not(call, dispatcher.places_lent_to(call) if dispatcher.detours else 0):
-            if size <= HEADERS_LIMIT:
-                call.pause = admission.pause_for_refusal(call.arrived)
+        if error := self.admission.admit(call):
             self._turn_away(call, error)
             return
-        admission.places.add(call)
-        self.buffer.hold(call, size)
         deadlines.set_deadline(call)
         if not self._is_ticking:
             self._tick_soon()
-        now = monotonic()
+        dispatcher, now = self.dispatcher, monotonic()
         if call.key and not self.keys.take(call):
             call.enter(CallPhase.AWAITING_KEY)
         elif (
@@ -149,7 +146,7 @@ class AppQueue:
 
     def _turn_away(self, call: Call, error: CallError) -> None:
         self.finish(call, error)
-        call.enter(CallPhase.OVER)
+        call.enter(OVER)
 
     def _register(self, call: Call) -> None:
         call.queue = self
@@ -158,7 +155,7 @@ class AppQueue:
             call.endpoint = endpoint
             if not call.is_health_check:
                 endpoint.record.called_at = call.arrived
-        if self._observers_of_all and call.kind is not Kind.PROBE:
+        if self._observers_of_all and call.kind is not PROBE:
             for observer in self._observers_of_all:
                 observer.started(call, self.name)
 
@@ -174,7 +171,7 @@ class AppQueue:
         if call.granted:
             self.buffer.release(call, call.granted, call.granted)
         call.enter(CallPhase.AWAITING_WORKER)
-        call.stranded_at = 0
+        call.stranded_at = call.blocking_since = 0
         if self._no_worker_is_coming:
             self.cancel(call, self.admission.unavailable())
         elif call.deadline.at <= monotonic():
@@ -192,7 +189,7 @@ class AppQueue:
 
     def _send(self, call: Call, lane: Lane, now: float) -> None:
         if (endpoint := call.endpoint) is None:
-            if call.kind is Kind.PROBE:
+            if call.kind is PROBE:
                 self.finish(call, None)
                 self.on_left_worker(call)
             else:
@@ -223,7 +220,7 @@ class AppQueue:
 
     def finish(self, call: Call, error: CallError | None) -> None:
         """Give the call its one answer, count it, and wake its door. Its work may still be running."""
-        call.enter(CallPhase.ANSWERED)
+        call.enter(ANSWERED)
         del self.calls[call.number]
         if call.deadline.timer:
             call.deadline.timer.cancel()
@@ -243,7 +240,7 @@ class AppQueue:
             self.buffer.hold(call, (reply if reply <= call.window else 0) - len(call.payload))
         call.payload = b""
         self.last_active = now = monotonic()
-        if error or call.kind is not Kind.PROBE:
+        if error or call.kind is not PROBE:
             tally = self.figures.tally(call.endpoint.name if call.endpoint else UNKNOWN)
             tally.add(code, (call.began_at or now) - call.arrived)
             if error and code == "app_error" and error.http_status >= 500:
@@ -267,35 +264,16 @@ class AppQueue:
         self.finish(call, error or CallError("cancelled", "cancelled"))
         if call.lane:
             call.lane.cancel(call)
-        elif call.phase is not CallPhase.OVER:
+        elif call.phase is not OVER:
             self.dispatcher.remove(call)
             self.on_left_worker(call)
-
-    def has_place(self, call: Call) -> bool:
-        return call in self.admission.places
-
-    def free_place(self, call: Call) -> None:
-        """Stop counting the call towards max_calls, unless its caller is still reading it."""
-        if call not in self.admission.being_read:
-            self.admission.places.discard(call)
-
-    @contextlib.contextmanager
-    def reading(self, call: Call) -> Iterator[None]:
-        """A stream keeps its place in max_calls until it has been read, even if its worker has finished."""
-        self.admission.places.add(call)
-        self.admission.being_read.add(call)
-        try:
-            yield
-        finally:
-            self.admission.being_read.remove(call)
-            if call.phase in (CallPhase.BACKGROUND, CallPhase.OVER):
-                self.free_place(call)
 
     def on_left_worker(self, call: Call) -> None:
         """Clean up once no worker runs any part of the call. An unanswered call is about to be sent again."""
         if call.done:
-            call.enter(CallPhase.OVER)
-            self.free_place(call)
+            call.enter(OVER)
+            if call.has_place:
+                self.free_place(call)
             if call.key:
                 self.keys.leave(call, self.requeue)
             if call.stranded_at:  # its door may be waiting for the work to end

@@ -39,12 +39,8 @@ class Directory:
         if (queue := self._router.hosts.get(host)) and _offers(queue, service):
             return queue
         queue = self._defaults.get(service)
-        if (
-            queue
-            and _offers(queue, service)
-            and not _has_own_address(queue.settings)
-            and self._is_current(queue)
-        ):
+        is_current = queue and self._router.queues.get(queue.name) is queue
+        if queue and is_current and _offers(queue, service) and not _has_own_address(queue.settings):
             return queue
         queues = self.offering(service)
         nameless = [queue for queue in queues if not queue.settings.hosts]
@@ -67,9 +63,6 @@ class Directory:
         ):
             return None
         return queue
-
-    def _is_current(self, queue: AppQueue) -> bool:
-        return self._router.queues.get(queue.name) is queue
 
 
 def _has_own_address(settings: AppSettings) -> bool:

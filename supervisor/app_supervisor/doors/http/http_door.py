@@ -25,7 +25,7 @@ from app_supervisor.doors.net.listener import Capacity
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.routing.app_queue import AppQueue
-from app_supervisor.routing.calls.call import Call, Kind, parse_timeout
+from app_supervisor.routing.calls.call import HTTP, STREAM, Call, Kind, parse_timeout
 from app_supervisor.routing.calls.deadlines import path_timeout
 from app_supervisor.routing.router import unknown_app
 
@@ -151,11 +151,7 @@ class HttpDoor:
         if is_websocket:
             kind, method, scheme = Kind.WEBSOCKET, "", "wss" if connection.is_secure else "ws"
         else:
-            kind, method, scheme = (
-                Kind.HTTP,
-                exchange.method.decode(),
-                "https" if connection.is_secure else "http",
-            )
+            kind, method, scheme = HTTP, exchange.method.decode(), "https" if connection.is_secure else "http"
         if not root and queue.settings.root_path:
             root = queue.settings.root_path
             raw_path, path = root + raw_path, root + path
@@ -207,7 +203,7 @@ def _call_handler(
     waited_since: float,
     real_client: str,
 ) -> None:
-    call = Call(Kind.STREAM, handler, b"", headers.pack(exchange.headers), _key(given), _timeout(given))
+    call = Call(STREAM, handler, b"", headers.pack(exchange.headers), _key(given), _timeout(given))
     call.door, call.real_client = "http", real_client
     if waited_since:
         call.arrived = waited_since

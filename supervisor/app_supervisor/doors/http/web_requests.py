@@ -179,32 +179,33 @@ def _drop_output(call: Call) -> None:
         call.return_credit()
 
 
-def response_headers(exchange: Exchange, head: Head) -> tuple[Headers, dict[bytes, bytes]]:
-    """Return the app's headers, with our Call-Id unless it set one, and the app's own by name."""
-    pairs = headers.unpack(head.headers)
-    if b"call-id" not in (given := dict(pairs)):
+def response_headers(exchange: Exchange, head: Head) -> tuple[Headers, list[bytes]]:
+    """Return the app's headers, with our Call-Id unless it set one, and each Content-Length that holds."""
+    pairs, lengths, has_id, is_chunked = headers.unpack(head.headers), [], False, False
+    for name, value in pairs:
+        if name == b"content-length":
+            lengths.append(value.strip())
+        elif name == b"transfer-encoding":
+            is_chunked = True
+        elif name == b"call-id":
+            has_id = True
+    if not has_id:
         pairs.append((b"call-id", exchange.call_id))
-    return pairs, given
+    if is_chunked:  # which overrides a length, by RFC 9112
+        return [pair for pair in pairs if pair[0] != b"content-length"], []
+    return pairs, lengths
 
 
 def _start(exchange: Exchange, call: Call) -> int | None:
     """Start the response. Returns the body's required length: None if any will do, or -1 if invalid."""
     assert call.head
-    status, (pairs, given) = call.head.status, response_headers(exchange, call.head)
-    if b"transfer-encoding" in given:  # which overrides a length, by RFC 9112
-        given.pop(b"content-length", None)
-        pairs = [pair for pair in pairs if pair[0] != b"content-length"]
+    status, (pairs, lengths) = call.head.status, response_headers(exchange, call.head)
     exchange.start(status, pairs)
-    if (length := given.get(b"content-length")) is None or exchange.method == b"HEAD" or status in (204, 304):
+    if not lengths or exchange.method == b"HEAD" or status in (204, 304):
         return None
-    if call.head.headers.count(b"content-length") > 1 and _lengths_conflict(pairs):
+    if len(lengths) > 1 and len({length.lstrip(b"0") for length in lengths}) > 1:
         return -1
-    length = length.strip()
-    return int(length) if length.isdigit() and len(length) < 20 else -1
-
-
-def _lengths_conflict(pairs: Headers) -> bool:
-    return len({value.strip().lstrip(b"0") for name, value in pairs if name == b"content-length"}) > 1
+    return int(lengths[-1]) if lengths[-1].isdigit() and len(lengths[-1]) < 20 else -1
 
 
 def send_whole(exchange: Exchange, call: Call) -> None:

@@ -19,7 +19,7 @@ from app_supervisor.detection.observations import Fate
 from app_supervisor.routing.calls.buffer import Buffer, Holder
 from app_supervisor.routing.calls.endpoint import Endpoint
 from app_supervisor.routing.calls.flow import Flow
-from app_supervisor.routing.calls.phases import ANSWERED_PHASES, NEXT_PHASES, CallPhase
+from app_supervisor.routing.calls.phases import ANSWERED, NEXT_PHASES, CallPhase
 
 # Call numbers start far above those of a worker's own requests to the front. The random part keeps call ids
 # from repeating across fronts.
@@ -46,6 +46,10 @@ class Kind(Enum):
     ACTIVITY = auto()  # from Temporal, to an activity or a handler; its payload is an ActivityTask
     RPC = auto()  # to a method of a gRPC servicer
     PROBE = auto()  # only waits until the app's handlers are known
+
+
+# For the path of every call, as in `phases.py`.
+HTTP, STREAM, ACTIVITY, RPC, PROBE = Kind.HTTP, Kind.STREAM, Kind.ACTIVITY, Kind.RPC, Kind.PROBE
 
 
 @dataclass(slots=True)
@@ -98,7 +102,6 @@ class CallQueue(Protocol):
     def on_first_item(self, call: "Call") -> None: ...
     def finish(self, call: "Call", error: CallError | None) -> None: ...
     def requeue(self, call: "Call") -> None: ...
-    def has_place(self, call: "Call") -> bool: ...
     def free_place(self, call: "Call") -> None: ...
     def reading(self, call: "Call") -> contextlib.AbstractContextManager[None]: ...
     def on_left_worker(self, call: "Call") -> None: ...
@@ -142,11 +145,13 @@ class Call(Holder):
     on_change: Callable[[], None] | None = None  # for a door that has no task for each call
 
     # Routing state.
-    phase: CallPhase = CallPhase.NEW  # change it with `enter`
+    phase: CallPhase = CallPhase.NEW  # only `enter` writes this and `done`
+    done: bool = False  # its phase is an answered one; its work may still be running
     queue: CallQueue = field(init=False)
     endpoint: Endpoint | None = None
     configured_timeout: float = 0.0  # the timeout that its handler or `timeouts` gives
     deadline: Deadline = field(default_factory=Deadline)
+    has_place: bool = False  # it counts towards max_calls; only `Admission` writes this
     lane: CallLane | None = None
     slot: int = 0  # its index in the worker's slate
     window: int = 0  # how many bytes the worker may send ahead of the reader
@@ -175,16 +180,7 @@ class Call(Holder):
     def enter(self, phase: CallPhase) -> None:
         assert phase in NEXT_PHASES[self.phase], f"a call can't go from {self.phase.name} to {phase.name}"
         self.phase = phase
-
-    @property
-    def done(self) -> bool:
-        """Whether the call has been answered. Its work may still be running."""
-        return self.phase in ANSWERED_PHASES
-
-    @property
-    def has_place(self) -> bool:
-        """Whether the call counts towards max_calls."""
-        return self.queue.has_place(self)
+        self.done = phase >= ANSWERED
 
     @property
     def credit(self) -> int:

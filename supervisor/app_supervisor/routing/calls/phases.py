@@ -32,4 +32,6 @@ NEXT_PHASES: dict[CallPhase, set[CallPhase]] = {
     CallPhase.STRANDED: {CallPhase.STRANDED, CallPhase.OVER},
     CallPhase.OVER: set(),
 }
-ANSWERED_PHASES = frozenset(phase for phase in CallPhase if phase >= CallPhase.ANSWERED)
+
+# Python 3.11 takes 80 ns to find a member on its enum, so the path of every call uses these names.
+SENT, ANSWERED, OVER = CallPhase.SENT, CallPhase.ANSWERED, CallPhase.OVER

@@ -7,7 +7,7 @@ from app_protos.formats.activity_info import DYNAMIC
 from app_protos.report_pb2 import Handler, Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.record import Record
-from app_supervisor.routing.calls.call import Call, Kind
+from app_supervisor.routing.calls.call import ACTIVITY, RPC, Call
 from app_supervisor.routing.calls.endpoint import Endpoint
 from app_supervisor.routing.endpoints.paths import UNKNOWN, Paths
 
@@ -42,20 +42,16 @@ class Catalog:
 
     def find(self, call: Call) -> Endpoint | None:
         if (request := call.request) is None:
-            if call.kind is Kind.RPC:
+            if call.kind is RPC:
                 return self.methods.get(call.handler)
             endpoint = self.handlers.get(call.handler)
-            if endpoint is None and call.kind is Kind.ACTIVITY:
+            if endpoint is None and call.kind is ACTIVITY:
                 return self.activities.get(call.handler) or self.activities.get(DYNAMIC)
             return endpoint
         if not self.has_web_app:
             return None
-        request.route = name = self.paths.label(request.method, request.raw_path, request.root_path)
-        key = (
-            _shape(request.method, request.raw_path[:200], len(request.root_path))
-            if name is UNKNOWN
-            else name
-        )
+        request.route = name = self.paths.label(request.method, call.path)
+        key = _shape(request.method, call.path[:200]) if name is UNKNOWN else name
         if (endpoint := self._routes.get(key)) is None:
             if name is UNKNOWN:
                 self._forget_old_shapes()
@@ -76,6 +72,7 @@ class Catalog:
 
 
 @functools.lru_cache(_MOST_SHAPES)
-def _shape(method: str, path: str, start: int) -> str:
+def _shape(method: str, path: bytes) -> str:
     """Tell undeclared routes apart, so that one that works hides none that hangs. It is never shown."""
-    return f"?{method} {_VALUE.sub('*', '/'.join(path[start:].split('/', 4)[:4]))}"
+    first_segments = "/".join(path.decode("latin-1").split("/", 4)[:4])
+    return f"?{method} {_VALUE.sub('*', first_segments)}"

@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable
 from functools import cached_property
 from operator import itemgetter
-from urllib.parse import unquote_to_bytes
 
 from app_protos.report_pb2 import HttpRoute, Manifest
 
@@ -79,16 +78,12 @@ class Paths:
         self._longest = max((route.path.count("/") + 1 for route in manifest.routes), default=0)
         self._shapes: dict[tuple[str, int], list[_Shape]] = {}  # by method and number of segments
 
-    def label(self, method: str, raw_path: str, root_path: str) -> str:
-        """Return the request's label.
-
-        `method` is empty for a WebSocket; `raw_path` begins with `root_path`.
-        """
+    def label(self, method: str, path: bytes) -> str:
+        """`method` is empty for a WebSocket. `path` is decoded, and without its root path."""
         if not self._routes:
             return UNKNOWN
         if method not in self._methods:
             method = OTHER_METHOD if method else WEBSOCKET
-        path = _within(raw_path, root_path)
         segments = path.split(b"/", self._longest)
         shapes = self._shapes.get((method, len(segments)))
         if shapes is None:
@@ -118,8 +113,3 @@ class Paths:
                 templates.setdefault(key, []).append((template, f"{method} {template.name}"))
         found = self._shapes[method, length] = list(shapes.values())
         return found
-
-
-def _within(raw_path: str, root_path: str) -> bytes:
-    path = unquote_to_bytes(raw_path) if "%" in raw_path else raw_path.encode()
-    return path[len(root_path) :] or b"/"

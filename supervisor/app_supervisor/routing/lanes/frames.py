@@ -5,9 +5,8 @@ from time import monotonic
 from app_protos import link_pb2 as wire
 from app_protos.errors import CallError
 from app_protos.transport.link import Link
-from app_supervisor.detection.observations import Fate
-from app_supervisor.routing.calls.call import Call, Head, Kind
-from app_supervisor.routing.lanes.outcomes import Outcomes
+from app_supervisor.routing.calls.call import ACTIVITY, RPC, Call, Head
+from app_supervisor.routing.lanes.outcomes import WAITING, Outcomes
 
 _FIRST_CLOSE_CODE = 1000  # a status from here on is a WebSocket's close code
 
@@ -27,7 +26,7 @@ def send_open(link: Link, call: Call) -> None:
             frame.rpc.CopyFrom(call.rpc.peer)
             if call.timeout:
                 frame.rpc.deadline = call.deadline.at
-        elif call.kind is Kind.ACTIVITY:
+        elif call.kind is ACTIVITY:
             frame.activity = True
     if call.more_body:
         frame.more_body = True
@@ -48,17 +47,17 @@ def read_part(call: Call, frame: wire.Frame, payload: bytes, outcomes: Outcomes)
     elif frame.kind == wire.CREDIT:
         call.add_credit(frame.size)
     elif frame.kind == wire.ASK:
-        if call.fate is Fate.WAITING:  # the reply is ready, so any further wait is the front's doing
+        if call.fate is WAITING:  # the reply is ready, so any further wait is the front's doing
             outcomes.note_reply(call)
         call.queue.buffer.ask(call, frame.size)
     elif frame.kind == wire.PROGRESS:
         call.progress, call.sent_at = payload, monotonic()
-        if call.kind is Kind.ACTIVITY:  # its door relays heartbeats
+        if call.kind is ACTIVITY:  # its door relays heartbeats
             call.wake()
 
 
 def _read_head(call: Call, frame: wire.Frame) -> None:
-    if call.kind is Kind.RPC:
+    if call.kind is RPC:
         if call.rpc and call.rpc.on_head and frame.status == 200:
             call.rpc.on_head(frame.headers)
         if not (call.endpoint and call.endpoint.streams):  # its one reply is still to come
@@ -77,7 +76,7 @@ def read_end(call: Call, frame: wire.Frame, payload: bytes, outcomes: Outcomes) 
         failure = frame.failure
         error = CallError(failure.reason, failure.message, code=failure.code, retryable=failure.retryable)
         error.details = failure.details
-        if call.fate is Fate.WAITING:
+        if call.fate is WAITING:
             outcomes.note_error(call, error.http_status)
         call.queue.finish(call, error)
         return

@@ -1,32 +1,23 @@
 """The calls that one worker holds, and what becomes of them when it goes silent or dies."""
 
 from collections.abc import Callable
-from enum import Enum, auto
 from time import monotonic
+from typing import Literal
 
 from app_protos import link_pb2 as wire
 from app_protos.errors import CallError
 from app_protos.transport.link import Link
 from app_protos.transport.slate import Slate
-from app_supervisor.detection.observations import Fate
 from app_supervisor.routing.calls.call import Call
-from app_supervisor.routing.calls.phases import CallPhase
+from app_supervisor.routing.calls.phases import ANSWERED, SENT, CallPhase
 from app_supervisor.routing.endpoints.catalog import Catalog
 from app_supervisor.routing.lanes import frames
-from app_supervisor.routing.lanes.outcomes import Outcomes
+from app_supervisor.routing.lanes.outcomes import WAITING, Outcomes
 from app_supervisor.routing.lanes.screening import Screen
 
 _LATE_SECONDS = 0.25
 _BUSY_BEAT_SECONDS = 0.1  # a worker beats this often once it has a call
 _NO_SLOT = -1
-
-
-class _Intake(Enum):
-    """Whether the slate lets the worker start calls."""
-
-    OPEN = auto()
-    PAUSED = auto()  # its loop is blocked, and its unstarted calls are being taken back
-    RETIRED = auto()
 
 
 class Lane:
@@ -44,7 +35,8 @@ class Lane:
         self.screen = Screen(link, self._hand_back)
         self.on_fewer: Callable[[], None] | None = None  # called when a call is stranded or leaves the lane
         self._free: list[int] = []  # free slots; reused last in, first out, to touch few of the slate's pages
-        self._intake = _Intake.OPEN
+        # Whether the slate lets the worker start calls. It is paused while a blocked loop's are taken back.
+        self._intake: Literal["open", "paused", "retired"] = "open"
         self._recalled: set[int] = set()  # calls that were taken back, and that the worker may still have
         self._idle_beat = 0.0  # the beat that was due when the idle worker was last given a call
         self._woken_at = 0.0
@@ -59,7 +51,7 @@ class Lane:
 
     def is_open(self, now: float) -> bool:
         """Whether to send new calls here. Those sent to a blocked loop would only have to be taken back."""
-        return self._intake is _Intake.OPEN and self.load < self.slate.slots and not self.is_late(now)
+        return self._intake == "open" and self.load < self.slate.slots and not self.is_late(now)
 
     def has_started(self, call: Call) -> bool:
         return call.slot == _NO_SLOT or self.slate.answer(call.slot, call.number) is not None
@@ -72,15 +64,15 @@ class Lane:
             self._idle_beat, self._woken_at = due, now
         call.slot = self._free.pop() if self._free else self.load
         call.lane = self
-        call.enter(CallPhase.SENT)
-        call.fate = Fate.WAITING
+        call.enter(SENT)
+        call.fate = WAITING
         call.sent_at = self.sent_at = now
         self.load += 1
         self.calls[call.number] = call
         frames.send_open(self.link, call)
 
     def cancel(self, call: Call) -> None:
-        if call.fate is Fate.WAITING or call.began_at:
+        if call.fate is WAITING or call.began_at:
             self.outcomes.note_given_up(call)
         self.link.discard(call.number)
         self.link.send(call.number, wire.CANCEL)
@@ -90,14 +82,14 @@ class Lane:
 
     def retire(self) -> None:
         """Tell the worker to start no more calls, and to hand back those that wait for a thread."""
-        if self._intake is not _Intake.RETIRED:
-            self._intake = _Intake.RETIRED
+        if self._intake != "retired":
+            self._intake = "retired"
             self.slate.stop_new_calls()
             self.link.send(0, wire.DRAIN)
 
     def withdraw_if_queued(self, call: Call) -> None:
         """Ask for a stalled call back if it has not started, or else free its payload if it can't rerun."""
-        if call.done or call.fate is not Fate.WAITING:
+        if call.done or call.fate is not WAITING:
             return
         if not self.has_started(call):
             self.outcomes.note_given_up(call)
@@ -112,22 +104,22 @@ class Lane:
         second reads which ones it had already started.
         """
         if not self.is_late(now):
-            if self._intake is _Intake.PAUSED and not self._recalled:
-                self._intake = _Intake.OPEN
+            if self._intake == "paused" and not self._recalled:
+                self._intake = "open"
                 self.slate.allow_new_calls()
-        elif self._intake is not _Intake.OPEN:
+        elif self._intake != "open":
             self._deliver_saved_answers()
             for call in [call for call in self.calls.values() if not self.has_started(call)]:
                 self._recalled.add(call.number)
                 self._hand_back(call)
                 self.link.send(call.number, wire.CANCEL)
         elif has_alternative and not all(map(self.has_started, self.calls.values())):
-            self._intake = _Intake.PAUSED
+            self._intake = "paused"
             self.slate.stop_new_calls()
 
     def requeue_unstarted(self) -> None:
         """After the worker's death, requeue the calls that it never started and deliver its saved answers."""
-        self._intake = _Intake.RETIRED
+        self._intake = "retired"
         self._deliver_saved_answers()
         for call in [call for call in self.calls.values() if not self.has_started(call)]:
             self._hand_back(call)
@@ -186,7 +178,7 @@ class Lane:
             frames.read_end(call, frame, payload, self.outcomes)
         if not lingers:
             self._release(call)
-        elif frame.working and call.phase is CallPhase.ANSWERED:
+        elif frame.working and call.phase is ANSWERED:
             call.enter(CallPhase.BACKGROUND)
             self._free_slot(call)
         else:
@@ -216,7 +208,8 @@ class Lane:
 
     def _release(self, call: Call) -> None:
         del self.calls[call.number]
-        self.screen.calls.discard(call.number)
+        if self.screen.calls:
+            self.screen.calls.discard(call.number)
         self._free_slot(call)
         call.lane = None
         call.queue.on_left_worker(call)

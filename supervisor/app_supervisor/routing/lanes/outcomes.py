@@ -9,6 +9,8 @@ from app_supervisor.detection.observations import Fate, SeenCall
 from app_supervisor.detection.record import Record
 from app_supervisor.routing.calls.call import Call, Kind
 
+WAITING, SUCCEEDED = Fate.WAITING, Fate.SUCCEEDED  # for the path of every call, as in `phases.py`
+
 _LOSSES_KEPT = 256
 _EVENTS = b"text/event-stream"
 _LOGIN = re.compile(rb"log[-_]?[io]n|sign[-_]?[io]n|auth|\bsso\b", re.IGNORECASE)
@@ -46,14 +48,14 @@ class Outcomes:
 
     def note_item(self, call: Call) -> None:
         """A stream that is known to end can hang part-way, so its first item is not yet a success."""
-        if call.fate is Fate.WAITING and call.endpoint:
+        if call.fate is WAITING and call.endpoint:
             has_flowed = monotonic() - call.began_at > call.queue.settings.hang_timeout / 2
             if has_flowed or not call.endpoint.record.streams_end:
                 self.note_reply(call)
         call.sent_at = monotonic()
 
     def note_end(self, call: Call) -> None:
-        if call.fate is Fate.WAITING:
+        if call.fate is WAITING:
             self.note_reply(call)
         if call.began_at and call.endpoint and not call.client_disconnect and call.kind is not Kind.WEBSOCKET:
             call.endpoint.record.streams_end = True
@@ -68,7 +70,7 @@ class Outcomes:
             elif not is_success(head.status, head.headers, record):
                 self.note_error(call, head.status)
                 return
-        call.fate = Fate.SUCCEEDED
+        call.fate = SUCCEEDED
         now = record.succeeded_at[self._pid] = monotonic()
         if call.sent_at >= record.sampled_at:
             record.sample(now - call.sent_at, now)
@@ -76,7 +78,7 @@ class Outcomes:
     def note_late_success(self, call: Call) -> None:
         """Its work has finished, though too late for its caller."""
         if call.endpoint and not call.is_health_check:
-            call.fate, call.endpoint.record.succeeded_at[self._pid] = Fate.SUCCEEDED, monotonic()
+            call.fate, call.endpoint.record.succeeded_at[self._pid] = SUCCEEDED, monotonic()
 
     def note_error(self, call: Call, status: int) -> None:
         """A prompt failure is no evidence of a stall."""
