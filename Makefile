@@ -18,7 +18,7 @@ run: $(VENV)/installed
 	$(BIN)/supervisor serve --apps examples/apps.toml
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest $(IN_PARALLEL)
+	$(BIN)/pytest $(IN_PARALLEL) -m 'not long'
 
 # These three need the programs that .ci/install-programs installs.
 test-newest:
@@ -26,9 +26,10 @@ test-newest:
 
 # The shipped schema is as the newest pydantic writes it, so its test is left out.
 test-lowest: .venv-lowest/installed
-	$(WITH_PROGRAMS) .venv-lowest/bin/pytest $(IN_PARALLEL) --timeout 900 -k 'not shipped_schema' $(filter-out tests/integration/%,$(wildcard tests/*/test_*.py)) $(TESTS_OF_EXTRAS)
+	$(WITH_PROGRAMS) .venv-lowest/bin/pytest $(IN_PARALLEL) --timeout 900 -m 'not long' -k 'not shipped_schema' $(filter-out tests/integration/%,$(wildcard tests/*/test_*.py)) $(TESTS_OF_EXTRAS)
 
 test-integration: $(VENV)/installed-dev
+	$(BIN)/pytest $(IN_PARALLEL) -m long
 	$(WITH_PROGRAMS) $(BIN)/pytest $(IN_PARALLEL) --timeout 900 tests/integration --ignore $(CORPUS)
 	$(WITH_PROGRAMS) $(BIN)/pytest --timeout 900 $(CORPUS)
 

@@ -119,6 +119,7 @@ def test_a_mistake_names_its_cause(read, text, complaint):
     assert "hunter2" not in str(raised.value)
 
 
+@pytest.mark.long
 def test_check_imports_each_app_and_runs_no_lifespan(serve):
     s = serve('[apps.good]\napp = "sample:app"\n[apps.bad]\napp = "sample:nope"', start=False)
     result = s.cli("check")

@@ -39,6 +39,7 @@ def test_a_silent_worker_is_replaced_and_says_where_it_hung(pair, handler, reque
     assert not alive(old)
 
 
+@pytest.mark.long
 def test_calls_sent_to_a_stopped_worker_go_to_its_replacement(pair):
     s = pair(QUICK)
     old = s.app("one")["pid"]
@@ -83,6 +84,7 @@ def test_a_crash(pair, how, summary):
     eventually(lambda: f"incident (crashed): {incident['summary']}" in s.log())
 
 
+@pytest.mark.long
 def test_only_an_idempotent_call_runs_again_and_only_once(pair):
     s = pair()
     old = s.app("one")["pid"]
@@ -101,6 +103,7 @@ def test_only_an_idempotent_call_runs_again_and_only_once(pair):
     assert (error.reason, error.retryable, len(s.notes("crash"))) == ("worker_lost", True, 2)
 
 
+@pytest.mark.long
 def test_a_strand_keeps_its_key_until_it_returns(pair):
     s = pair()
     s.strand(1, key="k")
@@ -120,6 +123,7 @@ def test_a_report_of_format_1_opens_whole(serve):
     assert "stranded in geocoder.py" in s.cli("incidents").stdout
 
 
+@pytest.mark.long
 def test_stacks_are_harmless(pair):
     s = pair()
     calls = [background(s.call, "one", handler, "gate") for handler in ("wait", "wait", "plain_wait")]

@@ -17,6 +17,7 @@ def test_calls_that_queue_behind_a_stall_are_saved_though_no_new_call_comes(stal
     assert {call.result() for call in queued} == {s.replaced("one", old)["pid"]}
 
 
+@pytest.mark.long
 def test_slow_calls_are_not_stalls(stalling):
     s = stalling()
     pid = s.app("one")["pid"]
@@ -36,6 +37,7 @@ def test_a_hang_that_polls_is_cured_when_its_callers_give_up(stalling):
     assert "polling, on a sleep" in s.incident("one")["summary"]
 
 
+@pytest.mark.long
 def test_an_exclusive_app_gets_no_trial_but_its_stall_is_shown(stalling):
     s = stalling("exclusive = true")
     pid = s.call("one", "poison")
@@ -44,6 +46,7 @@ def test_an_exclusive_app_gets_no_trial_but_its_stall_is_shown(stalling):
     assert (pids(s), len(s.notes("imports"))) == ([pid], 1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("settings", ["", "workers = 2", "exclusive = true"])
 def test_a_worker_that_fails_its_health_check_is_replaced(stalling, settings):
     s = stalling('health = "/healthz"\nhealth_interval = 0.2\n' + settings)
@@ -56,5 +59,6 @@ def test_a_worker_that_fails_its_health_check_is_replaced(stalling, settings):
     assert s.app("one")["calls_total"] == 1
 
 
+@pytest.mark.long
 def test_health_must_name_something_that_the_app_has(stalling):
     assert "`health` names nope" in stalling('health = "nope"').app("one")["start_error"]

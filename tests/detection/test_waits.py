@@ -84,6 +84,7 @@ def test_calls_that_only_queue_are_told_where_the_pools_threads_stand(s):
         )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["process_pool", "own_executor", "subtask", "subprocess", "join", "result"])
 def test_a_key_is_held_until_all_that_the_call_started_has_returned(serve, how):
     s = serve(APP)
@@ -101,6 +102,7 @@ def test_a_key_is_held_until_all_that_the_call_started_has_returned(serve, how):
     assert retry.result() == s.app("one")["pid"]
 
 
+@pytest.mark.long
 def test_a_process_pool_full_of_strands_gets_its_worker_replaced(serve):
     s = serve('[apps.one]\napp = "waiting:app"\nhang_timeout = 1')
     old = s.app("one")["pid"]

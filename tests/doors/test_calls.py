@@ -257,6 +257,7 @@ def test_a_flood_of_refusals_is_answered_in_full(s, channel):
     assert s.http.post("/broken/pid").status_code == 503
 
 
+@pytest.mark.long
 def test_a_slow_reader_holds_back_only_its_own_stream(s):
     closed = len(s.notes("endless"))
     front = s.front

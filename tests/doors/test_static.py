@@ -238,6 +238,7 @@ def test_files_are_served_while_the_app_is_frozen_or_stopped(s):
     assert s.cli("start", "site").returncode == 0
 
 
+@pytest.mark.long
 def test_a_slow_disk_holds_up_no_other_folder_and_a_token_guards_files(serve, tmp_path):
     for name in ("slow", "quick"):
         (tmp_path / name).mkdir()
@@ -269,6 +270,7 @@ def test_a_slow_disk_holds_up_no_other_folder_and_a_token_guards_files(serve, tm
     assert s.http.get("/one/slow/slow-file").text == "slow"
 
 
+@pytest.mark.long
 def test_downloads_that_nobody_reads_give_way_and_leave_the_apps_caps_alone(serve, tmp_path):
     (tmp_path / "film").write_bytes(LARGE)
     s = serve(f'[apps.one]\napp = "sample:app"\ntimeout = 1\nmax_calls = 2\nstatic."/s" = "{tmp_path}"')

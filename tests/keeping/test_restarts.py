@@ -69,13 +69,16 @@ def test_systemd_is_notified(serve, tmp_path):
         s = serve(
             '[apps.one]\napp = "sample:app"',
             env={"NOTIFY_SOCKET": f"@{name[1:]}", "WATCHDOG_USEC": "30000000"},
+            start=False,
         )
+        starting = background(s.start)  # read meanwhile, as the socket may queue only ten messages
 
         def hear(start):
             eventually(lambda: systemd.recv(1000).startswith(start))
 
         hear(b"READY=1")
         hear(b"WATCHDOG=1")
+        starting.result()
         assert not {"NOTIFY_SOCKET", "WATCHDOG_USEC"} & set(s.call("one", "about")["env"])
         s.process.send_signal(signal.SIGHUP)
         hear(b"RELOADING=1\nMONOTONIC_USEC=")

@@ -98,6 +98,7 @@ def test_a_recovery_ignores_edits_and_a_restart_deploys_them(serve, tmp_path, wa
     assert (s.call("one", "versions"), s.call("one", "lazy")) == ([2, 2, 2, 2], 2)
 
 
+@pytest.mark.long
 @WAYS
 def test_a_recovery_stays_in_its_release_even_once_that_is_deleted(serve, tmp_path, way):
     old, new = release(tmp_path / "1", 1), release(tmp_path / "2", 2)
@@ -114,6 +115,7 @@ def test_a_recovery_stays_in_its_release_even_once_that_is_deleted(serve, tmp_pa
     assert (s.call("one", "versions"), s.call("one", "source")[2]) == ([2, 2, 2, 2], str(new))
 
 
+@pytest.mark.long
 def test_a_lazy_import_that_failed_is_not_kept(serve, tmp_path):
     s = serve(ONE, directory=release(tmp_path, 1))
     (tmp_path / "late.py").write_text("VERSION = half_copied")
@@ -157,6 +159,7 @@ def versions():
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("finder", FOUND_BY)
 def test_a_package_is_pinned_whole(serve, tmp_path, finder):
     def pull(version):
@@ -197,6 +200,7 @@ def rewrite(value: int):
 """
 
 
+@pytest.mark.long
 def test_modules_that_the_app_writes_are_never_stale(serve, tmp_path):
     (tmp_path / "made").mkdir()
     for name in ("__init__", "at_start", "rules"):
@@ -210,6 +214,7 @@ def test_modules_that_the_app_writes_are_never_stale(serve, tmp_path):
     assert not s.app("one")["start_error"]
 
 
+@pytest.mark.long
 def test_an_idle_app_wakes_on_the_code_that_it_had(serve, tmp_path):
     s = serve(ONE + "idle_timeout = 0.2", directory=release(tmp_path, 1))
     eventually(lambda: s.app("one")["state"] == "idle" and not s.app("one")["draining_pids"])

@@ -90,6 +90,7 @@ def attributes(thing):
     return {pair.key: pair.value.string_value or pair.value.int_value for pair in thing.attributes}
 
 
+@pytest.mark.long
 def test_baggage_reaches_the_handler_and_the_service_has_the_name_that_it_is_given(traced, collector):
     s = traced(OTEL_RESOURCE_ATTRIBUTES="service.name=checkout")
     seen = s.call("one", "look", metadata={"traceparent": PARENT, "baggage": "user=ann%20lee"})
@@ -97,12 +98,14 @@ def test_baggage_reaches_the_handler_and_the_service_has_the_name_that_it_is_giv
     assert {service for _, service in exported(s, collector).values()} == {"checkout"}
 
 
+@pytest.mark.long
 def test_only_the_chosen_propagators_are_used(traced):
     s = traced(OTEL_PROPAGATORS="baggage")
     seen = s.call("one", "look", metadata={"traceparent": PARENT, "baggage": "user=ann"})
     assert seen["user"] == "ann" and seen["trace"] != "ab" * 16
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("env", "logged"),
     [
@@ -120,6 +123,7 @@ def test_nothing_goes_to_the_endpoint_when_the_variables_say_otherwise(traced, c
     assert logged in s.log()
 
 
+@pytest.mark.long
 def test_a_provider_that_a_lifespan_sets_is_kept(traced, collector):
     s = traced("own")
     s.call("one", "look")
@@ -139,6 +143,7 @@ def test_a_request_is_traced_by_its_route(traced, collector):
     assert "4111" not in str([front, worker])
 
 
+@pytest.mark.long
 def test_an_exception_reaches_sentry_once_from_a_handler_as_from_a_route(serve, collector, tmp_path):
     source = f"""
         import sentry_sdk

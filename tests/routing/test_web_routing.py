@@ -111,6 +111,7 @@ def test_a_web_request_may_have_a_key_and_a_timeout(s):
     assert s.http.get("/two/", headers={"Call-Timeout": "soon"}).status_code == 400
 
 
+@pytest.mark.long
 def test_the_wait_for_a_first_start_counts_towards_the_timeout(serve):
     s = serve(
         '[apps.one]\napp = "whoami:app"\nenv = {START_GATE = "start"}\ntimeouts = {"/brief" = 0.1}',

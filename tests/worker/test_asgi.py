@@ -206,6 +206,7 @@ def test_a_restart_loses_no_request_and_waits_for_background_tasks(pair):
     eventually(lambda: s.notes("web.life").count("stop") == 3)
 
 
+@pytest.mark.long
 def test_a_websocket_is_told_of_a_restart_once_drain_timeout_has_passed(pair):
     s = pair("drain_timeout = 0.3", app="web")
     with websocket(s, "/one/socket") as chat, pytest.raises(ConnectionClosed, match="1012"):
@@ -227,6 +228,7 @@ def test_stuck_endpoints_are_strands(pair, path, pool):
     assert s.http.get("/one/pid").json() != old
 
 
+@pytest.mark.long
 def test_an_upload_to_a_blocked_worker_goes_whole_to_its_replacement(pair):
     s = pair("hang_timeout = 1", app="web")
     blocked = background(s.http.get, "/one/block")
@@ -235,6 +237,7 @@ def test_an_upload_to_a_blocked_worker_goes_whole_to_its_replacement(pair):
     assert (blocked.result().status_code, blocked.result().json()["reason"]) == (502, "worker_lost")
 
 
+@pytest.mark.long
 def test_auth_app_leaves_tokens_to_the_routes_alone(serve):
     apps = '[apps.own]\napp = "web:app"\nauth = "app"\n[apps.door]\napp = "web:app"\n'
     s = serve(apps + '[apps.joined]\napp = "joined:app"\nauth = "app"', env={"SUPERVISOR_TOKEN": "t"})
@@ -246,6 +249,7 @@ def test_auth_app_leaves_tokens_to_the_routes_alone(serve):
     assert (s.http.get("/joined/both").status_code, s.http.post("/joined/both").status_code) == (200, 401)
 
 
+@pytest.mark.long
 def test_what_is_not_an_app_is_explained(serve):
     s = serve('[apps.factory]\napp = "web:make_app"\n[apps.number]\napp = "os:SEEK_SET"')
     assert "set `factory = true`" in s.app("factory")["start_error"]

@@ -121,6 +121,7 @@ def test_a_restart_waits_for_jobs_in_threads_and_executors(serve):
     eventually(lambda: not alive(old))  # long before drain_timeout
 
 
+@pytest.mark.long
 def test_jobs_that_outlast_drain_timeout_are_named(serve):
     s = serve('[apps.one]\napp = "habits:app"\ndrain_timeout = 2')
     s.http.get("/one/jobs/never-opened")

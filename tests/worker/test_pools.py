@@ -245,6 +245,7 @@ def test_shutting_down_cancels_queued_work_and_waits_for_no_thread():
     assert len(started) == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("how", "pool"),
     [
@@ -268,6 +269,7 @@ def test_a_strand_is_shown_until_it_returns(pair, how, pool):
     assert s.log().count("wait_at is stranded") == 1
 
 
+@pytest.mark.long
 def test_heartbeats_show_in_status_and_keep_a_call_alive(pair):
     s = pair()
     call = background(s.call, "one", "report", "gate")
@@ -287,6 +289,7 @@ def test_a_quiet_thread_is_stranded_and_its_next_heartbeat_raises(pair):
     eventually(lambda: s.app("one")["stranded"] == 0)
 
 
+@pytest.mark.long
 def test_a_blocked_loop_logs_its_line_once_and_a_useless_cap_is_pointed_out(pair):
     s = pair("max_offloads = 11")
     call = background(s.call, "one", "block", "gate")
@@ -316,6 +319,7 @@ def test_run_in_process(pair):
     assert (alive(int(survivor)), kept.done(), s.app("one")["pid"]) == (True, False, worker)
 
 
+@pytest.mark.long
 def test_handlers_may_use_processes_and_grpc_of_their_own(pair):
     s = pair(app="forking")
     assert s.call("one", "exit_codes") == [3] * 100

@@ -303,12 +303,14 @@ def test_a_queued_call_goes_to_the_replacement_and_a_running_one_finishes(serve,
     assert running.result().count == old
 
 
+@pytest.mark.long
 def test_only_a_method_that_its_proto_calls_idempotent_is_run_again(serve, stub_of):
     lab = stub_of(serve(ONE))
     assert lab.One.future(Note(act="crash-once", text="a")).code() == StatusCode.ABORTED
     assert lab.Look(Note(act="crash-once", text="b")).text == "b"
 
 
+@pytest.mark.long
 def test_the_default_timeout_ends_a_hung_method_but_no_quiet_stream(serve, stub_of):
     s = serve(ONE + "threads = 3\ntimeout = 2\nhang_timeout = 1")
     lab, old, outbox = stub_of(s), s.app("one")["pid"], queue.SimpleQueue()
@@ -324,11 +326,13 @@ def test_the_default_timeout_ends_a_hung_method_but_no_quiet_stream(serve, stub_
     outbox.put(None)
 
 
+@pytest.mark.long
 def test_a_call_wakes_an_app_whose_services_are_not_known_yet(serve, stub_of):
     s = serve(ONE + "required = false\nidle_timeout = 100")
     assert stub_of(s).One(Note(text="up")).text == "up"
 
 
+@pytest.mark.long
 def test_the_doors_token_guards_a_servicer_and_is_kept_from_it(serve, stub_of):
     s = serve(ONE, env={"SUPERVISOR_TOKEN": "t" * 32})
     assert stub_of(s).One.future(Note()).code() == StatusCode.UNAUTHENTICATED
@@ -336,6 +340,7 @@ def test_the_doors_token_guards_a_servicer_and_is_kept_from_it(serve, stub_of):
     assert "user-agent" in reply.text and "Bearer" not in reply.text
 
 
+@pytest.mark.long
 def test_an_app_that_checks_its_own_tokens_gets_them(serve, stub_of):
     s = serve(ONE + 'auth = "app"', env={"SUPERVISOR_TOKEN": "t" * 32})
     assert (
@@ -343,6 +348,7 @@ def test_an_app_that_checks_its_own_tokens_gets_them(serve, stub_of):
     )
 
 
+@pytest.mark.long
 def test_a_servicer_sees_its_clients_certificate(serve):
     s = serve(ONE, server='tls_cert = "cert.pem"\ntls_key = "key.pem"\ntls_client_ca = "ca.pem"', start=False)
     certificates.make(s.folder)
@@ -359,12 +365,14 @@ def test_a_servicer_sees_its_clients_certificate(serve):
     assert {name: values for name, values in facts if name in expected} == expected
 
 
+@pytest.mark.long
 def test_a_host_whose_app_cannot_start_does_not_fall_to_another_app(serve, stub_of):
     s = serve(ONE + '[apps.two]\napp = "lab:missing"\nhosts = ["two.example"]')
     assert stub_of(s).One(Note(text="up")).text == "up"
     assert stub_of(s, "two.example").One.future(Note()).code() == StatusCode.UNAVAILABLE
 
 
+@pytest.mark.long
 def test_two_apps_may_not_claim_one_service(serve, stub_of):
     s = serve(ONE + '[apps.two]\napp = "sample:app"')
     pids = [s.app(name)["pid"] for name in ("one", "two")]
@@ -381,6 +389,7 @@ def test_two_apps_may_not_claim_one_service(serve, stub_of):
     assert answers == [s.app(name)["pid"] for name in ("one", "two")]
 
 
+@pytest.mark.long
 def test_of_two_apps_that_start_with_one_service_only_one_serves(serve):
     s = serve(ONE + '[apps.two]\napp = "lab:aio"')
     errors = sorted(s.app(name)["start_error"] or "" for name in ("one", "two"))
@@ -388,6 +397,7 @@ def test_of_two_apps_that_start_with_one_service_only_one_serves(serve):
     assert "both offer the gRPC service lab.v1.Lab" in errors[1]
 
 
+@pytest.mark.long
 def test_a_method_may_have_a_timeout_of_its_own(serve, stub_of):
     s = serve(ONE + 'timeouts = { "/lab.v1.Lab/Chat" = 0.5 }')
     assert "lab.v1.Lab" in s.cli("check", check=True).stdout
@@ -396,6 +406,7 @@ def test_a_method_may_have_a_timeout_of_its_own(serve, stub_of):
         list(call)
 
 
+@pytest.mark.long
 def test_interceptors_of_the_wrong_kind_are_named(serve):
     assert (
         "grpc.aio.ServerInterceptor" in serve('[apps.one]\napp = "lab:mismatched"').app("one")["start_error"]

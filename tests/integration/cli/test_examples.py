@@ -51,7 +51,7 @@ def test_a_hung_probe_answers_at_its_budget_and_its_slot_comes_back(serve):
 
 
 def test_the_shop_has_a_flask_site_and_a_servicer(serve):
-    """Its activity needs a Temporal server, and so is an integration test."""
+    """Its activity needs a Temporal server, so doors/test_temporal.py runs that."""
     s = serve('[apps.shop]\napp = "shop:app"', directory=EXAMPLES / "shop")
     assert s.http.get("/shop/items/tray").json() == {"name": "tray", "cents": 900}
     with grpc.insecure_channel(s.listeners["grpc"]) as channel:

@@ -181,7 +181,7 @@ def test_with_several_workers_the_others_are_the_trial(stalling):
     s = stalling("workers = 2")
     both = eventually(lambda: len(found := pids(s)) == 2 and found)
     old = s.call("one", "poison")
-    with traffic(s, "route", 20):
+    with traffic(s, "plain", 20):  # a kept HTTP connection would stay with the healthy worker
         incident = s.incident("one")
         eventually(lambda: s.app("one")["restarts"])
     assert (incident["reason"], incident["pid"]) == ("stalled", old)
