@@ -29,9 +29,9 @@ from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.plan.app_state import Reply
 from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.processes.workers.worker_handle import Launcher
-from app_supervisor.reporting.incidents import Incidents
+from app_supervisor.reporting.incidents.notifying import Notifier
+from app_supervisor.reporting.incidents.store import Incidents
 from app_supervisor.reporting.logs import Logs
-from app_supervisor.reporting.notifying import Notifier
 from app_supervisor.reporting.observers import Observers
 from app_supervisor.routing.admission.locks import Locks
 

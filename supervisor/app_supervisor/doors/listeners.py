@@ -20,7 +20,7 @@ from app_supervisor.doors.net.sniffing import EitherHttp
 from app_supervisor.doors.sockets.app_listeners import AppListeners, Owner
 from app_supervisor.doors.sockets.table import Sockets
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.reporting.incidents import Incidents
+from app_supervisor.reporting.incidents.store import Incidents
 
 # Descriptors that callers may not take. A worker needs its own, and as many again to be replaced.
 _FRONT_DESCRIPTORS = 96

@@ -8,7 +8,7 @@ from app_supervisor.doors.http.http_door import split_target
 from app_supervisor.doors.http.replies import TEXT, refuse, respond
 from app_supervisor.doors.net.exchange import Exchange
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.reporting.incidents import Incidents
+from app_supervisor.reporting.incidents.store import Incidents
 from app_supervisor.reporting.status import metrics
 from app_supervisor.reporting.status.web import page
 

@@ -11,7 +11,7 @@ from string import Template
 from app_protos.admin_pb2 import AppStatus
 from app_protos.transport import turns
 from app_supervisor.keeping.view import View
-from app_supervisor.reporting.incidents import Incidents
+from app_supervisor.reporting.incidents.store import Incidents
 from app_supervisor.reporting.status.app_status import judged_status
 from app_supervisor.reporting.status.problems import Problem
 from app_supervisor.reporting.status.web.details import details
