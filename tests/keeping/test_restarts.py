@@ -66,17 +66,19 @@ def test_systemd_is_notified(serve, tmp_path):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(name := f"\0app-supervisor-test-{os.getpid()}")
         systemd.settimeout(30)
+
+        def hear(start):
+            eventually(lambda: systemd.recv(1000).startswith(start))
+
+        # Read during the start, as systemd does. Otherwise the watchdog's messages may fill the socket first.
+        ready = background(hear, b"READY=1")
         s = serve(
             '[apps.one]\napp = "sample:app"',
             env={"NOTIFY_SOCKET": f"@{name[1:]}", "WATCHDOG_USEC": "30000000"},
             start=False,
         )
         starting = background(s.start)  # read meanwhile, as the socket may queue only ten messages
-
-        def hear(start):
-            eventually(lambda: systemd.recv(1000).startswith(start))
-
-        hear(b"READY=1")
+        ready.result()
         hear(b"WATCHDOG=1")
         starting.result()
         assert not {"NOTIFY_SOCKET", "WATCHDOG_USEC"} & set(s.call("one", "about")["env"])
