@@ -16,17 +16,11 @@ _LONGEST_PAUSE_SECONDS = 5
 
 
 class Cause:
-    """What came with an event: the front that caused it, and that front's message or exit."""
+    """What came with an event: a front's message, or its exit."""
 
     def __init__(
-        self,
-        front: FrontProcess | None = None,
-        words: list[str] | None = None,
-        report: int = -1,
-        how: str = "",
-        code: int = 1,
+        self, words: list[str] | None = None, report: int = -1, how: str = "", code: int = 1
     ) -> None:
-        self.front = front
         self.words = words or []
         self.report = report
         self.how = how  # how it ended, for the operator
@@ -69,12 +63,12 @@ class Fronts:
         if report is None:
             front.channel.send(say.UPGRADE_ENDED, "the parent is out of descriptors")
         elif front is self.serving:
-            self.on(Event.UPGRADE_ASKED, Cause(front, report=report))
+            self.on(Event.UPGRADE_ASKED, Cause(report=report))
         else:
             _refuse(front, report)
 
     def on_exit(self, front: FrontProcess, code: int, was_starting: bool) -> None:
-        cause = Cause(front, how=_describe(front, code), code=code)
+        cause = Cause(how=_describe(front, code), code=code)
         was_lost = front.has_served and (code or front is self.serving)
         if was_lost and self.stage is not HandoverStage.STOPPING:
             self._note_loss(front, code)

@@ -115,11 +115,11 @@ class Parent:
             elif word == say.NOTIFY and fronts.stage is not HandoverStage.STOPPING:
                 self._systemd.notify(arguments[0])
             elif word == say.READY and front is fronts.starting:
-                fronts.on(Event.READY, Cause(front, arguments))
+                fronts.on(Event.READY, Cause(arguments))
             elif word == say.SETTLED and front is fronts.serving:
-                fronts.on(Event.SETTLED, Cause(front, arguments))
+                fronts.on(Event.SETTLED, Cause(arguments))
             elif word == say.ROLL_BACK and front is fronts.serving:
-                fronts.on(Event.ROLLBACK_ASKED, Cause(front))
+                fronts.on(Event.ROLLBACK_ASKED, Cause())
             elif (
                 word == say.STOPPING
                 and front is fronts.serving

@@ -27,26 +27,26 @@ class ServicerHealth:
         self.not_serving = False  # the servicer last gave a status other than SERVING
         self._request = HealthCheckRequest(service=service).SerializeToString()
         self._asked_at = 0.0
-        self._settled = asyncio.Event()
-        self._settled.set()
+        self._answered = asyncio.Event()
+        self._answered.set()
 
     async def renew(self, queue: AppQueue) -> None:
         self._ask(queue)
-        await self._settled.wait()
+        await self._answered.wait()
 
     def renew_if_old(self, queue: AppQueue) -> None:
         if monotonic() > self._asked_at + _WATCH_SECONDS:
             self._ask(queue)
 
     def _ask(self, queue: AppQueue) -> None:
-        if self._settled.is_set() and queue.dispatcher.lanes:
-            self._settled.clear()
+        if self._answered.is_set() and queue.dispatcher.lanes:
+            self._answered.clear()
             self._asked_at = monotonic()
             call = Call(Kind.RPC, _METHOD, self._request, b"", timeout=_TIMEOUT_SECONDS)
-            call.door, call.is_health_check, call.on_change = "grpc", True, lambda: self._hear(call)
+            call.door, call.is_health_check, call.on_change = "grpc", True, lambda: self._on_answer(call)
             queue.submit(call)
 
-    def _hear(self, call: Call) -> None:
+    def _on_answer(self, call: Call) -> None:
         """Record the servicer's answer.
 
         An error, such as NOT_FOUND for an unknown service, changes nothing.
@@ -59,7 +59,7 @@ class ServicerHealth:
                         HealthCheckResponse.FromString(call.reply).status != HealthCheckResponse.SERVING
                     )
             call.close()
-            self._settled.set()
+            self._answered.set()
 
 
 _by_catalog: WeakKeyDictionary[Catalog, dict[str, ServicerHealth]] = WeakKeyDictionary()

@@ -106,7 +106,7 @@ class ServicerCalls:
             elif queue.settings.auth == "door":
                 self._access.check_door_token(given)
         assert queue.catalog
-        if (target := queue.catalog.methods.get(method)) is None:
+        if (endpoint := queue.catalog.methods.get(method)) is None:
             raise _unimplemented("Method not found!")
         timeout = timeout_of(rpc.timeout(), given.get(b"call-timeout"))
         key = given[b"call-key"].decode(errors="backslashreplace") if b"call-key" in given else ""
@@ -119,7 +119,7 @@ class ServicerCalls:
             rpc.connection, _peer(rpc.connection)
         )
         call.rpc = ServicerPart(peer)
-        if target.takes_stream:
+        if endpoint.takes_stream:
             rpc.run(_upload(rpc, queue, call))
         elif (message := rpc.only_message()) is None:
             rpc.run(_read_request(rpc, queue, call))

@@ -8,12 +8,11 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from email.utils import formatdate
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 from app_protos.errors import CallError
 from app_protos.formats.headers import Headers
-from app_supervisor.doors.net import limits
-from app_supervisor.doors.net.connection import Connection
+from app_supervisor.doors.net.client_watch import ClientWatch
 
 log = logging.getLogger("app_supervisor")
 
@@ -21,19 +20,6 @@ Serve = Callable[[Any], None]
 """A door's entry point. It gets each exchange, with as much body as has arrived, and must not block."""
 
 _MOST_PIECES = 64
-
-
-class ServedCall(Protocol):
-    """The call that a request became."""
-
-    def on_input(self) -> None: ...
-
-
-class SilentList(Protocol):
-    """Where an app lists the calls whose clients have long taken no output. It may `evict` those."""
-
-    def add(self, call: Any, caller: "Exchange") -> None: ...
-    def discard(self, call: Any) -> None: ...
 
 
 @functools.lru_cache(1)
@@ -55,14 +41,13 @@ def content_length(given: dict[bytes, bytes]) -> int | None:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Exchange:
+class Exchange(ClientWatch):
     """A request and its response.
 
     It is `closed` once the response has left or the client has gone, and writing then does nothing.
     """
 
     # The request. Header names are in lower case.
-    connection: Connection
     method: bytes = b""
     target: bytes = b""
     version: str = "1.1"
@@ -77,9 +62,6 @@ class Exchange:
     # Set by the door.
     app: str = ""  # set only once the app is known to exist
     call_id: bytes = b""
-    call: ServedCall | None = None
-    silent_callers: SilentList | None = None
-    patience: float = limits.PATIENCE_SECONDS
     body_patience: float = 0  # in place of `patience`, for the wait for more of the body
     pending: bool = True  # it may yet become a call, so a drain waits for it
     on_error: Callable[[Any, CallError], None] = field(init=False)
@@ -94,10 +76,6 @@ class Exchange:
     _invited: bool = False
     _reader: asyncio.Future[None] | None = None
     _writer: asyncio.Future[None] | None = None
-    _watch: asyncio.TimerHandle | None = None  # runs while the client has output to take
-    _is_quiet: bool = False  # it has none, and `_watch` only waits to ask whether it is still there
-    _moved_at: float = 0.0  # when the client last sent a byte, or had nothing to take
-    _behind_at: float = 0.0  # when it was last seen to have much to read
     _tasks: tuple[asyncio.Task[None], ...] = ()
 
     # The request's body.
@@ -173,64 +151,12 @@ class Exchange:
             self._writer = self.connection.loop.create_future()
             await self._writer
 
-    # A client that may have stopped reading.
-
-    def silent_for(self) -> float:
-        """For how long the client has had output to take, and has neither taken nor sent a byte."""
-        now = monotonic()
-        if not self._watch or self._is_quiet:
-            return 0
-        if not self._is_owed_output():
-            self._moved_at = now
-        return now - max(self._moved_at, self._took_at())
-
-    def note_input(self) -> None:
-        self._moved_at = monotonic()
+    # Tasks and errors.
 
     @property
     def is_dispensable(self) -> bool:
         """Whether to cut it if its connection's descriptor is needed. A half-sent request is no call yet."""
         return (self.pending and not self.started) or self.silent_for() >= self.patience
-
-    def evict(self) -> None:
-        """Like `cut`, but free at once all that waits for the client."""
-        raise NotImplementedError
-
-    def _watch_client(self) -> None:
-        self._watch = self.connection.loop.call_later(min(self.patience / 8, 1), self._look_at_client)
-
-    def _look_at_client(self) -> None:
-        if not self._is_owed_output():
-            self._stop_watching()
-            self._on_caught_up()
-            return
-        if self._is_backed_up() or self.connection.backlog() > limits.FAR_BEHIND_BYTES:
-            self._behind_at = monotonic()
-        self._watch_client()
-        is_silent = self.silent_for() >= self.patience
-        if self.call and self.silent_callers:
-            if is_silent:
-                self.silent_callers.add(self.call, self)
-            else:
-                self.silent_callers.discard(self.call)
-
-    def _stop_watching(self) -> None:
-        if self._watch:
-            self._watch.cancel()
-            self._watch, self._is_quiet = None, False
-        if self.call and self.silent_callers:
-            self.silent_callers.discard(self.call)
-
-    def _on_caught_up(self) -> None:
-        """Called when the client is found to have taken all of its output so far."""
-
-    def _is_owed_output(self) -> bool:
-        return self._is_backed_up() or self.connection.backlog() > 0
-
-    def _took_at(self) -> float:
-        return self.connection.took_at()
-
-    # Tasks and errors.
 
     def admitted(self) -> None:
         """Note that the request has become a call, so that its app's caps now cover it."""
@@ -311,9 +237,6 @@ class Exchange:
         raise NotImplementedError
 
     def _send_continue(self) -> None:
-        raise NotImplementedError
-
-    def _is_backed_up(self) -> bool:
         raise NotImplementedError
 
 

@@ -91,7 +91,7 @@ class Folder:
             return None
         fd, file = opened
         os.close(fd)
-        if file.version == _version(found) and _is_settled(found):
+        if file.version == _version(found) and _is_old_enough_to_cache(found):
             self._keep(file)
         return file
 
@@ -108,7 +108,7 @@ def _version(found: os.stat_result) -> Version:
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-def _is_settled(found: os.stat_result) -> bool:
+def _is_old_enough_to_cache(found: os.stat_result) -> bool:
     """Within one tick of its disk's clock, a file may change again and look the same."""
     tick = 2 if found.st_ctime.is_integer() else 0.05
     return abs(time.time() - found.st_ctime) > tick

@@ -14,15 +14,15 @@ from app_supervisor.doors.static import conditions
 from app_supervisor.doors.static.confined import is_servable
 from app_supervisor.doors.static.disk import Disk, Found, OpenFile
 from app_supervisor.doors.static.folder import PIECE_BYTES, File, Folder
-from app_supervisor.doors.static.room import Room
+from app_supervisor.doors.static.send_budget import SendBudget
 from app_supervisor.reporting.access_log import AccessLog
 from app_supervisor.routing.app_queue import AppQueue
 
 
 class _AppFiles:
-    def __init__(self, settings: AppSettings, room: Room) -> None:
+    def __init__(self, settings: AppSettings, budget: SendBudget) -> None:
         self.settings = settings
-        self.room = room
+        self.budget = budget
         self.disks = {
             f"{prefix}/": Disk(Folder(path, settings.user), settings.timeout)
             for prefix, path in sorted(settings.static.items(), reverse=True)  # longer prefixes first
@@ -48,7 +48,7 @@ class StaticDoor:
         """
         app = self._apps.get(queue)
         if app is None or app.settings is not queue.settings:
-            app = self._apps[queue] = _AppFiles(queue.settings, app.room if app else Room())
+            app = self._apps[queue] = _AppFiles(queue.settings, app.budget if app else SendBudget())
         for prefix, disk in app.disks.items():
             if path.startswith(prefix):
                 if not is_servable(name := path[len(prefix) :]):
@@ -56,9 +56,9 @@ class StaticDoor:
                         return False
                     raise _not_found()
                 exchange.patience, exchange.connection.group = queue.timeout, queue
-                app.room.hold(exchange, 0)
+                app.budget.hold(exchange, 0)
                 request = _Request(
-                    exchange, given, prefix, disk, app.room, self._descriptors, to_app, monotonic()
+                    exchange, given, prefix, disk, app.budget, self._descriptors, to_app, monotonic()
                 )
                 disk.find((name, conditions.encodings(given)), request.on_found)
                 return True
@@ -71,7 +71,7 @@ class _Request:
     given: dict[bytes, bytes]
     prefix: str
     disk: Disk
-    room: Room
+    budget: SendBudget
     descriptors: Capacity
     to_app: Callable[[], None]
     arrived: float
@@ -92,11 +92,11 @@ class _Request:
         if file is None:
             if self.prefix != "/":
                 raise _not_found()
-            self.room.release(exchange)
+            self.budget.release(exchange)
             self.to_app()
             return
         answer = conditions.answer(exchange.method, self.given, file)
-        self.room.hold(exchange, min(answer.stop - answer.start, PIECE_BYTES))
+        self.budget.hold(exchange, min(answer.stop - answer.start, PIECE_BYTES))
         exchange.pending = False
         if not exchange.complete:
             exchange.discard_body()

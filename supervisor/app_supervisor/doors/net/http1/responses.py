@@ -12,7 +12,7 @@ _STATUS_LINES = {code: b"HTTP/1.1 %d %b" % (code, _PHRASES.get(code, b"")) for c
 _JOINED = 64 << 10  # a body up to this size goes in one write with its head
 
 
-class _Reader(Protocol):
+class _Parser(Protocol):
     """The driver that parsed the request."""
 
     def read_on(self) -> None: ...
@@ -21,7 +21,7 @@ class _Reader(Protocol):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Http1Exchange(Exchange):
-    driver: _Reader = field(init=False)
+    driver: _Parser = field(init=False)
     keep_alive: bool = False
     after_upgrade: bytes = b""  # what came behind a WebSocket's handshake
     owes_pong: bool = False  # a WebSocket's ping may lie unread, even if all output has arrived

@@ -11,7 +11,7 @@ _REQUEST_BYTES = 4096
 _SEARCH_SECONDS = 1
 
 
-class Room:
+class SendBudget:
     def __init__(self) -> None:
         self._held: dict[Exchange, int] = {}
         self._used = 0
