@@ -38,8 +38,27 @@ async def scheduler():
         await asyncio.sleep(0.05)
 
 
+LIBRARY = """
+def compute(depth):
+    if depth:
+        return compute(depth - 1)
+    while not path("release.gate").exists():
+        time.sleep(0.05)
+"""
+library = {"path": path, "time": time}
+exec(compile(LIBRARY, "/site-packages/library.py", "exec"), library)
+model_wanted = threading.Event()
+
+
+def load_model():
+    model_wanted.wait()
+    with thread_lock:
+        library["compute"](150)
+
+
 @contextlib.asynccontextmanager
 async def lifespan(_):
+    threading.Thread(target=load_model, daemon=True).start()
     tasks.extend(map(asyncio.create_task, (refresher(), scheduler())))
     yield
 
@@ -103,6 +122,11 @@ def in_thread_timer():
     timer = threading.Timer(600, thread_lock.release)
     timer.daemon = True
     timer.start()
+
+
+@app.get("/hold/deep")
+def deep_in_a_library():
+    model_wanted.set()
 
 
 @app.get("/hold/callback")

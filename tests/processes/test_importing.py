@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from app_protos.process.shared_frameworks import FRAMEWORKS, NUMERIC
-from app_worker.runtime.imports import framework_survey
+from app_worker.runtime.patches.imports import framework_survey
 from harness import alive, eventually
 
 SERVES_RESULT = """

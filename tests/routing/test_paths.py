@@ -22,7 +22,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 
 from app_protos.report_pb2 import HttpRoute, Manifest
 from app_supervisor.routing.endpoints.paths import UNKNOWN, Paths
-from app_worker.routes.route_readers import list_routes
+from app_worker.runtime.routes.route_readers import list_routes
 
 UUID = "0b9e6f3c-52a1-4c0e-9d55-7f1a2b3c4d5e"
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
-from app_worker.background import Background
-from app_worker.handler import Handler
-from app_worker.servicer_registry import Servicers
-from app_worker.signatures import signature_of
+from app_worker.app_parts.background import Background
+from app_worker.app_parts.handler import Handler
+from app_worker.app_parts.servicer_registry import Servicers
+from app_worker.app_parts.signatures import signature_of
 from app_worker.threads.pool import DEFAULT, Pool
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -1,8 +1,13 @@
-"""The errors that an app raises or catches."""
+"""The errors that an app raises or catches, and the report of one that it fails to catch."""
 
+import contextlib
+import logging
+import sys
 from enum import Enum
 
 from app_protos.errors import HTTP_STATUS, CallError
+
+log = logging.getLogger("app_worker")
 
 
 class AppError(CallError):
@@ -51,3 +56,15 @@ class RefusalError(CallError):
 
 
 PUBLIC_ERRORS = (AppError, ResourceExhaustedError, RefusalError)
+
+
+def report_crash(error: BaseException, name: str, call_id: str = "") -> None:
+    """Log an exception that the app did not catch, and send it to Sentry if the app uses that.
+
+    `name` is the handler, route or task that raised. Sentry hooks web frameworks by itself, but knows nothing
+    of handlers. It drops a second report of the same exception, so none is counted twice.
+    """
+    if sentry := sys.modules.get("sentry_sdk"):
+        with contextlib.suppress(Exception):  # the call must still get its answer
+            sentry.capture_exception(error, tags={"handler": name, "call_id": call_id})
+    log.error("%s failed", name, exc_info=error)

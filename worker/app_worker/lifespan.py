@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from typing import Any
 
 from app_worker.app import App
-from app_worker.signatures import signature_of
+from app_worker.app_parts.signatures import signature_of
 
 log = logging.getLogger("app_worker")
 
@@ -24,8 +24,7 @@ async def running(app: App) -> AsyncIterator[tuple[Any, dict[str, Any]]]:
             if not isinstance(manager, AbstractAsyncContextManager):
                 manager = manager(app) if signature_of(manager).parameters else manager()
             state = await stack.enter_async_context(manager)
-        # None is ruled out first, since a new worker's first check against an abstract class is slow.
-        asgi_state = dict(state) if state is not None and isinstance(state, Mapping) else {}
+        asgi_state = dict(state) if isinstance(state, Mapping) else {}
         if app.asgi is not None:
             await stack.enter_async_context(_asgi_lifespan(app.asgi, asgi_state))
             if state is None:

@@ -16,8 +16,8 @@ from app_protos.formats import headers
 from app_worker import lifespan
 from app_worker.app import App
 from app_worker.app_call import AppCall, current_call
-from app_worker.background import BackgroundTasks
-from app_worker.handler import Handler
+from app_worker.app_parts.background import BackgroundTasks
+from app_worker.app_parts.handler import Handler
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import Pools
 

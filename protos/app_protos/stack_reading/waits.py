@@ -91,7 +91,7 @@ def where_calls_wait(snapshot: Snapshot, calls: Iterable[int], directory: str) -
     Empty if the snapshot knows none of them. `directory` is the app's.
     """
     wanted = set(calls)
-    findings = [examine(wait, directory) for wait in snapshot.waits]
+    readings = [examine(wait, directory) for wait in snapshot.waits]
     parts: defaultdict[int, list[int]] = defaultdict(list)
     for index, wait in enumerate(snapshot.waits):
         for call in wanted.intersection(wait.calls):
@@ -99,8 +99,8 @@ def where_calls_wait(snapshot: Snapshot, calls: Iterable[int], directory: str) -
     votes: Counter[_Spot] = Counter()
     queues: defaultdict[_Spot, set[str]] = defaultdict(set)
     for indexes, count in Counter(map(tuple, parts.values())).items():
-        finding, queue = explain([findings[index] for index in indexes], findings)
-        spot = _Spot(finding.likelihood, finding.place, finding.cause)
+        reading, queue = explain([readings[index] for index in indexes], readings)
+        spot = _Spot(reading.likelihood, reading.place, reading.cause)
         votes[spot] += count
         queues[spot].add(queue)
     if not votes:
@@ -116,9 +116,9 @@ def where_calls_wait(snapshot: Snapshot, calls: Iterable[int], directory: str) -
 
 
 def explain(parts: Sequence[WaitReading], everything: Sequence[WaitReading]) -> tuple[WaitReading, str]:
-    """Choose the finding that best explains one call, from those for its tasks and threads.
+    """Choose the reading that best explains one call, from those for its tasks and threads.
 
-    If the call only queues for a pool, this returns the finding for the threads that fill the pool, and the
+    If the call only queues for a pool, this returns the reading for the threads that fill the pool, and the
     pool's name. Otherwise the name is empty.
     """
     best = max(parts, key=WaitReading.rank)

@@ -12,6 +12,7 @@ HELD = {
     "task": "lock",
     "timer": "lock",
     "thread_timer": "thread_lock",
+    "deep": "thread_lock",
     "callback": "lock",
     "helper": "lock",
     "dependency": "lock",

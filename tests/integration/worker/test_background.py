@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from app_worker import App, CallEndedError, context
-from app_worker.failure_streak import FailureStreak
+from app_worker.app_parts.failure_streak import FailureStreak
 from app_worker.testing import TestClient
 from harness import alive, background, eventually
 

@@ -8,7 +8,7 @@ from app_protos import link_pb2 as wire
 from app_protos.errors import printable
 from app_protos.link_pb2 import BackgroundTask, Report
 from app_protos.stack_reading.waits import where_calls_wait
-from app_worker.background import BackgroundCall
+from app_worker.app_parts.background import BackgroundCall
 from app_worker.runtime.diagnostics.loop_watch import LoopWatch
 from app_worker.runtime.link_call import CallHost
 

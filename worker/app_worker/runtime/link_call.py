@@ -22,16 +22,16 @@ from typing import Any, TypeVar
 from app_protos import link_pb2 as wire
 from app_protos.errors import CallError
 from app_protos.formats.headers import pack
-from app_protos.link_pb2 import DATA, END, Assignment, Frame
+from app_protos.link_pb2 import Assignment, Frame
 from app_protos.transport.link import FRAME_COST, Link
 from app_protos.transport.slate import ANSWER_LIMIT, Slate
-from app_worker import crashes, forks
 from app_worker.app import App
 from app_worker.app_call import AppCall, current_call
-from app_worker.app_errors import PUBLIC_ERRORS, CallEndedError, RefusalError
-from app_worker.background import BackgroundTasks
-from app_worker.handler import Handler
+from app_worker.app_errors import PUBLIC_ERRORS, CallEndedError, RefusalError, report_crash
+from app_worker.app_parts.background import BackgroundTasks
+from app_worker.app_parts.handler import Handler
 from app_worker.runtime.diagnostics.stacks import Stacks
+from app_worker.threads import forks
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import DEFAULT, Pool
 
@@ -39,7 +39,7 @@ log = logging.getLogger("app_worker")
 
 T = TypeVar("T")
 
-_SETTLE_SECONDS = 0.005
+_LINGER_SECONDS = 0.005
 
 
 class _TooLate(BaseException):
@@ -87,9 +87,7 @@ class LinkCall(AppCall):
     def __init__(self, host: CallHost, frame: Frame, payload: bytes, route: str = "") -> None:
         handler = frame.handler
         name = handler or route
-        AppCall.__init__(
-            self, host.name, handler, name, frame.call, frame.headers, host.state, frame.deadline
-        )
+        super().__init__(host.name, handler, name, frame.call, frame.headers, host.state, frame.deadline)
         self.host = host
         self.released = False
         self._entered = False
@@ -136,7 +134,7 @@ class LinkCall(AppCall):
     def _report_crash(self, error: BaseException) -> None:
         if isinstance(error, CallEndedError):  # it saw its deadline pass; the front's CANCEL is on its way
             return
-        crashes.report(error, self.name, self.call_id)
+        report_crash(error, self.name, self.call_id)
         name = type(error).__name__
         self.fail(
             CallError("handler_error", f"the handler raised {name}; see call {self.call_id} in the app's log")
@@ -155,7 +153,7 @@ class LinkCall(AppCall):
         self.host.link.send(self.number, wire.RELEASE, lingers=True)
         self.host.lingering.add(self)
         # A library's thread may be given up a few turns of the loop after the task that awaited it ends.
-        self.host.loop.call_later(_SETTLE_SECONDS, self.release_if_no_strands)
+        self.host.loop.call_later(_LINGER_SECONDS, self.release_if_no_strands)
 
     def begin(self) -> None:
         self.progressed_at = now = time.monotonic()
@@ -247,7 +245,7 @@ class LinkCall(AppCall):
             self.credit -= len(item) + FRAME_COST
         self._emitted = True
         self.progressed_at = time.monotonic()
-        self.host.link.send(self.number, DATA, item, **fields)
+        self.host.link.send(self.number, wire.DATA, item, **fields)
 
     async def make_room(self, size: int) -> None:
         """Wait until an item of `size` bytes may be sent. `waits.py` matches this method's name.
@@ -295,10 +293,7 @@ class LinkCall(AppCall):
         host = self.host
         if self.details:
             self.relay_progress()
-        if fields:
-            frame = host.link.send(self.number, END, payload, **fields)
-        else:  # a call with `**` is much slower
-            frame = host.link.send(self.number, END, payload)
+        frame = host.link.send(self.number, wire.END, payload, **fields)
         if status:
             frame.status, frame.headers = status, headers
         if not self._emitted and len(payload) < ANSWER_LIMIT:

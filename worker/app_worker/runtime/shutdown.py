@@ -50,10 +50,8 @@ async def stop_remaining_work(ledger: Ledger, own_tasks: set[asyncio.Task[object
 
 async def _wait_for_jobs(ledger: Ledger, strands: set[Offload], until: float) -> list[str]:
     """Wait for every job but `strands`. Returns the names of those that still run at the time `until`."""
-    pause = 0.001
     while (jobs := _running_jobs(ledger, strands)) and time.monotonic() < until:
-        await asyncio.sleep(pause)
-        pause = min(0.02, pause * 2)
+        await asyncio.sleep(0.005)
     return jobs
 
 

@@ -8,19 +8,19 @@ import threading
 import time
 
 from app_protos import link_pb2 as wire
-from app_protos.link_pb2 import OPEN, Assignment, Frame, LookRequest
+from app_protos.link_pb2 import Assignment, Frame, LookRequest
 from app_protos.report_pb2 import Manifest
 from app_protos.transport.link import Link
 from app_protos.transport.slate import Slate
 from app_worker import lifespan
 from app_worker.app import App
-from app_worker.routes import route_readers
 from app_worker.runtime import call_spans, shutdown
 from app_worker.runtime.adapters import open_call, temporal
 from app_worker.runtime.beats import Beats
 from app_worker.runtime.diagnostics.look import Looker
-from app_worker.runtime.imports.app_loading import StartError, describe_failure
 from app_worker.runtime.link_call import CallHost
+from app_worker.runtime.loading.app_loading import AppLoadError, describe_failure
+from app_worker.runtime.routes import route_readers
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import DEFAULT
 
@@ -34,7 +34,7 @@ async def _no_lifespan(*_: object) -> None:
 def _refuse_green_threads() -> None:
     """Refuse green threads, which would never run: the worker's loop doesn't yield to their hub."""
     if threading.get_ident.__module__.startswith(("gevent", "eventlet")):
-        raise StartError(
+        raise AppLoadError(
             "the app has made threads green, with gevent or eventlet, and requests here run on real ones. "
             "Remove the monkey patch, or give it `thread=False`, and raise `threads` instead."
         )
@@ -124,7 +124,7 @@ class Worker(CallHost):
 
     def _receive(self, frame: Frame, payload: bytes) -> None:
         kind = frame.kind
-        if kind == OPEN:
+        if kind == wire.OPEN:
             call = open_call(self, frame, payload)
             if not self.calls:
                 self.beats.speed_up()

@@ -72,8 +72,7 @@ DEFAULT = Pool("default", 8)
 
 async def run_in_thread(func: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """`Pool.run`, on the worker's default pool."""
-    result: T = await DEFAULT.threads_here().submit(func, func, args, kwargs).result
-    return result
+    return await DEFAULT.run(func, *args, **kwargs)
 
 
 class Pools:

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from queue import SimpleQueue  # imported early, since gevent may swap in one that threads can't share
 from typing import Any, cast
 
-from app_worker import forks
 from app_worker.app_errors import ResourceExhaustedError
+from app_worker.threads import forks
 from app_worker.threads.ledger import Ledger, Offload
 
 
@@ -31,7 +31,7 @@ class _Result(asyncio.Future[Any]):
             job.threads.give_up(job)
         return super().cancel(msg)
 
-    def settle(self, value: Any, error: BaseException | None) -> None:
+    def complete(self, value: Any, error: BaseException | None) -> None:
         self.job = None
         if self.done():
             return
@@ -192,6 +192,6 @@ class Threads:
 def _deliver(job: Job, value: Any, error: BaseException | None) -> None:
     loop = job.result.get_loop()
     try:
-        (getattr(loop, "post", None) or loop.call_soon_threadsafe)(job.result.settle, value, error)
+        (getattr(loop, "post", None) or loop.call_soon_threadsafe)(job.result.complete, value, error)
     except RuntimeError:  # a strand can outlive its loop
         return

@@ -3,9 +3,10 @@
 from app_protos.formats import web_request
 from app_protos.link_pb2 import Frame
 from app_worker.runtime.adapters import servicers, temporal
-from app_worker.runtime.adapters.asgi import HttpCall, WebSocketCall
+from app_worker.runtime.adapters.asgi.http_call import HttpCall
+from app_worker.runtime.adapters.asgi.websocket_call import WebSocketCall
 from app_worker.runtime.adapters.handlers import HandlerCall
-from app_worker.runtime.adapters.wsgi import WsgiCall
+from app_worker.runtime.adapters.wsgi.wsgi_call import WsgiCall
 from app_worker.runtime.link_call import CallHost, LinkCall
 
 

@@ -63,7 +63,7 @@ class DuplexCall(ReceivingCall):
     _outbox: "_Outbox | None" = None
 
     def __init__(self, host: CallHost, frame: Frame, payload: bytes, route: str = "") -> None:
-        LinkCall.__init__(self, host, frame, payload, route)
+        super().__init__(host, frame, payload, route)
         self.input_ended = not frame.more_body
         self.threads = host.loop.pools.threads_of(DEFAULT)
 

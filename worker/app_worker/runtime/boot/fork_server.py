@@ -22,15 +22,13 @@ from app_protos import tracing
 from app_protos.errors import shorten
 from app_protos.link_pb2 import Assignment
 from app_protos.process import marks
-from app_worker import forks
 from app_worker.app import App
-from app_worker.routes import route_readers
-from app_worker.runtime import tagged_output
+from app_worker.runtime import patches
 from app_worker.runtime.boot import fork_safety, minder, template_heap, worker_main
-from app_worker.runtime.diagnostics import stack_dumps
-from app_worker.runtime.imports import env_reads, framework_survey, pinning, sharing
-from app_worker.runtime.imports.app_loading import StartError, describe_failure
-from app_worker.threads import hooks
+from app_worker.runtime.loading.app_loading import AppLoadError, describe_failure
+from app_worker.runtime.patches import imports, stack_dumps, tagged_output
+from app_worker.runtime.routes import route_readers
+from app_worker.threads import forks
 
 Message = dict[str, Any]
 
@@ -61,7 +59,7 @@ class ForkServer:
             if not self._base:
                 self._base = setup
                 _warm_up()
-                with env_reads.recording(reads.add):
+                with imports.recording_env_reads(reads.add):
                     self._traced = tracing.wanted()
                     _import_libraries(setup, fds)
             elif "frameworks" in setup:
@@ -72,7 +70,7 @@ class ForkServer:
             forks.exit_if_forked(pid, error)
             reply["error"] = shorten(describe_failure(error), 16_000)
         forks.exit_if_forked(pid, None)
-        self._libraries = _library_files() | self._libraries
+        self._libraries = imports.library_stamps() | self._libraries
         template_heap.freeze()
         if not self._preloaded:
             gc.enable()
@@ -86,15 +84,17 @@ class ForkServer:
             marks.kill_marked(range(*setup["marks"]))
 
     def _import_frameworks(self, names: list[str], reply: Message) -> None:
-        gc.disable()  # as boot.py does
+        gc.disable()  # as script.py does
         before = fork_safety.Baseline.now()
-        with sharing.importing_frameworks():
+        with imports.importing_frameworks():
             for name in names:
                 reply["last"] = name
-                sharing.import_framework(name, _warm_up_pydantic if name == "pydantic" else None)
+                imports.import_framework(name)
                 if what := fork_safety.hazard_from_library(before):
-                    raise StartError(f"importing it leaves {what}")
-            self._libraries = _library_files() | self._libraries  # before the frameworks leave sys.modules
+                    raise AppLoadError(f"importing it leaves {what}")
+            self._libraries = (
+                imports.library_stamps() | self._libraries
+            )  # before the frameworks leave sys.modules
 
     def _receive(self) -> tuple[Message, list[int]]:
         data, fds, _, _ = socket.recv_fds(self._control, 1 << 20, 4)
@@ -108,9 +108,9 @@ class ForkServer:
         if request["do"] == "fork":
             return {"pid": self._fork(request, fds)}
         if request["do"] == "survey":
-            found = framework_survey.frameworks_of(request["module"], request["directory"], self._traced)
-            return {"frameworks": list(found) if sharing.is_possible() else []}
-        return {"stale": any(sharing.stamp(path) != stamp for path, stamp in self._libraries.items())}
+            found = imports.frameworks_to_share(request["module"], request["directory"], self._traced)
+            return {"frameworks": found}
+        return {"stale": any(imports.stamp(path) != stamp for path, stamp in self._libraries.items())}
 
     def _fork(self, request: Message, fds: list[int]) -> int:
         """Fork twice, so that the new process becomes the child of the front, which is a subreaper.
@@ -185,38 +185,38 @@ class ForkServer:
     def _receive_start_info(self) -> worker_main.StartInfo:
         """Receive what the front sends a worker just before its assignment."""
         message, (slate_fd, code_fd) = self._receive()
-        pinning.use(code_fd)
+        imports.use_pin_file(code_fd)
         return worker_main.StartInfo(slate_fd, message["pinned"], message["directory"], self._wait_for_go)
 
     def _wait_for_go(self) -> None:
         with self._control:
             self._control.setblocking(True)  # a preloaded app may have set a default timeout
             self._receive()
-        pinning.resume()
+        imports.resume_pinning()
 
 
 def _import_libraries(setup: Message, fds: list[int]) -> None:
     if setup["directory"]:
-        pinning.use(*fds)
+        imports.use_pin_file(*fds)
         sys.path.insert(0, setup["directory"])
     before = fork_safety.Baseline.now()
-    with pinning.starting(setup["pinned"]):
+    with imports.importing_preloads(setup["pinned"]):
         for module in setup["preload"]:
             try:
                 importlib.import_module(module)
             except Exception as error:
-                raise StartError(f"preload: {module} failed to import\n{describe_failure(error)}") from None
+                raise AppLoadError(f"preload: {module} failed to import\n{describe_failure(error)}") from None
             if what := fork_safety.hazard_from_library(before):
-                raise StartError(
+                raise AppLoadError(
                     f"preload: importing {module} leaves {what}, which is unsafe to fork; take it out"
                 )
     if setup["preload"]:
-        _warm_up_pydantic()
+        imports.warm_up_pydantic()
 
 
 def _warm_up() -> None:
     """Do here, once, the imports that every worker would otherwise do for itself."""
-    hooks.install()
+    patches.count_foreign_work()
     os.register_at_fork(after_in_child=stack_dumps.stop_reporting)
     # This module copies the whole environment. Imported later, it would make each library that uses it seem
     # to read every variable.
@@ -225,27 +225,16 @@ def _warm_up() -> None:
         importlib.import_module(module)
 
 
-def _warm_up_pydantic() -> None:
-    """pydantic imports most of itself only when it is first used, as typed handlers do."""
-    with contextlib.suppress(ImportError):
-        from pydantic import BaseModel, TypeAdapter
-
-        class Sample(BaseModel):
-            values: dict[str, list[float]]
-
-        TypeAdapter(list[Sample])
-
-
 def _import_app(setup: Message, code_fd: int) -> App:
     assignment = Assignment.FromString(bytes.fromhex(setup["assignment"]))
-    pinning.use(code_fd)
+    imports.use_pin_file(code_fd)
     before = fork_safety.Baseline.now()
     tagged_output.capture()
-    with pinning.starting(setup["pinned"]), sharing.loading_app(setup["pinned"]):
+    with imports.importing_app(setup["pinned"]):
         app = worker_main.load(assignment, setup["directory"], None)
         route_readers.import_django_urls()
     if what := fork_safety.hazard_from_app(before):
-        raise StartError(
+        raise AppLoadError(
             f"preload_app: importing {assignment.app} leaves {what}, which is unsafe to fork. "
             "Move it to the app's lifespan, or turn preload_app off."
         )
@@ -254,18 +243,5 @@ def _import_app(setup: Message, code_fd: int) -> App:
 
 def _reseed() -> None:
     """Reseed numpy, or every worker would draw the same numbers. Python does this itself for `random`."""
-    if numpy_random := sharing.find_module("numpy.random"):
+    if numpy_random := imports.find_module("numpy.random"):
         numpy_random.seed()
-
-
-def _library_files() -> dict[str, object]:
-    """Stamp the loaded libraries' files and the package folders. If one changes, the template is stale."""
-    folders = [path for path in sys.path if path.endswith("-packages")]
-    # Avoid getattr, which would make a lazy module import itself.
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    modules = [
-        path
-        for path in files
-        if isinstance(path, str) and not pinning.is_pinned(path) and not path.startswith(pinning.RUNTIME)
-    ]
-    return {path: sharing.stamp(path) for path in modules + folders}

@@ -53,12 +53,12 @@ def _start() -> None:
     if problem := _missing_requirement():
         control.send(json.dumps({"error": problem}).encode())
         return
-    template = importlib.import_module("app_worker.runtime.boot.fork_server")
+    fork_server = importlib.import_module("app_worker.runtime.boot.fork_server")
     sys.path[:] = path
-    template.ForkServer(control).serve()
+    fork_server.ForkServer(control).serve()
 
 
 if __name__ == "__main__":
     _start()
 elif __name__ == "__mp_main__":  # multiprocessing runs this script first in each child that it spawns
-    importlib.import_module("app_worker.runtime.imports.pinning").use_parents_file()
+    importlib.import_module("app_worker.runtime.patches.imports").use_parents_pin_file()

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import contextvars
 import os
+import socket
 import sys
 import threading
 import traceback
@@ -13,16 +14,17 @@ from typing import Any, NamedTuple, NoReturn
 
 from app_protos.link_pb2 import FAILED, Assignment
 from app_protos.transport.link import Link
+from app_protos.transport.link_stream import Dialling
 from app_protos.transport.slate import Slate
-from app_worker import forks
 from app_worker.app import App
-from app_worker.routes import route_readers
-from app_worker.runtime import tagged_output
-from app_worker.runtime.adapters import wsgi
-from app_worker.runtime.boot import dialling
-from app_worker.runtime.imports import app_loading, pinning, sharing
+from app_worker.runtime import patches
+from app_worker.runtime.adapters.wsgi import wsgi_call
+from app_worker.runtime.boot import fork_guard
+from app_worker.runtime.loading import app_loading
+from app_worker.runtime.patches import imports, tagged_output
+from app_worker.runtime.routes import route_readers
 from app_worker.runtime.worker import Worker
-from app_worker.threads import hooks
+from app_worker.threads import forks
 from app_worker.threads.loop import Loop, new_loop
 from app_worker.threads.pool import DEFAULT, Pools
 
@@ -53,10 +55,10 @@ def run(
     assignment = Assignment.FromString(loop.run_until_complete(assigned))
     slate_fd, pinned, directory, wait_for_go = receive_start_info()
     pid, slate = os.getpid(), Slate(slate_fd)
-    forks.guard(loop, link, address, slate)
+    fork_guard.guard(loop, link, address, slate)
     try:
         # Outside the loop, so that an app may call `asyncio.run` as it is imported.
-        with pinning.starting(pinned), sharing.loading_app(pinned):
+        with imports.importing_app(pinned):
             if app:  # preloaded, so a spare can do this much before it is needed
                 worker = Worker(app, assignment, loop, link, slate)
                 route_readers.list_routes(app.wsgi or app.asgi)  # fills caches that the first request needs
@@ -108,7 +110,7 @@ def _serve_with_views_on_main_thread(worker: Worker, carrying: asyncio.Task[None
         os._exit(1)
 
     run_jobs = threads.adopt_thread()
-    wsgi.keep_context_of_this_thread()
+    wsgi_call.keep_context_of_this_thread()
     asyncio.set_event_loop(asyncio.new_event_loop())  # for views that run a loop of their own
     threading.Thread(target=contextvars.copy_context().run, args=[run_loop], name="loop").start()
     run_jobs()
@@ -126,7 +128,7 @@ def embed(
     assignment: Assignment, loop_setting: str, slate_fd: int
 ) -> tuple[asyncio.AbstractEventLoop, Link, Callable[[], Coroutine[Any, Any, bool]]]:
     """For `supervisor dev`: load the app in this process. The caller runs the loop and the link."""
-    hooks.install()
+    patches.count_foreign_work()
     loop = new_loop(Pools.fallback, loop_setting)
     link = Link(lambda _, __: None)
     try:
@@ -149,8 +151,14 @@ def load(assignment: Assignment, directory: str, loop: Loop | None) -> App:
 
 
 async def _carry(link: Link, address: str, token: str) -> None:
+    """Dial the front's abstract socket, and carry the link's frames. The worker exits when that ends."""
     try:
-        await dialling.carry(link, address, token)
+        sock = socket.socket(socket.AF_UNIX)
+        sock.connect(f"\0{address}")  # uvloop can't dial an abstract name
+        loop = asyncio.get_running_loop()
+        _, stream = await loop.create_unix_connection(lambda: Dialling(link, token), sock=sock)
+        if broken := await stream.closed:
+            raise broken
     except BaseException as error:
         print(f"the link to the front broke: {error!r}", file=sys.stderr)
     os._exit(1)

@@ -35,9 +35,9 @@ def of_task(task: asyncio.Task[Any]) -> Backtrace:
 
 
 def frames_of(source: asyncio.Task[Any] | FrameType | None) -> list[FrameType]:
-    """The frames, outermost first, of a suspended task, or of the thread whose innermost frame is given."""
+    """All frames, outermost first, of a suspended task, or of the thread whose innermost frame is given."""
     if isinstance(source, FrameType):
-        return [frame for frame, _ in itertools.islice(traceback.walk_stack(source), _DEPTH)][::-1]
+        return [frame for frame, _ in traceback.walk_stack(source)][::-1]
     return list(_follow_awaits(source.get_coro())) if source else []
 
 

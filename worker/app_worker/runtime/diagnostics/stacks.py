@@ -22,12 +22,12 @@ from app_worker.threads.ledger import Ledger, Offload, unwrap
 WATCH_THREAD = "loop-watch"
 
 _EXAMPLES = 8  # names and call ids that a reader is shown for each stack
-# Limits on the record of cancelled calls: how many places, how many calls in each, and for how long.
-_MAX_PLACES, _MAX_CALLS_PER_PLACE, _MEMORY_SECONDS = 64, 1024, 300
+# Limits on the record of cancelled calls: how many positions, how many calls in each, and for how long.
+_MAX_POSITIONS, _MAX_CALLS_EACH, _MEMORY_SECONDS = 64, 1024, 300
 
 
 class Position(NamedTuple):
-    """Where a task, thread or child process is. Those with equal places are reported as one group."""
+    """Where a task, thread or child process is. Those with equal positions are reported as one group."""
 
     kind: str
     backtrace: Backtrace
@@ -41,7 +41,7 @@ class Position(NamedTuple):
 class Part(NamedTuple):
     """One task, thread or child process."""
 
-    place: Position
+    position: Position
     name: str
     call: AppCall | None
     source: asyncio.Task[Any] | FrameType | None = None  # the task, or the thread's innermost frame
@@ -52,7 +52,7 @@ class Stacks:
     def __init__(self, ledger: Ledger, directory: str) -> None:
         self._ledger = ledger
         self._directory = directory
-        # For each place, when a call was last cancelled there, and the calls' numbers.
+        # For each position, when a call was last cancelled there, and the calls' numbers.
         self._cancelled: OrderedDict[Position, tuple[float, deque[int]]] = OrderedDict()
         self._awaited_in: WeakKeyDictionary[Work, Backtrace] = WeakKeyDictionary()
         ledger.on_strand = lambda strand: self._remember_waiter(strand, strand.call)
@@ -63,12 +63,12 @@ class Stacks:
             if work.thread:
                 self._remember_waiter(work, call)
         for part in self.parts_of(call, {}):
-            if part.place.kind == "task" or part.place.queued:
-                place = part.place._replace(kind="cancelled", stranded=False)
-                _, numbers = self._cancelled.pop(place, None) or (0, deque(maxlen=_MAX_CALLS_PER_PLACE))
+            if part.position.kind == "task" or part.position.queued:
+                position = part.position._replace(kind="cancelled", stranded=False)
+                _, numbers = self._cancelled.pop(position, None) or (0, deque(maxlen=_MAX_CALLS_EACH))
                 numbers.append(call.number)
-                self._cancelled[place] = (time.monotonic(), numbers)
-        while len(self._cancelled) > _MAX_PLACES:
+                self._cancelled[position] = (time.monotonic(), numbers)
+        while len(self._cancelled) > _MAX_POSITIONS:
             self._cancelled.popitem(last=False)
 
     def _remember_waiter(self, work: Work, call: AppCall | None) -> None:
@@ -97,8 +97,8 @@ class Stacks:
     def cancelled_waits(self) -> dict[Position, Wait]:
         """Where the calls that were recently cancelled stood."""
         return {
-            place: _wait(place, list(numbers), len(numbers))
-            for place, (at, numbers) in self._cancelled.items()
+            position: _wait(position, list(numbers), len(numbers))
+            for position, (at, numbers) in self._cancelled.items()
             if at > time.monotonic() - _MEMORY_SECONDS
         }
 
@@ -117,8 +117,10 @@ class Stacks:
         for ident in threads:
             if (name := names.get(ident, str(ident))) != WATCH_THREAD:
                 frame = frames[ident]
-                place = Position("thread", backtraces.of_thread(frame), builtin=backtraces.builtin_in(frame))
-                yield Part(place, name, None, frame, ident)
+                position = Position(
+                    "thread", backtraces.of_thread(frame), builtin=backtraces.builtin_in(frame)
+                )
+                yield Part(position, name, None, frame, ident)
         for task in tasks:
             backtrace, name = backtraces.of_task(task), task.get_name()
             if backtrace and not name.startswith("link") and "/_cygrpc/" not in backtrace[0][0].co_filename:
@@ -130,9 +132,9 @@ class Stacks:
         """The work that runs in any pool, apart from that of the calls `besides`."""
         others = set(besides)
         for offload in self._ledger.running():
-            if offload.call not in others and (place := self._place_of(offload, frames)):
+            if offload.call not in others and (position := self._position_of(offload, frames)):
                 name = (names or {}).get(offload.thread, offload.tally.name)
-                yield Part(place, name, None, frames.get(offload.thread))
+                yield Part(position, name, None, frames.get(offload.thread))
 
     def parts_of(
         self, call: AppCall, frames: dict[int, FrameType], names: dict[Any, str] | None = None
@@ -142,14 +144,14 @@ class Stacks:
             for task, since in call.live_tasks()
         ]
         for work in list(call.offloads):
-            if place := self._place_of(work, frames):
-                name = (names or {}).get(work.thread, place.pool)
-                found.append((work.since, place, name, frames.get(work.thread)))
+            if position := self._position_of(work, frames):
+                name = (names or {}).get(work.thread, position.pool)
+                found.append((work.since, position, name, frames.get(work.thread)))
         depths: dict[Position, int] = {}
-        for _, place, name, source in sorted(found, key=lambda entry: entry[0]):
-            yield Part(place._replace(depth=depths.setdefault(place, len(depths))), name, call, source)
+        for _, position, name, source in sorted(found, key=lambda entry: entry[0]):
+            yield Part(position._replace(depth=depths.setdefault(position, len(depths))), name, call, source)
 
-    def _place_of(self, work: Work, frames: dict[int, FrameType]) -> Position | None:
+    def _position_of(self, work: Work, frames: dict[int, FrameType]) -> Position | None:
         pool, stranded, func = "", work.unwanted, None
         if isinstance(work, Offload):
             pool, stranded, func = work.tally.name, bool(work.stranded_at), unwrap(work.func)
@@ -157,30 +159,30 @@ class Stacks:
                 return Position("thread", (), pool, queued=True)
         if work.in_child:
             code = getattr(func, "__code__", None)
-            place = Position("process", ((code, code.co_firstlineno),) if code else (), pool, stranded)
+            position = Position("process", ((code, code.co_firstlineno),) if code else (), pool, stranded)
         elif frame := frames.get(work.thread):
             builtin = backtraces.builtin_in(frame)
-            place = Position("thread", backtraces.of_thread(frame), pool, stranded, builtin=builtin)
+            position = Position("thread", backtraces.of_thread(frame), pool, stranded, builtin=builtin)
         else:
             return None
-        at = start_of_job([code.co_name for code, _ in place.backtrace])
-        if self._app_frames(place.backtrace[at:]):
-            return place
+        at = start_of_job([code.co_name for code, _ in position.backtrace])
+        if self._app_frames(position.backtrace[at:]):
+            return position
         at += bool(at)
-        return place._replace(
-            backtrace=place.backtrace[:at] + self._awaited_in.get(work, ()) + place.backtrace[at:]
+        return position._replace(
+            backtrace=position.backtrace[:at] + self._awaited_in.get(work, ()) + position.backtrace[at:]
         )
 
 
 def _as_stacks(parts: Iterable[Part]) -> Iterable[Stack]:
     """The stacks that people are shown, with identical ones grouped."""
     groups: dict[Position, Stack] = {}
-    for place, name, call, *_ in parts:
-        if place.backtrace:
-            place = place._replace(depth=0, builtin="")
-            if place not in groups:
-                groups[place] = _stack(place, 0)
-            stack = groups[place]
+    for position, name, call, *_ in parts:
+        if position.backtrace:
+            position = position._replace(depth=0, builtin="")
+            if position not in groups:
+                groups[position] = _stack(position, 0)
+            stack = groups[position]
             stack.count += 1
             if stack.count <= _EXAMPLES:
                 stack.names.append(printable(name))
@@ -191,18 +193,22 @@ def _as_stacks(parts: Iterable[Part]) -> Iterable[Stack]:
 def as_waits(parts: Iterable[Part]) -> dict[Position, Wait]:
     groups: dict[Position, list[AppCall | None]] = {}
     for part in parts:
-        groups.setdefault(part.place, []).append(part.call)
+        groups.setdefault(part.position, []).append(part.call)
     return {
-        place: _wait(place, [call.number for call in calls if call], len(calls))
-        for place, calls in groups.items()
+        position: _wait(position, [call.number for call in calls if call], len(calls))
+        for position, calls in groups.items()
     }
 
 
-def _wait(place: Position, numbers: list[int], count: int) -> Wait:
-    stack = _stack(place, count)
-    return Wait(stack=stack, calls=numbers, depth=place.depth, queued=place.queued, builtin=place.builtin)
+def _wait(position: Position, numbers: list[int], count: int) -> Wait:
+    stack = _stack(position, count)
+    return Wait(
+        stack=stack, calls=numbers, depth=position.depth, queued=position.queued, builtin=position.builtin
+    )
 
 
-def _stack(place: Position, count: int) -> Stack:
-    frames = backtraces.describe(place.backtrace)
-    return Stack(kind=place.kind, count=count, frames=frames, pool=place.pool, stranded=place.stranded)
+def _stack(position: Position, count: int) -> Stack:
+    frames = backtraces.describe(position.backtrace)
+    return Stack(
+        kind=position.kind, count=count, frames=frames, pool=position.pool, stranded=position.stranded
+    )

@@ -11,6 +11,7 @@ import grpc
 from app_protos.errors import CallError
 from app_protos.link_pb2 import Frame
 from app_worker.app_errors import PUBLIC_ERRORS, CallEndedError, RefusalError
+from app_worker.app_parts.servicer_registry import CallDetails, Method
 from app_worker.runtime.adapters.servicers.contexts import (
     AsyncContext,
     BadMessageError,
@@ -19,7 +20,6 @@ from app_worker.runtime.adapters.servicers.contexts import (
 )
 from app_worker.runtime.adapters.servicers.rpc_state import RpcState
 from app_worker.runtime.link_call import CallHost
-from app_worker.servicer_registry import CallDetails, Method
 from app_worker.threads.pool import run_in_thread
 
 
@@ -27,7 +27,7 @@ class ServicerCall(RpcState):
     _raised = False  # the servicer raised, and its status has been made from that
 
     def __init__(self, host: CallHost, frame: Frame, payload: bytes) -> None:
-        RpcState.__init__(self, host, frame, payload)
+        super().__init__(host, frame, payload)
         servicers = host.app.servicers
         self._method = method = servicers.methods[self.handler]
         self.streams = method.streams

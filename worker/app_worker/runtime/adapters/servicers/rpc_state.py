@@ -53,7 +53,7 @@ class RpcState(ThreadedCall):
     _on_end: list[Callable[[], object]] | None = None
 
     def __init__(self, host: CallHost, frame: Frame, payload: bytes) -> None:
-        ThreadedCall.__init__(self, host, frame, b"")
+        super().__init__(host, frame, b"")
         self.caller = frame.rpc
         self.requests = deque([payload] if self.input_ended else ())
 

@@ -1,0 +1,1 @@
+"""Calls to an ASGI app. Where ASGI leaves a choice, this follows uvicorn."""

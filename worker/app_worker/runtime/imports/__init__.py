@@ -1,1 +1,0 @@
-"""Import an app: shared frameworks, pinned code, and the app itself."""
