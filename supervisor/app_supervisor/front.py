@@ -31,7 +31,7 @@ from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.processes.workers.worker_handle import Launcher
 from app_supervisor.reporting.incidents.notifying import Notifier
 from app_supervisor.reporting.incidents.store import Incidents
-from app_supervisor.reporting.logs import Logs
+from app_supervisor.reporting.log.logs import Logs
 from app_supervisor.reporting.observers import Observers
 from app_supervisor.routing.admission.locks import Locks
 

@@ -21,7 +21,7 @@ from app_supervisor.front import Front
 from app_supervisor.host import folders
 from app_supervisor.parent import protocol
 from app_supervisor.processes import StartError
-from app_supervisor.reporting.logs import Logs
+from app_supervisor.reporting.log.logs import Logs
 
 if TYPE_CHECKING:
     from app_supervisor.processes.launcher import ForkingLauncher

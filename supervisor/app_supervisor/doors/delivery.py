@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 from app_protos.errors import CallError, format_call_id
 from app_protos.transport import turns
 from app_supervisor.doors.net.exchange import Exchange
-from app_supervisor.reporting.access_log import AccessLog
+from app_supervisor.reporting.log.access_log import AccessLog
 from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.calls.buffer import Holder
 from app_supervisor.routing.calls.call import Call, new_call_id

@@ -7,8 +7,8 @@ import anyio
 
 from app_protos import tracing
 from app_supervisor.config.settings import ServerSettings
-from app_supervisor.reporting.access_log import AccessLog
-from app_supervisor.reporting.logs import Logs
+from app_supervisor.reporting.log.access_log import AccessLog
+from app_supervisor.reporting.log.logs import Logs
 from app_supervisor.routing.app_queue import Observer
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.plan.app_state import Reply, State
 from app_supervisor.reporting.incidents.store import Incidents
-from app_supervisor.reporting.logs import Line, Logs
+from app_supervisor.reporting.log.logs import Line, Logs
 from app_supervisor.reporting.status.app_status import status
 from app_supervisor.routing.router import unknown_app
 

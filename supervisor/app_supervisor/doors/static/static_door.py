@@ -15,7 +15,7 @@ from app_supervisor.doors.static.confined import is_servable
 from app_supervisor.doors.static.disk import Disk, Found, OpenFile
 from app_supervisor.doors.static.folder import PIECE_BYTES, File, Folder
 from app_supervisor.doors.static.send_budget import SendBudget
-from app_supervisor.reporting.access_log import AccessLog
+from app_supervisor.reporting.log.access_log import AccessLog
 from app_supervisor.routing.app_queue import AppQueue
 
 

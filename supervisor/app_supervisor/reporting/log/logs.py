@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from app_protos.errors import format_call_id, printable
-from app_supervisor.reporting import requests
-from app_supervisor.reporting.requests import Request
+from app_supervisor.reporting.log import requests
+from app_supervisor.reporting.log.requests import Request
 from app_supervisor.reporting.text import escape, format_line
 from app_supervisor.text.masking import mask
 from app_supervisor.text.units import timestamp

@@ -4,8 +4,8 @@ import asyncio
 from time import monotonic
 
 from app_protos.errors import CallError
-from app_supervisor.reporting.logs import Logs
-from app_supervisor.reporting.requests import TICKS_A_SECOND, Outcome, Request, quoted
+from app_supervisor.reporting.log.logs import Logs
+from app_supervisor.reporting.log.requests import TICKS_A_SECOND, Outcome, Request, quoted
 from app_supervisor.routing.calls.call import Call, Kind, new_call_id
 from app_supervisor.routing.endpoints.paths import METHODS, OTHER_METHOD, UNKNOWN, WEBSOCKET
 

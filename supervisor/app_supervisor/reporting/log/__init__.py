@@ -1,0 +1,1 @@
+"""The one log, and the lines that the access log adds to it."""
