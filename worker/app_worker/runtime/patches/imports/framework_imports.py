@@ -44,9 +44,7 @@ def importing_frameworks() -> Iterator[None]:
     yield
     shared.modules = {name: module for name, module in sys.modules.items() if "." not in name}
     for name in [name for name in sys.modules if top_name(name) in shared.packages]:
-        # Copy each name, so that the names lie together. Handing the modules out changes the names' reference
-        # counts, which then dirties a few pages rather than hundreds.
-        module = shared.packages[top_name(name)].modules[name.encode().decode()] = sys.modules.pop(name)
+        module = shared.packages[top_name(name)].modules[name] = sys.modules.pop(name)
         if isinstance(loader := getattr(module, "__dict__", {}).get("__loader__"), ExtensionFileLoader):
             shared.compiled.add(loader.path)
     for name, logger in logging.root.manager.loggerDict.items():
