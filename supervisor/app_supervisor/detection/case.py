@@ -20,6 +20,7 @@ from app_supervisor.detection.rules import Evidence
 _CONVINCING = 3  # this many successes elsewhere rule out chance
 _LONGEST_REST_SECONDS = 60
 # These are multiples of hang_timeout.
+_SETTLE = 0.3  # by then, calls that only waited for a dependency to come back would have finished too
 _UNCALLED = 3  # how long a trial is kept without the call that it needs
 _UNEVEN = 5  # after this long, a trial need not be prompt with every call
 
@@ -74,6 +75,7 @@ class Reading(NamedTuple):
     result: Result = Result.UNTRIED
     successes: int = 0
     probe: Probe = Probe.NONE
+    abandoned: int = 0  # calls that are still stuck in this worker, though their callers have gone
     # The app keeps no state, and this worker may hold a lock outside itself that stalls all others too.
     may_replace_anyway: bool = False
 
@@ -163,6 +165,9 @@ def _confirm(seen: Reading, stayed: float) -> Step | None:
         if seen.probe is Probe.LOST:
             return _TOOK_OVER
         if seen.probe is Probe.LATE and (seen.successes >= _CONVINCING or stayed > 1):
+            return _TOOK_OVER
+        # With rare calls, threads that are still stuck are proof enough, and cost no further call.
+        if seen.probe is Probe.NONE and seen.abandoned > 1 and stayed > _SETTLE:
             return _TOOK_OVER
     if seen.probe is Probe.NONE and stayed > _UNCALLED:
         return Step(Stage.LAST_PROBE, "it did better, but no further call came to test the old worker")

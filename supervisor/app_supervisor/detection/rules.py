@@ -200,7 +200,7 @@ class _Judgement:
                 return ""
             awaited = [one for one in self.stall.bystanders if one.is_job]
         else:
-            awaited = [one for one in self.holders or () if not one.call]
+            awaited = self.holders or []
         if any(one.waits in (Waits.SLEEP, Waits.OTHER) for one in awaited):
             return ""  # they may wait for work that is going on
         return f"they have waited {duration(waited)}, and used to be quick"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from app_supervisor.detection.case import Case, Helper, Probe, Reading, Result, Stage
 from app_supervisor.detection.clock import Clock
-from app_supervisor.detection.observations import CaseKey, SeenApp, SeenDetour, SeenWorker
+from app_supervisor.detection.observations import LOSSES, CaseKey, SeenApp, SeenDetour, SeenWorker
 from app_supervisor.detection.orders import Diversion, Orders, Replacement, Stuck, Trouble, TroubleKind
 from app_supervisor.detection.record import Record
 from app_supervisor.detection.rules import Evidence, Finding, StallRules, judge_health, needs_whole_look
@@ -104,6 +104,7 @@ class StallSubject(Subject):
             result=self._tally.result(clock),
             successes=self._tally.successes,
             probe=self._probe,
+            abandoned=sum(not one.is_gone and one.call.fate in LOSSES for one in self.stall.stuck),
             may_replace_anyway=self.may_replace_anyway
             and self._waited(clock) >= _REPLACE_ANYWAY * self._hang_timeout,
         )

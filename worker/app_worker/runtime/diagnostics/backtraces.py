@@ -63,11 +63,12 @@ def _has_frames(value: object) -> bool:
 
 def builtin_in(frame: FrameType) -> str:
     """The name of the C function that a thread's innermost frame is calling, if it is calling one."""
-    return _callee(frame.f_code, frame.f_lasti)
+    return callee(frame.f_code, frame.f_lasti)
 
 
 @functools.lru_cache(256)
-def _callee(code: CodeType, offset: int) -> str:
+def callee(code: CodeType, offset: int) -> str:
+    """The name of the function that the instruction at `offset` calls, or "" if it is no call."""
     done = [step for step in dis.get_instructions(code) if step.offset <= offset]
     if done and done[-1].opname == "BEFORE_WITH":
         return "__enter__"

@@ -28,7 +28,7 @@ class Bystanders:
         for part in self._places.parts:
             if part.call not in self._places.by_call and (found := self._describe_other(part)):
                 yield found
-        if any(not self._releases.isdisjoint(timer.callbacks) for timer in self._places.timers):
+        if any(not self._names.releasing.isdisjoint(timer.callbacks) for timer in self._places.timers):
             yield Look.Bystander(waits=Look.SLEEP, may_hold_lock=True)
         if any(map(pool_fails_to_connect, self._places.samples.values())):
             yield Look.Bystander(waits=Look.OUTSIDE)
@@ -61,13 +61,13 @@ class Bystanders:
         return Look.Bystander(
             waits=kind,
             call=call,
-            may_hold_lock=any(holding.may_hold(*line, self._releases) for line in own),
-            may_hold_connection=any(holding.may_hold(*line, holding.RETURNS_CONNECTION) for line in own),
+            may_hold_lock=any(holding.may_hold_lock(*line, self._names) for line in own),
+            may_hold_connection=any(holding.may_hold_connection(*line) for line in own),
         )
 
     @cached_property
-    def _releases(self) -> set[str]:
-        return holding.names_that_release(self._own_code.has_file)
+    def _names(self) -> holding.OwnNames:
+        return holding.own_names(self._own_code.has_file)
 
     def _began_later(self, part: Part) -> bool:
         """Whether a task or thread began after start-up, as a job does, and a scheduler does not."""
