@@ -79,7 +79,8 @@ def callee(code: CodeType, offset: int) -> str:
     start = (call.lineno, call.col_offset)
     for step in reversed(done):
         at = step.positions
-        if step.opname.startswith("LOAD_") and at and (at.lineno, at.col_offset) == start:
+        is_name = step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST"  # not its keywords
+        if is_name and at and (at.lineno, at.col_offset) == start:
             return step.argval if isinstance(step.argval, str) else step.argrepr
     return ""
 
