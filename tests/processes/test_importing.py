@@ -49,6 +49,7 @@ def apps(serve, tmp_path):
 # `preload`, and names that the worker uses.
 
 
+@pytest.mark.long
 def test_preloaded_libraries_see_the_variables_that_they_read(apps, tmp_path):
     source = """
         import os, prometheus_client
@@ -67,6 +68,7 @@ def test_preloaded_libraries_see_the_variables_that_they_read(apps, tmp_path):
     assert a == b, "apps whose variables it does not read share one import"
 
 
+@pytest.mark.long
 def test_relative_paths_in_env_start_at_the_apps_directory(apps):
     s = apps(
         {"one/src/needy.py": "import os\nURL = os.environ['URL']", "one/src/resource/__init__.py": "X = 1"},
@@ -78,6 +80,7 @@ def test_relative_paths_in_env_start_at_the_apps_directory(apps):
     assert s.call("one", "get") == ["here", 1]
 
 
+@pytest.mark.long
 def test_sitecustomize_sees_all_of_env_and_keeps_its_import_hook(apps):
     customize = """
         import os, sys, threading
@@ -130,6 +133,7 @@ def test_an_apps_modules_may_have_names_that_the_worker_uses(apps):
     assert "the app's module 'email' has the name of one that the worker uses" in s.app("two")["start_error"]
 
 
+@pytest.mark.long
 def test_nest_asyncio_works_on_asyncios_own_loop(apps, tmp_path):
     source = """
         import asyncio, nest_asyncio
@@ -168,6 +172,7 @@ def test_a_preloaded_app_is_imported_once_for_each_deploy(apps):
     eventually(lambda: not alive(int(template)))
 
 
+@pytest.mark.long
 def test_a_preloaded_app_may_have_several_workers_or_be_exclusive(apps):
     locks = (
         "import fcntl\nkept = open('lock', 'w')\nfcntl.flock(kept, fcntl.LOCK_EX | fcntl.LOCK_NB)\nresult = 1"
@@ -185,6 +190,7 @@ def test_a_preloaded_app_may_have_several_workers_or_be_exclusive(apps):
         s.restart("many")
 
 
+@pytest.mark.long
 def test_each_worker_reads_a_preloaded_file_from_where_the_import_left_it(apps):
     source = """
         import tempfile
@@ -204,6 +210,7 @@ def test_each_worker_reads_a_preloaded_file_from_where_the_import_left_it(apps):
         s.replaced(name, pid)
 
 
+@pytest.mark.long
 def test_a_preloaded_app_that_is_unsafe_or_broken_is_named(apps):
     cases = {
         "from threading import *\nThread(target=Event().wait, name='poller').start()": "(poller)",
@@ -264,6 +271,7 @@ def test_frameworks_are_imported_once_and_hidden_until_an_app_imports_them(apps)
     assert "numpy" not in maps("flask")
 
 
+@pytest.mark.long
 def test_an_app_that_could_tell_the_difference_gets_its_own_import(apps):
     """Each result is compared with that of a plain interpreter."""
     sources = {
@@ -433,6 +441,7 @@ def test_an_apps_frameworks_are_found_in_its_source(tmp_path, monkeypatch, files
     assert framework_survey.frameworks_of("main", str(tmp_path)) == expected
 
 
+@pytest.mark.long
 def test_a_recovery_does_not_mix_a_shared_framework_with_its_upgrade(serve, tmp_path):
     def install(version):
         files = {"__init__.py": f"VERSION = {version}", "late.py": f"VERSION = {version}"}
@@ -450,6 +459,7 @@ def test_a_recovery_does_not_mix_a_shared_framework_with_its_upgrade(serve, tmp_
     assert s.call("one", "get") == [22, 22]
 
 
+@pytest.mark.long
 def test_a_framework_that_cannot_be_shared_costs_the_others_nothing(serve, tmp_path):
     (libraries := tmp_path / "site-packages").mkdir()
     (libraries / "httpx.py").write_text("import socket\nkept = socket.socket()")
