@@ -100,11 +100,12 @@ def s(serve_for_module):
 
 def connections(s):
     """The front's sockets, less the local ones that it has for its workers."""
-    sockets = 0
+    sockets = set()
     for path in Path(f"/proc/{s.front.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            sockets += str(path.readlink()).startswith("socket:")
-    return sockets - len(s.front.net_connections("unix"))
+            if str(path.readlink()).startswith("socket:"):
+                sockets.add(int(path.name))
+    return len(sockets - {local.fd for local in s.front.net_connections("unix")})
 
 
 @pytest.mark.parametrize("protocol", SEEDS)
