@@ -17,8 +17,8 @@ def note(name, text=None):
 
 def wait_at(gate):
     note(gate)
-    while not path(f"{gate}.gate").exists():
-        time.sleep(0.01)
+    while not (path(f"{gate}.gate").exists() or time.sleep(0.01)):  # all waiters stand on this line
+        pass
 
 
 async def await_at(gate):

@@ -43,7 +43,7 @@ def test_apps_start_and_recover_under_gvisor(tmp_path):
         "--ignore-cgroups",
         "do",
         "--cwd",
-        ROOT / "tests",
+        ROOT / "tests/support",
     ]
     result = subprocess.run(
         [*command, sys.executable, "-c", INSIDE], capture_output=True, text=True, timeout=600
