@@ -65,7 +65,8 @@ class Link:
         else:
             self._room -= size
             self._work += _CALL_WORK if kind in _WHOLE_CALL else 1
-            frame = self._last = self._add_frame(**fields)
+            # A call with `**` is slow even if it passes nothing, and this runs twice for each small call.
+            frame = self._last = self._add_frame(**fields) if fields else self._add_frame()
             frame.payload = payload
         frame.call = call
         frame.kind = kind

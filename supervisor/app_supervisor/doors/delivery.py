@@ -81,7 +81,7 @@ def submit(exchange: Exchange, queue: AppQueue, call: Call, refusal: CallError |
     """Submit `call`, or answer it with `refusal`. From then on, closing the exchange closes the call."""
     connection = exchange.connection
     call.client, connection.group = connection.client[0], queue
-    exchange.patience, exchange.call_id = queue.settings.timeout, format_call_id(call.number).encode()
+    exchange.patience, exchange.call_id = queue.timeout, format_call_id(call.number).encode()
     exchange.on_close, exchange.call, exchange.silent_callers = call.close, call, queue.silent_callers
     call.heard_at = exchange.heard_at
     if refusal:

@@ -46,6 +46,7 @@ class AppQueue:
         """`on_demand` is called when a call waits, and there is no worker."""
         self.name = name
         self.settings = settings
+        self.timeout = settings.timeout  # every call reads it, and a pydantic model's attributes are slow
         self.figures = Figures()
         self.calls: dict[int, Call] = {}  # the unanswered calls, by number
         self.keys = Keys(name, locks)
@@ -66,10 +67,6 @@ class AppQueue:
         self._observers = observers
         self._observers_of_all = [observer for observer in observers if observer.sees_all]
 
-    @property
-    def timeout(self) -> float:
-        return self.settings.timeout
-
     # For the keeper.
 
     def catalog_for(self, manifest: Manifest, settings: AppSettings) -> Catalog:
@@ -85,7 +82,7 @@ class AppQueue:
         A non-empty `closed` is the reason to refuse new calls. Calls that were already admitted wait for a
         lane, unless `final` says that none is coming.
         """
-        self.settings = settings
+        self.settings, self.timeout = settings, settings.timeout
         self.admission.use(settings)
         self.buffer.limit = settings.max_buffered
         self.dispatcher.by_client = settings.affinity == "client"

@@ -293,7 +293,10 @@ class LinkCall(AppCall):
         host = self.host
         if self.details:
             self.relay_progress()
-        frame = host.link.send(self.number, wire.END, payload, **fields)
+        if fields:
+            frame = host.link.send(self.number, wire.END, payload, **fields)
+        else:  # as in `Link.send`
+            frame = host.link.send(self.number, wire.END, payload)
         if status:
             frame.status, frame.headers = status, headers
         if not self._emitted and len(payload) < ANSWER_LIMIT:

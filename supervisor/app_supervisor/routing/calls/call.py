@@ -80,7 +80,6 @@ class Disconnect(NamedTuple):
         link.send(number, wire.DISCONNECT, self.reason, status=self.code)
 
 
-@dataclass(slots=True)
 class Deadline:
     """When a call times out. `deadlines.py` sets it."""
 
@@ -95,6 +94,7 @@ class CallQueue(Protocol):
 
     name: str
     settings: AppSettings
+    timeout: float
     buffer: Buffer
 
     def cancel(self, call: "Call", error: CallError | None = None) -> None: ...

@@ -16,9 +16,9 @@ TICK_SECONDS = 0.1
 
 def set_deadline(call: Call) -> None:
     """Set the deadline, counted from the end of the request. Look up `call.endpoint` first."""
-    settings, deadline = call.queue.settings, call.deadline
+    deadline = call.deadline
     if call.request is not None:
-        configured = path_timeout(call.path, settings.timeouts)
+        configured = path_timeout(call.path, call.queue.settings.timeouts)
     elif call.endpoint:
         configured = call.endpoint.timeout
     else:
@@ -27,7 +27,7 @@ def set_deadline(call: Call) -> None:
     # A workflow's timeout says how long its activity may take. Another caller's says only how long it waits.
     call.configured_timeout = limit if call.timeout and call.kind is Kind.ACTIVITY else configured
     deadline.until_first = not limit or call.request is not None
-    deadline.limit = limit or settings.timeout
+    deadline.limit = limit or call.queue.timeout
     deadline.at = call.arrived + deadline.limit
     if call.heard_at:
         call.count_from_last_input()
@@ -37,7 +37,7 @@ def set_deadline(call: Call) -> None:
 
 def limit_unattended(call: Call) -> None:
     """Give a stream or WebSocket whose client has gone the app's `timeout` in which to end."""
-    call.deadline.limit = call.queue.settings.timeout
+    call.deadline.limit = call.queue.timeout
     call.deadline.at = monotonic() + call.deadline.limit
 
 

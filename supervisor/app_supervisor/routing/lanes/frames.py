@@ -86,9 +86,11 @@ def read_end(call: Call, frame: wire.Frame, payload: bytes, outcomes: Outcomes) 
         call.head = Head(status, frame.headers, "")
     if call.client_disconnect and call.request and not status and not frame.completed:
         outcomes.note_given_up(call)  # the app dropped it when its client left, as Django does
-    elif not call.close_code or call.began_at:
-        outcomes.note_end(call)
-    else:
+    elif call.began_at:
+        outcomes.note_end_of_stream(call)
+    elif call.close_code:
         outcomes.note_error(call, 403)  # a WebSocket that was closed before it was accepted
+    elif call.fate is WAITING:
+        outcomes.note_reply(call)
     call.reply = payload
     call.queue.finish(call, None)

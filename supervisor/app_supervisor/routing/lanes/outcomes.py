@@ -54,10 +54,10 @@ class Outcomes:
                 self.note_reply(call)
         call.sent_at = monotonic()
 
-    def note_end(self, call: Call) -> None:
+    def note_end_of_stream(self, call: Call) -> None:
         if call.fate is WAITING:
             self.note_reply(call)
-        if call.began_at and call.endpoint and not call.client_disconnect and call.kind is not Kind.WEBSOCKET:
+        if call.endpoint and not call.client_disconnect and call.kind is not Kind.WEBSOCKET:
             call.endpoint.record.streams_end = True
 
     def note_reply(self, call: Call) -> None:
