@@ -2,6 +2,7 @@
 
 import difflib
 import io
+import math
 import os
 import re
 import tomllib
@@ -14,6 +15,7 @@ from pydantic import ValidationError
 
 from app_supervisor.config import ConfigError
 from app_supervisor.config.addresses import HTTPS, overlap
+from app_supervisor.config.kinds import ENVIRONMENT, AppKind, kind_of, takes_default, why_not_for
 from app_supervisor.config.settings import (
     APP_NAME,
     AppSettings,
@@ -28,7 +30,6 @@ T = TypeVar("T", bound=Table)
 _TABLES = ("server", "defaults", "apps", "temporal")
 _FILE_LIMIT = 8 << 20
 _WORDING = {
-    "missing": 'is required, as in app = "module:attribute"',
     "tuple_type": 'should be a list, as in ["one", "two"]',
     "dict_type": "should be a table, as in { name = value }",
     "int_type": "should be a whole number, without quotes",
@@ -90,12 +91,7 @@ class _Reader:
         temporal = self._validate(TemporalSettings, "temporal", tables["temporal"])
         if not tables["apps"]:
             self.problems.append('there are no apps; add [apps.NAME] with app = "module:attribute"')
-        apps = {}
-        for name, own in tables["apps"].items():
-            if not re.fullmatch(APP_NAME, name):
-                self.problems.append(f"apps.{name!r}: a name takes up to 63 letters, digits, '_' and '-'")
-            elif app := self._app(f"apps.{name}", own, tables["defaults"]):
-                apps[name] = app
+        apps = self._apps(tables["apps"], tables["defaults"])
         self.problems += _conflicts(apps, {"server": server, "temporal": temporal})
         self.problems += _address_conflicts(apps, server) if server else ()
         return Config(server=server, temporal=temporal, apps=apps) if server and temporal else None
@@ -105,20 +101,58 @@ class _Reader:
             self.problems.append(f"{key}: should be a table, under a line that reads [{key}]")
         return value if isinstance(value, dict) else {}
 
-    def _app(self, key: str, own: object, defaults: dict[str, Any]) -> AppSettings | None:
-        if not (table := self._table(key, own)) and not isinstance(own, dict):
+    def _apps(self, tables: dict[str, Any], defaults: dict[str, Any]) -> dict[str, AppSettings]:
+        apps: dict[str, AppSettings] = {}
+        # Parts come last, since they take settings from the others.
+        for name, own in sorted(tables.items(), key=lambda item: _is_part(item[1])):
+            key = f"apps.{name}"
+            if not re.fullmatch(APP_NAME, name):
+                self.problems.append(f"apps.{name!r}: a name takes up to 63 letters, digits, '_' and '-'")
+            elif not isinstance(own, dict):
+                self._table(key, own)
+            elif _is_part(own) and (problem := _why_not_a_part(name, own["part_of"], tables)):
+                self.problems.append(f"{key}.part_of: {problem}")
+            elif app := self._app(key, own, defaults, apps.get(own["part_of"]) if _is_part(own) else None):
+                apps[name] = app
+        if "part_of" in defaults:
+            self.problems.append("defaults.part_of: belongs under each part's own [apps.NAME]")
+        return {name: apps[name] for name in tables if name in apps}
+
+    def _app(
+        self, key: str, own: dict[str, Any], defaults: dict[str, Any], whole: AppSettings | None
+    ) -> AppSettings | None:
+        """`whole` is the app that this one is a part of."""
+        kind, known = kind_of(own if "app" in own else defaults | own), AppSettings.model_fields
+        misplaced = {name: why for name in own if name in known and (why := why_not_for(kind, name))}
+        self.problems += [f"{key}.{name}: {why}" for name, why in misplaced.items()]
+        merged = {
+            name: value
+            for name, value in defaults.items()
+            if name not in known or (takes_default(kind, name) and not (whole and name in ENVIRONMENT))
+        }
+        if whole:
+            merged["directory"] = whole.directory  # now, since `static` starts there
+        for name, value in own.items():
+            is_table = isinstance(value, dict) and isinstance(merged.get(name), dict)
+            if name not in misplaced:
+                merged[name] = merged[name] | value if is_table else value
+        if kind is AppKind.APP and "app" not in merged:
+            self.problems.append(f'{key}.app: is required, as in app = "module:attribute", or else `command`')
+        if not (app := self._validate(AppSettings, key, merged, inherited=defaults.keys() - own.keys())):
             return None
-        merged = defaults | table
-        for name, value in table.items():
-            if isinstance(value, dict) and isinstance(defaults.get(name), dict):
-                merged[name] = defaults[name] | value
-        app = self._validate(AppSettings, key, merged, inherited=defaults.keys() - table.keys())
-        if app and app.env_file:
-            try:
-                return app.model_copy(update={"env": _read_env(app.env_file) | app.env})
-            except ConfigError as error:
-                self.problems.append(f"{key}.env_file: {error}")
-        return app
+        settled = {name: getattr(whole, name) for name in ENVIRONMENT if whole and name not in own}
+        try:
+            from_file = _read_env(app.env_file) if app.env_file else {}
+            settled["env"] = (whole.env if whole else {}) | from_file | app.env
+        except ConfigError as error:
+            self.problems.append(f"{key}.env_file: {error}")
+        if kind is AppKind.JOB and "timeout" not in own:
+            settled["timeout"] = math.inf
+        if kind is AppKind.COMMAND and app.workers[0] != app.workers[1]:
+            if "workers" in own:
+                self.problems.append(f"{key}.workers: a command has no calls to follow, so give one number")
+            settled["workers"] = (app.workers[0], app.workers[0])
+        return app.model_copy(update=settled)
 
     def _validate(self, model: type[T], key: str, table: dict[str, Any], inherited: Any = ()) -> T | None:
         try:
@@ -136,14 +170,32 @@ class _Reader:
             return None
 
 
+def _is_part(table: object) -> bool:
+    return isinstance(table, dict) and isinstance(table.get("part_of"), str)
+
+
+def _why_not_a_part(name: str, whole: str, tables: dict[str, Any]) -> str:
+    if whole == name:
+        return "an app can't be a part of itself"
+    if whole not in tables:
+        return f"there is no app {whole!r}" + _suggestion(whole, tuple(tables.keys() - {name}))
+    if _is_part(tables[whole]):
+        return f"{whole} is itself a part of {tables[whole]['part_of']}; name an app that is not a part"
+    return ""
+
+
 def _unknown(key: str, known: tuple[str, ...]) -> str:
     if key == "grpc_engine":
         return "is gone, since one engine now does all that the two did; remove this line"
     for model, place in ((AppSettings, "[apps.NAME] or [defaults]"), (ServerSettings, "[server]")):
         if key in model.model_fields and key != "app":
             return f"belongs under {place}"
-    close = difflib.get_close_matches(key.lower(), known, 1)
-    return f"unknown key; did you mean {close[0]}?" if close else "unknown key"
+    return "unknown key" + _suggestion(key, known)
+
+
+def _suggestion(word: str, known: tuple[str, ...]) -> str:
+    close = difflib.get_close_matches(word.lower(), known, 1)
+    return f"; did you mean {close[0]}?" if close else ""
 
 
 def _read_env(path: str) -> dict[str, str]:

@@ -4,7 +4,9 @@ from typing import Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationInfo, field_validator
 
+from app_supervisor.config import programs
 from app_supervisor.config import values as v
+from app_supervisor.config.kinds import AppKind
 
 APP_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,62}$"
 SERVER_LISTENERS = ("grpc", "http", "metrics", "admin")  # the keys of [server] that hold addresses
@@ -86,8 +88,22 @@ class TemporalSettings(Table):
 
 
 class AppSettings(Table):
-    app: v.AppTarget
+    app: v.AppTarget = ""
     """"module:attribute": an app_worker.App, an ASGI app or a WSGI app."""
+    command: programs.Words = ()
+    """A program and its arguments, to run in place of `app`."""
+    schedule: programs.Schedule | None = None
+    """Five cron fields, which make a command a job."""
+    timezone: programs.Timezone | None = None
+    """For `schedule`, such as "Europe/Lisbon". The default is the host's."""
+    part_of: str | None = None
+    """Take that app's directory, python, env, env_file, pass_env and user, and follow its deploys."""
+    stop_signal: programs.Signal = Field(cast(Any, "TERM"), validate_default=True)
+    """Asks a command to finish its work and exit."""
+    progress_timeout: v.Duration | None = None
+    """A command is hung if it does not send systemd's WATCHDOG=1 this often."""
+    before_deploy: programs.Commands = ()
+    """Commands to run, in order, before a new release starts."""
     factory: bool = False
     """Call the attribute to get the app."""
     directory: v.Folder = Field(".", validate_default=True)
@@ -123,9 +139,11 @@ class AppSettings(Table):
     auth: Literal["door", "app"] = "door"
     """"app" lets callers reach a web app's routes, and servicers, without the server's token."""
     timeout: v.Duration = 60
-    """For a call to which neither caller nor handler gives one."""
+    """For a call to which neither caller nor handler gives one. A job has none unless this is set."""
     timeouts: dict[str, v.Duration] = {}
     """By handler name, by gRPC method, or by a web app's path prefix."""
+    slow_after: v.DurationOrOff = 5
+    """Log where a call waited, if it took longer than this. "off" turns that off."""
     hang_timeout: v.Duration = 10
     """How long calls may stop finishing, the loop be silent, or a pool be full of strands."""
     strand_timeout: v.Duration = 300
@@ -161,7 +179,7 @@ class AppSettings(Table):
     affinity: Literal["off", "client"] = "off"
     """"client" sends all calls from one address to one worker, for as long as that worker serves."""
     health: v.Health | None = None
-    """A path to GET, or a handler to call, in each worker."""
+    """A path to GET, or a handler to call, in each worker. For a command: a command, or an http:// URL."""
     health_interval: v.Duration = 10
     """How often to check `health`."""
     recycle_memory: v.Size | None = None
@@ -174,6 +192,10 @@ class AppSettings(Table):
     """/startupz waits for this app."""
     task_queue: str | None = Field(None, min_length=1)
     """Offer the handlers as Temporal activities on this queue."""
+
+    @property
+    def kind(self) -> AppKind:
+        return AppKind.JOB if self.schedule else AppKind.COMMAND if self.command else AppKind.APP
 
     @field_validator("static")
     @classmethod
@@ -193,7 +215,6 @@ def json_schema() -> dict[str, Any]:
     schema.update(
         title="apps.toml", required=["apps"], **{"$schema": "https://json-schema.org/draft/2020-12/schema"}
     )
-    del schema["$defs"]["AppSettings"]["required"]
     schema["properties"]["defaults"] = {"$ref": "#/$defs/AppSettings"}
     schema["properties"]["apps"]["propertyNames"] = {"pattern": APP_NAME}
     return schema

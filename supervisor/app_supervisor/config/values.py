@@ -6,11 +6,13 @@ import pwd
 import re
 import shutil
 from typing import Annotated
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
 
 from app_protos.formats import app_target
 from app_supervisor.config.addresses import HTTPS, UNIX, split_address
+from app_supervisor.config.programs import words
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1} | {
@@ -37,6 +39,14 @@ def _quantity(value: object, units: dict[str, float] | dict[str, int], hint: str
 
 def _seconds(value: object) -> float:
     return _quantity(value, _SECONDS, 'a duration: give seconds, or text such as "500ms" or "2m"')
+
+
+def _seconds_or_off(value: object) -> float | None:
+    if value is False or str(value).strip().lower() == "off":
+        return None
+    if not (seconds := _quantity(value, _SECONDS, 'a duration such as 5 or "500ms", nor "off"')):
+        raise ValueError('should be greater than 0, or "off"')
+    return seconds
 
 
 def _bytes(value: object) -> int:
@@ -163,10 +173,19 @@ def _workers(value: object) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-def _health(value: str) -> str:
-    if not re.fullmatch(r"/[!-~]*|\w[\w.-]*", value.strip()):
-        raise ValueError(f'{value!r} is neither a path such as "/healthz" nor a handler\'s name')
-    return value.strip()
+def _health(value: object, info: ValidationInfo) -> str | tuple[str, ...]:
+    text = value.strip() if isinstance(value, str) else ""
+    if info.data.get("command") == ():  # a command with a mistake in it is missing from `data`
+        if not re.fullmatch(r"/[!-~]*|\w[\w.-]*", text):
+            raise ValueError(f'{value!r} is neither a path such as "/healthz" nor a handler\'s name')
+        return text
+    if isinstance(value, list):
+        return words(value)
+    if not (re.fullmatch(r"http://[!-~]+", text) and (url := urlsplit(text)).hostname and url.port != 0):
+        raise ValueError(
+            'give a command, as in ["./check"], or a URL such as "http://127.0.0.1:8000/healthz"'
+        )
+    return text
 
 
 def _host(value: str) -> str:
@@ -179,6 +198,7 @@ def _host(value: str) -> str:
 
 Delay = Annotated[float, BeforeValidator(_seconds), _NUMBER_OR_TEXT]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), _NUMBER_OR_TEXT]
+DurationOrOff = Annotated[float | None, BeforeValidator(_seconds_or_off), _NUMBER_OR_TEXT]
 Size = Annotated[int, Field(gt=0), BeforeValidator(_bytes), _NUMBER_OR_TEXT]
 Count = Annotated[int, Field(gt=0, le=1_000_000, strict=True)]
 Address = Annotated[str, AfterValidator(_address)]
@@ -201,7 +221,11 @@ HostName = Annotated[str, AfterValidator(_host)]
 Workers = Annotated[
     tuple[int, int], BeforeValidator(_workers), WithJsonSchema({"type": ["integer", "string"]})
 ]
-Health = Annotated[str, AfterValidator(_health)]
+Health = Annotated[
+    str | tuple[str, ...],
+    PlainValidator(_health),
+    WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
+]
 EnvName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 EnvValue = Annotated[
     str, BeforeValidator(_env_value), WithJsonSchema({"type": ["string", "integer", "boolean"]})
