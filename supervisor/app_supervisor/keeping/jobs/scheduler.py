@@ -1,0 +1,173 @@
+"""The front's task that starts each job when it is due, and records how the run ends.
+
+A run is written to the shared ledger before it starts, so no front starts it again. Its front holds the job's
+lock until the run's end is written too. A run that has neither an end nor a lock was lost with its front.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import anyio
+
+from app_protos.errors import CallError
+from app_protos.report_pb2 import Incident
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.keeping.jobs.ledger import Ledger, LedgerBusyError
+from app_supervisor.keeping.jobs.record import LARGEST_STEP_SECONDS, JobRecord, advance
+from app_supervisor.keeping.jobs.schedule import Schedule
+from app_supervisor.routing.admission.locks import POLL_SECONDS
+from app_supervisor.text.units import duration, timestamp
+
+log = logging.getLogger("app_supervisor")
+
+_TICK_SECONDS = 1  # how soon a step of the clock, or another front's change, is seen
+_LOST = "was killed when the supervisor's front was lost, and is not run again"
+
+
+class JobView(Protocol):
+    @property
+    def settings(self) -> AppSettings: ...
+    @property
+    def closed(self) -> bool: ...
+
+
+class JobKeeper(Protocol):
+    @property
+    def view(self) -> JobView: ...
+    def run_job(self) -> asyncio.Future[str]: ...
+    def stop(self) -> asyncio.Future[str]: ...
+
+
+class Scheduler:
+    def __init__(
+        self,
+        ledger: Ledger,
+        keepers: Callable[[], Mapping[str, JobKeeper]],
+        add_incident: Callable[[Incident], None],
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._ledger = ledger
+        self._keepers = keepers
+        self._add_incident = add_incident
+        self._clock = clock
+        self._runs: dict[str, asyncio.Future[str]] = {}  # this front's, until their ends are recorded
+        self._stopped: set[str] = set()  # those of them that were stopped for a later front
+        self._has_begun = self._is_closed = False
+
+    async def run(self) -> None:
+        self._has_begun = True
+        while True:
+            pause = POLL_SECONDS
+            if self.tick():
+                now, times = self._clock(), (record.next_run for record in self._ledger.records.values())
+                pause = min([_TICK_SECONDS, *(max(pause, one - now) for one in times if one > now)])
+            await anyio.sleep(pause)
+
+    def close(self) -> None:
+        """Start no more runs, and leave the schedules to the next front. Call this before the apps stop."""
+        self._is_closed = True
+
+    async def flush(self) -> None:
+        with anyio.move_on_after(1):
+            while self._runs and not self.tick():
+                await anyio.sleep(POLL_SECONDS)
+        await self._ledger.flush()
+
+    def on_change(self, name: str) -> None:
+        """Put an app's new schedule in force at once."""
+        if self._has_begun and not self._is_closed and self._wanted(name) != self._ledger.job(name).schedule:
+            self.tick()
+
+    async def run_now(self, name: str) -> None:
+        """Start a run outside the schedule. Raises CallError."""
+        while True:
+            if self._is_closed or not self._wanted(name):
+                raise CallError("app_unavailable", f"{name} is being stopped")
+            with contextlib.suppress(LedgerBusyError), self._ledger.edit() as records:
+                record = self._note_end(name, records.get(name, JobRecord()))
+                records[name] = self._begin(name, record) if not record.is_running else record
+                break
+            await anyio.sleep(POLL_SECONDS)
+        if record.last_run and record.is_running:
+            message = (
+                f"{name} has been running since {timestamp(record.last_run.began)}, and runs never overlap"
+            )
+            raise CallError("app_unavailable", message, code="FAILED_PRECONDITION")
+
+    def tick(self) -> bool:
+        """Record the runs that have ended, and start those that are due. False if the ledger was busy."""
+        with contextlib.suppress(LedgerBusyError), self._ledger.edit() as records:
+            if self._is_closed:
+                for name in list(self._runs):
+                    records[name] = self._note_end(name, records.get(name, JobRecord()))
+                    self._follow_later_front(name, records[name])
+                return True
+            for name in {*records, *filter(self._wanted, self._keepers())}:
+                record = records[name] = self._advance(name, records.get(name, JobRecord()))
+                # A removed job's record stays for a while, in case the removal is undone.
+                is_old = self._clock() - record.since > LARGEST_STEP_SECONDS
+                if is_old and name not in self._keepers() and not record.is_running:
+                    del records[name]
+            return True
+        return False
+
+    def _wanted(self, name: str) -> Schedule | None:
+        keeper = self._keepers().get(name)
+        if not keeper or keeper.view.closed or not keeper.view.settings.schedule:
+            return None
+        return Schedule(keeper.view.settings.schedule, keeper.view.settings.timezone)
+
+    def _advance(self, name: str, record: JobRecord) -> JobRecord:
+        record, is_due, missed = advance(self._note_end(name, record), self._wanted(name), self._clock())
+        if missed:
+            message = "skipped the run of %s, since the clock jumped or the supervisor was held up"
+            log.warning(message, timestamp(missed), extra={"app": name})
+        if not is_due or not record.schedule:
+            return record
+        if record.last_run and record.is_running:
+            message = "skipped a run, since the one that began at %s is still running"
+            log.warning(message, timestamp(record.last_run.began), extra={"app": name})
+            return record
+        return self._begin(name, record)
+
+    def _begin(self, name: str, record: JobRecord) -> JobRecord:
+        self._ledger.take_run(name)  # which is free, since the record has no run under way
+        self._runs[name] = self._keepers()[
+            name
+        ].run_job()  # it starts later, when the record has been written
+        self._runs[name].add_done_callback(lambda _: self.tick())
+        return record.begin_run(self._clock())
+
+    def _note_end(self, name: str, record: JobRecord) -> JobRecord:
+        """Return the record with the end of its run, if that has ended here or was lost."""
+        if not (record.last_run and record.is_running):
+            return record
+        now = self._clock()
+        if run := self._runs.get(name):
+            if not run.done():
+                return record
+            error = self._runs.pop(name).result()
+            self._stopped.discard(name)
+            if not error:
+                log.info(
+                    "the run succeeded in %s", duration(now - record.last_run.began), extra={"app": name}
+                )
+        elif self._ledger.take_run(name):
+            error, began = _LOST, timestamp(record.last_run.began)
+            summary = f"the run that began at {began} {error}"
+            self._add_incident(Incident(app=name, time=timestamp(now), reason="job_failed", summary=summary))
+        else:
+            return record
+        self._ledger.release_run(name)
+        return record.end_run(now, error)
+
+    def _follow_later_front(self, name: str, record: JobRecord) -> None:
+        """Stop our run of a job that was stopped or removed after an upgrade."""
+        if record.is_running and not record.schedule and name not in self._stopped:
+            self._stopped.add(name)
+            if keeper := self._keepers().get(name):
+                keeper.stop()
