@@ -9,6 +9,7 @@ import pytest
 
 from app_protos.errors import CallError
 from app_protos.process.memory_files import memory_file
+from app_supervisor.keeping.history import Histories
 from app_supervisor.keeping.jobs.ledger import Ledger
 from app_supervisor.keeping.jobs.scheduler import Scheduler
 from app_supervisor.routing.admission.locks import Locks
@@ -21,8 +22,9 @@ START = 1_700_000_040 + 30  # half past a minute, and in the real clock's past
 class Host:
     """What the parent keeps, the clock, and all that the fronts have done."""
 
-    def __init__(self, state_dir=""):
-        self.state_dir, self.now = str(state_dir), START
+    def __init__(self, folder):
+        self.state_dir, self.now = str(folder), START
+        self.histories = Histories(self.state_dir)
         self.records, self.locks = memory_file("jobs"), memory_file("locks")
         self.began, self.incidents, self.fronts = [], [], []
 
@@ -44,7 +46,7 @@ class Front:
         )
         self.ledger = Ledger(host.records, Locks(self._locks), host.state_dir)
         self.scheduler = Scheduler(
-            self.ledger, lambda: {"job": self}, host.incidents.append, lambda: host.now
+            self.ledger, lambda: {"job": self}, host.incidents.append, host.histories, lambda: host.now
         )
         host.fronts.append(self)
 
@@ -79,9 +81,9 @@ def anyio_backend():
 
 
 @pytest.fixture
-def new_host():
+def new_host(tmp_path):
     hosts = []
-    yield lambda *arguments: hosts.append(Host(*arguments)) or hosts[-1]
+    yield lambda: hosts.append(Host(tmp_path)) or hosts[-1]
     for host in hosts:
         host.close()
 
@@ -124,6 +126,9 @@ async def test_a_later_front_sees_and_can_stop_an_earlier_ones_run(new_host):
     new.tick()
     old.tick()
     await asyncio.sleep(0)
+    assert [(one.result, one.summary) for one in host.histories.of("job").recent] == [
+        ("failed", "was stopped")
+    ]
     assert (new.tick().failure, new.tick().next_run) == ("was stopped", 0)
 
 
@@ -134,14 +139,14 @@ async def test_a_front_waits_while_another_edits(new_host):
     assert other.scheduler.tick()
 
 
-async def test_a_full_start_knows_the_last_runs_and_skips_what_it_missed(new_host, tmp_path, caplog):
-    front = Front(new_host(tmp_path))
+async def test_a_full_start_knows_the_last_runs_and_skips_what_it_missed(new_host, caplog):
+    front = Front(new_host())
     front.tick()
     front.tick(30)
     await front.finish()
     front.tick(60)
     await front.scheduler.flush()
-    front = Front(host := new_host(tmp_path))
+    front = Front(host := new_host())
     record = front.tick(600)
     assert (record.last_success, record.next_run, host.began) == (START + 30, START + 630, [])
     assert record.last_run.result == "failed" and len(host.incidents) == 1
@@ -150,7 +155,7 @@ async def test_a_full_start_knows_the_last_runs_and_skips_what_it_missed(new_hos
 
 async def test_jobs_run_though_the_copy_can_be_neither_read_nor_written(new_host, tmp_path, caplog):
     (tmp_path / "jobs.json").mkdir()
-    front = Front(host := new_host(tmp_path))
+    front = Front(host := new_host())
     front.tick()
     front.tick(30)
     await front.finish()
@@ -159,4 +164,4 @@ async def test_jobs_run_though_the_copy_can_be_neither_read_nor_written(new_host
     assert (Front(host).tick().last_success, host.began) == (START + 30, [START + 30])
     assert "can't be read" in caplog.text and "is only in memory" in caplog.text
     await host.fronts[0].scheduler.flush()
-    assert os.listdir(tmp_path) == ["jobs.json"]
+    assert not list(tmp_path.glob("*.part"))

@@ -16,6 +16,7 @@ import anyio
 from app_protos.errors import CallError
 from app_protos.report_pb2 import Incident
 from app_supervisor.config.settings import AppSettings
+from app_supervisor.keeping.history import Entry, Histories, Kind
 from app_supervisor.keeping.jobs.ledger import Ledger, LedgerBusyError
 from app_supervisor.keeping.jobs.record import LARGEST_STEP_SECONDS, JobRecord, advance
 from app_supervisor.keeping.jobs.schedule import Schedule
@@ -48,11 +49,13 @@ class Scheduler:
         ledger: Ledger,
         keepers: Callable[[], Mapping[str, JobKeeper]],
         add_incident: Callable[[Incident], None],
+        histories: Histories,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._ledger = ledger
         self._keepers = keepers
         self._add_incident = add_incident
+        self._histories = histories
         self._clock = clock
         self._runs: dict[str, asyncio.Future[str]] = {}  # this front's, until their ends are recorded
         self._stopped: set[str] = set()  # those of them that were stopped for a later front
@@ -124,15 +127,18 @@ class Scheduler:
     def _advance(self, name: str, record: JobRecord) -> JobRecord:
         record, is_due, missed = advance(self._note_end(name, record), self._wanted(name), self._clock())
         if missed:
-            message = "skipped the run of %s, since the clock jumped or the supervisor was held up"
-            log.warning(message, timestamp(missed), extra={"app": name})
+            self._skip(name, missed, "the clock jumped, or the supervisor was held up")
         if not is_due or not record.schedule:
             return record
         if record.last_run and record.is_running:
-            message = "skipped a run, since the one that began at %s is still running"
-            log.warning(message, timestamp(record.last_run.began), extra={"app": name})
+            why = f"the one that began at {timestamp(record.last_run.began)} is still running"
+            self._skip(name, record.last_due, why)
             return record
         return self._begin(name, record)
+
+    def _skip(self, name: str, when: float, why: str) -> None:
+        log.warning("skipped a run at %s, since %s", timestamp(when), why, extra={"app": name})
+        self._histories.of(name).record(Entry(Kind.JOB, why, time=when, result="skipped"))
 
     def _begin(self, name: str, record: JobRecord) -> JobRecord:
         self._ledger.take_run(name)  # which is free, since the record has no run under way
@@ -146,23 +152,23 @@ class Scheduler:
         """Return the record with the end of its run, if that has ended here or was lost."""
         if not (record.last_run and record.is_running):
             return record
-        now = self._clock()
-        if run := self._runs.get(name):
-            if not run.done():
+        now, began, incident = self._clock(), record.last_run.began, Incident()
+        if reply := self._runs.get(name):
+            if not reply.done():
                 return record
-            error = self._runs.pop(name).result()
             self._stopped.discard(name)
-            if not error:
-                log.info(
-                    "the run succeeded in %s", duration(now - record.last_run.began), extra={"app": name}
-                )
+            if not (error := self._runs.pop(name).result()):
+                log.info("the run succeeded in %s", duration(now - began), extra={"app": name})
         elif self._ledger.take_run(name):
-            error, began = _LOST, timestamp(record.last_run.began)
-            summary = f"the run that began at {began} {error}"
-            self._add_incident(Incident(app=name, time=timestamp(now), reason="job_failed", summary=summary))
+            error, summary = _LOST, f"the run that began at {timestamp(began)} {_LOST}"
+            incident = Incident(app=name, time=timestamp(now), reason="job_failed", summary=summary)
+            self._add_incident(incident)
         else:
             return record
         self._ledger.release_run(name)
+        summary, result = error or "exited with code 0", "failed" if error else "succeeded"
+        entry = Entry(Kind.JOB, summary, time=began, ended=now, result=result, incident=incident.id)
+        self._histories.of(name).record(entry)
         return record.end_run(now, error)
 
     def _follow_later_front(self, name: str, record: JobRecord) -> None:
