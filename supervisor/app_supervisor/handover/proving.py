@@ -40,7 +40,7 @@ async def prove_apps(apps: Apps, starts: Mapping[str, Reply], before: Mapping[st
 async def _prove(keeper: Keeper, start: Reply) -> None:
     """Start one app and check its health. Even an idle app is started, since its code may have changed."""
     error = await asyncio.shield(start) or await keeper.wake()
-    health = next((worker.health for worker in keeper.view.serving), None)
+    health = next((worker.health for worker in keeper.view.taking_calls), None)
     if not error and health and (error := await health.wait_to_pass()):
         error = f"its health check, {keeper.view.settings.health}, {error}"
     if error:

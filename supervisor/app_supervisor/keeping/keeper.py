@@ -16,12 +16,14 @@ from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.clock import Clock
 from app_supervisor.keeping.checks.app_checks import AppChecks
+from app_supervisor.keeping.lives import run_worker
 from app_supervisor.keeping.plan import decide
 from app_supervisor.keeping.plan import events as ev
 from app_supervisor.keeping.plan.app_state import AppState, Mode, Release, Reply, State, WorkerPhase
 from app_supervisor.keeping.view import FAILED_DEPLOY, HistoryEntry, View, WorkerView
 from app_supervisor.keeping.workers.dependencies import Dependencies
-from app_supervisor.keeping.workers.kept_worker import RestartSummary, WorkerContext, WorkerStage, run_worker
+from app_supervisor.keeping.workers.kept_process import RestartSummary, WorkerContext, WorkerStage
+from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.routing.app_queue import AppQueue
 
 log = logging.getLogger("app_supervisor")
@@ -112,7 +114,8 @@ class Keeper:
                 timer_at = decide.next_timer(self._app, now)
 
     def check(self, clock: Clock) -> None:
-        troubles = self._checks.run(self._app, [one.worker for one in self.view.workers], clock)
+        workers = [one.worker for one in self.view.workers if isinstance(one.worker, KeptWorker)]
+        troubles = self._checks.run(self._app, workers, clock)
         if troubles != self.view.troubles:
             self._publish(replace(self.view, troubles=troubles))
 
@@ -165,18 +168,21 @@ class Keeper:
             return
         self._summaries[number] = worker.summary
         if phase in (WorkerPhase.DRAINING, WorkerPhase.ENDING):
-            worker.lane.retire()
-            worker.give_up_places()
+            if isinstance(worker, KeptWorker):
+                worker.lane.retire()
+                worker.give_up_places()
         elif phase is not before.phase:
-            worker.lane.screen.stop()
+            if isinstance(worker, KeptWorker):
+                worker.lane.screen.stop()
             what = "is ready" if phase is WorkerPhase.SERVING else "is on trial"
             log.info("worker %d %s", worker.pid, what, extra={"app": self.name})
         worker.wake()
 
     def _forget(self, context: WorkerContext) -> None:
         if context.worker:
-            self._checks.forget(context.worker)
             self._past_cpu_seconds += context.worker.process.cpu_total
+        if isinstance(context.worker, KeptWorker):
+            self._checks.forget(context.worker)
             waits = self.queue.figures.past_waits
             for pool in context.worker.process.report.pools:
                 waits[pool.name] = waits.get(pool.name, 0) + pool.wait_seconds
@@ -194,7 +200,7 @@ class Keeper:
         self.queue.dispatcher.hold_until = hold and sick_since + hold
         closed = app.closed if app.mode in (Mode.STOPPING, Mode.STOPPED) else ""
         refusal = _REFUSALS.get(app.state, "")
-        lanes = [worker.lane for worker in workers if worker]
+        lanes = [worker.lane for worker in workers if isinstance(worker, KeptWorker)]
         self.queue.serve(settings, lanes, closed or refusal, final=bool(refusal) or app.mode is Mode.STOPPED)
         if self.queue.dispatcher.waiting:
             self._on_demand()  # a call may have come back from a worker as the app went idle

@@ -18,7 +18,8 @@ from app_supervisor.detection.orders import Trouble
 from app_supervisor.keeping.checks.trials import TrialRecord
 from app_supervisor.keeping.plan.app_state import State, WorkerPhase
 from app_supervisor.keeping.workers.background_tasks import failing_tasks
-from app_supervisor.keeping.workers.kept_worker import KeptWorker, RestartSummary
+from app_supervisor.keeping.workers.kept_process import KeptProcess, RestartSummary
+from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.processes.code import Code
 from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.figures import Figures
@@ -36,7 +37,7 @@ class HistoryEntry(NamedTuple):
 
 
 class WorkerView(NamedTuple):
-    worker: KeptWorker
+    worker: KeptProcess
     phase: WorkerPhase
     sick: bool
 
@@ -52,24 +53,28 @@ class WorkerView(NamedTuple):
 
     @property
     def pools(self) -> Sequence[PoolFigures]:
-        return self.worker.process.report.pools
+        return self.worker.process.report.pools if isinstance(self.worker, KeptWorker) else ()
 
     def status(self) -> WorkerStatus:
-        worker, process, now = self.worker, self.worker.process, monotonic()
-        is_silent = not worker.stopping and worker.lane.is_late(now)
-        return WorkerStatus(
+        worker, now = self.worker, monotonic()
+        found = WorkerStatus(
             pid=worker.pid,
             state=self.state,
             uptime_seconds=now - worker.started_at,
-            calls_in_flight=sum(not call.done for call in worker.lane.calls.values()),
             stranded=sum(pool.stranded for pool in self.pools),
-            memory_bytes=process.memory,
-            cpu_seconds=process.cpu_total,
-            silent_seconds=max(0.001, now - process.slate.beat_due()) if is_silent else 0,
+            memory_bytes=worker.process.memory,
+            cpu_seconds=worker.process.cpu_total,
         )
+        if isinstance(worker, KeptWorker):
+            found.calls_in_flight = sum(not call.done for call in worker.lane.calls.values())
+            if not worker.stopping and worker.lane.is_late(now):
+                found.silent_seconds = max(0.001, now - worker.process.slate.beat_due())
+        return found
 
     def progress(self) -> list[CallInFlight]:
         """Describe the first few unanswered calls that have reported their progress."""
+        if not isinstance(self.worker, KeptWorker):
+            return []
         calls = (call for call in self.worker.lane.calls.values() if call.progress and not call.done)
         return list(map(self.worker.inspector.describe_call, itertools.islice(calls, _PROGRESS_SHOWN)))
 
@@ -97,8 +102,13 @@ class View:
         return self._queue.name
 
     @property
-    def serving(self) -> list[KeptWorker]:
+    def serving(self) -> list[KeptProcess]:
         return [one.worker for one in self.workers if one.is_serving]
+
+    @property
+    def taking_calls(self) -> list[KeptWorker]:
+        """Those of `serving` that are a Python app's workers, rather than commands."""
+        return [worker for worker in self.serving if isinstance(worker, KeptWorker)]
 
     @property
     def draining_pids(self) -> list[int]:
@@ -124,7 +134,7 @@ class View:
 
     @property
     def failing_tasks(self) -> list[BackgroundTask]:
-        return failing_tasks(worker.process for worker in self.serving)
+        return failing_tasks(worker.process for worker in self.taking_calls)
 
     @property
     def buffered_bytes(self) -> int:

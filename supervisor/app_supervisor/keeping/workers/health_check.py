@@ -22,7 +22,7 @@ _RETRY_SECONDS = 0.2
 
 
 def why_not_checkable(settings: AppSettings, manifest: Manifest) -> str:
-    if (health := settings.health) is None:
+    if not isinstance(health := settings.health, str):
         return ""
     if (
         manifest.has_web_app
@@ -101,7 +101,7 @@ class HealthChecker:
 
     def _new_call(self) -> Call:
         settings = self._settings
-        assert settings.health
+        assert isinstance(settings.health, str)
         if settings.health.startswith("/"):
             host = settings.hosts[0] if settings.hosts else "localhost"
             sent = [(b"host", host.encode()), (b"user-agent", b"app-supervisor-health")]

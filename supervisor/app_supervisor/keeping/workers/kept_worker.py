@@ -1,37 +1,28 @@
 """One worker's life, from top to bottom: start, serve, drain, stop, and clear up."""
 
 import asyncio
-import contextlib
-import copy
 import logging
 import math
-import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum, auto
 from time import monotonic
 
 import anyio
 from anyio.abc import TaskGroup
 
 from app_protos import link_pb2 as wire
-from app_protos.report_pb2 import Incident, Manifest
-from app_supervisor.config.settings import AppSettings
+from app_protos.report_pb2 import Incident
 from app_supervisor.detection.observations import Fate
 from app_supervisor.detection.orders import Stuck
 from app_supervisor.detection.verdicts import Verdict
 from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan.app_state import WorkerPhase, WorkerState
+from app_supervisor.keeping.plan.app_state import WorkerPhase
 from app_supervisor.keeping.workers.background_tasks import wait_until_steady
-from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.keeping.workers.health_check import HealthChecker
 from app_supervisor.keeping.workers.inspection import Inspector
+from app_supervisor.keeping.workers.kept_process import KeptProcess, WorkerContext, WorkerStage
 from app_supervisor.processes import StartError, describe_exit
 from app_supervisor.processes.workers.worker_handle import WorkerHandle
-from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.calls.call import Call
 from app_supervisor.routing.lanes.lane import Lane
-from app_supervisor.text.masking import mask
 
 log = logging.getLogger("app_supervisor")
 
@@ -39,108 +30,27 @@ _SICK_STOP_SECONDS = 2
 _LEAST_STOP_SECONDS = 0.3
 
 
-class WorkerStage(Enum):
-    """How far a worker's task has got. Its `WorkerPhase` is what the plan wants, which the task follows."""
-
-    PROVING = auto()  # it has started, but may not serve yet; one that fails its checks ends here
-    RUNNING = auto()  # it serves or drains, so an exit now is a crash
-    STOPPING = auto()  # it has been told to exit, or is being killed
-
-
-@dataclass
-class WorkerContext:
-    """What a worker's task shares with its keeper. The keeper writes `state`, and the task follows it."""
-
-    state: WorkerState
-    queue: AppQueue
-    dependencies: Dependencies
-    tell: Callable[[ev.Event], None]
-    why_not_admit: Callable[[AppSettings, Manifest], str]
-    starting: anyio.CancelScope
-    already_failing: frozenset[str]  # background tasks whose failure is not a deploy's fault
-    worker: "KeptWorker | None" = None
-
-
-@dataclass
-class RestartSummary:
-    """Why a worker was replaced.
-
-    It is mutable because the incident that supplies the text may be finished after the restart has been
-    recorded.
-    """
-
-    text: str = ""
-
-
-async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
-    """Start a worker and keep it until it and its descendants are dead. Cancellation kills the worker."""
-    number, release, name = launch.worker, launch.release, context.queue.name
-    held = contextlib.ExitStack()
-    try:
-        with context.starting:
-            if not release.code:
-                await context.dependencies.reserve_addresses(name, release.settings)
-            await context.dependencies.locks.take_worker(name, release.settings.exclusive)
-            held.callback(context.dependencies.locks.release_worker, name)
-            began = monotonic()
-            # Under preload_app, the hang may be in something that the import made, such as a lock that
-            # workers share. A copy of the code has no template yet, and so is imported afresh.
-            imports_afresh = context.state.for_trial and release.settings.preload_app
-            code = copy.copy(release.code) if imports_afresh else release.code
-            process = await context.dependencies.launcher.start(
-                name, release.settings, launch.fresh_after, code
-            )
-            context.worker = KeptWorker(context, process, monotonic() - began)
-        if context.worker:
-            await context.worker.run(launch.must_be_healthy)
-    except StartError as error:
-        context.tell(ev.StartFailed(number, mask(str(error))))
-    except Exception:  # a fault of ours must not leave the app starting for ever
-        log.exception("the front failed to keep a worker", extra={"app": name})
-        context.tell(ev.StartFailed(number, f"the front failed:\n{traceback.format_exc()}"))
-        context.tell(ev.Lost(number, "crashed"))
-    finally:
-        held.close()
-        context.tell(ev.Gone(number))
-
-
-class KeptWorker:
+class KeptWorker(KeptProcess):
     """A started worker, with its process, lane, health check and verdict."""
 
+    process: WorkerHandle
+
     def __init__(self, context: WorkerContext, process: WorkerHandle, start_seconds: float) -> None:
-        queue, settings = context.queue, context.state.release.settings
-        self.number = context.state.number
-        self.settings = settings
-        self.process = process
-        self.pid = process.pid
+        super().__init__(context, process)
+        queue, settings = context.queue, self.settings
         self.lane = Lane(
             process.pid, process.link, process.slate, queue.catalog_for(process.manifest, settings)
         )
         self.health = HealthChecker(queue.name, settings, self.lane) if settings.health else None
         self.inspector = Inspector(queue.name, process, self.lane, context.dependencies.logs)
         self.start_seconds = start_seconds
-        self.started_at = monotonic()
-        self.verdict: Verdict | None = None
-        self.summary = RestartSummary()
         self.stuck = Stuck()  # the calls that have stopped finishing here
-        self.stage = WorkerStage.PROVING
-        self._context = context
-        self._changed = asyncio.Event()
         self._incident: Incident | None = None  # a worker has at most one
         self._incident_filed = asyncio.Event()
         self._tasks: TaskGroup
 
-    @property
-    def state(self) -> WorkerState:
-        return self._context.state
-
-    @property
-    def stopping(self) -> bool:
-        return self.stage is WorkerStage.STOPPING
-
-    def wake(self) -> None:
-        """Make the worker's task look again at its state and its calls."""
-        self._changed.set()
+    async def look(self) -> Incident:
+        return await self.inspector.look()
 
     def is_stuck(self, call: Call) -> bool:
         is_stalled = (
@@ -313,12 +223,3 @@ class KeptWorker:
         self.summary.text = incident.summary
         self._context.dependencies.incidents.add(incident)
         self._incident_filed.set()
-
-    async def _wait(self, until: float = math.inf) -> None:
-        with anyio.move_on_after(until - monotonic()):
-            await self._changed.wait()
-        self._changed.clear()
-
-    @property
-    def _for_log(self) -> dict[str, str]:
-        return {"app": self._context.queue.name}

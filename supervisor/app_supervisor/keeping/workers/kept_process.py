@@ -1,0 +1,114 @@
+"""What is the same for every process that a keeper runs: an app's worker, a command, or a job's run."""
+
+import asyncio
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from time import monotonic
+from typing import Protocol
+
+import anyio
+
+from app_protos.report_pb2 import Incident, Manifest
+from app_supervisor.config.settings import AppSettings
+from app_supervisor.detection.verdicts import Verdict
+from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan.app_state import WorkerState
+from app_supervisor.keeping.workers.dependencies import Dependencies
+from app_supervisor.routing.app_queue import AppQueue
+
+
+class WorkerStage(Enum):
+    """How far a worker's task has got. Its `WorkerPhase` is what the plan wants, which the task follows."""
+
+    PROVING = auto()  # it has started, but may not serve yet; one that fails its checks ends here
+    RUNNING = auto()  # it serves or drains, so an exit now is a crash
+    STOPPING = auto()  # it has been told to exit, or is being killed
+
+
+@dataclass
+class WorkerContext:
+    """What a worker's task shares with its keeper. The keeper writes `state`, and the task follows it."""
+
+    state: WorkerState
+    queue: AppQueue
+    dependencies: Dependencies
+    tell: Callable[[ev.Event], None]
+    why_not_admit: Callable[[AppSettings, Manifest], str]
+    starting: anyio.CancelScope  # cancelled once the plan no longer wants this worker to start
+    already_failing: frozenset[str]  # background tasks whose failure is not a deploy's fault
+    worker: "KeptProcess | None" = None
+
+
+@dataclass
+class RestartSummary:
+    """Why a worker was replaced.
+
+    It is mutable because the incident that supplies the text may be finished after the restart has been
+    recorded.
+    """
+
+    text: str = ""
+
+
+class MeasuredProcess(Protocol):
+    """A process with all that it has started."""
+
+    @property
+    def pid(self) -> int: ...
+    @property
+    def memory(self) -> int: ...
+    @property
+    def cpu_total(self) -> float: ...
+    @property
+    def gone(self) -> asyncio.Future[None]: ...
+
+
+class KeptProcess(ABC):
+    def __init__(self, context: WorkerContext, process: MeasuredProcess) -> None:
+        self.number = context.state.number
+        self.settings = context.state.release.settings
+        self.process = process
+        self.pid = process.pid
+        self.started_at = monotonic()
+        self.verdict: Verdict | None = None
+        self.summary = RestartSummary()
+        self.stage = WorkerStage.PROVING
+        self._context = context
+        self._changed = asyncio.Event()
+        self._for_log = {"app": context.queue.name}
+
+    @property
+    def state(self) -> WorkerState:
+        return self._context.state
+
+    @property
+    def stopping(self) -> bool:
+        return self.stage is WorkerStage.STOPPING
+
+    def wake(self) -> None:
+        """Make the process's task look again at its state."""
+        self._changed.set()
+
+    @abstractmethod
+    async def run(self, must_be_healthy: bool) -> None:
+        """Follow `state` until the process and its descendants are dead. Cancellation kills them.
+
+        Raises StartError if it never got ready.
+        """
+
+    @abstractmethod
+    def mark_for_replacement(self, verdict: Verdict) -> None:
+        """Have the process killed or replaced, with an incident."""
+
+    @abstractmethod
+    async def look(self) -> Incident:
+        """What an incident would show now, for `supervisor stacks`."""
+
+    async def _wait(self, until: float = math.inf) -> None:
+        """Wait for `wake`, or until that time on the monotonic clock."""
+        with anyio.move_on_after(until - monotonic()):
+            await self._changed.wait()
+        self._changed.clear()
