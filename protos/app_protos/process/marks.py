@@ -6,6 +6,7 @@ which it stores where descendants inherit it. No one place is enough:
 - RLIMIT_LOCKS, which Linux has not enforced since 2.4. `su` resets it, and a hard limit forbids it.
 - An environment variable, which `env -i` and `su -` clear.
 - The set of ignored real-time signals, which outlasts all of those but holds only the mark's low bits.
+  Only workers use it: a `command` is promised default signals.
 
 A mark's high bits are random for each front, so that no supervisor takes another's processes for its own.
 """
@@ -21,12 +22,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Mapping
 from typing import NamedTuple
 
-_RLIMIT_LOCKS = 10
-_VARIABLE = "SUPERVISOR_MARK"
+RLIMIT_LOCKS = 10
+VARIABLE = "SUPERVISOR_MARK"
 _SIGNALS = range(46, 64)
 _PLACES = {
     "limits": re.compile(rb"Max file locks +(\d+)"),
-    "environ": re.compile(rb"%b=(\d{1,20})" % _VARIABLE.encode()),
+    "environ": re.compile(rb"%b=(\d{1,20})" % VARIABLE.encode()),
 }
 _IGNORED = re.compile(rb"SigIgn:\s+([0-9a-f]+)")
 _TICKS = os.sysconf("SC_CLK_TCK")
@@ -47,8 +48,8 @@ def new_range() -> range:
 
 def set_mark(mark: int) -> None:
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(_RLIMIT_LOCKS, (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]))
-    os.environ[_VARIABLE] = str(mark)
+        resource.setrlimit(RLIMIT_LOCKS, (mark, resource.getrlimit(RLIMIT_LOCKS)[1]))
+    os.environ[VARIABLE] = str(mark)
     if os.geteuid() == 0:  # only root can run `su` without a password, or kill what `su` starts
         for bit, number in enumerate(_SIGNALS):
             with contextlib.suppress(OSError):  # emulators reserve some signals

@@ -1,4 +1,4 @@
-"""Templates and workers as operating-system processes: starting, measuring and ending them."""
+"""Templates, workers and programs as operating-system processes: starting, measuring and ending them."""
 
 import signal
 

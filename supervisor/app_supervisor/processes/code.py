@@ -7,6 +7,7 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from app_protos.formats import pins
@@ -23,7 +24,11 @@ class Code:
     def __init__(self, directory: str, preloaded: "Code | None" = None) -> None:
         """`directory` is as the settings give it. `preloaded` has the modules that a template imported."""
         self.loaded_at = time.time()
-        self.directory = os.path.realpath(directory)
+        # Where the directory and each folder above it led at this moment, innermost first.
+        self._folders = {
+            str(one): os.path.realpath(one) for one in (Path(directory), *Path(directory).parents)
+        }
+        self.directory = self._folders[str(Path(directory))]
         self.shared: tuple[str, ...] = ()  # the libraries that the app's workers take from their template
         self.routes = b""  # a Manifest with only the web app's routes, once a worker has listed them
         self._given_directory = directory
@@ -34,6 +39,25 @@ class Code:
         self._checksums: dict[str, tuple[int, int]] = {}  # each module's size and CRC
         self._indexed = 0  # how much of the file `_checksums` covers
         self._unchanged: dict[str, object] = {}  # each file's status when it was last found the same
+
+    def resolve(self, path: str) -> str:
+        """Return where a path in the release leads for this deploy, even once a link has been swapped.
+
+        Only the links that it shares with the directory are followed, so a virtualenv's python stays in it.
+        """
+        for folder, resolved in self._folders.items():
+            if path == folder or path.startswith(f"{folder}/"):
+                return resolved + path.removeprefix(folder)
+        return path
+
+    def for_part(self, directory: str) -> "Code":
+        """Return a new deploy of an app that is `part_of` this one, on the same release."""
+        part = Code(directory)
+        part._folders = {folder: os.path.realpath(self.resolve(folder)) for folder in part._folders}
+        part._folders |= self._folders  # its `python` may share more with our directory than with its own
+        part._folders = dict(sorted(part._folders.items(), reverse=True))
+        part.directory = part._folders[str(Path(directory))]
+        return part
 
     def files(self) -> list[str]:
         with self._lock:

@@ -18,6 +18,8 @@ from app_supervisor.processes.children import memory
 from app_supervisor.processes.children.child_output import LineSink
 from app_supervisor.processes.children.children import Children
 from app_supervisor.processes.code import Code
+from app_supervisor.processes.programs.program import RunProgram
+from app_supervisor.processes.programs.starter import ProgramStarter
 from app_supervisor.processes.templates.start_attempt import StartAttempt
 from app_supervisor.processes.templates.template_handle import TemplateHandle
 from app_supervisor.processes.templates.template_tree import TemplateTree
@@ -41,6 +43,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         self.front_memory = 0
         self._folder = folder
         self._inherited = inherited
+        self._logs = logs
         self._import_only = import_only
         self._children = Children(folder, logs)
         self._links = LinkListener()
@@ -51,12 +54,15 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
 
     @contextlib.asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        boot = self._folder.copy_runtime() / "app_worker/runtime/boot/script.py"
+        runtime = self._folder.copy_runtime()
+        boot = runtime / "app_worker/runtime/boot/script.py"
         listener = await self._links.listen()
         async with background_tasks() as self._tasks:
             self._templates = TemplateTree(
                 self._tasks, self._children, str(boot), self._inherited, self._links.name
             )
+            starter = ProgramStarter(self._tasks, self._children, runtime, self._inherited, self._logs)
+            self.run_program: RunProgram = starter.start
             try:
                 yield self
             finally:
@@ -64,7 +70,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
                 listener.close()
 
     def kill_all(self) -> None:
-        """Blocks until every template and worker is dead, with all that they started."""
+        """Blocks until every template, worker and program is dead, with all that they started."""
         self._children.kill_all()
         for child in self._children.by_mark.values():
             child.output.catch_up()

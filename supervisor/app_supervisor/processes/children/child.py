@@ -1,4 +1,4 @@
-"""One process of the front's, worker or template: its descriptors, its signals and its stack dumps."""
+"""One process of the front's, of any kind: its descriptors, its signals and its stack dumps."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,10 @@ import os
 import signal
 import socket
 import stat
+import subprocess
+from pathlib import Path
 from time import monotonic
+from typing import Any
 
 import psutil
 
@@ -33,6 +36,7 @@ class Child:
         self.cpu_total = 0.0
         self.cpu_of_dead = 0.0
         self.template_memory = 0  # what it shared with its template as it was forked
+        self.left_others = False  # some of its descendants outlived it, and were killed
         self._kill_requested = False
         self._last_dump = ""
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
@@ -55,6 +59,16 @@ class Child:
                 ours.enter_context(self.minder)
                 self.fds.append(theirs.enter_context(far_end).fileno())
             self._ours, self._theirs = ours.pop_all(), theirs.pop_all()
+
+    def spawn(self, words: list[str], stdin: int = subprocess.DEVNULL, **options: Any) -> int:
+        """Make the process by running `words`, and return its pid. `options` are for `Popen`."""
+        output = self.output.write_end
+        # A session of its own, since Ctrl-C is for the front, which then drains.
+        process = subprocess.Popen(
+            words, stdin=stdin, stdout=output, stderr=output, start_new_session=True, **options
+        )
+        process.returncode = 0  # the reaper waits for it, so Popen must not
+        return process.pid
 
     def on_start(self, pid: int) -> None:
         self.pid = self.output.pid = pid
@@ -86,12 +100,17 @@ class Child:
 
     def kill(self) -> None:
         self._kill_requested = True
-        self._signal(signal.SIGKILL)
+        self.signal(signal.SIGKILL)
 
-    def _signal(self, number: int) -> None:
+    def signal(self, number: int) -> None:
         if self.pid and not self.exited.done():
             with contextlib.suppress(ProcessLookupError):  # it was reaped before we knew its pid
                 os.kill(self.pid, number)
+
+    def set_session_nice(self, nice: int) -> None:
+        """Where the scheduler groups processes by session, only the group's value counts between apps."""
+        with contextlib.suppress(OSError):
+            Path(f"/proc/{self.pid}/autogroup").write_text(str(nice))
 
     def is_runnable(self) -> bool:
         with contextlib.suppress(psutil.Error, OSError):
@@ -117,8 +136,8 @@ class Child:
     async def _dump(self, number: int, give_up: float) -> str:
         """Signal the process, and read until its dump has begun to grow and then stopped."""
         before = dump = self._read_dump()
-        self._signal(number)
-        self._signal(signal.SIGCONT)  # a stopped process runs no handler
+        self.signal(number)
+        self.signal(signal.SIGCONT)  # a stopped process runs no handler
         while monotonic() < give_up and not self.exited.done():
             await asyncio.wait([self.exited], timeout=_DUMP_POLL_SECONDS)
             last, dump = dump, self._read_dump()

@@ -32,13 +32,14 @@ class Children:
         self._output_log = output_log
         self._reaper = Reaper(self._find_owner)
 
-    def new(self, user: str | None, forked: bool = True) -> Child:
+    def new(self, user: str | None, forked: bool = True, output_log: LineSink | None = None) -> Child:
         """Return the handle for a new process.
 
         The caller must `clean_up` after it, even if it never starts.
         """
         uid = pwd.getpwnam(user).pw_uid if user else os.geteuid()
-        child = Child(next(self._next_marks), self._output_log, uid, forked and not self._reaper.adopts)
+        minded = forked and not self._reaper.adopts
+        child = Child(next(self._next_marks), output_log or self._output_log, uid, minded)
         self.by_mark[child.mark] = child
         return child
 
@@ -78,7 +79,14 @@ class Children:
             log.warning("can't look for what process %d left, and will try later: %s", child.pid, error)
 
     def _sweep(self, dead: set[int]) -> list[int]:
-        return marks.kill(lambda found: [pid for pid, mark in self.family(found).items() if mark in dead])
+        def choose(processes: Mapping[int, marks.Process]) -> list[int]:
+            left = {pid: mark for pid, mark in self.family(processes).items() if mark in dead}
+            for pid, mark in left.items():
+                if not processes[pid].dead and (child := self.by_mark.get(mark)):
+                    child.left_others = True
+            return list(left)
+
+        return marks.kill(choose)
 
     def kill_all(self) -> None:
         """Kill every child and its descendants. Blocks for a second at most."""

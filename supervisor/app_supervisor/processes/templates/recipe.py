@@ -1,14 +1,13 @@
 """What a template is started with, and so which apps can share one."""
 
 import os
-import pwd
 import sys
 from collections.abc import Collection, Mapping
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes.code import Code
+from app_supervisor.processes.environment import passed_on
 
 # Native code reads these as a process or a library starts, so setting one after the fork would do nothing.
 _AT_START = (
@@ -16,9 +15,6 @@ _AT_START = (
     *("OMP_", "MKL_", "OPENBLAS_", "NUMEXPR_", "BLIS_", "POLARS_", "RAYON_", "UV_THREADPOOL_"),
     *("GOMP_", "GOTO_", "KMP_", "NPY_", "NUMPY_", "ARROW_", "CUDA_", "TF_", "TORCH_", "PYTORCH_", "XLA_"),
 )
-_OURS = ("SUPERVISOR_TOKEN", "SUPERVISOR_ADMIN_TOKEN", "NOTIFY_SOCKET", "WATCHDOG_*", "CREDENTIALS_DIRECTORY")
-_OUR_INTERPRETER = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
-_ALWAYS = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR")
 _DEFAULTS = {
     # With fork support, a child that the app forks while a channel is live can fail at random.
     "GRPC_ENABLE_FORK_SUPPORT": "0",
@@ -63,16 +59,7 @@ class Recipe(NamedTuple):
         return self.python or sys.executable
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        hidden = _OURS + _OUR_INTERPRETER if self.python else _OURS
-        passed = ("*",) if self.pass_env is None else _ALWAYS + self.pass_env
-        env = {
-            name: value
-            for name, value in inherited.items()
-            if _among(name, passed) and not _among(name, hidden)
-        }
-        if self.user:
-            env.update(HOME=pwd.getpwnam(self.user).pw_dir, USER=self.user, LOGNAME=self.user)
-        return _DEFAULTS | env | dict(self.env)
+        return _DEFAULTS | passed_on(inherited, self.python, self.pass_env, self.user) | dict(self.env)
 
 
 def _lives_in(directory: str, module: str, code: Code | None) -> bool:
@@ -91,7 +78,3 @@ def _has_relative_path(directory: str, name: str, value: str) -> bool:
     if relative and name.endswith(("PATH", "DIR", "PREFIX")):
         return True
     return any(part and os.path.exists(os.path.join(directory, part)) for part in relative)
-
-
-def _among(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)

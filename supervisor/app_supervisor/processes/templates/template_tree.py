@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import os
 import pwd
-import subprocess
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -154,22 +153,16 @@ class TemplateTree:
 
     def _spawn(self, child: Child, recipe: Recipe) -> int:
         try:
-            process = subprocess.Popen(
+            return child.spawn(
                 [recipe.interpreter, self._boot, str(child.far_end)],
                 cwd=recipe.directory if os.path.isdir(recipe.directory) else None,
                 env=recipe.environment(self._inherited),
-                stdin=subprocess.DEVNULL,
-                stdout=child.output.write_end,
-                stderr=child.output.write_end,
                 pass_fds=[child.far_end],
-                start_new_session=True,  # Ctrl-C is for the front, which then drains
                 **_as_user(recipe.user),
             )
         except OSError as error:
             who = f" as user {recipe.user}" if recipe.user else ""
             raise StartError(f"can't run {recipe.interpreter}{who}: {error.strerror}") from None
-        process.returncode = 0  # the reaper waits for it, so Popen must not
-        return process.pid
 
     async def _find_frameworks(self, base: TemplateHandle, start: StartAttempt) -> TemplateHandle:
         """A template that has the app's frameworks. Apps that start together get one between them."""

@@ -10,6 +10,7 @@ from app_protos.transport.slate import Slate
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError
 from app_supervisor.processes.code import Code
+from app_supervisor.processes.programs.program import Program, RunProgram
 from app_supervisor.processes.workers.worker_handle import WorkerHandle, assignment, slots_for
 
 
@@ -21,6 +22,10 @@ class _EmbeddedWorker(WorkerHandle):
         if not self.exited.done():
             self.exited.set_result(0)
             self.gone.set_result(None)
+
+
+async def _refuse_program(*_: object, **__: object) -> Program:
+    raise StartError("`supervisor dev` runs no programs; use `supervisor run`, or `supervisor serve`")
 
 
 class EmbeddedLauncher:
@@ -37,6 +42,7 @@ class EmbeddedLauncher:
                 assignment(name, settings, self._code), settings.loop, file.fileno()
             )
         self._used = False
+        self.run_program: RunProgram = _refuse_program
 
     async def start(
         self, name: str, settings: AppSettings, fresh_after: float | None, code: Code | None = None

@@ -77,9 +77,7 @@ class ForkedWorker(WorkerHandle):
         except PermissionError:
             own = os.getpriority(os.PRIO_PROCESS, 0)
             raise StartError(f"nice = {nice} is below the supervisor's {own}, which needs root") from None
-        # Where the scheduler groups processes by session, only the group's value counts between apps.
-        with contextlib.suppress(OSError):
-            Path(f"/proc/{self.pid}/autogroup").write_text(str(nice))
+        self.child.set_session_nice(nice)
 
     @property
     def memory(self) -> int:

@@ -12,6 +12,7 @@ from app_protos.transport.slate import Slate
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError, describe_exit
 from app_supervisor.processes.code import Code
+from app_supervisor.processes.programs.program import RunProgram
 
 
 class WorkerHandle:
@@ -114,6 +115,7 @@ class WorkerHandle:
 
 class Launcher(Protocol):
     front_memory: int  # the front's own part of what `measure` last returned
+    run_program: RunProgram
 
     async def start(
         self, name: str, settings: AppSettings, fresh_after: float | None, code: Code | None = None
