@@ -1,11 +1,14 @@
 """One app's counts. Plain integers, since a metrics library's locks would slow every call."""
 
-from array import array
+import time
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from operator import sub
+from struct import Struct
 from typing import NamedTuple
+
+from app_supervisor.detection.routes.findings import RouteWarning, SlowPlace
 
 BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 RESTART_REASONS = (
@@ -15,6 +18,7 @@ RESTART_REASONS = (
 SAMPLE_SECONDS = 5
 _MINUTE = 60 // SAMPLE_SECONDS
 _HOUR = 60 * _MINUTE
+_ENDED_WARNINGS = 200
 _RECOVERED = 5  # good answers in a row
 # Errors that are the caller's own doing, or the app's considered answer.
 BLAMELESS = ("app_error", "invalid_request", "unknown_handler", "too_large", "interrupted")
@@ -55,12 +59,44 @@ def _sum(samples: Iterable[Sample]) -> Sample:
     )
 
 
+class Point(NamedTuple):
+    """What the status page plots of one sample."""
+
+    calls_per_second: float = 0
+    errors_per_second: float = 0
+    latency_p99: float = 0
+    stranded: float = 0  # always 0 for a route
+
+
+_PACKED_POINT = Struct(f"I{len(Point._fields)}f")  # after its sample's number
+
+
+class _Hour:
+    """The points of the last hour. One that is all zeros takes no room."""
+
+    def __init__(self) -> None:
+        self._packed = bytearray()
+
+    def add(self, number: int, sample: Sample, stranded: int = 0) -> None:
+        """Call this with every sample, since it also drops the point that has grown too old."""
+        if sample.calls or stranded:
+            rates = (sample.calls / SAMPLE_SECONDS, sample.errors / SAMPLE_SECONDS)
+            self._packed += _PACKED_POINT.pack(number, *rates, sample.latency(0.99), stranded)
+        if self._packed and _PACKED_POINT.unpack_from(self._packed)[0] <= number - _HOUR:
+            del self._packed[: _PACKED_POINT.size]
+
+    def points(self, numbers: range) -> list[Point]:
+        kept = {number: values for number, *values in _PACKED_POINT.iter_unpack(self._packed)}
+        return [Point(*kept.get(number, ())) for number in numbers] if kept else []
+
+
 class _Minute:
     """The samples of the last minute: those that are closed, and the one that is still open."""
 
     def __init__(self) -> None:
         self._closed: deque[Sample] | None = None  # None while all are empty, as an idle app's are
         self._at_restart = _NOTHING  # the totals at the last restart
+        self._hour = _Hour()
 
     def _open(self) -> Sample:
         raise NotImplementedError
@@ -104,6 +140,7 @@ class Tally(_Minute):
         self.buckets = [0] * (len(BUCKETS) + 1)
         self.seconds = 0.0
         self.server_faults = 0  # app errors whose status blames the app, as UNAVAILABLE does
+        self.slow_places: list[SlowPlace] = []  # the costliest first
         self._ok_at_last_error = 0
         self._slowest = -1.0  # in the open sample; negative while that is empty
         self._before = _NOTHING  # the totals when the open sample began
@@ -126,9 +163,10 @@ class Tally(_Minute):
     def _has_recovered(self) -> bool:
         return self.codes["ok"] - self._ok_at_last_error >= _RECOVERED
 
-    def sample(self) -> Sample:
+    def sample(self, number: int) -> Sample:
         """Close the open sample, and return it."""
         self._close(sample := self._open())
+        self._hour.add(number, sample)
         if sample.calls:
             self._before, self._slowest = self.totals(), -1
         return sample
@@ -141,15 +179,6 @@ class Tally(_Minute):
         return Sample(calls, errors, faults, tuple(map(sub, now.buckets, then.buckets)), self._slowest)
 
 
-class Point(NamedTuple):
-    """What the status page plots of one sample."""
-
-    calls_per_second: float
-    errors_per_second: float
-    latency_p99: float
-    stranded: float
-
-
 class Figures(_Minute):
     """One app's counts: a tally for each endpoint, its restarts, and an hour of points to plot."""
 
@@ -159,8 +188,10 @@ class Figures(_Minute):
         self.restarts = Counter(dict.fromkeys(RESTART_REASONS, 0))
         # By pool, the time that work waited in workers that are gone.
         self.past_waits = {"default": 0.0}
+        self.warnings: tuple[RouteWarning, ...] = ()  # those that stand now, oldest first
+        self.ended_warnings: deque[RouteWarning] = deque(maxlen=_ENDED_WARNINGS)  # for the history to take
+        self.sampled_at = 0.0  # when the newest point ended, on the wall clock
         self._samples = 0
-        self._points = array("f")  # up to an hour of Points, flattened; empty until one is not all zeros
 
     def tally(self, handler: str) -> Tally:
         if handler not in self.tallies:
@@ -170,11 +201,9 @@ class Figures(_Minute):
     def sample(self, stranded: int) -> None:
         """Call this every SAMPLE_SECONDS, with the most stranded calls that there were at once."""
         self._samples += 1
-        self._close(sample := _sum([tally.sample() for tally in self.tallies.values()]))
-        if sample.calls or stranded or self._points:
-            rates = (sample.calls / SAMPLE_SECONDS, sample.errors / SAMPLE_SECONDS)
-            self._points.extend(Point(*rates, sample.latency(0.99), stranded))
-            del self._points[: -_HOUR * len(Point._fields)]
+        self.sampled_at = time.time()
+        self._close(sample := _sum([tally.sample(self._samples) for tally in self.tallies.values()]))
+        self._hour.add(self._samples, sample, stranded)
 
     def count_restart(self, reason: str) -> None:
         self.restarts[reason] += 1
@@ -199,12 +228,14 @@ class Figures(_Minute):
     def last_minute(self) -> tuple[Sample, float]:
         return self.latest(), self.minute_seconds
 
-    def points(self, seconds: float) -> list[Point]:
-        """Return the points of the last `seconds`, oldest first, or [] if the app has never been called."""
-        count, width = min(int(seconds / SAMPLE_SECONDS), self._samples, _HOUR), len(Point._fields)
-        values: Iterator[float] = iter(self._points[-count * width :])
-        found = list(map(Point, *[values] * width))
-        return found and [Point(0, 0, 0, 0)] * (count - len(found)) + found
+    def points(self, seconds: float, route: str = "") -> list[Point]:
+        """Return the app's or one route's points for the last `seconds`, or [] after an hour with no call.
+
+        They are SAMPLE_SECONDS apart, and the last ends at `sampled_at`.
+        """
+        count = min(int(seconds / SAMPLE_SECONDS), self._samples, _HOUR)
+        counts = self.tallies[route] if route else self
+        return counts._hour.points(range(self._samples - count + 1, self._samples + 1))
 
     def _open(self) -> Sample:
         return _sum([tally._open() for tally in self.tallies.values()])
