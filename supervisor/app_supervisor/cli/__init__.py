@@ -7,7 +7,7 @@ import os
 import sys
 from typing import NoReturn
 
-from app_supervisor.cli.arguments import parser
+from app_supervisor.cli.arguments import parse
 from app_supervisor.config import ConfigError
 
 # What the supervisor was started with, before `main` adds to it. Workers inherit this.
@@ -22,7 +22,7 @@ class CommandError(Exception):
 
 
 def main() -> NoReturn:
-    arguments = parser().parse_args()
+    arguments = parse(sys.argv[1:])
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it writes to standard error, where it could block
     module, _, function = arguments.run.partition(":")

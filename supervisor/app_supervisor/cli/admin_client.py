@@ -77,6 +77,10 @@ class AdminClient:
                 message = (
                     "the admin token is wrong or missing; give --token-file, or set SUPERVISOR_ADMIN_TOKEN"
                 )
+            elif error.code == "UNIMPLEMENTED" and not error.call_id:
+                message = (
+                    f"{message}; it runs an earlier release than this command, until `supervisor upgrade`"
+                )
             elif error.call_id:
                 message = f"{error.reason}: {message}"
             raise CommandError(message, 2 if error.reason == "invalid_config" else 1, **fields) from None

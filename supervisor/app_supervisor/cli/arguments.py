@@ -4,8 +4,18 @@ import argparse
 import re
 from typing import Any
 
+from app_supervisor.config.quantities import parse_seconds
 
-def parser() -> argparse.ArgumentParser:
+
+def parse(words: list[str]) -> argparse.Namespace:
+    # argparse would drop a second "--", which belongs to the program that `run` runs.
+    end = words.index("--") if words[:1] == ["run"] and "--" in words else len(words)
+    arguments = _parser().parse_args(words[:end])
+    arguments.words = [*getattr(arguments, "words", ()), *words[end + 1 :]]
+    return arguments
+
+
+def _parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="supervisor", description="Run many Python apps on one host.")
     root.add_argument("--version", action=_Version, nargs=0, help="print the version")
     commands = root.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -22,7 +32,7 @@ def parser() -> argparse.ArgumentParser:
         own.add_argument("--apps", metavar="FILE", default="apps.toml", help="default: ./apps.toml")
         own.add_argument("--state-dir", metavar="FOLDER", help="in place of the file's state_dir")
         own.add_argument("--json", action="store_true", help="write JSON")
-        if module == "commands":
+        if module in ("asking", "deploying"):
             remote = own.add_argument_group("another host's supervisor")
             remote.add_argument(
                 "--admin", metavar="ADDRESS", action="append", help="host:port, or a socket's path"
@@ -34,7 +44,7 @@ def parser() -> argparse.ArgumentParser:
             remote.add_argument("--tls-key", metavar="FILE", help="its key")
         return own
 
-    def flag(own: argparse.ArgumentParser, *names: str, about: str) -> None:
+    def flag(own: Any, *names: str, about: str) -> None:
         own.add_argument(*names, action="store_true", help=about)
 
     flag(
@@ -47,38 +57,60 @@ def parser() -> argparse.ArgumentParser:
         about="print the file's JSON Schema",
     )
     flag(
-        command("status", "commands", "show each app's state and figures", "?"),
+        command("status", "asking", "show each app's state and figures", "?"),
         "--watch",
         about="keep it live",
     )
-    call = command("call", "commands", "call a handler, or list them", None)
+    call = command("call", "asking", "call a handler, or list them", None)
     call.add_argument("handler", metavar="HANDLER", nargs="?")
     call.add_argument("payload", metavar="JSON", nargs="?", default="", help="- reads standard input")
     call.add_argument("--timeout", metavar="SECONDS", type=float)
     call.add_argument("--key", default="", help="calls with one key never overlap")
     call.add_argument("--metadata", metavar="NAME=VALUE", action="append", default=[])
     force = "kill the old worker rather than drain it"
-    flag(
-        command("restart", "commands", "replace an app's worker, losing no call", None),
-        "--force",
-        about=force,
+    restart = command("restart", "deploying", "deploy the code on disk, losing no call", None)
+    either = restart.add_mutually_exclusive_group()
+    flag(either, "--force", about=force)
+    either.add_argument(
+        "--canary", metavar="PERCENT", type=_percent, help="try it on this share of calls first"
     )
-    flag(command("stop", "commands", "drain an app, and leave it stopped", None), "--force", about=force)
-    command("start", "commands", "start a stopped app", None)
-    flag(
-        command("reload", "commands", "apply the file as it is now"), "--dry-run", about="only show the plan"
+    restart.add_argument(
+        "--for", dest="seconds", metavar="DURATION", type=_duration, help="how long to try it; default: 2m"
     )
-    command("upgrade", "commands", "replace the front with the code and settings on disk, losing no call")
-    command("stacks", "commands", "show where a worker's threads and tasks stand", None)
+    command("rollback", "deploying", "go back to the release before, losing no call", None)
+    flag(command("stop", "deploying", "drain an app, and leave it stopped", None), "--force", about=force)
+    command("start", "deploying", "start a stopped app, or run a job now", None)
     flag(
-        command("incidents", "commands", "show why workers were replaced", "?"),
-        "--all",
-        about="show every one in full",
+        command("reload", "deploying", "apply the file as it is now"), "--dry-run", about="only show the plan"
     )
-    logs = command("logs", "commands", "show recent log lines", "?")
+    command("upgrade", "deploying", "replace the front with the code and settings on disk, losing no call")
+    command("stacks", "asking", "show where a worker's threads and tasks stand", None)
+    incidents = command("incidents", "asking", "show why workers were replaced", "?")
+    flag(incidents, "--all", about="show every one in full")
+    incidents.add_argument("--id", help="show only this one, in full")
+    command("history", "asking", "list deploys, replacements, job runs and past problems", "?")
+    logs = command("logs", "asking", "show recent log lines", "?")
     flag(logs, "-f", "--follow", about="and those that come")
     logs.add_argument("--call", metavar="ID", type=_call_id, help="only those of the call with this Call-Id")
     return root
+
+
+def _percent(text: str) -> float:
+    if (
+        not re.fullmatch(r"(\d+\.?\d*|\.\d+) ?%?", text.strip())
+        or not 0 < (share := float(text.strip(" %"))) < 100
+    ):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage above 0 and below 100, such as 10")
+    return share
+
+
+def _duration(text: str) -> float:
+    try:
+        if (seconds := parse_seconds(text)) > 0:
+            return seconds
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    raise argparse.ArgumentTypeError("should be longer than 0")
 
 
 def _call_id(text: str) -> str:

@@ -1,6 +1,5 @@
 """The kinds of value that apps.toml holds, as people write them."""
 
-import math
 import os
 import pwd
 import re
@@ -13,44 +12,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Val
 from app_protos.formats import app_target
 from app_supervisor.config.addresses import HTTPS, UNIX, split_address
 from app_supervisor.config.programs import words
+from app_supervisor.config.quantities import parse_bytes, parse_seconds, parse_seconds_or_off
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_BYTES = {"": 1, "b": 1} | {
-    f"{prefix}{suffix}": base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("i", 1024), ("ib", 1024))
-}
 _MOST_WORKERS = 256
 _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
-
-
-def _quantity(value: object, units: dict[str, float] | dict[str, int], hint: str) -> float:
-    amount = math.nan
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        amount = value
-    elif isinstance(value, str) and (
-        match := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*([a-z]*)", value.strip().lower())
-    ):
-        amount = float(match[1]) * units.get(match[2], math.nan)
-    if not 0 <= amount < 1 << 53:
-        raise ValueError(f"{value!r} is not {hint}")
-    return amount
-
-
-def _seconds(value: object) -> float:
-    return _quantity(value, _SECONDS, 'a duration: give seconds, or text such as "500ms" or "2m"')
-
-
-def _seconds_or_off(value: object) -> float | None:
-    if value is False or str(value).strip().lower() == "off":
-        return None
-    if not (seconds := _quantity(value, _SECONDS, 'a duration such as 5 or "500ms", nor "off"')):
-        raise ValueError('should be greater than 0, or "off"')
-    return seconds
-
-
-def _bytes(value: object) -> int:
-    return int(_quantity(value, _BYTES, 'a size: give bytes, or text such as "512MiB" or "2GB"'))
 
 
 def _address(value: str) -> str:
@@ -196,10 +161,10 @@ def _host(value: str) -> str:
     return value.lower().rstrip(".")
 
 
-Delay = Annotated[float, BeforeValidator(_seconds), _NUMBER_OR_TEXT]
-Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), _NUMBER_OR_TEXT]
-DurationOrOff = Annotated[float | None, BeforeValidator(_seconds_or_off), _NUMBER_OR_TEXT]
-Size = Annotated[int, Field(gt=0), BeforeValidator(_bytes), _NUMBER_OR_TEXT]
+Delay = Annotated[float, BeforeValidator(parse_seconds), _NUMBER_OR_TEXT]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _NUMBER_OR_TEXT]
+DurationOrOff = Annotated[float | None, BeforeValidator(parse_seconds_or_off), _NUMBER_OR_TEXT]
+Size = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes), _NUMBER_OR_TEXT]
 Count = Annotated[int, Field(gt=0, le=1_000_000, strict=True)]
 Address = Annotated[str, AfterValidator(_address)]
 Listener = Annotated[str, AfterValidator(_listener)]

@@ -14,6 +14,7 @@ from app_protos.errors import CallError
 from app_protos.gateway_pb2 import CallRequest, CallResponse
 from app_protos.report_pb2 import Incident, Manifest
 from app_protos.transport import turns
+from app_supervisor.doors.admin.progress import with_progress
 from app_supervisor.doors.grpc.gateway import call_as_admin
 from app_supervisor.doors.http import openapi
 from app_supervisor.doors.net.rpc import Rpc
@@ -98,6 +99,24 @@ class Admin:
         self._begin(rpc, "reload" + " --dry-run" * request.dry_run)
         return await self._front.reload(request.dry_run)
 
+    def Deploy(self, request: api.DeployRequest, rpc: Rpc) -> AsyncIterator[api.DeployProgress]:
+        if not (action := request.WhichOneof("action")):
+            raise CallError("invalid_request", "give one of restart, start, reload and canary")
+
+        async def work() -> api.DeployProgress:
+            if action == "reload":
+                return api.DeployProgress(reload=await self.Reload(request.reload, rpc))
+            if action == "start":
+                return api.DeployProgress(app=await self.StartApp(request.start, rpc))
+            return api.DeployProgress(app=await self.RestartApp(request.restart, rpc))
+
+        def concerns(name: str) -> bool:
+            keeper = self._apps.keepers.get(name)
+            whole = keeper and keeper.view.newest_settings.part_of
+            return action == "reload" or getattr(request, action).app in (name, whole)
+
+        return with_progress(work(), set(), concerns)
+
     async def Upgrade(self, _: api.UpgradeRequest, rpc: Rpc) -> api.UpgradeResponse:
         self._begin(rpc, "upgrade")
         return await self._front.upgrade()
@@ -115,7 +134,7 @@ class Admin:
         keeper = self._apps.keeper(request.app)
         if not keeper.view.serving:
             raise _no_worker(keeper)
-        return await keeper.view.serving[0].inspector.look()
+        return await keeper.view.serving[0].look()
 
     async def ListStacks(self, request: api.AppRequest, rpc: Rpc) -> AsyncIterator[Incident]:
         self._begin(rpc, "stacks", request.app)
@@ -124,7 +143,7 @@ class Admin:
         if not workers:
             raise _no_worker(keeper)
         workers.sort(key=lambda worker: worker not in keeper.view.serving)
-        for view in await asyncio.gather(*(worker.inspector.look() for worker in workers)):
+        for view in await asyncio.gather(*(worker.look() for worker in workers)):
             yield view
 
     async def ListIncidents(self, request: api.AppRequest, rpc: Rpc) -> AsyncIterator[Incident]:

@@ -39,9 +39,9 @@ _MEDIA = {gateway_pb2.BYTES: "application/octet-stream", gateway_pb2.PROTOBUF: "
 
 async def describe(keeper: Keeper) -> Manifest | None:
     """Return the app's manifest, with schemas unless the worker is too busy. None if no worker serves."""
-    if not keeper.view.serving:
+    if not keeper.view.taking_calls:
         return None
-    worker = keeper.view.serving[-1].process
+    worker = keeper.view.taking_calls[-1].process
     if worker.described is None and (answer := await worker.ask(DESCRIBE, 2)) is not None:
         worker.described = Manifest.FromString(answer)
     return worker.described or worker.manifest

@@ -78,7 +78,7 @@ class ActivitySlots(CustomSlotSupplier):
         others = len(queue.calls) - sum(not call.done for call in self._running)
         if others + len(self._permits) >= queue.settings.max_calls:
             return False
-        if not (serving := keeper.view.serving):
+        if not (serving := keeper.view.taking_calls):
             return keeper.view.state is State.IDLE and not self._permits
         now = monotonic()
         if all(

@@ -1,11 +1,9 @@
-"""The commands that are clients of a running supervisor."""
+"""The commands that ask a running supervisor, and change nothing in it."""
 
-import contextlib
 import json
 import os
 import re
 import sys
-import threading
 import time
 from argparse import Namespace
 from base64 import b64encode
@@ -15,8 +13,11 @@ from typing import Any
 
 from app_protos.admin_pb2 import ListAppsResponse
 from app_protos.gateway_pb2 import JSON
-from app_supervisor.cli import CommandError, output
+from app_supervisor.cli import CommandError
 from app_supervisor.cli.admin_client import AdminClient, connect, connect_to_all
+from app_supervisor.cli.output import handlers, records
+from app_supervisor.cli.output.status import fleet_status
+from app_supervisor.cli.terminal import Progress, print_json, show
 from app_supervisor.reporting.plain import plain
 from app_supervisor.reporting.text import escape, format_line
 from app_supervisor.text.units import timestamp
@@ -46,83 +47,42 @@ def status(arguments: Namespace) -> int:
                 at: {"error": str(one)} if isinstance(one, CommandError) else plain(one)
                 for at, one in answers.items()
             }
-            _print_json(
+            print_json(
                 each[fleet[0].address]
                 if len(fleet) == 1
                 else {"hosts": [{"admin": at, **one} for at, one in each.items()]}
             )
         else:
             clear = "\x1b[H\x1b[2J" if arguments.watch and sys.stdout.isatty() else ""
-            print(clear + output.fleet_status(answers), flush=True)
+            print(clear + fleet_status(answers), flush=True)
         if not arguments.watch:
             return 1 if failures else 0
         time.sleep(1)
 
 
-def restart(arguments: Namespace) -> None:
-    """Restart the app on one host at a time, and stop at the first host that fails."""
-    fleet, done = connect_to_all(arguments), list[dict[str, Any]]()
-    if len(fleet) == 1:
-        _act(fleet[0], "RestartApp", "restarting", arguments)
-        return
-    for client in fleet:
-        try:
-            with _progress(f"restarting {arguments.app} on {client.address}"):
-                app = client.ask("RestartApp", app=arguments.app, force=arguments.force)
-        except CommandError as error:
-            message = (
-                f"{client.address}: {error}\nstopped there: {len(done)} of {len(fleet)} hosts were restarted"
-            )
-            raise CommandError(message, 1, **error.fields, admin=client.address, restarted=done) from None
-        done.append({"admin": client.address, **plain(app)})
-        if not arguments.json:
-            print(f"{client.address}: {output.outcome(app)}", flush=True)
-    if arguments.json:
-        _print_json({"hosts": done})
-
-
-def stop(arguments: Namespace) -> None:
-    _act(connect(arguments), "StopApp", "stopping", arguments)
-
-
-def start(arguments: Namespace) -> None:
-    _act(connect(arguments), "StartApp", "starting", arguments)
-
-
-def _act(client: AdminClient, rpc: str, doing: str, arguments: Namespace) -> None:
-    with _progress(f"{doing} {arguments.app}", client, arguments.app):
-        app = client.ask(rpc, app=arguments.app, force=getattr(arguments, "force", False))
-    _show(arguments, plain(app), output.outcome(app))
-
-
-def reload(arguments: Namespace) -> int:
-    with _progress("reloading"):
-        plan = connect(arguments).ask("Reload", dry_run=arguments.dry_run)
-    _show(arguments, plain(plan), output.plan(plan, arguments.dry_run))
-    return 1 if plan.failed else 0
-
-
-def upgrade(arguments: Namespace) -> None:
-    with _progress("upgrading"):
-        try:
-            front = connect(arguments).ask("Upgrade")
-        except CommandError as error:
-            if error.fields.get("reason") != "connection_failed":
-                raise
-            pid = connect(arguments).ask("ListApps").front_pid  # which fails too, if nothing is running
-            message = f"the old front was lost during the upgrade; front {pid} serves, and the log says more"
-            raise CommandError(message, 1, **error.fields) from None
-    _show(arguments, plain(front), f"version {front.version} has taken over, as front {front.pid}")
-
-
 def stacks(arguments: Namespace) -> None:
     found = list(connect(arguments).stream("ListStacks", app=arguments.app))
-    _show(arguments, plain(found[0]) | {"workers": plain(found)}, "\n\n".join(map(output.stacks, found)))
+    show(arguments, plain(found[0]) | {"workers": plain(found)}, "\n\n".join(map(records.stacks, found)))
 
 
 def incidents(arguments: Namespace) -> None:
     found = list(connect(arguments).stream("ListIncidents", app=arguments.app))
-    _show(arguments, plain(found), output.incidents(found, arguments.all))
+    if arguments.id and not (found := [one for one in found if one.id == arguments.id.strip()]):
+        raise CommandError(f"there is no incident {arguments.id!r}; only the last `max_incidents` are kept")
+    show(arguments, plain(found), records.incidents(found, arguments.all or bool(arguments.id)))
+
+
+def history(arguments: Namespace) -> None:
+    found = {
+        one.address: list(one.stream("ListHistory", app=arguments.app)) for one in connect_to_all(arguments)
+    }
+    if len(found) == 1:
+        (events,) = found.values()
+        show(arguments, plain(events), records.history(events))
+        return
+    hosts = [{"admin": at, "events": plain(events)} for at, events in found.items()]
+    text = "\n\n".join(f"== {at}\n{records.history(events)}" for at, events in found.items())
+    show(arguments, {"hosts": hosts}, text)
 
 
 def logs(arguments: Namespace) -> None:
@@ -160,7 +120,7 @@ def call(arguments: Namespace) -> None:
     client = connect(arguments)
     if not arguments.handler:
         manifest = client.ask("DescribeApp", app=arguments.app)
-        _show(arguments, output.handlers_as_json(manifest), output.handlers(arguments.app, manifest))
+        show(arguments, handlers.handlers_as_json(manifest), handlers.handlers(arguments.app, manifest))
         return
     metadata = [("call-timeout", str(arguments.timeout))] if arguments.timeout is not None else []
     for pair in arguments.metadata:
@@ -171,9 +131,9 @@ def call(arguments: Namespace) -> None:
     replies = client.stream(
         "CallApp", metadata, app=arguments.app, handler=arguments.handler, payload=payload, key=arguments.key
     )
-    with _progress(f"waiting for {arguments.app}") as answered:
+    with Progress(f"waiting for {arguments.app}") as progress:
         for reply in replies:
-            answered()
+            progress.end()
             if reply.encoding == JSON:
                 sys.stdout.buffer.write(reply.payload + b"\n")
             elif arguments.json or sys.stdout.isatty():
@@ -181,46 +141,3 @@ def call(arguments: Namespace) -> None:
             else:
                 sys.stdout.buffer.write(reply.payload)
             sys.stdout.buffer.flush()
-
-
-def _show(arguments: Namespace, value: Any, text: str) -> None:
-    if arguments.json:
-        _print_json(value)
-    else:
-        print(escape(text))
-
-
-def _print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None), flush=True)
-
-
-@contextlib.contextmanager
-def _progress(doing: str, client: AdminClient | None = None, app: str = "") -> Iterator[Any]:
-    """Show progress on standard error once the wait is noticeable. Yields a function that ends it early."""
-    done, began, live = threading.Event(), time.monotonic(), sys.stderr.isatty()
-
-    def tell() -> None:
-        pause = 1
-        while not done.wait(pause):
-            detail = ""
-            with contextlib.suppress(CommandError):
-                found = (
-                    [one for one in client.ask("ListApps", app=app).apps if one.name == app] if client else []
-                )
-                detail = "".join(f": {output.waiting_for(one)}" for one in found)
-            line = f"{doing}, {time.monotonic() - began:.0f} s{detail}"
-            print(f"\r\x1b[K{line}" if live else f"{line}\n", end="", file=sys.stderr, flush=True)
-            pause = 1 if live else 5
-        if live:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-
-    def end() -> None:
-        done.set()
-        teller.join(1)
-
-    teller = threading.Thread(target=tell, daemon=True)
-    teller.start()
-    try:
-        yield end
-    finally:
-        end()
