@@ -8,10 +8,33 @@ import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from app_protos.formats import pins
 from app_protos.process.memory_files import memory_file
+
+
+class Location(NamedTuple):
+    """A `directory` as it is written, and where it led at one deploy."""
+
+    given: str
+    resolved: str
+    above: tuple[tuple[str, str], ...] = ()  # the same for each folder above it, innermost first
+
+    @classmethod
+    def of(cls, directory: str) -> Self:
+        above = tuple((str(folder), os.path.realpath(folder)) for folder in Path(directory).parents)
+        return cls(directory, os.path.realpath(directory), above)
+
+    def resolve(self, path: str) -> str:
+        """Return where a path in the release led, even once a link such as `current` has been swapped.
+
+        Only the links that it shares with the directory are followed, so a virtualenv's python stays in it.
+        """
+        for given, resolved in ((self.given, self.resolved), *self.above):
+            if path == given or path.startswith(f"{given}/"):
+                return resolved + path.removeprefix(given)
+        return path
 
 
 class Code:
@@ -21,14 +44,16 @@ class Code:
     plain bytes, so that an idle app holds no descriptor.
     """
 
-    def __init__(self, directory: str, preloaded: "Code | None" = None) -> None:
-        """`directory` is as the settings give it. `preloaded` has the modules that a template imported."""
+    def __init__(
+        self, directory: str, preloaded: "Code | None" = None, location: Location | None = None
+    ) -> None:
+        """`directory` is as the settings give it. `preloaded` has the modules that a template imported.
+
+        `location` is the release to use, in place of the one that `directory` leads to now.
+        """
         self.loaded_at = time.time()
-        # Where the directory and each folder above it led at this moment, innermost first.
-        self._folders = {
-            str(one): os.path.realpath(one) for one in (Path(directory), *Path(directory).parents)
-        }
-        self.directory = self._folders[str(Path(directory))]
+        self.location = location or Location.of(directory)
+        self.directory = os.path.realpath(self.location.resolve(directory))
         self.shared: tuple[str, ...] = ()  # the libraries that the app's workers take from their template
         self.routes = b""  # a Manifest with only the web app's routes, once a worker has listed them
         self._given_directory = directory
@@ -40,29 +65,16 @@ class Code:
         self._indexed = 0  # how much of the file `_checksums` covers
         self._unchanged: dict[str, object] = {}  # each file's status when it was last found the same
 
-    def resolve(self, path: str) -> str:
-        """Return where a path in the release leads for this deploy, even once a link has been swapped.
-
-        Only the links that it shares with the directory are followed, so a virtualenv's python stays in it.
-        """
-        for folder, resolved in self._folders.items():
-            if path == folder or path.startswith(f"{folder}/"):
-                return resolved + path.removeprefix(folder)
-        return path
-
-    def for_part(self, directory: str) -> "Code":
-        """Return a new deploy of an app that is `part_of` this one, on the same release."""
-        part = Code(directory)
-        part._folders = {folder: os.path.realpath(self.resolve(folder)) for folder in part._folders}
-        part._folders |= self._folders  # its `python` may share more with our directory than with its own
-        part._folders = dict(sorted(part._folders.items(), reverse=True))
-        part.directory = part._folders[str(Path(directory))]
-        return part
-
     def files(self) -> list[str]:
         with self._lock:
             self._index()
             return list(self._checksums)
+
+    def matches(self, other: "Code") -> bool:
+        """Whether both come from one folder, and agree on every module that both have loaded."""
+        both = set(self.files()) & set(other.files())
+        same = all(self._checksums[path] == other._checksums[path] for path in both)
+        return same and self.directory == other.directory
 
     def differs_from_disk(self) -> bool:
         """Whether the code on disk has changed. This blocks, but reads only files touched since last time."""

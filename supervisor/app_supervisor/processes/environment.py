@@ -35,11 +35,11 @@ def exec_request(
 ) -> dict[str, Any]:
     """Return the arguments with which `program_exec.become` runs `words` in an app's environment."""
     env = passed_on(inherited, settings.python, settings.pass_env, settings.user) | settings.env
-    python = code.resolve(settings.python) if settings.python else sys.executable
+    python = code.location.resolve(settings.python) if settings.python else sys.executable
     env["PATH"] = os.path.dirname(python) + os.pathsep + (env.get("PATH") or os.defpath)
     env["PWD"] = code.directory
     return {
-        "words": [code.resolve(words[0]), *words[1:]],
+        "words": [code.location.resolve(words[0]), *words[1:]],
         "directory": code.directory,
         "env": env,
         "user": settings.user,

@@ -17,7 +17,7 @@ from app_supervisor.processes import StartError
 from app_supervisor.processes.children import memory
 from app_supervisor.processes.children.child_output import LineSink
 from app_supervisor.processes.children.children import Children
-from app_supervisor.processes.code import Code
+from app_supervisor.processes.code import Code, Location
 from app_supervisor.processes.programs.program import RunProgram
 from app_supervisor.processes.programs.starter import ProgramStarter
 from app_supervisor.processes.templates.start_attempt import StartAttempt
@@ -76,11 +76,21 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
             child.output.catch_up()
 
     async def start(
-        self, name: str, settings: AppSettings, fresh_after: float | None, code: Code | None = None
+        self,
+        name: str,
+        settings: AppSettings,
+        fresh_after: float | None,
+        code: Code | None = None,
+        location: Location | None = None,
     ) -> WorkerHandle:
         pinned = code is not None
         start = StartAttempt(
-            name, settings, fresh_after, code or Code(settings.directory), pinned, self._import_only
+            name,
+            settings,
+            fresh_after,
+            code or Code(settings.directory, location=location),
+            pinned,
+            self._import_only,
         )
         while True:
             try:

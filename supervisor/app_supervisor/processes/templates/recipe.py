@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.processes.code import Code
+from app_supervisor.processes.code import Code, Location
 from app_supervisor.processes.environment import passed_on
 
 # Native code reads these as a process or a library starts, so setting one after the fork would do nothing.
@@ -50,8 +50,9 @@ class Recipe(NamedTuple):
         if not own and not any(_has_relative_path(directory, *item) for item in env.items()):
             directory = ""
         directory = directory and os.path.realpath(directory)
+        python = app.python and (code.location if code else Location.of(app.directory)).resolve(app.python)
         return cls(
-            app.python, preload, app.user, app.pass_env, app.cpus, app.loop, (*env.items(),), directory, own
+            python, preload, app.user, app.pass_env, app.cpus, app.loop, (*env.items(),), directory, own
         )
 
     @property

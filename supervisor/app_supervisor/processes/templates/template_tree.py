@@ -53,7 +53,7 @@ class TemplateTree:
         if template is None or not await template.is_usable(start.fresh_after):
             template = await self._find_base(start)
             if not start.pinned:
-                start.code = Code(start.settings.directory, template.code)
+                start.code = Code(start.settings.directory, template.code, start.code.location)
             if start.settings.preload is None:
                 template = await self._find_frameworks(template, start)
             start.code.shared = start.settings.preload or tuple(sorted(start.frameworks or ()))

@@ -9,7 +9,7 @@ from typing import Any
 from app_protos.transport.slate import Slate
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError
-from app_supervisor.processes.code import Code
+from app_supervisor.processes.code import Code, Location
 from app_supervisor.processes.programs.program import Program, RunProgram
 from app_supervisor.processes.workers.worker_handle import WorkerHandle, assignment, slots_for
 
@@ -45,7 +45,12 @@ class EmbeddedLauncher:
         self.run_program: RunProgram = _refuse_program
 
     async def start(
-        self, name: str, settings: AppSettings, fresh_after: float | None, code: Code | None = None
+        self,
+        name: str,
+        settings: AppSettings,
+        fresh_after: float | None,
+        code: Code | None = None,
+        location: Location | None = None,
     ) -> WorkerHandle:
         if self._used:
             raise StartError(

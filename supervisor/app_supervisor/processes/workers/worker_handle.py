@@ -11,7 +11,7 @@ from app_protos.transport.link import Link
 from app_protos.transport.slate import Slate
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError, describe_exit
-from app_supervisor.processes.code import Code
+from app_supervisor.processes.code import Code, Location
 from app_supervisor.processes.programs.program import RunProgram
 
 
@@ -118,14 +118,20 @@ class Launcher(Protocol):
     run_program: RunProgram
 
     async def start(
-        self, name: str, settings: AppSettings, fresh_after: float | None, code: Code | None = None
+        self,
+        name: str,
+        settings: AppSettings,
+        fresh_after: float | None,
+        code: Code | None = None,
+        location: Location | None = None,
     ) -> WorkerHandle:
         """Return a ready worker, or raise StartError.
 
         If this raises or is cancelled, the process and its descendants are gone first.
 
-        The worker runs `code`, or with None what is on disk. Its libraries are no older than the
-        monotonic time `fresh_after`. None is a recovery, which takes them as they are, and waits in no queue.
+        The worker runs `code`, or with None what is on disk, at `location` if that is given. Its libraries
+        are no older than the monotonic time `fresh_after`. None is a recovery, which takes them as they are,
+        and waits in no queue.
         """
 
     async def measure(self, exactly: bool = False) -> int:
