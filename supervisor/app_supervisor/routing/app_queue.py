@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Protocol
 
 from app_protos.errors import DID_NOT_RUN, CallError, shorten
 from app_protos.report_pb2 import Manifest
@@ -15,21 +14,13 @@ from app_supervisor.routing.admission.silent_callers import SilentCallers
 from app_supervisor.routing.calls import deadlines
 from app_supervisor.routing.calls.buffer import Buffer
 from app_supervisor.routing.calls.call import PROBE, Call, Kind
+from app_supervisor.routing.calls.observer import Observer as Observer
 from app_supervisor.routing.calls.phases import ANSWERED, OVER, CallPhase
 from app_supervisor.routing.endpoints.catalog import Catalog
 from app_supervisor.routing.endpoints.paths import UNKNOWN
 from app_supervisor.routing.figures import Figures
-from app_supervisor.routing.lanes.dispatch import Dispatcher
+from app_supervisor.routing.lanes.dispatch import Dispatcher, Split
 from app_supervisor.routing.lanes.lane import Lane
-
-
-class Observer(Protocol):
-    """Sees each call come and go, for traces and the access log."""
-
-    sees_all: bool  # if not, it is told only of the ends of calls that fail
-
-    def started(self, call: Call, app: str) -> None: ...
-    def ended(self, call: Call, app: str, code: str) -> None: ...
 
 
 class AppQueue:
@@ -64,8 +55,8 @@ class AppQueue:
         self._no_worker_is_coming = False
         self._is_ticking = False
         self._on_demand = on_demand
-        self._observers = observers
-        self._observers_of_all = [observer for observer in observers if observer.sees_all]
+        self._usual_observers = observers
+        self._observe_with(observers)
 
     # For the keeper.
 
@@ -95,6 +86,16 @@ class AppQueue:
             for call in [call for call in self.calls.values() if not call.lane]:
                 self.cancel(call, self.admission.unavailable())
         self.dispatcher.dispatch()
+
+    def set_split(self, split: Split | None) -> None:
+        """Let a canary choose each call's lane and see how it fares, or end that."""
+        if split is not self.dispatcher.split:
+            self._observe_with([*self._usual_observers, split] if split else self._usual_observers)
+            self.dispatcher.set_split(split)
+
+    def _observe_with(self, observers: Sequence[Observer]) -> None:
+        self._observers = observers
+        self._observers_of_all = [observer for observer in observers if observer.sees_all]
 
     def all_calls_started(self) -> bool:
         """Whether a worker has started every unanswered call. Only slates show this, so callers poll."""
@@ -126,9 +127,7 @@ class AppQueue:
         dispatcher, now = self.dispatcher, monotonic()
         if call.key and not self.keys.take(call):
             call.enter(CallPhase.AWAITING_KEY)
-        elif (
-            not dispatcher.waiting and not dispatcher.detours and (lane := dispatcher.choose_lane(call, now))
-        ):
+        elif not dispatcher.waiting and dispatcher.is_direct and (lane := dispatcher.choose_lane(call, now)):
             if lane.catalog is self.catalog:
                 self._send(call, lane, now)
             else:

@@ -135,6 +135,7 @@ class Call(Holder):
     door: str = ""  # "http", "grpc", "temporal" or "admin"
     method: str = ""  # for the access log, if it is not the door's usual one
     client: str = ""  # the peer's address
+    client_port: int = 0
     real_client: str = ""  # the address for which the peer calls, if it is a trusted proxy
     last_pids: dict[str, int] | None = None  # its connection's last worker in each app, to prefer again
     request: Request | None = None  # to a web app

@@ -51,7 +51,7 @@ class Catalog:
         if not self.has_web_app:
             return None
         request.route = name = self.paths.label(request.method, call.path)
-        key = _shape(request.method, call.path[:200]) if name is UNKNOWN else name
+        key = shape(request.method, call.path[:200]) if name is UNKNOWN else name
         if (endpoint := self._routes.get(key)) is None:
             if name is UNKNOWN:
                 self._forget_old_shapes()
@@ -72,7 +72,7 @@ class Catalog:
 
 
 @functools.lru_cache(_MOST_SHAPES)
-def _shape(method: str, path: bytes) -> str:
-    """Tell undeclared routes apart, so that one that works hides none that hangs. It is never shown."""
+def shape(method: str, path: bytes) -> str:
+    """Tell undeclared routes apart, so that one that works hides none that hangs. Only admins may see it."""
     first_segments = "/".join(path.decode("latin-1").split("/", 4)[:4])
     return f"?{method} {_VALUE.sub('*', first_segments)}"
