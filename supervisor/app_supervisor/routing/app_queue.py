@@ -1,6 +1,7 @@
 """One app's calls, from admission to answer. Each gets exactly one answer, through `finish`."""
 
 import asyncio
+import math
 from collections.abc import Callable, Sequence
 from time import monotonic
 
@@ -52,6 +53,9 @@ class AppQueue:
         self.free_place, self.reading = self.admission.free_place, self.admission.reading
         self.catalog: Catalog | None = None  # the newest worker's; None until one has started
         self.last_active = monotonic()
+        # Slow calls' watcher sets these. It is told of each call that took at least `slow_from` seconds.
+        self.slow_from = math.inf
+        self.on_slow: Callable[[Call], None] = lambda call: None
         self._no_worker_is_coming = False
         self._is_ticking = False
         self._on_demand = on_demand
@@ -238,7 +242,9 @@ class AppQueue:
         self.last_active = now = monotonic()
         if error or call.kind is not PROBE:
             tally = self.figures.tally(call.endpoint.name if call.endpoint else UNKNOWN)
-            tally.add(code, (call.began_at or now) - call.arrived)
+            tally.add(code, seconds := (call.began_at or now) - call.arrived)
+            if seconds >= self.slow_from:
+                self.on_slow(call)
             if error and code == "app_error" and error.http_status >= 500:
                 tally.server_faults += 1
             for observer in self._observers_of_all if code == "ok" else self._observers:
