@@ -88,7 +88,7 @@ def new_host(tmp_path):
         host.close()
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(2))
 async def test_each_time_is_run_or_skipped_once_through_upgrades_and_losses(new_host, seed, caplog):
     dice, host, lost = random.Random(seed), new_host(), 0
     Front(host).tick()

@@ -29,7 +29,8 @@ class Run:
 class JobRecord:
     """Times are on the wall clock, and 0 if there is none."""
 
-    schedule: Schedule | None = None  # None while the job is stopped
+    schedule: Schedule | None = None  # None if the job is stopped or removed
+    is_stopped: bool = False  # which tells an earlier front to end its run
     since: float = 0  # only the schedule's times after this are still to come
     last_due: float = 0  # when a time last came, whether it was run or skipped
     next_run: float = 0

@@ -9,6 +9,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Protocol
 
 import anyio
@@ -126,6 +127,7 @@ class Scheduler:
 
     def _advance(self, name: str, record: JobRecord) -> JobRecord:
         record, is_due, missed = advance(self._note_end(name, record), self._wanted(name), self._clock())
+        record = replace(record, is_stopped=name in self._keepers() and self._keepers()[name].view.closed)
         if missed:
             self._skip(name, missed, "the clock jumped, or the supervisor was held up")
         if not is_due or not record.schedule:
@@ -172,8 +174,8 @@ class Scheduler:
         return record.end_run(now, error)
 
     def _follow_later_front(self, name: str, record: JobRecord) -> None:
-        """Stop our run of a job that was stopped or removed after an upgrade."""
-        if record.is_running and not record.schedule and name not in self._stopped:
+        """Stop our run of a job that was stopped after an upgrade."""
+        if record.is_running and record.is_stopped and name not in self._stopped:
             self._stopped.add(name)
             if keeper := self._keepers().get(name):
                 keeper.stop()
