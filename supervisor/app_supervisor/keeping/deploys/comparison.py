@@ -1,0 +1,152 @@
+"""One route's calls on the two sides of a canary, and the tests that compare them."""
+
+import statistics
+from collections import Counter, deque
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from app_supervisor.keeping.deploys.evidence import Client, Counts, Finding, Result, Side, Symptom
+from app_supervisor.text.units import duration
+
+# A test that is repeated after every call must ask for far stronger evidence than one that is made once.
+REPEATED_CHANCE = 1e-4
+SINGLE_CHANCE = 0.005
+
+_WINDOWS = (4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64)  # how many of the latest failures to look back over
+_FEWEST_REFUSALS = 8
+_NEARLY_ALL = 0.9
+
+_TIMES_SLOWER = 2.5
+_LEAST_SLOWDOWN_SECONDS = 0.01
+_MOSTLY = 0.75
+_WARM_UP_SECONDS = 10  # how long a route may be slow, as it is while a new worker fills its caches
+_TIMING_GAP_SECONDS = 0.05  # so that a few timings span more than one pause of a busy worker
+_FEWEST_TIMINGS = 5
+
+
+class Outcome(NamedTuple):
+    route: str
+    client: Client
+    result: Result
+    status: str
+    before: Counts  # the failures when it was sent
+
+
+class Timing(NamedTuple):
+    ended: float
+    seconds: float
+    client: Client
+
+
+@dataclass
+class SideFigures:
+    results: Counter[Result] = field(default_factory=Counter)
+    timings: deque[Timing] = field(default_factory=lambda: deque(maxlen=100))  # of the latest successes
+
+    @property
+    def calls(self) -> int:
+        return self.results.total()
+
+    @property
+    def errors(self) -> int:
+        return self.calls - self.results[Result.OK] - self.results[Result.REFUSED]
+
+    @property
+    def median(self) -> float:
+        return _median(self.timings)
+
+
+class Comparison:
+    def __init__(self, name: str, excused: Container[Client]) -> None:
+        """Bad calls from the `excused` clients are no evidence."""
+        self.name = name
+        self.sides = SideFigures(), SideFigures()
+        self.failures = Counts()
+        self.held_until = 0.0  # until then, the new release gets no more of these calls
+        self._excused = excused
+        self._failed: deque[Outcome] = deque(maxlen=_WINDOWS[-1])
+        self._refused: deque[Outcome] = deque(maxlen=_WINDOWS[-1])
+        self._slow_since: Timing | None = None
+
+    def add(self, side: Side, call: Outcome, seconds: float, now: float) -> None:
+        figures, is_failure = self.sides[side], call.result in (Result.FAILED, Result.HUNG)
+        figures.results[call.result] += 1
+        if call.result is not Result.LOST:
+            self.failures = self.failures.plus(side, is_failure)
+        if call.result is Result.OK:
+            if not figures.timings or now >= figures.timings[-1].ended + _TIMING_GAP_SECONDS:
+                figures.timings.append(Timing(now, seconds, call.client))
+        elif side is Side.NEW and call.result is not Result.LOST:
+            (self._failed if is_failure else self._refused).append(call)
+
+    def find_recent_failures(self, chance: float) -> Finding | None:
+        """Call this just after a failure. Only calls since those failures began are compared with them.
+
+        The old side's earlier successes say nothing of an outage that has begun since.
+        """
+        failed = self._evidence(self._failed)
+        for size in _WINDOWS:
+            if size <= len(failed):
+                counts = self.failures.since(failed[-size].before)._replace(new_bad=size)
+                if counts.is_worse(chance):
+                    return _finding(failed[-size:], counts)
+        return None
+
+    def find_failures(self, fewest: int, chance: float) -> Finding | None:
+        """Compare all the calls so far."""
+        failed = self._evidence(self._failed)
+        counts = self.failures._replace(new_bad=self.failures.new_bad - len(self._failed) + len(failed))
+        return _finding(failed, counts) if len(failed) >= fewest and counts.is_worse(chance) else None
+
+    def find_refusals(self, is_last_look: bool) -> Finding | None:
+        """Refusals count only if the route gives little else, as when it is gone.
+
+        A few are expected, from clients whose sessions were in the old worker's memory.
+        """
+        old, new = self.sides
+        refused = self._evidence(self._refused)
+        bad = new.results[Result.REFUSED] - len(self._refused) + len(refused)
+        counts = Counts(bad, new.calls, old.calls - old.results[Result.OK], old.calls)
+        is_enough = len(refused) >= (_WINDOWS[0] if is_last_look else _FEWEST_REFUSALS)
+        if is_enough and bad >= _NEARLY_ALL * new.calls and counts.is_worse(REPEATED_CHANCE * 10):
+            return _finding(refused, counts)
+        return None
+
+    def find_slowness(self, is_last_look: bool) -> Finding | None:
+        """Call this after the new side has had a success."""
+        finding, timings = self._compare_timings(), self.sides[Side.NEW].timings
+        self._slow_since = (self._slow_since or timings[-1]) if finding else None
+        if is_last_look or not self._slow_since:
+            return finding
+        has_lasted = timings[-1].ended >= self._slow_since.ended + _WARM_UP_SECONDS
+        return finding if has_lasted else None
+
+    def _compare_timings(self) -> Finding | None:
+        new = [one for one in self.sides[Side.NEW].timings if one.client not in self._excused][-20:]
+        if len(new) < _FEWEST_TIMINGS:
+            return None
+        old = [one for one in self.sides[Side.OLD].timings if one.ended >= new[0].ended - new[0].seconds]
+        usual = _median(old)
+        too_long = max(_TIMES_SLOWER * usual, usual + _LEAST_SLOWDOWN_SECONDS)
+        slow = Counter(one.client for one in new if one.seconds > too_long)
+        counts = Counts(slow.total(), len(new), sum(one.seconds > too_long for one in old), len(old))
+        if counts.new_bad < _MOSTLY * len(new) or not counts.is_worse(REPEATED_CHANCE):
+            return None
+        detail = f"a median of {duration(_median(new))}, up from {duration(usual)}"
+        return Finding((self.name,), Symptom.SLOW, counts, slow, detail, too_long)
+
+    def _evidence(self, calls: deque[Outcome]) -> list[Outcome]:
+        return [call for call in calls if call.client not in self._excused]
+
+
+def _finding(calls: list[Outcome], counts: Counts) -> Finding:
+    results = {call.result for call in calls}
+    symptom = Symptom[results.pop().name] if len(results) == 1 else Symptom.FAILED_OR_HUNG
+    routes = tuple(route for route, _ in Counter(call.route for call in calls).most_common())
+    status = statistics.mode(call.status for call in calls)
+    return Finding(routes, symptom, counts, Counter(call.client for call in calls), status)
+
+
+def _median(timings: Sequence[Timing]) -> float:
+    return statistics.median(one.seconds for one in timings) if timings else 0
