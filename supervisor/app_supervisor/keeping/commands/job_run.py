@@ -1,0 +1,63 @@
+"""One run of a job. It has started as soon as it runs, and its exit code is its result."""
+
+import logging
+import time
+from typing import NamedTuple, Self
+
+from app_protos.report_pb2 import Incident
+from app_supervisor.detection.verdicts import Verdict
+from app_supervisor.keeping.commands.kept_program import KeptProgram
+from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.workers.kept_process import WorkerContext, WorkerStage
+from app_supervisor.processes import StartError, describe_exit
+from app_supervisor.processes.code import Code
+from app_supervisor.text.units import duration, timestamp
+
+log = logging.getLogger("app_supervisor")
+
+JOB_FAILED = "job_failed"
+
+
+class RunOutcome(NamedTuple):
+    code: int
+    failure: str  # "" on success; it quotes none of the job's output
+    stopped: bool  # it was cut short on request, which is no incident
+
+
+class JobRun(KeptProgram):
+    outcome: RunOutcome | None = None  # once `run` has returned
+
+    @classmethod
+    async def start(cls, context: WorkerContext, code: Code) -> Self:
+        """Start the program, or file an incident and raise StartError. Call `run` next."""
+        name, settings, dependencies = context.queue.name, context.state.release.settings, context.dependencies
+        try:
+            return cls(context, await dependencies.launcher.run_program(name, settings, settings.command, code))
+        except StartError as error:
+            summary = f"the job could not start: {error}"
+            dependencies.incidents.add(
+                Incident(time=timestamp(time.time()), app=name, reason=JOB_FAILED, summary=summary)
+            )
+            raise
+
+    async def _work(self) -> None:
+        self.stage = WorkerStage.RUNNING
+        self._context.tell(ev.Started(self.number, self.process.code))
+        await self._wait_until_unwanted(self.started_at + self.settings.timeout)
+        if self._is_wanted:
+            summary = f"the job ran past its timeout of {duration(self.settings.timeout)}"
+            self.mark_for_replacement(Verdict(JOB_FAILED, summary))
+
+    def _new_incident(self, reason: str, summary: str) -> Incident:
+        return super()._new_incident(reason and JOB_FAILED, summary)
+
+    def _conclude(self) -> None:
+        code = self.process.exited.result()
+        if self.verdict:
+            self.outcome = RunOutcome(code, self.verdict.summary, stopped=False)
+            return
+        self.outcome = RunOutcome(code, f"the job {describe_exit(code)}" * bool(code), self._was_told_to_stop)
+        if code and not self._was_told_to_stop:
+            self._file(self._new_incident(JOB_FAILED, self.outcome.failure))
+        elif not code and self.process.child.left_others:
+            log.warning("the job left other processes running, which were killed", extra=self._for_log)
