@@ -17,9 +17,13 @@ def run(arguments: argparse.Namespace) -> None:
     if (settings := apps.get(arguments.app)) is None:
         raise CommandError(f"there is no app {arguments.app!r}; {arguments.apps} has {', '.join(apps)}", 2)
     if not (words := arguments.words):
-        raise CommandError(f"name a program, as in: supervisor run {arguments.app} -- python manage.py shell", 2)
+        raise CommandError(
+            f"name a program, as in: supervisor run {arguments.app} -- python manage.py shell", 2
+        )
     request = exec_request(settings, words, Code(settings.directory), INHERITED)
-    request["env"] = {name: os.environ[name] for name in _OF_THE_TERMINAL if name in os.environ} | request["env"]
+    request["env"] = {name: os.environ[name] for name in _OF_THE_TERMINAL if name in os.environ} | request[
+        "env"
+    ]
     try:
         program_exec.become(**request)
     except program_exec.CannotRunError as error:

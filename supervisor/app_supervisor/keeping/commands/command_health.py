@@ -77,7 +77,9 @@ def _get(address: str, seconds: float) -> str:
     try:
         server = http.client.HTTPConnection(url.hostname or "", url.port or 80, timeout=seconds)
         with contextlib.closing(server):
-            server.request("GET", target, headers={"User-Agent": "app-supervisor-health", "Connection": "close"})
+            server.request(
+                "GET", target, headers={"User-Agent": "app-supervisor-health", "Connection": "close"}
+            )
             with server.getresponse() as response:
                 response.read(1 << 16)  # or the server would log a broken connection
                 return f"answered {response.status}" if response.status >= 400 else ""

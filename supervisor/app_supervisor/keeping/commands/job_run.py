@@ -30,9 +30,15 @@ class JobRun(KeptProgram):
     @classmethod
     async def start(cls, context: WorkerContext, code: Code) -> Self:
         """Start the program, or file an incident and raise StartError. Call `run` next."""
-        name, settings, dependencies = context.queue.name, context.state.release.settings, context.dependencies
+        name, settings, dependencies = (
+            context.queue.name,
+            context.state.release.settings,
+            context.dependencies,
+        )
         try:
-            return cls(context, await dependencies.launcher.run_program(name, settings, settings.command, code))
+            return cls(
+                context, await dependencies.launcher.run_program(name, settings, settings.command, code)
+            )
         except StartError as error:
             summary = f"the job could not start: {error}"
             dependencies.incidents.add(

@@ -63,7 +63,7 @@ class KeptCommand(KeptProgram):
             watchers.start_soon(self._watch, watchers.cancel_scope)
             await self._wait_until_unwanted()
         if self.verdict and self._ready_at:
-            self._context.tell(ev.Unfit(self.number, self.verdict.reason, urgent=True))
+            self._context.tell(ev.Unfit(self.number, self.verdict.reason))
 
     async def _watch(self, working: anyio.CancelScope) -> None:
         """See the program start, and then watch its health. If it does not start, cancel `working`."""
@@ -124,8 +124,8 @@ class KeptCommand(KeptProgram):
         code = self.process.exited.result()
         if code == 0 and self.process.child.left_others:
             return (
-                "the command exited with code 0 and left other processes, which were killed. If it forks into "
-                "the background, as a daemon does, have it stay in the foreground"
+                "the command exited with code 0 and left other processes, which were killed. If it forks "
+                "into the background, as a daemon does, have it stay in the foreground"
             )
         if self._ready_at:
             return f"the command {describe_exit(code)}"

@@ -96,20 +96,27 @@ class KeptProgram(KeptProcess):
         return self.state.phase not in (WorkerPhase.DRAINING, WorkerPhase.ENDING)
 
     async def _stop(self) -> None:
-        """Ask the program to exit. Its exit cancels this, so it returns only if the program must be killed."""
+        """Ask the program to exit. Its exit cancels this, so it returns only if a kill is due."""
         limit = math.inf  # a stop that the plan asked for has the plan's cutoff
         if self.verdict:
             await self._reported.wait()
         if self.verdict or self._is_wanted:
             is_hung = self.verdict and self.verdict.must_exit_soon
-            limit = monotonic() + min(self.settings.drain_timeout, _HUNG_STOP_SECONDS if is_hung else math.inf)
+            limit = monotonic() + min(
+                self.settings.drain_timeout, _HUNG_STOP_SECONDS if is_hung else math.inf
+            )
         self._was_told_to_stop = True
         self.process.signal(self.settings.stop_signal)
         self.process.signal(signal.SIGCONT)  # a stopped process runs no handler
         while self.state.phase is not WorkerPhase.ENDING:
             if monotonic() >= (kill_at := min(limit, self.state.cutoff)):
                 name = self.settings.stop_signal.name
-                log.warning("process %d did not exit in time after %s; killing it", self.pid, name, extra=self._for_log)
+                log.warning(
+                    "process %d did not exit in time after %s; killing it",
+                    self.pid,
+                    name,
+                    extra=self._for_log,
+                )
                 return
             await self._wait(kill_at)
 
@@ -121,7 +128,9 @@ class KeptProgram(KeptProcess):
         self._reported.set()
 
     def _new_incident(self, reason: str, summary: str) -> Incident:
-        return Incident(time=timestamp(time.time()), app=self.name, pid=self.pid, reason=reason, summary=summary)
+        return Incident(
+            time=timestamp(time.time()), app=self.name, pid=self.pid, reason=reason, summary=summary
+        )
 
     def _file(self, incident: Incident) -> None:
         dependencies = self._context.dependencies
