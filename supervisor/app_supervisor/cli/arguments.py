@@ -50,6 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     flag(
         command("serve", "parenting", "run the apps"), "--watch", about="restart an app when its files change"
     )
+    run = command("run", "one_off", "run a program in an app's environment, on this terminal", None)
+    run.usage = "%(prog)s APP [--apps FILE] -- PROGRAM [ARGUMENT ...]"
+    run.add_argument("words", metavar="PROGRAM", nargs="*", help="with its arguments, after --")
     command("dev", "debugging", "run one app in this process, for a debugger", None)
     flag(
         command("check", "checking", "check the file, and import each app"),

@@ -1,4 +1,4 @@
-"""`check`: read the file, and import each app."""
+"""`check`: read the file, import each app, and look for each program."""
 
 import asyncio
 import json
@@ -10,6 +10,7 @@ from time import monotonic
 import uvloop
 
 from app_protos.report_pb2 import Manifest
+from app_supervisor.cli import INHERITED
 from app_supervisor.cli.running import forking, logging_to_stderr, run_loop
 from app_supervisor.config.loading import load
 from app_supervisor.config.settings import AppSettings, json_schema
@@ -17,6 +18,7 @@ from app_supervisor.doors.access import Access
 from app_supervisor.host import folders
 from app_supervisor.keeping.workers.health_check import why_not_checkable
 from app_supervisor.processes import StartError
+from app_supervisor.processes.environment import why_not_runnable
 from app_supervisor.processes.launcher import ForkingLauncher
 from app_supervisor.reporting.text import escape
 from app_supervisor.routing.endpoints.catalog import Catalog
@@ -50,9 +52,11 @@ def check(arguments: Namespace) -> int:
     async def try_app(launcher: ForkingLauncher, result: _AppResult) -> None:
         app = config.apps[result.name]
         try:
-            worker = await launcher.start(result.name, app, began)
-            worker.kill()
-            _check_manifest(result, app, worker.manifest, catalogs)
+            _check_programs(app)
+            if not app.command:
+                worker = await launcher.start(result.name, app, began)
+                worker.kill()
+                _check_manifest(result, app, worker.manifest, catalogs)
             result.ok = True
         except StartError as error:
             result.error = mask(str(error))
@@ -73,6 +77,13 @@ def check(arguments: Namespace) -> int:
     if arguments.json:
         print(json.dumps({"ok": ok, "apps": list(map(asdict, results))}))
     return 0 if ok else 1
+
+
+def _check_programs(app: AppSettings) -> None:
+    """Raise StartError if a program is missing. None is run."""
+    for words in (app.command, app.health, *app.before_deploy):
+        if words and isinstance(words, tuple) and (problem := why_not_runnable(app, words, INHERITED)):
+            raise StartError(problem)
 
 
 def _check_manifest(
@@ -98,6 +109,9 @@ def _check_manifest(
 def _describe(result: _AppResult, app: AppSettings) -> str:
     if not result.ok:
         return f"{result.name}: failed\n{result.error}"
+    if app.command:
+        when = f", at {app.schedule}" if app.schedule else ""
+        return f"{result.name}: ok (a {app.kind} that runs {app.command[0]}{when})"
     kinds = ["a web app"] * result.asgi + ["background tasks"] * result.background
     offers = [", ".join(result.handlers + result.services + result.activities + kinds) or "no handlers"]
     for prefix, path in app.static.items():

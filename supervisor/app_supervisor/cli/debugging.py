@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 import sys
 from argparse import Namespace
 
@@ -22,9 +23,13 @@ def dev(arguments: Namespace) -> None:
     config, apps_file = load(arguments.apps), os.path.abspath(arguments.apps)
     if (app := config.apps.get(arguments.app)) is None:
         raise CommandError(f"there is no app {arguments.app!r}; the file has {', '.join(config.apps)}", 2)
+    if app.command:
+        advice = f"supervisor run {arguments.app} -- {shlex.join(app.command)}"
+        raise CommandError(f"{arguments.app} is a {app.kind}; to run it on this terminal: {advice}", 2)
     # A call may stand at a breakpoint for as long as its author likes.
     app = app.model_copy(
         update={"timeout": 86400.0, "idle_timeout": None, "drain_timeout": min(2, app.drain_timeout)}
+        | {"slow_after": None, "before_deploy": (), "part_of": None}
     )
     config = config.model_copy(update={"apps": {arguments.app: app}})
 

@@ -80,7 +80,8 @@ class Reservation(Holder):
 def submit(exchange: Exchange, queue: AppQueue, call: Call, refusal: CallError | None = None) -> None:
     """Submit `call`, or answer it with `refusal`. From then on, closing the exchange closes the call."""
     connection = exchange.connection
-    call.client, connection.group = connection.client[0], queue
+    call.client, call.client_port = connection.client
+    connection.group = queue
     exchange.patience, exchange.call_id = queue.timeout, format_call_id(call.number).encode()
     exchange.on_close, exchange.call, exchange.silent_callers = call.close, call, queue.silent_callers
     call.heard_at = exchange.heard_at
