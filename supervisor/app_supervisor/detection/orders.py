@@ -48,6 +48,8 @@ class Trouble(NamedTuple):
     kind: TroubleKind
     public: str  # for the open status page
     full: str  # for admins: it may name the app's own line, an error's text, or a call
+    routes: tuple[str, ...] = ()
+    since: float = 0  # on the monotonic clock; 0 if it is not known
 
 
 @dataclass

@@ -197,7 +197,9 @@ class StallSubject(Subject):
         else:
             rest = "nothing yet shows that the worker is at fault"
         symptom, lead = self._symptom(clock), ", and waits" if len(self.stall.waiters) == 1 else ", and wait"
-        return Trouble(kind, f"{symptom}; {rest}", f"{symptom}{self._where(lead)}; {rest}")
+        waiters = self.stall.stuck or self.stall.waiters
+        full = f"{symptom}{self._where(lead)}; {rest}"
+        return Trouble(kind, f"{symptom}; {rest}", full, _routes_of(waiters), waiters[0].since)
 
     def _replacement(self, clock: Clock) -> Replacement:
         is_proven = self.finding.evidence is Evidence.PROOF
@@ -215,8 +217,12 @@ class StallSubject(Subject):
         return Replacement(self.key.pid, "stalled", summary, numbers, must_exit_soon=is_anyway)
 
 
+def _routes_of(waiters: Sequence[Waiter]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(waiter.call.record.name for waiter in waiters))
+
+
 def _name_routes(waiters: Sequence[Waiter]) -> str:
-    first, *others = dict.fromkeys(waiter.call.record.name for waiter in waiters)
+    first, *others = _routes_of(waiters)
     return f"a group of {len(others) + 1} routes (the first was {first})" if others else first
 
 
@@ -253,7 +259,9 @@ class HealthSubject(Subject):
         is_no_better = self.case.looks_like_outage or (app.limits.exclusive and not worker.health.passed_at)
         rest = f"; {_NO_BETTER.format('it depends')}" if is_no_better else ""
         public, full = f"its health check fails{rest}", f"{self.describe(clock)}{rest}"
-        orders.troubles.append(Trouble(TroubleKind.UNHEALTHY, public, full))
+        orders.troubles.append(
+            Trouble(TroubleKind.UNHEALTHY, public, full, since=worker.health.failing_since)
+        )
 
     def describe(self, clock: Clock) -> str:
         return f"its health check, {self.finding.why}"

@@ -141,6 +141,7 @@ class Tally(_Minute):
         self.seconds = 0.0
         self.server_faults = 0  # app errors whose status blames the app, as UNAVAILABLE does
         self.slow_places: list[SlowPlace] = []  # the costliest first
+        self.polled_at = 0.0  # when one of its calls was last seen waiting for news, as a long poll does
         self._ok_at_last_error = 0
         self._slowest = -1.0  # in the open sample; negative while that is empty
         self._before = _NOTHING  # the totals when the open sample began
@@ -161,7 +162,11 @@ class Tally(_Minute):
         return Sample(calls, errors, errors - blameless + self.server_faults, tuple(self.buckets))
 
     def _has_recovered(self) -> bool:
-        return self.codes["ok"] - self._ok_at_last_error >= _RECOVERED
+        return self.good_in_a_row >= _RECOVERED
+
+    @property
+    def good_in_a_row(self) -> int:
+        return self.codes["ok"] - self._ok_at_last_error
 
     def sample(self, number: int) -> Sample:
         """Close the open sample, and return it."""

@@ -6,9 +6,11 @@ from collections.abc import Callable, Coroutine
 from app_supervisor.detection.clock import Clock
 from app_supervisor.detection.orders import Trouble, TroubleKind
 from app_supervisor.detection.verdicts import judge
+from app_supervisor.keeping.checks.routes import RouteChecks
 from app_supervisor.keeping.checks.scaling import LoadMeter, Scaler
 from app_supervisor.keeping.checks.trials import Trials
 from app_supervisor.keeping.checks.vitals import Vitals
+from app_supervisor.keeping.history import History
 from app_supervisor.keeping.plan import events as ev
 from app_supervisor.keeping.plan.app_state import AppState, Mode, State, WorkerPhase, backoff
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
@@ -28,10 +30,12 @@ class AppChecks:
         queue: AppQueue,
         tell: Callable[[ev.Event], None],
         start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None],
+        history: History | None = None,
     ) -> None:
         self._queue = queue
         self._tell = tell
-        self.trials = Trials(queue, start_task)
+        self.trials = Trials(queue, start_task, history)
+        self._routes = RouteChecks(queue)
         self._vitals: dict[KeptWorker, Vitals] = {}
         self._meter = LoadMeter()
         self._scaler = Scaler()
@@ -49,6 +53,7 @@ class AppChecks:
         for worker in watched:
             self._judge(worker, clock)
             self._free_calls(worker, clock.now)
+        self._routes.review(clock)
         count = self._count(app, well, clock.now)
         if (count, wants_trial) != (app.count, app.wants_trial) and well:
             self._tell(ev.SetWorkerCount(count, wants_trial))

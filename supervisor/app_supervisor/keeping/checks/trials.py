@@ -23,6 +23,7 @@ from app_supervisor.detection.observations import (
 from app_supervisor.detection.orders import Orders, Stuck
 from app_supervisor.detection.verdicts import Verdict
 from app_supervisor.keeping.checks.looks import Looks
+from app_supervisor.keeping.history import Entry, History, Kind
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.calls.call import Call
@@ -46,12 +47,17 @@ class TrialRecord:
 
 class Trials:
     def __init__(
-        self, queue: AppQueue, start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None]
+        self,
+        queue: AppQueue,
+        start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None],
+        history: History | None,
     ) -> None:
         self.orders = Orders()
         self.records: deque[TrialRecord] = deque(maxlen=_TRIALS_KEPT)
         self._queue = queue
         self._start_task = start_task
+        self._history = history
+        self._entry: Entry | None = None  # the running trial's
         self._detector = Detector()
         self._looks: dict[KeptWorker, Looks] = {}
         self._detours: dict[CaseKey, Detour] = {}
@@ -183,6 +189,22 @@ class Trials:
             record.pid, record.ending = trial.pid if trial else record.pid, orders.trial_ended
             if record.ending:
                 log.warning("the trial has ended: %s", record.ending, extra=app)
+        if self._history:
+            self._keep_history(self._history)
+
+    def _keep_history(self, history: History) -> None:
+        orders = self.orders
+        if orders.trial_began:
+            routes = tuple(dict.fromkeys(route for one in orders.troubles for route in one.routes))
+            entry = Entry(
+                Kind.TRIAL, "a fresh worker was tried", orders.trial_began, ended=None, routes=routes
+            )
+            self._entry = history.record(entry)
+        if self._entry and orders.trial_ended:
+            self._entry.end("old worker replaced" if orders.replacements else "old worker kept")
+            self._entry.detail += f"; {orders.trial_ended}"
+            history.record(self._entry)
+            self._entry = None
 
 
 def _is_unanswered(call: Call) -> bool:
