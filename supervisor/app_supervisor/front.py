@@ -26,7 +26,11 @@ from app_supervisor.host.heap_trimming import give_back_memory
 from app_supervisor.host.services import Services
 from app_supervisor.keeping import periodic
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.keeping.plan.app_state import Reply
+from app_supervisor.keeping.history import Histories
+from app_supervisor.keeping.jobs.ledger import Ledger
+from app_supervisor.keeping.jobs.scheduler import Scheduler
+from app_supervisor.keeping.plan.app_state import Canary, Reply
+from app_supervisor.keeping.retiring import retire
 from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.processes.workers.worker_handle import Launcher
 from app_supervisor.reporting.incidents.notifying import Notifier
@@ -48,6 +52,7 @@ class FrontSetup(NamedTuple):
     state_dir: str
     sockets: Sockets
     last_credentials: Credentials | None = None
+    jobs_file: int | None = None  # the jobs' records, which all fronts share
 
 
 class Front:
@@ -63,7 +68,7 @@ class Front:
         # starts, or its first worker could never be collected.
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)
-        apps_file, state_dir, sockets, last_credentials = setup
+        apps_file, state_dir, sockets, last_credentials, jobs_file = setup
         self.apps_file, self.state_dir, self.sockets = apps_file, state_dir, sockets
         self.config = config  # as it was at the start
         self.access = Access(sockets.server, last_credentials)
@@ -72,10 +77,24 @@ class Front:
         self.incidents = Incidents(state_dir, config.server.max_incidents, self._notifier.add)
         self.services = Services()
         self._observers = Observers(config.server, logs)
+        self.histories = Histories(state_dir)
+        ledger = Ledger(jobs_file, locks, state_dir)
         self.apps = Apps(
-            Dependencies(launcher, logs, self.incidents, self._observers.all, locks, self._reserve),
+            Dependencies(
+                launcher,
+                logs,
+                self.incidents,
+                self._observers.all,
+                locks,
+                self._reserve,
+                self.histories,
+                ledger,
+                apps_file,
+            ),
             self.services,
         )
+        self._scheduler = Scheduler(ledger, lambda: self.apps.keepers, self.incidents.add, self.histories)
+        self.apps.observers.append(self._scheduler.on_change)
         self.listeners = {key: bound.shown() for key, bound in sockets.of_server.items()}
         self.app_listeners = AppListeners(sockets, self.apps)
         self.stopping = False
@@ -114,6 +133,7 @@ class Front:
         assert self._doors
         self._is_accepting = True
         self.services.start("listeners", self._doors.serve)
+        self.services.start("scheduler", self._scheduler.run)
         for admin in self._admins:
             self.services.start("admin listener", admin.serve)
         if self._temporal:
@@ -164,7 +184,7 @@ class Front:
         async with self._reading:  # so that an older reading is never applied after a newer one
             return await asyncio.to_thread(load, self.apps_file)
 
-    async def restart(self, name: str, force: bool = False) -> Reply:
+    async def restart(self, name: str, force: bool = False, canary: Canary | None = None) -> Reply:
         """Restart an app with its settings from disk, or with its current ones if the file is invalid."""
         config = None
         try:
@@ -173,10 +193,23 @@ class Front:
         except ConfigError as error:
             log.warning("restarting with the settings that it had:\n%s", error, extra={"app": name})
         self.check_can_change()
-        keeper = self.apps.keeper(name)
-        return keeper.restart(
-            "operator", (config and config.apps.get(name)) or keeper.view.newest_settings, force
-        )
+        return self.apps.restart(name, "operator", config.apps if config else {}, force, canary=canary)
+
+    async def start_app(self, name: str) -> Reply:
+        """Start an app that is stopped. A job is also run now."""
+        self.check_can_change()
+        keeper, reply = self.apps.keeper(name), self.apps.start(name)
+        if keeper.view.release.is_job and not await asyncio.shield(reply):
+            await self._scheduler.run_now(name)
+        return reply
+
+    async def stop_app(self, name: str, force: bool) -> str:
+        self.check_not_upgrading()
+        return await self.apps.stop_app(name, force)
+
+    async def roll_back(self, name: str) -> Reply:
+        self.check_can_change()
+        return self.apps.roll_back(name)
 
     async def reload(self, dry_run: bool = False) -> admin_pb2.ReloadResponse:
         """Apply apps.toml, tokens and certificates from disk. On ConfigError, nothing has changed."""
@@ -203,7 +236,7 @@ class Front:
             log.warning("these changes need `supervisor upgrade`: %s", ", ".join(plan.needs_full_restart))
         self._make_temporal_door(config)
         for name, reply in self.apps.apply(config.apps).items():
-            if error := await reply:
+            if error := await asyncio.shield(reply):  # an app and its parts share one
                 plan.failed[name] = error
         # A stopped app has no start to fail, so its listeners' problems are added here.
         for name, problem in self.app_listeners.update().items():
@@ -214,6 +247,7 @@ class Front:
     async def stop(self) -> None:
         """Fail readiness, serve for shutdown_delay more, and then drain."""
         self.stopping = True
+        self._scheduler.close()
         if self._temporal:
             self._temporal.close()
         if self._doors and self._is_accepting:
@@ -237,6 +271,7 @@ class Front:
         """
         assert self._doors
         self.upgrading = True
+        self._scheduler.close()
         if self._temporal:
             self._temporal.close()
         await asyncio.gather(
@@ -246,7 +281,7 @@ class Front:
         if self._temporal:  # a poll that was open may yet bring an activity
             with anyio.move_on_after(0.5):
                 await self._temporal_ended.wait()
-        await self.apps.retire(urgent, self._doors.pending_apps)
+        await retire(self.apps.everyone(), self.apps.dependencies.locks, urgent, self._doors.pending_apps)
         while True:  # an upgrade is in no hurry, so it cuts only clients that have stopped reading
             since = monotonic()
             await self._deliver_replies(max(1, self._longest_drain()))
@@ -269,7 +304,9 @@ class Front:
         with anyio.move_on_after(patience):
             for admin in self._admins:
                 await admin.wait_closed()
-        await asyncio.gather(self.incidents.flush(), self._notifier.flush(), self._observers.flush())
+        await self._scheduler.flush()
+        stores = (self.incidents, self.histories, self._notifier, self._observers)
+        await asyncio.gather(*(store.flush() for store in stores))
 
 
 async def _refuse_upgrade() -> admin_pb2.UpgradeResponse:

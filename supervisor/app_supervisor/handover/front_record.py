@@ -1,7 +1,8 @@
 """What a front is running, left with the parent so that another front can run the same.
 
 It is in files that live in memory, since settings hold secrets. A recovery runs the same release of the
-supervisor, so it can read pickles. An upgrade reads only the line of JSON that opens each app's file.
+supervisor, so it can read pickles. An upgrade reads the line of JSON that opens each app's file, and the
+pickle after it only if that line names our `_FORMAT`.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from app_supervisor.handover import packages
 from app_supervisor.handover.parent_link import ParentLink, read_all
 from app_supervisor.host.folders import RunFolder
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.keeping.plan.app_state import Release
+from app_supervisor.keeping.plan.app_state import Past, Release
 from app_supervisor.keeping.view import View
 from app_supervisor.parent.protocol import DROP
 
@@ -27,6 +28,8 @@ _PATHS = "paths"
 _CREDENTIALS = "credentials"
 _APP = "app "
 _CHECK_SECONDS = 1
+# Raise this when an earlier front's pickled releases, or the pinned modules in them, can no longer be used.
+_FORMAT = 1
 
 
 class AppSummary(NamedTuple):
@@ -34,6 +37,8 @@ class AppSummary(NamedTuple):
     stopped: bool  # by an operator
     exclusive: bool
     has_run: bool
+    rolled_back: bool = False
+    format: int = 0
 
 
 class PreviousRecord:
@@ -50,12 +55,14 @@ class PreviousRecord:
         }
         self._pickles = {name: parts[name][2] for name in sorted(parts, key=self.apps.__getitem__)}
 
-    def restore(self) -> tuple[Config, dict[str, Release]]:
-        releases = {name: pickle.loads(pickled) for name, pickled in self._pickles.items()}
-        config = pickle.loads(read_all(self._inherited[_SETTINGS]))
-        return config.model_copy(
-            update={"apps": {name: one.settings for name, one in releases.items()}}
-        ), releases
+    def config(self) -> Config:
+        found: Config = pickle.loads(read_all(self._inherited[_SETTINGS]))
+        return found
+
+    def releases(self) -> dict[str, tuple[Release, Past]]:
+        """Each app's release in force and its past, where this front can read them."""
+        readable = (name for name in self._pickles if self.apps[name].format == _FORMAT)
+        return {name: pickle.loads(self._pickles[name]) for name in readable}
 
     def paths(self) -> list[str]:
         """The settings file and the state folder. The arguments that named them may not resolve any more."""
@@ -123,10 +130,19 @@ class FrontRecord:
             self._save_app(position, name, keeper.view)
 
     def _save_app(self, position: int, name: str, view: View) -> None:
-        if self._saved.get(name) != (now := (position, view.closed, view.code, view.settings)):
+        if self._saved.get(name) != (
+            now := (position, view.closed, view.release, view.past, view.release.origin.commit)
+        ):
             modules = len(view.code.files()) if view.code else 0
-            summary = AppSummary(position, view.closed, view.settings.exclusive, view.code is not None)
-            release = pickle.dumps(Release(view.settings, view.code))
+            summary = AppSummary(
+                position,
+                view.closed,
+                view.settings.exclusive,
+                view.code is not None,
+                view.rolled_back,
+                _FORMAT,
+            )
+            release = pickle.dumps((view.release, view.past))
             self._link.keep_bytes(_APP + name, b"%b\n%b" % (json.dumps(summary).encode(), release))
             self._saved[name], self._modules[name] = now, modules
 

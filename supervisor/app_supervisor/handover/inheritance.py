@@ -6,14 +6,15 @@ from app_protos.process.memory_files import memory_file
 from app_supervisor.config.loading import load
 from app_supervisor.doors.sockets.table import Sockets
 from app_supervisor.front import FrontSetup
+from app_supervisor.handover import resuming
 from app_supervisor.handover.front_record import PreviousRecord
 from app_supervisor.handover.packages import PACKAGES
 from app_supervisor.handover.parent_link import ParentLink
 from app_supervisor.host import folders
-from app_supervisor.keeping.plan.app_state import Release
 from app_supervisor.parent import protocol as say
 from app_supervisor.routing.admission.locks import Locks
 
+_JOBS = "jobs"
 _LOCKS = "locks"
 _STATE = "state"
 
@@ -30,17 +31,19 @@ class Inheritance:
         if link.is_rerun:
             link.keep(PACKAGES, link.inherited.pop(PACKAGES))  # it stays open, since we import from it
             credentials = previous.credentials()
-            self.config, self.releases = previous.restore()
+            self.states = resuming.as_before(previous)
+            apps = {name: state.release.settings for name, state in self.states.items()}
+            self.config = previous.config().model_copy(update={"apps": apps})
             apps_file, state_dir = previous.paths()
         else:
             self.config = load(apps_file)
-            self.releases = {name: Release(settings) for name, settings in self.config.apps.items()}
+            self.states = resuming.from_disk(self.config.apps, previous)
             apps_file = os.path.abspath(apps_file)
             state_dir = os.path.realpath(state_dir or self.config.server.state_dir)
         self._link, self._state = link, link.inherited.pop(_STATE, None)
         self.claim_state(state_dir)
         self.sockets = Sockets(self.config, state_dir, link.inherited, link)
-        self.setup = FrontSetup(apps_file, state_dir, self.sockets, credentials)
+        self.setup = FrontSetup(apps_file, state_dir, self.sockets, credentials, _shared_file(link, _JOBS))
         self.locks = _open_locks(link)
         self.run_folder = previous.run_folder() if link.is_rerun else folders.RunFolder(apps_file, state_dir)
         link.close_inherited()
@@ -56,10 +59,16 @@ class Inheritance:
         self._link.keep(_STATE, self._state)
 
 
+def _shared_file(link: ParentLink, name: str) -> int:
+    """Return the file in memory that all fronts share under this name."""
+    fd = link.inherited.pop(name) if name in link.inherited else memory_file(name)
+    link.keep(name, fd)
+    return fd
+
+
 def _open_locks(link: ParentLink) -> Locks:
     """Open the shared lock file anew: locks taken through one open file description never conflict."""
-    if _LOCKS not in link.inherited:
-        link.inherited[_LOCKS] = memory_file("locks")
-    link.keep(_LOCKS, shared := link.inherited[_LOCKS])
+    shared = _shared_file(link, _LOCKS)
     link.keep(say.OWN + _LOCKS, own := os.open(f"/proc/self/fd/{shared}", os.O_RDWR))
+    os.close(shared)
     return Locks(own)

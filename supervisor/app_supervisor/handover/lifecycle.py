@@ -13,12 +13,13 @@ from app_protos.admin_pb2 import UpgradeResponse
 from app_protos.errors import CallError, shorten
 from app_protos.process.memory_files import memory_file
 from app_supervisor.config import ConfigError
+from app_supervisor.config.kinds import AppKind
 from app_supervisor.front import Front
 from app_supervisor.handover import losses, packages
 from app_supervisor.handover.front_record import FrontRecord
 from app_supervisor.handover.inheritance import Inheritance
 from app_supervisor.handover.parent_link import ParentLink, read_all
-from app_supervisor.handover.proving import prove_apps
+from app_supervisor.handover.proving import await_start, prove_apps
 from app_supervisor.host import folders
 from app_supervisor.keeping.plan.app_state import Reply
 from app_supervisor.parent import protocol as say
@@ -43,7 +44,7 @@ class FrontLifecycle:
         self._front = front
         self._link = link
         self._sockets = inheritance.sockets
-        self._releases = inheritance.releases
+        self._states = inheritance.states
         self._run_folder = inheritance.run_folder
         self._claim_state = inheritance.claim_state
         self._before = inheritance.before
@@ -72,10 +73,10 @@ class FrontLifecycle:
         front, link = self._front, self._link
         front.services.start("link with the parent", self._listen_to_parent)
         stopped = {name for name, app in self._before.items() if app.stopped}
-        later = [name for name in self._releases if link.has_predecessor and self._must_take_turns(name)]
+        later = [name for name in self._states if link.has_predecessor and self._must_take_turns(name)]
         if not link.has_predecessor:
             self._sockets.listen()  # every port is taken before any app runs
-        first = {name: release for name, release in self._releases.items() if name not in later}
+        first = {name: state for name, state in self._states.items() if name not in later}
         self._starts = front.apps.resume(first, stopped)
         if link.has_predecessor:
             if link.role == say.UPGRADE:
@@ -84,8 +85,8 @@ class FrontLifecycle:
             else:
                 await self._wait_for_unblocked_starts()
             self._sockets.listen()
-            self._starts |= front.apps.resume({name: self._releases[name] for name in later}, stopped)
-            front.apps.apply(front.config.apps)  # which puts them in the file's order
+            self._starts |= front.apps.resume({name: self._states[name] for name in later}, stopped)
+            front.apps.put_in_order(self._states)
         await front.open()
         for name, sock in self._sockets.named().items():
             link.keep(name, sock.fileno())
@@ -97,8 +98,13 @@ class FrontLifecycle:
         front.services.start("record for a recovery", self._record.keep_current)
 
     def _must_take_turns(self, name: str) -> bool:
-        before = self._before.get(name)
-        return before is not None and (before.exclusive or self._releases[name].settings.exclusive)
+        """Whether the app can start only as the earlier front's copy stops, or follows one that can."""
+        for one in (name, self._states[name].release.settings.part_of):
+            if one in self._before and one in self._states:
+                settings = self._states[one].release.settings
+                if self._before[one].exclusive or settings.exclusive or settings.kind is AppKind.COMMAND:
+                    return True
+        return False
 
     async def _wait_for_unblocked_starts(self) -> None:
         """Wait for the apps of a rollback, but not for one that only the failed upgrade made exclusive.
@@ -142,7 +148,10 @@ class FrontLifecycle:
             finally:
                 self._become(_FrontStage.SERVING, only_from=_FrontStage.SETTLING)
         else:
-            await asyncio.gather(*self._starts.values())
+            locks, keepers = self._front.apps.dependencies.locks, self._front.apps.keepers
+            await asyncio.gather(
+                *(await_start(keepers[name], one, locks) for name, one in self._starts.items())
+            )
         about = {"pid": os.getpid(), "version": self._version, "listeners": self._front.listeners}
         self._link.send(say.SETTLED, json.dumps(about))
 
@@ -152,6 +161,7 @@ class FrontLifecycle:
         Raises CallError. Cancelling this does not cancel the upgrade.
         """
         self._front.check_can_change()
+        self._check_no_deploy()
         self._record.save()
         try:
             self._report = memory_file("report")
@@ -169,6 +179,15 @@ class FrontLifecycle:
         return UpgradeResponse(
             **{name: value for name, value in json.loads(about[0]).items() if name in known}
         )
+
+    def _check_no_deploy(self) -> None:
+        """The new front would cut short a canary or a rollback, and could run a `before_deploy` twice."""
+        for name, keeper in self._front.apps.keepers.items():
+            for deploy in keeper.view.deploys:
+                if deploy.canary or deploy.is_rollback or deploy.release.settings.before_deploy:
+                    raise CallError(
+                        "app_unavailable", f"{name} is being deployed; try again when that has ended"
+                    )
 
     async def stop(self) -> None:
         """Stop, and the whole supervisor with us if this front serves.

@@ -1,18 +1,21 @@
 """All the keepers: which apps exist, as apps.toml changes."""
 
 import asyncio
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
-from time import monotonic
 
 import anyio
 
 from app_protos.admin_pb2 import ReloadResponse
 from app_protos.report_pb2 import Manifest
+from app_supervisor.config.kinds import AppKind
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.host.services import Services
+from app_supervisor.keeping.history import Entry, Kind
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.plan.app_state import Release, Reply
+from app_supervisor.keeping.parts import Parts
+from app_supervisor.keeping.plan.app_state import AppState, Canary, Release, Reply
+from app_supervisor.keeping.retiring import hurry_earlier_fronts
 from app_supervisor.keeping.view import View
 from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.keeping.workers.health_check import why_not_checkable
@@ -32,6 +35,7 @@ class Apps:
         self.most_workers = 0  # the sum of every app's largest number of workers
         self.observers: list[Callable[[str], None]] = []  # given an app's name when it has a new view
         self.services = services
+        self._parts = Parts(lambda: self.keepers, services)
         self._admitted: dict[str, Catalog] = {}  # of each app's newest worker, if that has gRPC services
         self._scopes: dict[str, anyio.CancelScope] = {}
 
@@ -48,7 +52,7 @@ class Apps:
         for name, settings in wanted.items():
             if name not in self.keepers:
                 plan.added.append(name)
-            elif settings == self.keepers[name].view.newest_settings:
+            elif _is_deployed(self.keepers[name].view, settings):
                 plan.unchanged.append(name)
             else:
                 plan.changed.append(name)
@@ -59,27 +63,109 @@ class Apps:
         plan, replies = self.plan(wanted), {}
         for name in plan.removed:
             self._admitted.pop(name, None)
-            self.leaving[name] = self.keepers.pop(name)
-            self.leaving[name].stop("has been removed")
+            self._parts.forget(name)
+            keeper = self.leaving[name] = self.keepers.pop(name)
+            keeper.stop("has been removed", patient=keeper.view.release.is_job)
+        for name in plan.changed:
+            if wanted[name].part_of not in plan.changed:
+                replies[name] = self.restart(name, "config", wanted, only_if_started=True)
+        for name in plan.changed:
+            if (whole := wanted[name].part_of) and whole in plan.changed:
+                replies[name] = replies[whole]
         for name in plan.added:
             replies[name] = self._add(name, wanted[name])
-        for name in plan.changed:
-            replies[name] = self.keepers[name].restart("config", wanted[name], only_if_started=True)
-        self.keepers = {name: self.keepers[name] for name in wanted}
-        self._index()
+            if wanted[name].part_of not in plan.changed:  # or it is told once that deploy has ended
+                self._parts.introduce(self.keepers[name], wanted[name].part_of)
+        self.put_in_order(wanted)
         return replies
 
-    def resume(self, releases: dict[str, Release], stopped: Container[str]) -> dict[str, Reply]:
-        """Add apps at start-up, each from its given release. Those in `stopped` are left stopped."""
+    def put_in_order(self, names: Iterable[str]) -> None:
+        self.keepers = {name: self.keepers[name] for name in names}
+        self._index()
+
+    def resume(self, states: dict[str, AppState], stopped: Container[str]) -> dict[str, Reply]:
+        """Add apps at start-up, each from its given state. Those in `stopped` are left stopped."""
         replies = {}
-        for name, release in releases.items():
-            keeper = self._new_keeper(name, release)
+        for name, state in states.items():
+            keeper = self._new_keeper(name, state)
+            self._parts.introduce(keeper, state.release.settings.part_of)
             if name in stopped:
                 keeper.stop()
             else:
                 replies[name] = _start(keeper)
         self._index()
         return replies
+
+    # An operator's commands. An app's parts follow it, and the reply waits for them.
+
+    def restart(
+        self,
+        name: str,
+        reason: str,
+        on_disk: Mapping[str, AppSettings],
+        force: bool = False,
+        only_if_started: bool = False,
+        canary: Canary | None = None,
+    ) -> Reply:
+        """An app or a part that is not `on_disk` keeps its settings."""
+        keeper = self.keeper(name)
+        settings = on_disk.get(name) or keeper.view.newest_settings
+        self._parts.introduce(keeper, settings.part_of)
+        self._hurry(keeper, force)
+        reply = keeper.restart(reason, settings, force, only_if_started, canary)
+        return reply if settings.part_of else self._restart_parts_after(keeper, reply, reason, on_disk)
+
+    def start(self, name: str) -> Reply:
+        keeper = self.keeper(name)
+        view, reply = keeper.view, keeper.start()
+        if view.closed and view.release.is_job:
+            keeper.history.record(Entry(Kind.START, "an operator resumed its schedule"))
+        is_deploy = view.closed and not view.settings.part_of
+        return self._restart_parts_after(keeper, reply, "operator", {}) if is_deploy else reply
+
+    def roll_back(self, name: str) -> Reply:
+        def follow() -> dict[str, Reply]:
+            for part in (parts := self._parts.of(name)):
+                self._hurry(part, force=False)
+            return {part.name: part.roll_back(with_app=True) for part in parts}
+
+        keeper = self.keeper(name)
+        self._hurry(keeper, force=False)
+        return self._parts.after(keeper, keeper.roll_back(), follow)
+
+    async def stop_app(self, name: str, force: bool) -> str:
+        """Returns once its processes are gone, or with the reason that they will not be."""
+        keeper = self.keeper(name)
+        if not keeper.view.closed:
+            keeper.history.record(Entry(Kind.STOP, "an operator stopped it"))
+        self._hurry(keeper, force)
+        if not (error := await keeper.stop(force=force)) and keeper.view.settings.kind is AppKind.COMMAND:
+            await hurry_earlier_fronts(name, self.dependencies.locks, force)
+        return error
+
+    def _restart_parts_after(
+        self, whole: Keeper, deployed: Reply, reason: str, on_disk: Mapping[str, AppSettings]
+    ) -> Reply:
+        had = {keeper: keeper.view.newest_settings for keeper in self.keepers.values()}
+
+        def follow() -> dict[str, Reply]:
+            replies = {}
+            for part, before in had.items():  # one that was added meanwhile starts on the new release
+                # Settings that a reload has given it meanwhile are newer than ours.
+                newest = on_disk if part.view.newest_settings is before else {}
+                settings = newest.get(part.name) or part.view.newest_settings
+                if settings.part_of == whole.name and self.keepers.get(part.name) is part:
+                    replies[part.name] = self.restart(part.name, reason, newest, only_if_started=True)
+            return replies
+
+        return self._parts.after(whole, deployed, follow)
+
+    def _hurry(self, keeper: Keeper, force: bool) -> None:
+        if keeper.view.settings.kind is AppKind.COMMAND:
+            hurry = partial(hurry_earlier_fronts, keeper.name, self.dependencies.locks, force)
+            self.services.start(f"wait for an earlier {keeper.name}", hurry)
+
+    # The rest.
 
     def admit(self, name: str, settings: AppSettings, manifest: Manifest) -> str:
         """Admit a worker that has just started. Returns why it may not serve, or "" if it may."""
@@ -101,42 +187,15 @@ class Apps:
             longest = max(keeper.view.settings.drain_timeout for keeper in self.everyone())
             await asyncio.wait(stops, timeout=longest + 2)  # a process in uninterruptible sleep may never die
 
-    async def retire(self, urgent: Container[str], pending_apps: Callable[[], set[str]]) -> None:
-        """Stop every app after an upgrade, each as soon as its own calls allow.
-
-        Admitted calls may take as long as they need, except in `urgent` apps, which get drain_timeout. An app
-        may become urgent meanwhile. `pending_apps` names those with a request still arriving, and has "" for
-        one whose app is unknown. Such requests have drain_timeout too.
-        """
-        began, running = monotonic(), set(self.everyone())
-        stops: dict[Keeper, Reply] = {}
-        unbounded: set[Keeper] = set()
-        while running or not all(stop.done() for stop in stops.values()):
-            pending = pending_apps() if running else set()
-            for keeper in list(running):
-                is_urgent = keeper.name in urgent
-                expects_call = keeper.name in pending or ("" in pending and not is_urgent)
-                if expects_call and monotonic() < began + keeper.view.settings.drain_timeout:
-                    continue
-                # A stop allows calls only drain_timeout to start, and one may wait longer for its key.
-                if is_urgent or keeper.queue.all_calls_started():
-                    running.remove(keeper)
-                    unbounded.add(keeper)
-                    stops[keeper] = keeper.stop("is being upgraded")
-            for keeper in [keeper for keeper in unbounded if keeper.name in urgent]:
-                unbounded.remove(keeper)
-                stops[keeper] = keeper.stop("is being upgraded", bounded=True)
-            await anyio.sleep(0.02)
-
     def _add(self, name: str, settings: AppSettings) -> Reply:
         if keeper := self.leaving.pop(name, None):
             self.keepers[name] = keeper
             return keeper.restart("config", settings)
-        return _start(self._new_keeper(name, Release(settings)))
+        return _start(self._new_keeper(name, AppState(Release(settings))))
 
-    def _new_keeper(self, name: str, release: Release) -> Keeper:
+    def _new_keeper(self, name: str, state: AppState) -> Keeper:
         admit, on_change = partial(self.admit, name), partial(self._on_change, name)
-        keeper = self.keepers[name] = Keeper(name, release, self.dependencies, admit, on_change)
+        keeper = self.keepers[name] = Keeper(name, state, self.dependencies, admit, on_change)
 
         async def keep() -> None:
             with anyio.CancelScope() as self._scopes[name]:
@@ -152,6 +211,8 @@ class Apps:
             self.dependencies.logs.forget(name)
         if (view.settings.hosts, view.settings.workers) != (before.settings.hosts, before.settings.workers):
             self._index()
+        if name in self.keepers:
+            self._parts.on_change(before, view)
         for observer in self.observers:
             observer(name)
 
@@ -164,4 +225,13 @@ class Apps:
 
 def _start(keeper: Keeper) -> Reply:
     settings = keeper.view.settings
-    return keeper.start(lazily=bool(settings.idle_timeout) and not settings.required)
+    return keeper.start(
+        lazily=bool(settings.idle_timeout) and not (settings.required or settings.before_deploy)
+    )
+
+
+def _is_deployed(view: View, settings: AppSettings) -> bool:
+    """Whether a reload may leave the app alone. It must not bring back a release that was rolled back."""
+    if view.rolled_back and not view.deploys and settings == view.past.undone:
+        return True
+    return settings == view.newest_settings

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 import anyio
 import watchfiles
 
+from app_supervisor.config.kinds import AppKind
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.view import View
 
@@ -69,7 +70,7 @@ async def _restart_affected(apps: Apps, changed: set[str]) -> None:
     for keeper in list(apps.keepers.values()):
         if not keeper.view.closed and await anyio.to_thread.run_sync(_is_affected, keeper.view, changed):
             log.info("its code has changed; restarting", extra={"app": keeper.name})
-            keeper.restart("config", keeper.view.newest_settings, only_if_started=True)
+            apps.restart(keeper.name, "config", {}, only_if_started=True)
 
 
 def _is_affected(view: View, changed: set[str]) -> bool:
@@ -78,6 +79,8 @@ def _is_affected(view: View, changed: set[str]) -> bool:
     Apps may share a folder, so compare the files that the app has loaded. If it has not loaded, any change in
     its folder counts.
     """
+    if view.settings.kind is not AppKind.APP:  # its files are unknown, though a part follows its app
+        return False
     folder = os.path.join(os.path.realpath(view.settings.directory), "")
     if view.code is None or view.deploy_error or view.starting_since:
         return any(path.startswith(folder) for path in changed)

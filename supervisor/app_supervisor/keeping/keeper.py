@@ -3,8 +3,6 @@
 import asyncio
 import logging
 import math
-import time
-from collections import deque
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from time import monotonic
@@ -13,23 +11,40 @@ import anyio
 from anyio.abc import TaskGroup
 
 from app_protos.report_pb2 import Manifest
+from app_supervisor.config.kinds import AppKind
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.clock import Clock
 from app_supervisor.keeping.checks.app_checks import AppChecks
+from app_supervisor.keeping.commands.kept_program import KeptProgram
+from app_supervisor.keeping.deploying import DeploySteps
 from app_supervisor.keeping.lives import run_worker
 from app_supervisor.keeping.plan import decide
 from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan.app_state import AppState, Mode, Release, Reply, State, WorkerPhase
-from app_supervisor.keeping.view import FAILED_DEPLOY, HistoryEntry, View, WorkerView
+from app_supervisor.keeping.plan.app_state import (
+    AppState,
+    Canary,
+    Mode,
+    Reply,
+    State,
+    WorkerPhase,
+    WorkerState,
+)
+from app_supervisor.keeping.view import View, WorkerView
 from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.keeping.workers.kept_process import RestartSummary, WorkerContext, WorkerStage
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
+from app_supervisor.keeping.workers.recycling import Recycler
 from app_supervisor.routing.app_queue import AppQueue
+from app_supervisor.routing.lanes.lane import Lane
 
 log = logging.getLogger("app_supervisor")
 
-_HISTORY = 20
 _HOLD_SECONDS = 2  # for how long calls wait for a sick worker's replacement, rather than go to it
+_ARRIVALS = {
+    WorkerPhase.SERVING: "is ready",
+    WorkerPhase.TRIAL: "is on trial",
+    WorkerPhase.CANARY: "is a canary",
+}
 _REFUSALS = {
     State.FAILED: "failed to start, and will be tried again; its log says why",
     State.RETRYING: "failed to start, and is being tried again; its log says why",
@@ -40,7 +55,7 @@ class Keeper:
     def __init__(
         self,
         name: str,
-        release: Release,
+        app: AppState,
         dependencies: Dependencies,
         why_not_admit: Callable[[AppSettings, Manifest], str],
         on_change: Callable[[View, View], None],
@@ -48,21 +63,23 @@ class Keeper:
         """The app is stopped until `start`. `on_change` is called with the previous view and the new one."""
         self.name = name
         self.queue = AppQueue(
-            name, release.settings, self._on_demand, dependencies.observers, dependencies.locks
+            name, app.release.settings, self._on_demand, dependencies.observers, dependencies.locks
         )
-        self.view = View(self.queue, State.STOPPED, release.settings, release.settings)
+        self.history = dependencies.histories.of(name)
         self._past_cpu_seconds = 0.0
-        self._app = AppState(release)
+        self._app = app
         self._dependencies = dependencies
         self._why_not_admit = why_not_admit
         self._on_change = on_change
         self._inbox: asyncio.Queue[ev.Event] = asyncio.Queue()
         self._contexts: dict[int, WorkerContext] = {}
         self._summaries: dict[int, RestartSummary] = {}  # by worker, until its restart has been counted
-        self._history: deque[HistoryEntry] = deque(maxlen=_HISTORY)
         self._failing_before_deploy = frozenset[str]()  # background tasks, by name
-        self._checks = AppChecks(self.queue, self._inbox.put_nowait, self._start_task)
+        self._checks = AppChecks(self.queue, self.tell, self._start_task, self.history)
+        self._recycler = Recycler(name, self.tell)
+        self._steps = DeploySteps(self.queue, dependencies, self.tell, self._start_task)
         self._tasks: TaskGroup
+        self.view = self._new_view()
 
     # Commands. The keeper's task does the work, so cancelling the wait for a reply does not cancel it.
 
@@ -73,15 +90,37 @@ class Keeper:
         return self._command(ev.Wake)
 
     def restart(
-        self, reason: str, settings: AppSettings, force: bool = False, only_if_started: bool = False
+        self,
+        reason: str,
+        settings: AppSettings,
+        force: bool = False,
+        only_if_started: bool = False,
+        canary: Canary | None = None,
     ) -> Reply:
         if self.view.serving:
             self._failing_before_deploy = frozenset(task.name for task in self.view.failing_tasks)
-        return self._command(lambda reply: ev.Restart(reply, reason, settings, force, only_if_started))
+        return self._command(
+            lambda reply: ev.Restart(reply, reason, settings, force, only_if_started, canary)
+        )
 
-    def stop(self, why: str = "is stopped", force: bool = False, bounded: bool = False) -> Reply:
+    def roll_back(self, with_app: bool = False) -> Reply:
+        return self._command(lambda reply: ev.RollBack(reply, with_app))
+
+    def call_off_canary(self) -> Reply:
+        return self._command(ev.CallOffCanary)
+
+    def run_job(self) -> Reply:
+        """The reply comes when the run is over, and says how it failed in words that anyone may see."""
+        return self._command(ev.RunJob)
+
+    def stop(
+        self, why: str = "is stopped", force: bool = False, bounded: bool = False, patient: bool = False
+    ) -> Reply:
         """Calls already admitted are served first. If `bounded`, it all takes at most drain_timeout."""
-        return self._command(lambda reply: ev.Stop(reply, why, force, bounded))
+        return self._command(lambda reply: ev.Stop(reply, why, force, bounded, patient))
+
+    def tell(self, event: ev.Event) -> None:
+        self._inbox.put_nowait(event)
 
     def _command(self, make: Callable[[Reply], ev.Command]) -> Reply:
         reply: Reply = asyncio.get_running_loop().create_future()
@@ -94,7 +133,12 @@ class Keeper:
 
     @property
     def has_nothing_to_do(self) -> bool:
-        return self._app.mode is Mode.STOPPED and not self._contexts and self._inbox.empty()
+        is_busy = self._contexts or self._app.preparing or not self._inbox.empty()
+        return self._app.mode is Mode.STOPPED and not is_busy
+
+    @property
+    def has_processes(self) -> bool:
+        return bool(self._contexts)
 
     # The task.
 
@@ -115,25 +159,39 @@ class Keeper:
 
     def check(self, clock: Clock) -> None:
         workers = [one.worker for one in self.view.workers if isinstance(one.worker, KeptWorker)]
+        for context in self._contexts.values():
+            if isinstance(context.worker, KeptProgram):
+                context.worker.check(clock)
+        self._recycler.check(self._app, self.view.serving, clock.now)
         troubles = self._checks.run(self._app, workers, clock)
         if troubles != self.view.troubles:
             self._publish(replace(self.view, troubles=troubles))
 
     def _handle(self, event: ev.Event, now: float) -> None:
-        before = self._app
-        self._app, actions = decide.decide(before, event, now)
+        served = self._app.past.served
+        if isinstance(event, ev.Started) and served and served.code and event.code is not served.code:
+            event = replace(event, is_same_code=event.code.matches(served.code))
+        elif isinstance(event, ev.Lost | ev.Unfit):
+            self._tell_canary_of(event)
+        self._app, actions = decide.decide(self._app, event, now)
         if isinstance(event, ev.Gone):
             self._forget(self._contexts.pop(event.worker))
         for action in actions:
             self._act(action)
         for number, context in self._contexts.items():
             self._direct(context, number)
-        if self._app.deploy_error is not before.deploy_error and self._app.deploy_error:
-            self._history.append(HistoryEntry(time.time(), FAILED_DEPLOY, RestartSummary()))
         self._direct_calls()
         self._publish(self._new_view())
         if isinstance(event, ev.Stop):
             self._checks.tell_if_all_started()
+
+    def _tell_canary_of(self, event: ev.Lost | ev.Unfit) -> None:
+        """Count a worker's first fault against its release."""
+        canary, worker = self._steps.canary, self._app.workers.get(event.worker)
+        is_fault = isinstance(event, ev.Lost) or event.sick
+        is_judged = worker and worker.phase in (WorkerPhase.CANARY, WorkerPhase.SERVING)
+        if canary and worker and is_judged and is_fault and not worker.sick_since:
+            canary.note_loss(worker.phase is WorkerPhase.CANARY, event.reason)
 
     def _act(self, action: ev.Action) -> None:
         match action:
@@ -142,27 +200,30 @@ class Keeper:
                     self._app.workers[action.worker],
                     self.queue,
                     self._dependencies,
-                    self._inbox.put_nowait,
+                    self.tell,
                     self._why_not_admit,
                     anyio.CancelScope(),
                     self._failing_before_deploy,
                 )
                 self._tasks.start_soon(run_worker, context, action, name=f"worker of {self.name}")
-            case ev.AnswerCommand() if not action.reply.done():  # a cancelled reply is already done
-                action.reply.set_result(action.error)
+            case ev.AnswerCommand():
+                if not action.reply.done():  # a cancelled reply is already done
+                    action.reply.set_result(action.error)
             case ev.CountRestart():
-                summary = self._summaries.get(action.replaced or 0) or RestartSummary()
-                self._history.append(HistoryEntry(time.time(), action.reason, summary))
+                if summary := self._summaries.get(action.replaced or 0):
+                    summary.note_replaced(action.reason)
                 self.queue.figures.count_restart(action.reason)
             case ev.ReportFailure():
                 detail = " (the same error)" if action.repeated else f"\n{action.error}"
                 log.error("failed to start; %s%s", action.next_step, detail, extra={"app": self.name})
+            case _:
+                self._steps.act(action)
 
     def _direct(self, context: WorkerContext, number: int) -> None:
         """Have a worker's task follow its new state."""
         before, context.state = context.state, self._app.workers[number]
         phase, worker = context.state.phase, context.worker
-        if phase is WorkerPhase.ENDING:
+        if phase in (WorkerPhase.DRAINING, WorkerPhase.ENDING):
             context.starting.cancel()
         if not worker or context.state == before:
             return
@@ -174,7 +235,7 @@ class Keeper:
         elif phase is not before.phase:
             if isinstance(worker, KeptWorker):
                 worker.lane.screen.stop()
-            what = "is ready" if phase is WorkerPhase.SERVING else "is on trial"
+            what = "has begun a run" if context.state.run else _ARRIVALS[phase]
             log.info("worker %d %s", worker.pid, what, extra={"app": self.name})
         worker.wake()
 
@@ -194,16 +255,24 @@ class Keeper:
         app, settings = self._app, self._app.release.settings
         serving = app.in_phase(WorkerPhase.SERVING)
         well = [state for state in serving if not state.sick_since]
-        workers = [self._contexts[state.number].worker for state in well or serving]
         sick_since = max((state.sick_since for state in serving), default=0) if not well else 0
         hold = min(_HOLD_SECONDS, settings.hang_timeout) if sick_since and not app.failures else 0
         self.queue.dispatcher.hold_until = hold and sick_since + hold
         closed = app.closed if app.mode in (Mode.STOPPING, Mode.STOPPED) else ""
         refusal = _REFUSALS.get(app.state, "")
-        lanes = [worker.lane for worker in workers if isinstance(worker, KeptWorker)]
+        if settings.kind is not AppKind.APP:
+            closed = refusal = f"is a {settings.kind}, and takes no calls"
+        lanes = self._lanes(well or serving)
         self.queue.serve(settings, lanes, closed or refusal, final=bool(refusal) or app.mode is Mode.STOPPED)
+        self.queue.set_split(self._steps.canary)
+        if self._steps.canary:
+            self._steps.canary.serve(self._lanes(app.in_phase(WorkerPhase.CANARY)))
         if self.queue.dispatcher.waiting:
             self._on_demand()  # a call may have come back from a worker as the app went idle
+
+    def _lanes(self, states: list[WorkerState]) -> list[Lane]:
+        workers = (self._contexts[state.number].worker for state in states)
+        return [worker.lane for worker in workers if isinstance(worker, KeptWorker)]
 
     def _new_view(self) -> View:
         app = self._app
@@ -215,19 +284,23 @@ class Keeper:
             and context.state.phase is not WorkerPhase.STARTING
         )
         starts = [state.since for state in app.in_phase(WorkerPhase.STARTING) if not state.for_trial]
+        deploys = [deploy for deploy in (app.deploy, app.next_deploy) if deploy]
         return View(
             self.queue,
+            self._dependencies.ledger,
+            self.history,
             state=app.state,
-            settings=app.release.settings,
+            release=app.release,
             newest_settings=app.newest_settings,
-            code=app.release.code,
+            past=app.past,
             workers=workers,
-            closed=app.mode in (Mode.STOPPING, Mode.STOPPED),
+            closed_why=app.closed if app.mode in (Mode.STOPPING, Mode.STOPPED) else "",
             has_been_ready=app.has_been_ready,
             starting_since=min(starts, default=0),
             start_error=app.start_error,
             deploy_error=app.deploy_error,
-            history=tuple(self._history),
+            deploys=tuple(deploys),
+            running_canary=self._steps.canary,
             troubles=self.view.troubles if workers else (),
             trials=self._checks.trials.records,
             past_cpu_seconds=self._past_cpu_seconds,

@@ -7,6 +7,7 @@ from time import monotonic, thread_time
 
 import anyio
 
+from app_supervisor.config.kinds import AppKind
 from app_supervisor.detection.clock import Clock
 from app_supervisor.detection.verdicts import Verdict
 from app_supervisor.keeping.apps import Apps
@@ -32,7 +33,7 @@ async def check_apps(apps: Apps) -> None:
         clock.advance(monotonic(), _TICK_SECONDS, worked - worked_before)
         checks_quiet_apps = tick % _QUIET_TICKS == 0
         for keeper in apps.everyone():
-            if keeper.queue.calls or keeper.view.troubles or (checks_quiet_apps and keeper.view.workers):
+            if keeper.queue.calls or keeper.view.troubles or (checks_quiet_apps and _is_watched(keeper)):
                 try:
                     keeper.check(clock)
                 except Exception:  # one app's trouble must not end the watch on the others
@@ -47,11 +48,17 @@ async def check_apps(apps: Apps) -> None:
             _let_go_of_unused_templates(apps)
 
 
+def _is_watched(keeper: Keeper) -> bool:
+    """A route's warning must end even while its app has no worker."""
+    return keeper.has_processes or bool(keeper.queue.figures.warnings)
+
+
 def _let_go_of_unused_templates(apps: Apps) -> None:
     views = [keeper.view for keeper in apps.everyone()]
     needed = [(view.settings, view.code) for view in views if view.state is not State.STOPPED]
     needed += [(view.newest_settings, None) for view in views if view.starting_since]
-    apps.dependencies.launcher.keep_only(needed)
+    needed += [(one.release.settings, one.release.code) for view in views for one in view.deploys]
+    apps.dependencies.launcher.keep_only([one for one in needed if one[0].kind is AppKind.APP])
 
 
 async def check_memory(apps: Apps, limit: int | None) -> None:

@@ -5,26 +5,33 @@ keeper's newest view each time, since an old one may list workers that are gone.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
-from app_protos.admin_pb2 import WorkerStatus
+from app_protos.admin_pb2 import CanaryStatus, WorkerStatus
 from app_protos.link_pb2 import BackgroundTask
 from app_protos.report_pb2 import CallInFlight, PoolFigures
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.orders import Trouble
 from app_supervisor.keeping.checks.trials import TrialRecord
-from app_supervisor.keeping.plan.app_state import State, WorkerPhase
+from app_supervisor.keeping.deploys.canary import Canary
+from app_supervisor.keeping.history import History
+from app_supervisor.keeping.jobs.ledger import Ledger
+from app_supervisor.keeping.jobs.record import JobRecord
+from app_supervisor.keeping.plan.app_state import Deploy, Past, Release, State, WorkerPhase
 from app_supervisor.keeping.workers.background_tasks import failing_tasks
 from app_supervisor.keeping.workers.kept_process import KeptProcess, RestartSummary
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
-from app_supervisor.processes.code import Code
+from app_supervisor.processes.code import Code, Location
 from app_supervisor.routing.app_queue import AppQueue
+from app_supervisor.routing.calls.call import Call
 from app_supervisor.routing.figures import Figures
 
 FAILED_DEPLOY = "failed_deploy"
+_UP = (State.READY, State.RESTARTING, State.IDLE, State.SCHEDULED, State.RUNNING)
 _PROGRESS_SHOWN = 10  # calls, for each worker
 
 
@@ -82,17 +89,21 @@ class WorkerView(NamedTuple):
 @dataclass(frozen=True)
 class View:
     _queue: AppQueue
+    _ledger: Ledger
+    app_history: History
     state: State
-    settings: AppSettings  # in force
+    release: Release  # in force
     newest_settings: AppSettings  # the settings of a deploy that is under way, or else those in force
-    code: Code | None = None
+    past: Past
     workers: tuple[WorkerView, ...] = ()  # oldest first, from when each is ready until it is gone
-    closed: bool = True  # it is stopped, or stopping
+    closed_why: str = ""  # if it is stopped or stopping; it completes "APP ..."
     has_been_ready: bool = False
     starting_since: float = 0  # on the monotonic clock; 0 unless a worker is starting, trials apart
     start_error: str = ""  # why the last start failed, until one succeeds
     deploy_error: str = ""  # why the last deploy failed, if the earlier code is in force
     history: tuple[HistoryEntry, ...] = ()  # the last few, oldest first
+    deploys: tuple[Deploy, ...] = ()  # the one that is under way, and the one that waits
+    running_canary: Canary | None = None
     troubles: tuple[Trouble, ...] = ()
     trials: Sequence[TrialRecord] = ()  # the last few, oldest first; it changes in place
     past_cpu_seconds: float = 0  # of the workers that are gone
@@ -100,6 +111,27 @@ class View:
     @property
     def name(self) -> str:
         return self._queue.name
+
+    @property
+    def settings(self) -> AppSettings:
+        return self.release.settings
+
+    @property
+    def code(self) -> Code | None:
+        return self.release.code
+
+    @property
+    def location(self) -> Location | None:
+        """Where the release in force is, if that has been settled."""
+        return self.code.location if self.code else self.release.location
+
+    @property
+    def closed(self) -> bool:
+        return bool(self.closed_why)
+
+    @property
+    def rolled_back(self) -> bool:
+        return self.past.undone is not None and not self.closed
 
     @property
     def serving(self) -> list[KeptProcess]:
@@ -116,7 +148,7 @@ class View:
 
     @property
     def is_up(self) -> bool:
-        return self.state in (State.READY, State.RESTARTING, State.IDLE) and not self.closed
+        return self.state in _UP and not self.closed
 
     @property
     def last_restart(self) -> HistoryEntry | None:
@@ -127,6 +159,15 @@ class View:
     @property
     def figures(self) -> Figures:
         return self._queue.figures
+
+    @property
+    def job(self) -> JobRecord:
+        return self._ledger.job(self.name)
+
+    @property
+    def canary(self) -> CanaryStatus | None:
+        """What anyone may see of the canary that is running."""
+        return self.running_canary.status() if self.running_canary else None
 
     @property
     def stranded(self) -> int:
@@ -150,7 +191,14 @@ class View:
         return sum(not call.lane for call in self._queue.calls.values())
 
     @property
+    def calls_by_route(self) -> Counter[str]:
+        return Counter(call.name for call in self._queue.calls.values())
+
+    @property
+    def oldest_call(self) -> Call | None:
+        """The oldest call that has had no part of its answer."""
+        return next((call for call in self._queue.calls.values() if not call.began_at), None)
+
+    @property
     def longest_wait(self) -> float:
-        """The age of the oldest call that has had no part of its answer."""
-        now = monotonic()
-        return now - next((call.arrived for call in self._queue.calls.values() if not call.began_at), now)
+        return monotonic() - call.arrived if (call := self.oldest_call) else 0

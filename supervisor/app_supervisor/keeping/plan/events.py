@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.keeping.plan.app_state import Release, Reply
-from app_supervisor.processes.code import Code
+from app_supervisor.keeping.plan.app_state import Canary, Deploy, Release, Reply
+from app_supervisor.processes.code import Code, Location
 
 # Commands. Each carries its own reply, so that no caller gets another command's result.
 
@@ -22,6 +22,25 @@ class Restart:
     settings: AppSettings
     force: bool = False
     only_if_started: bool = False  # a stopped app, or one that awaits its first call, only takes the settings
+    canary: Canary | None = None
+
+
+@dataclass(frozen=True)
+class RollBack:
+    reply: Reply
+    with_app: bool = False  # this is a part, whose app has been rolled back
+
+
+@dataclass(frozen=True)
+class CallOffCanary:
+    reply: Reply
+
+
+@dataclass(frozen=True)
+class RunJob:
+    """Run a job once. The reply comes when the run is over."""
+
+    reply: Reply
 
 
 @dataclass(frozen=True)
@@ -30,6 +49,7 @@ class Stop:
     why: str  # completes the refusal "APP ..."
     force: bool = False
     bounded: bool = False  # the whole stop takes at most drain_timeout
+    patient: bool = False  # a job's run goes on to its end, and a command has as long as it needs to exit
 
 
 @dataclass(frozen=True)
@@ -39,6 +59,39 @@ class Wake:
     reply: Reply | None = None
 
 
+# What a part is told of its app.
+
+
+@dataclass(frozen=True)
+class Follow:
+    """The app's release is here, so the part's next deploy loads from here too."""
+
+    location: Location | None
+    error: str = ""  # why there is no such place yet
+
+
+@dataclass(frozen=True)
+class KeepForRollback:
+    """The app has a new release. If it is rolled back, the part returns to the one that it has now."""
+
+
+# The ends of a deploy's other steps.
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The `before_deploy` commands are over. Each `Prepare` leads to one of these, even if cancelled."""
+
+    location: Location
+    succeeded: int  # how many of them, counting earlier tries
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class CanaryEnded:
+    error: str = ""  # why it is turned down; with none, it takes over
+
+
 # Events in a worker's life.
 
 
@@ -46,6 +99,7 @@ class Wake:
 class Started:
     worker: int
     code: Code
+    is_same_code: bool = False  # as that of the release that last served
 
 
 @dataclass(frozen=True)
@@ -78,6 +132,7 @@ class Gone:
     """The worker and its descendants are dead and cleaned up. This is every worker's last event."""
 
     worker: int
+    failure: str = ""  # why a job's run failed
 
 
 # What the keeper's checks find.
@@ -106,9 +161,13 @@ class Timer:
     pass
 
 
-Command = Start | Restart | Stop | Wake
+Command = Start | Restart | RollBack | CallOffCanary | RunJob | Stop | Wake
 Event = (
-    Command | Started | StartFailed | Unfit | Lost | Gone | SetWorkerCount | IdleTimeout | AllStarted | Timer
+    Command
+    | (Follow | KeepForRollback)
+    | (Prepared | CanaryEnded)
+    | (Started | StartFailed | Unfit | Lost | Gone)
+    | (SetWorkerCount | IdleTimeout | AllStarted | Timer)
 )
 
 # Actions. There is none to drain or kill a worker, since each worker's task follows its WorkerState.
@@ -120,6 +179,45 @@ class Launch:
     release: Release
     fresh_after: float | None  # the template's libraries must be as new as this time; None takes any template
     must_be_healthy: bool
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Run the release's `before_deploy`."""
+
+    release: Release
+
+
+@dataclass(frozen=True)
+class CancelPreparing:
+    pass
+
+
+@dataclass(frozen=True)
+class DeployBegan:
+    deploy: Deploy
+
+
+@dataclass(frozen=True)
+class DeployEnded:
+    """Each `DeployBegan` is followed by one of these, before the next."""
+
+    deploy: Deploy
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class CanaryBegan:
+    """Its first worker is ready. Compare the releases until `CanaryEnded` or `DeployEnded`."""
+
+    deploy: Deploy
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """An app that had no code has started on what is on disk."""
+
+    release: Release
 
 
 @dataclass(frozen=True)
@@ -141,4 +239,5 @@ class ReportFailure:
     repeated: bool
 
 
-Action = Launch | AnswerCommand | CountRestart | ReportFailure
+DeployAction = Prepare | CancelPreparing | DeployBegan | CanaryBegan | DeployEnded | Loaded
+Action = Launch | DeployAction | AnswerCommand | CountRestart | ReportFailure

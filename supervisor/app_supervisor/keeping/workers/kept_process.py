@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import anyio
 from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.verdicts import Verdict
+from app_supervisor.keeping.history import Entry, History, Kind
 from app_supervisor.keeping.plan import events as ev
 from app_supervisor.keeping.plan.app_state import WorkerState
 from app_supervisor.keeping.workers.dependencies import Dependencies
@@ -42,15 +44,29 @@ class WorkerContext:
     worker: "KeptProcess | None" = None
 
 
-@dataclass
 class RestartSummary:
-    """Why a worker was replaced.
+    """Why a worker was replaced, as an entry in its app's history.
 
-    It is mutable because the incident that supplies the text may be finished after the restart has been
-    recorded.
+    Its incident and its replacement's start may come in either order, and either may never come.
     """
 
-    text: str = ""
+    def __init__(self, history: History) -> None:
+        self.text = ""
+        self._history = history
+        self._entry = Entry(Kind.REPLACEMENT)
+
+    def note_incident(self, incident: Incident) -> None:
+        entry = self._entry
+        self.text = entry.detail = incident.summary
+        entry.incident = incident.id
+        if not entry.reason:
+            entry.time, entry.summary = time.time(), f"process {incident.pid} had a fault: {incident.reason}"
+        self._history.record(entry)
+
+    def note_replaced(self, reason: str) -> None:
+        entry = self._entry
+        entry.time, entry.reason, entry.summary, entry.detail = time.time(), reason, "", self.text
+        self._history.record(entry)
 
 
 class MeasuredProcess(Protocol):
@@ -74,7 +90,7 @@ class KeptProcess(ABC):
         self.pid = process.pid
         self.started_at = monotonic()
         self.verdict: Verdict | None = None
-        self.summary = RestartSummary()
+        self.summary = RestartSummary(context.dependencies.histories.of(context.queue.name))
         self.stage = WorkerStage.PROVING
         self._context = context
         self._changed = asyncio.Event()
@@ -106,6 +122,12 @@ class KeptProcess(ABC):
     @abstractmethod
     async def look(self) -> Incident:
         """What an incident would show now, for `supervisor stacks`."""
+
+    def _add_incident(self, incident: Incident) -> None:
+        """Store the incident, and put it in the history. A job's scheduler records its runs there itself."""
+        self._context.dependencies.incidents.add(incident)
+        if not self.state.run:
+            self.summary.note_incident(incident)
 
     async def _wait(self, until: float = math.inf) -> None:
         """Wait for `wake`, or until that time on the monotonic clock."""

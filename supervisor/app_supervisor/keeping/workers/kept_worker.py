@@ -129,7 +129,7 @@ class KeptWorker(KeptProcess):
         async with anyio.create_task_group() as checks:
             if self.health:
                 checks.start_soon(self.health.keep_checking)
-            while self.state.phase in (WorkerPhase.SERVING, WorkerPhase.TRIAL):
+            while self.state.phase in (WorkerPhase.SERVING, WorkerPhase.TRIAL, WorkerPhase.CANARY):
                 await self._wait()
             checks.cancel_scope.cancel()
 
@@ -220,6 +220,5 @@ class KeptWorker(KeptProcess):
 
     async def _file(self, incident: Incident, verdict: Verdict) -> None:
         await self.inspector.complete(incident, verdict)
-        self.summary.text = incident.summary
-        self._context.dependencies.incidents.add(incident)
+        self._add_incident(incident)
         self._incident_filed.set()

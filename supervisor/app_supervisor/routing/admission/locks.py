@@ -10,17 +10,27 @@ import fcntl
 import hashlib
 import struct
 from collections import Counter
+from typing import NamedTuple
 
 POLL_SECONDS = 0.01  # the kernel could wait for us only by blocking a thread
-_F_OFD_SETLK = 37
+_LOCK = struct.Struct("hhqqi4x")
+
+
+class _Command(NamedTuple):
+    of_file: int  # F_OFD_*, which `fcntl` names only on Linux
+    of_process: int
+
+
+_GET, _SET = _Command(36, fcntl.F_GETLK), _Command(37, fcntl.F_SETLK)
 
 
 class Locks:
     def __init__(self, fd: int | None = None) -> None:
         """With no file, every lock is free."""
         self._fd = fd
-        self._command = _F_OFD_SETLK
+        self._has_ofd = True
         self._workers: Counter[str] = Counter()
+        self._slots: set[str] = set()
         self.blocked: set[str] = set()  # the apps whose last try to start a worker found another front's
 
     def take_key(self, app: str, key: str) -> bool:
@@ -43,18 +53,50 @@ class Locks:
             del self._workers[app]
             self._set(app, fcntl.F_UNLCK)
 
+    async def take_slot(self, app: str, slots: int) -> str:
+        """Wait until other fronts leave a command room for one more process. Returns the slot's name."""
+        while True:
+            names = [f"{app}/{number}" for number in range(max(slots, self._workers[app]))]
+            for name in names:
+                if name not in self._slots and self._set(name, fcntl.F_WRLCK):
+                    self._slots.add(name)
+                    self.blocked.discard(app)
+                    return name
+            self.blocked.add(app)
+            await asyncio.sleep(POLL_SECONDS)
+
+    def release_slot(self, name: str) -> None:
+        self._slots.remove(name)
+        self._set(name, fcntl.F_UNLCK)
+
+    def has_worker_elsewhere(self, app: str) -> bool:
+        return self._is_held_elsewhere(app)
+
+    def has_key_elsewhere(self, app: str, key: str) -> bool:
+        return self._is_held_elsewhere(f"{app}\0{key}")
+
+    def _is_held_elsewhere(self, name: str) -> bool:
+        found = self._control(_GET, name, fcntl.F_WRLCK)
+        return bool(found and _LOCK.unpack(found)[0] != fcntl.F_UNLCK)
+
     def _set(self, name: str, kind: int) -> bool:
-        """False if another front is in the way. Fronts of different releases must agree on the byte."""
-        if self._fd is not None:
-            digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
-            byte = struct.pack("hhqqi4x", kind, 0, int.from_bytes(digest) >> 2, 1, 0)
-            try:
-                fcntl.fcntl(self._fd, self._command, byte)
-            except BlockingIOError:
-                return False
-            except OSError as error:
-                if error.errno != errno.EINVAL or self._command == fcntl.F_SETLK:
-                    raise
-                self._command = fcntl.F_SETLK  # gVisor has only these, which end with the front itself
-                return self._set(name, kind)
+        """False if another front is in the way."""
+        try:
+            self._control(_SET, name, kind)
+        except BlockingIOError:
+            return False
         return True
+
+    def _control(self, command: _Command, name: str, kind: int) -> bytes:
+        """Fronts of different releases must agree on the byte."""
+        if self._fd is None:
+            return b""
+        digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
+        lock = _LOCK.pack(kind, 0, int.from_bytes(digest) >> 2, 1, 0)
+        try:
+            return fcntl.fcntl(self._fd, command.of_file if self._has_ofd else command.of_process, lock)
+        except OSError as error:
+            if error.errno != errno.EINVAL or not self._has_ofd:
+                raise
+            self._has_ofd = False  # gVisor has only the locks that end with the front itself
+            return self._control(command, name, kind)

@@ -1,0 +1,163 @@
+"""Run one app's `before_deploy` and canary when its plan says so, and put each deploy in its history."""
+
+import logging
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import assert_never
+
+import anyio
+
+from app_protos.admin_pb2 import DeployProgress, LogLine
+from app_supervisor.keeping.deploys.before_deploy import run_before_deploy
+from app_supervisor.keeping.deploys.canary import Canary
+from app_supervisor.keeping.deploys.commits import git_commit
+from app_supervisor.keeping.deploys.judge import Ending
+from app_supervisor.keeping.history import Entry, Kind
+from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan.app_state import Deploy, Release
+from app_supervisor.keeping.plan.deploys import CALLED_OFF
+from app_supervisor.keeping.workers.dependencies import Dependencies
+from app_supervisor.processes.code import Code, Location
+from app_supervisor.routing.app_queue import AppQueue
+
+log = logging.getLogger("app_supervisor")
+
+_FIGURES_SECONDS = 0.5
+
+
+class DeploySteps:
+    def __init__(
+        self,
+        queue: AppQueue,
+        dependencies: Dependencies,
+        tell: Callable[[ev.Event], None],
+        start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None],
+    ) -> None:
+        self.canary: Canary | None = None
+        self._name = queue.name
+        self._queue = queue
+        self._dependencies = dependencies
+        self._history = dependencies.histories.of(queue.name)
+        self._tell = tell
+        self._start_task = start_task
+        self._preparing = anyio.CancelScope()
+        self._comparing = anyio.CancelScope()
+        self._entry = Entry(Kind.DEPLOY)  # of the latest deploy
+
+    def act(self, action: ev.DeployAction) -> None:
+        match action:
+            case ev.DeployBegan():
+                self._entry = Entry(Kind.ROLLBACK if action.deploy.is_rollback else Kind.DEPLOY, ended=None)
+                self._record(self._entry, action.deploy.release, is_new=not action.deploy.is_rollback)
+            case ev.Prepare():
+                self._preparing = anyio.CancelScope()
+                self._start_task(partial(self._prepare, action.release, self._preparing))
+            case ev.CancelPreparing():
+                self._preparing.cancel()
+            case ev.CanaryBegan():
+                assert action.deploy.canary
+                self.canary = Canary(self._queue, action.deploy.release.settings, *action.deploy.canary)
+                self._comparing = anyio.CancelScope()
+                self._start_task(partial(self._compare, self.canary, self._comparing))
+            case ev.DeployEnded():
+                self._end(action.deploy, action.error)
+            case ev.Loaded():
+                self._record(Entry(Kind.START, result="succeeded"), action.release, is_new=True)
+            case _:
+                assert_never(action)
+
+    # before_deploy.
+
+    async def _prepare(self, release: Release, scope: anyio.CancelScope) -> None:
+        """Run the commands that have yet to succeed. The workers are then started in the same place."""
+        settings, succeeded = release.settings, release.prepared
+        location = release.location or Location.of(settings.directory)
+        error = "before_deploy was cut short"
+        locks, lock = self._dependencies.locks, f"{self._name}/before_deploy"
+        try:
+            with scope:
+                await locks.take_worker(lock, exclusive=True)
+                try:
+                    for words in settings.before_deploy[succeeded:]:
+                        if failure := await run_before_deploy(
+                            self._dependencies.launcher.run_program,
+                            self._name,
+                            settings.model_copy(update={"before_deploy": (words,)}),
+                            Code(settings.directory, location=location),
+                            self._show_line,
+                        ):
+                            break
+                        succeeded += 1
+                    error = failure
+                finally:
+                    locks.release_worker(lock)
+        except Exception:  # a fault of ours must not cost the app its workers
+            log.exception("the front failed to run before_deploy", extra={"app": self._name})
+        self._tell(ev.Prepared(location, succeeded, error))
+
+    def _show_line(self, line: LogLine) -> None:
+        self._show(DeployProgress(output=line))
+
+    # A canary.
+
+    async def _compare(self, canary: Canary, scope: anyio.CancelScope) -> None:
+        with scope:
+            ending = None
+            try:
+                while ending is None:
+                    self._show(DeployProgress(canary=canary.status(for_admin=True)))
+                    with anyio.move_on_after(_FIGURES_SECONDS):
+                        ending = await canary.run()
+            except Exception:
+                log.exception("the front failed to judge a canary", extra={"app": self._name})
+                canary.call_off("the front failed to judge it")
+            is_rejected = ending in (None, Ending.TURNED_DOWN)
+            why = f"the canary was turned down: {canary.why(for_admin=True)}"
+            self._tell(ev.CanaryEnded(why if is_rejected else ""))
+
+    # The result.
+
+    def _end(self, deploy: Deploy, error: str) -> None:
+        entry, canary, self.canary = self._entry, self.canary, None
+        entry.end("called off" if error == CALLED_OFF else "failed" if error else "succeeded")
+        entry.reason, entry.detail = "" if error else deploy.reason, _gist(error)
+        if canary:
+            self._comparing.cancel()
+            canary.call_off(
+                CALLED_OFF if error == CALLED_OFF else "its deploy was ended, or a worker did not start"
+            )
+            self._show(DeployProgress(canary=canary.status(for_admin=True)))
+            entry.summary, entry.detail = (
+                f"as a canary: {canary.why()}",
+                entry.detail or canary.why(for_admin=True),
+            )
+            if not error:
+                log.info("the canary takes over: %s", entry.detail, extra={"app": self._name})
+            elif error != CALLED_OFF:
+                entry.result = "turned down"
+        self._history.record(entry)
+
+    def _record(self, entry: Entry, release: Release, is_new: bool) -> None:
+        """Add an entry, and later its commit. An earlier release's folder may hold another commit by now."""
+
+        async def find_commit() -> None:
+            settings, run_program = release.settings, self._dependencies.launcher.run_program
+            code = release.code or Code(settings.directory, location=release.location)
+            if commit := await git_commit(run_program, self._name, settings, code):
+                entry.commit = release.origin.commit = commit
+                self._history.record(entry)
+
+        entry.commit = release.origin.commit
+        self._history.record(entry)
+        if is_new:
+            self._start_task(find_commit)
+
+    def _show(self, news: DeployProgress) -> None:
+        for follower in self._dependencies.followers:
+            follower(self._name, news)
+
+
+def _gist(error: str) -> str:
+    """The line of an error that says most: a traceback's last, or else the first."""
+    lines = error.strip().splitlines() or [""]
+    return lines[-1] if "Traceback" in lines[0] else lines[0]

@@ -1,0 +1,30 @@
+"""A part loads its code from where its app's release is, so it must know that before it can start."""
+
+from dataclasses import replace
+
+from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan.app_state import AppState, Release
+from app_supervisor.keeping.plan.draft import Draft
+
+
+def follow(draft: Draft, event: ev.Follow) -> None:
+    draft.app.followed, draft.app.cannot_follow = event.location, event.error
+
+
+def locate(app: AppState, release: Release) -> Release | None:
+    """Point a part's release at its app's. Returns None if the part must wait to learn where that is."""
+    if not release.settings.part_of or release.code or release.location:
+        return release
+    return app.followed and replace(release, location=app.followed)
+
+
+def fail_if_nothing_to_follow(draft: Draft) -> None:
+    """Keep nobody waiting for a part whose app can't be deployed. The part starts once the app can."""
+    app, error = draft.app, draft.app.cannot_follow
+    if error and app.next_deploy and not locate(app, app.next_deploy.release):
+        draft.answer(app.next_deploy.replies, error)
+        app.release = app.release if app.release.code else app.next_deploy.release
+        app.next_deploy = None
+    if error and not locate(app, app.release):
+        draft.answer(filter(None, (*app.awaiting_start, app.next_run)), error)
+        app.awaiting_start, app.next_run, app.start_error, app.failures = (), None, error, 1
