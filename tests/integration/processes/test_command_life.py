@@ -64,7 +64,7 @@ def test_each_way_of_not_starting_says_what_happened(serve):
     cases = {
         'command = ["no-such-program"]': "there is no program no-such-program",
         'command = ["./chore.py"]': "chore.py is not executable",
-        'command = ["sh", "-c", "echo bad option; exit 3"]': "code 3 as it started. Its last output:\nbad option",
+        'command = ["sh", "-c", "echo no; exit 3"]': "code 3 as it started. Its last output:\nno",
         'command = ["true"]': "a command must keep running",
         'command = ["sh", "-c", "setsid sleep 600 & echo $! >>$SCRATCH/daemon.notes"]': "into the background",
         'command = ["sleep", "600"]\nhealth = ["./nothing"]': "its health check can't be run",
