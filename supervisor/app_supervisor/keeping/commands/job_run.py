@@ -61,9 +61,12 @@ class JobRun(KeptProgram):
         code = self.process.exited.result()
         if self.verdict:
             self.outcome = RunOutcome(code, self.verdict.summary, stopped=False)
-            return
-        self.outcome = RunOutcome(code, f"the job {describe_exit(code)}" * bool(code), self._was_told_to_stop)
-        if code and not self._was_told_to_stop:
+        elif self._was_told_to_stop:  # even with code 0, it may have left its work undone
+            self.outcome = RunOutcome(code, "the job was stopped", stopped=True)
+        elif code:
+            self.outcome = RunOutcome(code, f"the job {describe_exit(code)}", stopped=False)
             self._file(self._new_incident(JOB_FAILED, self.outcome.failure))
-        elif not code and self.process.child.left_others:
-            log.warning("the job left other processes running, which were killed", extra=self._for_log)
+        else:
+            self.outcome = RunOutcome(code, "", stopped=False)
+            if self.process.child.left_others:
+                log.warning("the job left other processes running, which were killed", extra=self._for_log)

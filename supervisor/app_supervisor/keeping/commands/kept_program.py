@@ -133,8 +133,6 @@ class KeptProgram(KeptProcess):
         )
 
     def _file(self, incident: Incident) -> None:
-        dependencies = self._context.dependencies
         self.process.child.output.catch_up()
-        incident.log.extend(dependencies.logs.last_lines(self.name, self.pid))
-        self.summary.text = incident.summary
-        dependencies.incidents.add(incident)
+        incident.log.extend(self._context.dependencies.logs.last_lines(self.name, self.pid))
+        self._add_incident(incident)
