@@ -125,8 +125,10 @@ def _starlette(app: Any) -> Routes:
 def _starlette_routes(app: Any) -> Routes:
     # Newer versions of FastAPI keep an included router whole, and offer this to look inside it.
     flatten = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)
-    for route in flatten(app.routes):
-        classes = _classes(getattr(route, "original_route", route))
+    for entry in flatten(app.routes):
+        classes = _classes(getattr(entry, "original_route", entry))
+        # In FastAPI 0.141, an included route that is not an API route has its full path only there.
+        route = getattr(entry, "starlette_route", None) or entry
         if "starlette.routing.Host" in classes:
             yield from _find(route.app)
         elif path := getattr(route, "path_format", None):
