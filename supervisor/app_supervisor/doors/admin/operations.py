@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Protocol
@@ -20,14 +21,18 @@ from app_supervisor.doors.http import openapi
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.doors.sockets.app_listeners import AppListeners
 from app_supervisor.keeping.apps import Apps
+from app_supervisor.keeping.history import Histories
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.plan.app_state import Reply, State
+from app_supervisor.keeping.plan.app_state import Canary, Reply, State
+from app_supervisor.reporting.events import events
 from app_supervisor.reporting.incidents.store import Incidents
 from app_supervisor.reporting.log.logs import Line, Logs
 from app_supervisor.reporting.status.app_status import status
 from app_supervisor.routing.router import unknown_app
 
 log = logging.getLogger("app_supervisor")
+
+_CANARY_SECONDS = 120
 
 
 class FrontForAdmin(Protocol):
@@ -36,13 +41,15 @@ class FrontForAdmin(Protocol):
     apps: Apps
     logs: Logs
     incidents: Incidents
+    histories: Histories
     listeners: dict[str, str]
     app_listeners: AppListeners
     upgrade: Callable[[], Awaitable[api.UpgradeResponse]]
 
-    def check_can_change(self) -> None: ...
-    def check_not_upgrading(self) -> None: ...
-    async def restart(self, name: str, force: bool) -> Reply: ...
+    async def restart(self, name: str, force: bool = False, canary: Canary | None = None) -> Reply: ...
+    async def start_app(self, name: str) -> Reply: ...
+    async def stop_app(self, name: str, force: bool) -> str: ...
+    async def roll_back(self, name: str) -> Reply: ...
     async def reload(self, dry_run: bool) -> api.ReloadResponse: ...
 
 
@@ -75,23 +82,43 @@ class Admin:
 
     async def StartApp(self, request: api.AppRequest, rpc: Rpc) -> api.AppStatus:
         self._begin(rpc, "start", request.app)
-        self._front.check_can_change()
-        return await self._started(request.app, self._apps.keeper(request.app).start())
+        return await self._started(request.app, await self._front.start_app(request.app))
 
-    async def _started(self, app: str, reply: Reply) -> api.AppStatus:
-        keeper = self._apps.keeper(app)
-        if error := await reply:
-            kept = ", and its old worker goes on serving" if keeper.view.serving else ""
+    async def _try_canary(self, request: api.CanaryRequest, rpc: Rpc) -> api.AppStatus:
+        if not (0 < request.percent < 100 and 0 <= request.seconds < math.inf):
             raise CallError(
-                "start_failed", f"{app} did not start{kept}:\n{error}", code="FAILED_PRECONDITION"
+                "invalid_request", "a canary takes more than 0% and less than 100%, for a finite time"
             )
+        self._begin(rpc, f"restart --canary {request.percent:g}", request.app)
+        canary = Canary(request.percent, request.seconds or _CANARY_SECONDS)
+        reply = await self._front.restart(request.app, canary=canary)
+        return await self._started(request.app, reply, "was not deployed")
+
+    async def RollbackApp(self, request: api.AppRequest, rpc: Rpc) -> api.AppStatus:
+        self._begin(rpc, "rollback", request.app)
+        return await self._started(
+            request.app, await self._front.roll_back(request.app), "was not rolled back"
+        )
+
+    async def _started(self, app: str, reply: Reply, failure: str = "did not start") -> api.AppStatus:
+        keeper = self._apps.keeper(app)
+        if not (error := await asyncio.shield(reply)):  # others may wait for the same reply
+            return status(keeper.view)
+        kept = ", and its old worker goes on serving" if keeper.view.serving else ""
+        message = f"{app}: {error}" if error.startswith("it was ") else f"{app} {failure}{kept}:\n{error}"
+        raise CallError("start_failed", message, code="FAILED_PRECONDITION")
+
+    async def CallOffCanary(self, request: api.AppRequest, rpc: Rpc) -> api.AppStatus:
+        self._begin(rpc, "call off the canary", request.app)
+        keeper = self._apps.keeper(request.app)
+        if error := await keeper.call_off_canary():
+            raise CallError("invalid_request", f"{request.app}: {error}", code="FAILED_PRECONDITION")
         return status(keeper.view)
 
     async def StopApp(self, request: api.AppRequest, rpc: Rpc) -> api.AppStatus:
         self._begin(rpc, "stop" + " --force" * request.force, request.app)
         keeper = self._apps.keeper(request.app)
-        self._front.check_not_upgrading()
-        if error := await keeper.stop(force=request.force):
+        if error := await self._front.stop_app(request.app, request.force):
             raise CallError("app_unavailable", f"{request.app} did not stop: {error}", code="ABORTED")
         return status(keeper.view)
 
@@ -108,6 +135,8 @@ class Admin:
                 return api.DeployProgress(reload=await self.Reload(request.reload, rpc))
             if action == "start":
                 return api.DeployProgress(app=await self.StartApp(request.start, rpc))
+            if action == "canary":
+                return api.DeployProgress(app=await self._try_canary(request.canary, rpc))
             return api.DeployProgress(app=await self.RestartApp(request.restart, rpc))
 
         def concerns(name: str) -> bool:
@@ -115,7 +144,7 @@ class Admin:
             whole = keeper and keeper.view.newest_settings.part_of
             return action == "reload" or getattr(request, action).app in (name, whole)
 
-        return with_progress(work(), set(), concerns)
+        return with_progress(work(), self._apps.dependencies.followers, concerns)
 
     async def Upgrade(self, _: api.UpgradeRequest, rpc: Rpc) -> api.UpgradeResponse:
         self._begin(rpc, "upgrade")
@@ -152,6 +181,17 @@ class Admin:
             raise unknown_app(request.app)
         async for incident in incidents.read(request.app):
             yield incident
+
+    async def ListHistory(self, request: api.AppRequest, rpc: Rpc) -> AsyncIterator[api.Event]:
+        histories = self._front.histories
+        if (
+            request.app
+            and request.app not in self._apps.keepers
+            and request.app not in await histories.apps()
+        ):
+            raise unknown_app(request.app)
+        for event in await events(histories, request.app):
+            yield event
 
     async def ReadLogs(self, request: api.ReadLogsRequest, rpc: Rpc) -> AsyncIterator[api.LogLines]:
         if request.app:
