@@ -7,7 +7,6 @@ from urllib.parse import quote
 import anyio
 
 from app_protos.admin_pb2 import CanaryRoute, CanarySide, CanaryStatus
-from app_supervisor.config.kinds import AppKind
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.keeping.deploys.comparison import Comparison
 from app_supervisor.keeping.deploys.evidence import Client, Result, Side
@@ -27,18 +26,6 @@ _STREAM_SECONDS = 1  # a stream that has flowed for this long is a success, sinc
 _MOST_SHAPES = 100
 _ROUTES_SHOWN = 50
 _INTERNAL_ERROR = 1011  # a WebSocket's close code
-
-
-def why_no_canary(name: str, old: AppSettings, new: AppSettings) -> str:
-    """Say why an app can't have a canary between these settings, or return ""."""
-    for settings in (new, old):
-        if settings.kind is not AppKind.APP:
-            return (
-                f"{name} is a {settings.kind}, which takes no calls to compare; restart it without --canary"
-            )
-        if settings.exclusive:
-            return f"{name} is exclusive, so two releases can't run at once; restart it without --canary"
-    return ""
 
 
 @dataclass(slots=True)

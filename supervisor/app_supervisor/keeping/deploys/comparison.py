@@ -10,8 +10,8 @@ from app_supervisor.keeping.deploys.evidence import Client, Counts, Finding, Res
 from app_supervisor.text.units import duration
 
 # A test that is repeated after every call must ask for far stronger evidence than one that is made once.
-REPEATED_CHANCE = 1e-4
-SINGLE_CHANCE = 0.005
+REPEATED_CHANCE = 1e-5
+SINGLE_CHANCE = 1e-3
 
 _WINDOWS = (4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64)  # how many of the latest failures to look back over
 _FEWEST_REFUSALS = 8
@@ -43,6 +43,7 @@ class Timing(NamedTuple):
 class SideFigures:
     results: Counter[Result] = field(default_factory=Counter)
     timings: deque[Timing] = field(default_factory=lambda: deque(maxlen=100))  # of the latest successes
+    _median: float | None = None  # kept, since it is read for each waiting call
 
     @property
     def calls(self) -> int:
@@ -54,7 +55,14 @@ class SideFigures:
 
     @property
     def median(self) -> float:
-        return _median(self.timings)
+        if self._median is None:
+            self._median = _median(self.timings)
+        return self._median
+
+    def add_timing(self, timing: Timing) -> None:
+        if not self.timings or timing.ended >= self.timings[-1].ended + _TIMING_GAP_SECONDS:
+            self.timings.append(timing)
+            self._median = None
 
 
 class Comparison:
@@ -75,8 +83,7 @@ class Comparison:
         if call.result is not Result.LOST:
             self.failures = self.failures.plus(side, is_failure)
         if call.result is Result.OK:
-            if not figures.timings or now >= figures.timings[-1].ended + _TIMING_GAP_SECONDS:
-                figures.timings.append(Timing(now, seconds, call.client))
+            figures.add_timing(Timing(now, seconds, call.client))
         elif side is Side.NEW and call.result is not Result.LOST:
             (self._failed if is_failure else self._refused).append(call)
 
@@ -109,7 +116,7 @@ class Comparison:
         bad = new.results[Result.REFUSED] - len(self._refused) + len(refused)
         counts = Counts(bad, new.calls, old.calls - old.results[Result.OK], old.calls)
         is_enough = len(refused) >= (_WINDOWS[0] if is_last_look else _FEWEST_REFUSALS)
-        if is_enough and bad >= _NEARLY_ALL * new.calls and counts.is_worse(REPEATED_CHANCE * 10):
+        if is_enough and bad >= _NEARLY_ALL * new.calls and counts.is_worse(SINGLE_CHANCE):
             return _finding(refused, counts)
         return None
 
@@ -131,7 +138,8 @@ class Comparison:
         too_long = max(_TIMES_SLOWER * usual, usual + _LEAST_SLOWDOWN_SECONDS)
         slow = Counter(one.client for one in new if one.seconds > too_long)
         counts = Counts(slow.total(), len(new), sum(one.seconds > too_long for one in old), len(old))
-        if counts.new_bad < _MOSTLY * len(new) or not counts.is_worse(REPEATED_CHANCE):
+        is_still_slow = min(one.seconds for one in new[-2:]) > too_long
+        if not (is_still_slow and counts.new_bad >= _MOSTLY * len(new) and counts.is_worse(SINGLE_CHANCE)):
             return None
         detail = f"a median of {duration(_median(new))}, up from {duration(usual)}"
         return Finding((self.name,), Symptom.SLOW, counts, slow, detail, too_long)

@@ -11,7 +11,7 @@ Client = Hashable  # whatever is kept on one side; None for a call that was plac
 
 _CLEARLY = 3  # times the odds
 _LEAST_DIFFERENCE = 0.01  # of all calls
-_CHANCE_WITHOUT_WORST_CLIENT = 0.01
+_CHANCE_WITHOUT_WORST_CLIENT = 0.003
 
 
 class Side(IntEnum):
@@ -59,8 +59,11 @@ class Counts(NamedTuple):
         new_bad, new_calls, old_bad, old_calls = self
         if not (new_calls and old_calls) or new_bad / new_calls - old_bad / old_calls < _LEAST_DIFFERENCE:
             return False
-        is_clear = new_bad * (old_calls - old_bad) >= _CLEARLY * old_bad * (new_calls - new_bad)
-        return is_clear and self._chance() <= chance
+        return self.has_higher_odds() and self._chance() <= chance
+
+    def has_higher_odds(self) -> bool:
+        new_bad, new_calls, old_bad, old_calls = self
+        return new_bad * (old_calls - old_bad) >= _CLEARLY * old_bad * (new_calls - new_bad)
 
     def _chance(self) -> float:
         """Fisher's exact test: how often a random split gives the new side at least this many bad calls."""

@@ -16,6 +16,7 @@ from app_supervisor.keeping.deploys.evidence import Client, Counts, Finding, Res
 ENOUGH_CALLS = 20  # successes on each side, without which nothing is proven
 
 _FEWEST_FAILURES = 4
+_NEVER_WORKED_CHANCE = 0.005  # for a route whose every call has failed, which few good releases come near
 _FEWEST_LOSSES = 2
 _FEWEST_EXCUSES = 3  # bad calls on the old release that show a client to be the cause
 _MOST_MOVED_CLIENTS = 1000
@@ -132,8 +133,8 @@ class Judge:
             self._look_at_failures(self.total)
 
     def _look_at_failures(self, comparison: Comparison) -> None:
-        if comparison.failures.new_bad == comparison.failures.new_calls:  # it has never worked
-            self._weigh(comparison.find_failures(_FEWEST_FAILURES, SINGLE_CHANCE))
+        if comparison.failures.new_bad == comparison.failures.new_calls:
+            self._weigh(comparison.find_failures(_FEWEST_FAILURES, _NEVER_WORKED_CHANCE))
         # Each failure is one more look, and so one more chance of a false alarm.
         looks = max(1, self.total.failures.new_bad / _FEWEST_FAILURES)
         self._weigh(comparison.find_recent_failures(REPEATED_CHANCE / looks))
@@ -151,7 +152,7 @@ class Judge:
     def _settle(self, client: Client, doubt: _Doubt) -> None:
         if client in self._excused:
             return
-        if doubt.counts.is_worse(SINGLE_CHANCE / 5):
+        if doubt.counts.is_worse(SINGLE_CHANCE):
             self._turn_down(doubt.finding)
         elif doubt.counts.old_bad >= _FEWEST_EXCUSES:
             self._excused.add(client)
@@ -191,14 +192,22 @@ class Judge:
         if len({ticket.route for ticket in late if ticket.side is Side.NEW}) > 1:
             groups[self.total] = late
         for comparison, group in groups.items():
-            new = [ticket for ticket in group if ticket.side is Side.NEW]
-            if len(new) >= _FEWEST_FAILURES:
-                ended = comparison.failures.since(new[0].before[comparison is self.total])
-                old = len(group) - len(new)
-                counts = Counts(len(new), len(new) + ended.new_calls, old, old + ended.old_calls)
-                if counts.is_worse(SINGLE_CHANCE):
-                    comparison.held_until = max(comparison.held_until, now + _LATE_SECONDS)
+            if self._is_piling_up(comparison, [ticket for ticket in group if not ticket.is_counted]):
+                comparison.held_until = max(comparison.held_until, now + _LATE_SECONDS)
         return is_waiting
+
+    def _is_piling_up(self, comparison: Comparison, late: list[Ticket]) -> bool:
+        new = [ticket for ticket in late if ticket.side is Side.NEW]
+        if len(new) < _FEWEST_FAILURES:
+            return False
+
+        def among(ended: Counts) -> Counts:
+            old = len(late) - len(new)
+            return Counts(len(new), len(new) + ended.new_calls, old, old + ended.old_calls)
+
+        # A hold keeps the new side from recent successes, so it must also have more than its share overall.
+        recent = comparison.failures.since(new[0].before[comparison is self.total])
+        return among(recent).is_worse(SINGLE_CHANCE) and among(comparison.failures).has_higher_odds()
 
     def _look_at_losses(self, fewest: int) -> None:
         old, new = self._losses
@@ -216,7 +225,9 @@ class Judge:
         self._look_at_losses(1)
         failing = [one for one in (*self.routes.values(), self.total) if one.failures.new_bad > 1]
         for comparison in failing:
-            self._weigh(comparison.find_failures(2, SINGLE_CHANCE / len(failing)))
+            never_worked = comparison.failures.new_bad == comparison.failures.new_calls
+            chance = _NEVER_WORKED_CHANCE * 10 if never_worked else SINGLE_CHANCE
+            self._weigh(comparison.find_failures(2, chance / len(failing)))
         for route in self.routes.values():
             self._weigh(route.find_refusals(is_last_look=True) or route.find_slowness(is_last_look=True))
         for client, doubt in self.moved.items():

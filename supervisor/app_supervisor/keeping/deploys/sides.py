@@ -16,7 +16,7 @@ _GROUPS = 1 << 16
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _THIS_HOST = {"127.0.0.1", "::1", "::ffff:127.0.0.1", ""}  # the peer of a Unix socket has no address
 # A client is taken apart only while the odds of going to the canary are out by this factor,
-_TOO_FAR_OUT = 2.5
+_TOO_FAR_OUT = 2
 # and once it has made this many calls, which for an address must be this share of all.
 _BUSY_CONNECTION_CALLS = 30
 _BUSY_ADDRESS_CALLS, _BUSY_ADDRESS_SHARE = 200, 0.2
