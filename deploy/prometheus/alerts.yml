@@ -16,8 +16,9 @@ groups:
           summary: "{{ $labels.app }} has no healthy worker. Run: supervisor status {{ $labels.app }}"
 
       # What `status` and the status page say. One recovery that worked needs nobody at once.
+      # Rollbacks and jobs have rules of their own.
       - alert: AppHasAProblem
-        expr: max without (kind) (supervisor_app_problem{kind!="replaced"}) == 1
+        expr: max without (kind) (supervisor_app_problem{kind!~"replaced|rolled_back|job_failed"}) == 1
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -57,3 +58,24 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Most calls to {{ $labels.handler }} fail. Run: supervisor logs {{ $labels.app }}"
+
+      # The supervisor judges each route against its own usual rate, so these suit quiet routes and busy ones.
+      - alert: RouteHasAProblem
+        expr: supervisor_route_problem == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.handler }}: {{ $labels.kind }}. Run: supervisor status {{ $labels.app }}"
+
+      - alert: JobFailed
+        expr: supervisor_app_problem{kind="job_failed"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Runs of {{ $labels.app }} fail. Run: supervisor incidents {{ $labels.app }}"
+
+      - alert: RollbackNotFollowedByADeploy
+        expr: supervisor_app_problem{kind="rolled_back"} == 1
+        for: 1d
+        labels: {severity: warning}
+        annotations:
+          summary: "A full restart would load the release that {{ $labels.app }} was rolled back from."

@@ -30,6 +30,7 @@ tests:
       - {series: 'supervisor_app_problem{app="sick", kind="stalled"}', values: 1 1 stale}
       - {series: 'supervisor_app_problem{app="sick", kind="dependency"}', values: _ _ 1x3}
       - {series: 'supervisor_app_problem{app="recovered", kind="replaced"}', values: 1x5}
+      - {series: 'supervisor_app_problem{app="reverted", kind="rolled_back"}', values: 1x5}
       - {series: 'supervisor_app_problem{app="well", kind="none"}', values: 0x5}
     alert_rule_test:
       - alertname: AppHasAProblem
@@ -91,3 +92,36 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, app: shop, handler: POST /pay}
             exp_annotations: {summary: "Most calls to POST /pay fail. Run: supervisor logs shop"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'supervisor_route_problem{app="shop", handler="GET /search", kind="slow"}', values: 1x5}
+      - {series: 'supervisor_route_problem{app="shop", handler="POST /pay", kind="failing"}', values: 1 1 stale}
+    alert_rule_test:
+      - alertname: RouteHasAProblem
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, app: shop, handler: GET /search, kind: slow}
+            exp_annotations: {summary: "GET /search: slow. Run: supervisor status shop"}
+
+  - interval: 1m
+    input_series:
+      - {series: 'supervisor_app_problem{app="nightly", kind="job_failed"}', values: _ _ 1x3}
+      - {series: 'supervisor_app_problem{app="mended", kind="job_failed"}', values: 1 1 stale}
+    alert_rule_test:
+      - alertname: JobFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, app: nightly, kind: job_failed}
+            exp_annotations: {summary: "Runs of nightly fail. Run: supervisor incidents nightly"}
+
+  - interval: 4m
+    input_series:
+      - {series: 'supervisor_app_problem{app="forgotten", kind="rolled_back"}', values: 1x400}
+      - {series: 'supervisor_app_problem{app="recent", kind="rolled_back"}', values: _x300 1x100}
+    alert_rule_test:
+      - alertname: RollbackNotFollowedByADeploy
+        eval_time: 25h
+        exp_alerts:
+          - exp_labels: {severity: warning, app: forgotten, kind: rolled_back}
+            exp_annotations: {summary: A full restart would load the release that forgotten was rolled back from.}

@@ -25,7 +25,7 @@ from pydantic import TypeAdapter
 log = logging.getLogger("app_supervisor")
 T = TypeVar("T")
 
-KEPT = 50  # of each kind and result, so that a busy job pushes out neither a deploy nor its own failure
+KEPT = 50  # of each kind, reason and result, so that what happens often pushes out nothing rare
 INTERRUPTED = "interrupted"  # the result of an entry whose front did not see it end
 _LONGEST_TEXT = 2000
 _DISK_SECONDS = 1
@@ -103,6 +103,8 @@ class History:
 
     def __init__(self, app: str, store: Histories) -> None:
         self.recent: tuple[Entry, ...] = ()  # what this front has recorded, oldest first
+        # The problems that stand now, by kind and route. Those that repeat another entry are not recorded.
+        self.problems: dict[tuple[str, str], Entry] = {}
         self._app = app
         self._store = store
         self._saved: tuple[Entry, ...] = self.recent
@@ -170,9 +172,10 @@ class History:
 def _merge(old: Iterable[Entry], new: Iterable[Entry]) -> tuple[Entry, ...]:
     """Join two lists, oldest first, and drop what is past the bound."""
     kept: dict[str, Entry] = {}
-    counts = Counter[tuple[str, str, bool]]()
+    counts = Counter[tuple[object, ...]]()
     for one in sorted([*new, *old], key=lambda one: one.revised, reverse=True):
-        if one.id not in kept and counts[group := (one.kind, one.result, one.ended is None)] < KEPT:
+        group = one.kind, one.reason, one.result, one.ended is None
+        if one.id not in kept and counts[group] < KEPT:
             kept[one.id] = one
             counts[group] += 1
     return tuple(sorted(kept.values(), key=lambda one: one.time))

@@ -1,6 +1,7 @@
 """Log lines and incidents as people read them, the same in the log and on the command line."""
 
 import re
+import time
 from typing import Any
 
 from app_protos.admin_pb2 import AppStatus, RouteStatus
@@ -19,6 +20,16 @@ def escape(text: str) -> str:
 def rate(per_second: float) -> str:
     digits = 0 if per_second >= 10 else 1 if per_second >= 0.1 else 2
     return f"{per_second:,.{digits}f}/s" if per_second else "-"
+
+
+def ago(seconds: float) -> str:
+    return f"{duration(seconds)} ago" if seconds >= 10 else f"{max(1, int(seconds))} s ago"
+
+
+def clock(seconds: float) -> str:
+    """A time of day in UTC, with its date unless that is today."""
+    when = time.gmtime(seconds)
+    return time.strftime("%H:%M:%S UTC" if when[:3] == time.gmtime()[:3] else "%b %d %H:%M:%S UTC", when)
 
 
 def last_minute(of: AppStatus | RouteStatus) -> tuple[str, str, str]:

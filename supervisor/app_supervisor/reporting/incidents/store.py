@@ -21,7 +21,6 @@ from app_supervisor.reporting.text import format_evidence
 log = logging.getLogger("app_supervisor")
 
 FORMAT = 1
-_EARLIER = 10
 _ID_TIME = "%Y%m%dT%H%M%S.%fZ"
 _NAME = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-(\w+)\.json")
 
@@ -34,13 +33,9 @@ class Incidents:
         # One thread, so that a slow disk delays no recovery, and a listing sees every earlier report.
         self._disk = ThreadPoolExecutor(1, "incidents")
         self._unwritten: dict[Path, str] = {}  # the reports that the disk refused; only that thread uses it
-        # By app, the time and reason of the last few from before this front started, oldest first.
-        self.earlier: dict[str, list[tuple[float, str]]] = {}
-        for path in self._paths(""):
-            when, reason = path.stem.split("-")
-            if len(known := self.earlier.setdefault(path.parent.name, [])) < _EARLIER:
-                known.insert(0, (datetime.strptime(when, _ID_TIME).replace(tzinfo=UTC).timestamp(), reason))
-        self.apps = set(self.earlier)  # the apps that have incidents, including removed ones
+        self.apps = {
+            path.parent.name for path in self._paths("")
+        }  # the apps that have incidents, including removed ones
 
     def add(self, incident: Incident) -> None:
         incident.format = FORMAT

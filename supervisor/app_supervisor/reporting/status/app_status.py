@@ -1,50 +1,93 @@
 """One app's state and figures, as `status`, the metrics and the status page all show them."""
 
-from app_protos.admin_pb2 import AppStatus, Restart, RouteStatus
+import time
+
+from app_protos.admin_pb2 import AppStatus, JobStatus, Restart, RouteStatus, SlowPlace
 from app_protos.report_pb2 import PoolFigures
 from app_supervisor.keeping.view import View
-from app_supervisor.reporting.status.problems import Problem, judge
-from app_supervisor.routing.figures import Figures
+from app_supervisor.reporting.status.problems.problem import Diagnosis
+from app_supervisor.reporting.status.problems.rules import diagnose
+from app_supervisor.routing.figures import Figures, Tally
 from app_supervisor.text.units import timestamp
 
 
 def status(view: View, with_routes: bool = False) -> AppStatus:
-    return judged_status(view, with_routes)[0]
-
-
-def judged_status(view: View, with_routes: bool = False) -> tuple[AppStatus, Problem | None]:
-    found = _measure(view)
+    """For admins."""
+    found, diagnosis = measure(view), diagnose(view)
+    if diagnosis:
+        found.problem, found.problem_since = diagnosis.sentence(view.name), timestamp(diagnosis.since)
     if with_routes:
-        found.routes.extend(_routes(view.figures))
-    if problem := judge(found, view):
-        found.problem = problem.sentence(view.name)
-    return found, problem
+        found.routes.extend(routes(view, diagnosis, for_admin=True))
+    if view.running_canary:
+        found.canary.CopyFrom(view.running_canary.status(for_admin=True))
+    return found
 
 
-def _routes(figures: Figures) -> list[RouteStatus]:
-    """Return each route's figures: first those with the most errors in the last minute, then the slowest."""
-    routes = []
-    for name, tally in figures.tallies.items():
-        if (totals := tally.totals()).calls:
-            recent = tally.latest()
-            route = RouteStatus(
-                name=name,
-                calls_total=totals.calls,
-                errors_total=totals.errors,
-                calls_per_second=recent.calls / figures.minute_seconds,
-                error_rate=recent.error_rate,
-                latency_p50_seconds=recent.latency(0.5),
-                latency_p99_seconds=recent.latency(0.99),
-            )
-            routes.append(((-recent.errors, -route.latency_p99_seconds, -totals.errors, name), route))
-    return [route for _, route in sorted(routes)]
+def routes(view: View, diagnosis: Diagnosis | None, for_admin: bool) -> list[RouteStatus]:
+    """Each route that has been called, the worst first: by problem, then latest errors, then latency."""
+    figures, in_flight, found = view.figures, view.calls_by_route, []
+    for name in filter(None, figures.tallies.keys() | in_flight.keys()):
+        route = _route(name, figures.tallies.get(name) or Tally(), figures)
+        if diagnosis and (own := diagnosis.of_route(name)):
+            route.problem, route.problem_since = own.words(for_admin), timestamp(own.since)
+        if route.calls_total or in_flight[name] or route.problem:
+            found.append(route)
+    return sorted(found, key=_rank)
 
 
-def _measure(view: View) -> AppStatus:
+def _rank(route: RouteStatus) -> tuple[bool, float, float, int, str]:
+    errors = route.error_rate * route.calls_per_second
+    return not route.problem, -errors, -route.latency_p99_seconds, -route.errors_total, route.name
+
+
+def _route(name: str, tally: Tally, figures: Figures) -> RouteStatus:
+    totals, recent = tally.totals(), tally.latest()
+    places = [
+        SlowPlace(
+            place=one.where,
+            calls=one.calls,
+            mean_seconds=one.seconds / one.calls,
+            last_time=timestamp(one.last_at),
+            last_call_id=one.last_call_id,
+        )
+        for one in tally.slow_places
+    ]
+    return RouteStatus(
+        name=name,
+        calls_total=totals.calls,
+        errors_total=totals.errors,
+        calls_per_second=recent.calls / figures.minute_seconds,
+        error_rate=recent.error_rate,
+        latency_p50_seconds=recent.latency(0.5),
+        latency_p99_seconds=recent.latency(0.99),
+        slow_places=places,
+    )
+
+
+def _job(view: View) -> JobStatus:
+    job = view.job
+    found = JobStatus(
+        schedule=view.settings.schedule,
+        timezone=view.settings.timezone,
+        next_run=timestamp(job.next_run) if job.next_run else "",
+        last_success=timestamp(job.last_success) if job.last_success else "",
+    )
+    if run := job.last_run:
+        found.last_run, found.last_result = timestamp(run.began), run.result
+        found.last_run_seconds = (run.ended or time.time()) - run.began
+    return found
+
+
+def measure(view: View) -> AppStatus:
+    """The app's figures, without its problem, routes and canary."""
     recent, seconds = view.figures.last_minute()
     found = AppStatus(
         name=view.name,
         state=view.state,
+        kind=view.settings.kind,
+        part_of=view.settings.part_of,
+        job=_job(view) if view.release.is_job else None,
+        rolled_back=view.rolled_back,
         restarts=view.figures.restarts.total(),
         calls_in_flight=view.calls_in_flight,
         calls_waiting=view.calls_waiting,
@@ -72,9 +115,9 @@ def _measure(view: View) -> AppStatus:
         found.progress.extend(one.progress())
     for trial in view.trials:
         found.trials.add(time=timestamp(trial.time), pid=trial.pid, why=trial.why, ending=trial.ending)
-    if restart := view.last_restart:
+    if restart := view.app_history.last_restart:
         found.last_restart.CopyFrom(
-            Restart(time=timestamp(restart.time), reason=restart.reason, summary=restart.summary.text)
+            Restart(time=timestamp(restart.time), reason=restart.reason, summary=restart.detail)
         )
     return found
 

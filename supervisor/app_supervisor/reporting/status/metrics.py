@@ -10,7 +10,9 @@ from prometheus_client.registry import Collector
 from app_protos.admin_pb2 import AppStatus
 from app_protos.transport import turns
 from app_supervisor.keeping.view import View
-from app_supervisor.reporting.status.app_status import judged_status
+from app_supervisor.reporting.status.app_status import measure
+from app_supervisor.reporting.status.problems.problem import Diagnosis
+from app_supervisor.reporting.status.problems.rules import diagnose
 from app_supervisor.routing.figures import BUCKETS
 
 # A sample's suffix, its labels apart from `app`, and its value.
@@ -18,6 +20,7 @@ Samples = Iterable[tuple[str, dict[str, str], float]]
 Read = Callable[[View, AppStatus], Samples]
 
 _BOUNDS = [*map(str, map(float, BUCKETS)), "+Inf"]
+_WORKER_STATES = ("serving", "sick", "trial", "canary", "draining")
 _SAMPLES_A_TURN = 100  # samples to format before yielding the loop to calls
 
 
@@ -58,13 +61,36 @@ def _restarts(view: View, _: AppStatus) -> Samples:
 
 def _workers(_: View, app: AppStatus) -> Samples:
     states = [worker.state for worker in app.workers]
-    return [("", {"state": state}, states.count(state)) for state in ("serving", "sick", "trial", "draining")]
+    return [("", {"state": state}, states.count(state)) for state in _WORKER_STATES]
 
 
 def _cpu(_: View, app: AppStatus) -> Samples:
     return [("_total", {}, app.cpu_seconds)]
 
 
+def _job_time(name: str) -> Read:
+    return lambda view, _: [("", {}, getattr(view.job, name))] if view.release.is_job else []
+
+
+def _app_problem(_: View, found: Diagnosis | None) -> Samples:
+    return [("", {"kind": found.first.kind if found else "none"}, bool(found))]
+
+
+def _problem_since(_: View, found: Diagnosis | None) -> Samples:
+    return [("", {}, found.since if found else 0)]
+
+
+def _route_problems(view: View, found: Diagnosis | None) -> Samples:
+    pairs = {(route, one.kind) for one in (found.problems if found else ()) for route in one.routes}
+    pairs |= {(route, "none") for route in view.figures.tallies.keys() - {route for route, _ in pairs}}
+    return [("", {"handler": route, "kind": kind}, kind != "none") for route, kind in sorted(pairs)]
+
+
+PROBLEM_GAUGES: list[tuple[str, str, Callable[[View, Diagnosis | None], Samples]]] = [
+    ("app_problem", "Whether the app has a problem.", _app_problem),
+    ("app_problem_start_timestamp_seconds", "When its problem began.", _problem_since),
+    ("route_problem", "Whether a route fails, is slow or has stalled.", _route_problems),
+]
 FAMILIES: list[tuple[str, str, str, Read]] = [
     (
         "app_up",
@@ -86,6 +112,8 @@ FAMILIES: list[tuple[str, str, str, Read]] = [
         lambda _, app: [("", {}, len(app.draining_pids))],
     ),
     ("workers", "gauge", "Workers, by state.", _workers),
+    ("job_last_success_timestamp_seconds", "gauge", "When a run last succeeded.", _job_time("last_success")),
+    ("job_next_run_timestamp_seconds", "gauge", "When the next run is due.", _job_time("next_run")),
     ("cpu_seconds", "counter", "CPU time of workers and their children.", _cpu),
     ("worker_memory_bytes", "gauge", "What counts against max_memory.", _field("memory_bytes")),
     ("loop_silent_seconds", "gauge", "How late the worker's beat is.", _field("silent_seconds")),
@@ -113,29 +141,28 @@ class _OneMetric(Collector):
 
 
 async def exposition(views: Iterable[View]) -> bytes:
-    apps, kinds = [], {}
+    apps = []
     for view in views:
-        app, problem = judged_status(view)
-        apps.append((view, app))
-        kinds[app.name] = problem.kind if problem else "none"
+        apps.append((view, measure(view), diagnose(view)))
         await turns.wait(turns.REPORTS)
-
-    def problems(_: View, app: AppStatus) -> Samples:
-        return [("", {"kind": kinds[app.name]}, bool(app.problem))]
-
     parts = [generate_latest(ProcessCollector(registry=None))]
-    for name, kind, about, read in [
-        ("app_problem", "gauge", "Whether the app has a problem.", problems),
-        *FAMILIES,
-    ]:
-        metric = Metric(f"supervisor_{name}", about, kind)
-        parts.append(heading := generate_latest(_OneMetric(metric)))
-        for view, app in apps:
-            for suffix, labels, value in read(view, app):
-                metric.add_sample(metric.name + suffix, {"app": app.name, **labels}, value)
-                if len(metric.samples) > _SAMPLES_A_TURN:
-                    parts.append(generate_latest(_OneMetric(metric)).removeprefix(heading))
-                    metric.samples = []
-                    await turns.wait(turns.REPORTS)
-        parts.append(generate_latest(_OneMetric(metric)).removeprefix(heading))
+    for name, about, of_diagnosis in PROBLEM_GAUGES:
+        parts += await _format(
+            name, about, "gauge", ((app.name, of_diagnosis(view, one)) for view, app, one in apps)
+        )
+    for name, kind, about, read in FAMILIES:
+        parts += await _format(name, about, kind, ((app.name, read(view, app)) for view, app, _ in apps))
     return b"".join(parts)
+
+
+async def _format(name: str, about: str, kind: str, by_app: Iterable[tuple[str, Samples]]) -> list[bytes]:
+    metric = Metric(f"supervisor_{name}", about, kind)
+    parts = [heading := generate_latest(_OneMetric(metric))]
+    for app, samples in by_app:
+        for suffix, labels, value in samples:
+            metric.add_sample(metric.name + suffix, {"app": app, **labels}, value)
+            if len(metric.samples) > _SAMPLES_A_TURN:
+                parts.append(generate_latest(_OneMetric(metric)).removeprefix(heading))
+                metric.samples = []
+                await turns.wait(turns.REPORTS)
+    return [*parts, generate_latest(_OneMetric(metric)).removeprefix(heading)]

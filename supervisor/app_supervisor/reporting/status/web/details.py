@@ -1,101 +1,69 @@
-"""What an app's row opens to: plots, routes, workers, pools and a timeline."""
+"""What an app's row opens to: a canary, a job's runs, plots, routes, history, workers and pools."""
 
-import time
-from collections.abc import Iterable, Sequence
-from html import escape
-
-from app_protos.admin_pb2 import AppStatus
-from app_supervisor.keeping.view import FAILED_DEPLOY
-from app_supervisor.reporting.status.problems import FAULTS, ago
-from app_supervisor.reporting.status.web.plots import plot
-from app_supervisor.reporting.text import last_minute, rate
-from app_supervisor.routing.figures import SAMPLE_SECONDS, Point
+from app_protos.admin_pb2 import AppStatus, CanaryRoute, CanarySide
+from app_supervisor.config.kinds import AppKind
+from app_supervisor.keeping.view import View
+from app_supervisor.reporting.status.problems.problem import Diagnosis
+from app_supervisor.reporting.status.web.markup import note, section, table
+from app_supervisor.reporting.status.web.plots import plots
+from app_supervisor.reporting.status.web.route_table import PLOT_SECONDS, route_table
+from app_supervisor.reporting.status.web.timeline import marks, timeline
+from app_supervisor.reporting.text import clock
 from app_supervisor.text.units import duration, size
 
-Events = list[tuple[float, str]]  # each one's time and reason, oldest first
-
-_MOST_ROUTES = 20
-_MOST_EVENTS = 10
-_EVENTS = {reason: f"replaced {{}}: {words}" for reason, words in FAULTS.items()} | {
-    "operator": "deployed {}, by a restart",
-    "config": "deployed {}, with new settings",
-    "recycled": "renewed {}: it was due for recycling",
-    FAILED_DEPLOY: "a deploy failed {}, and the old code stayed",
-}
+_LEGEND = "Times are in UTC. Grey dashes are deploys, and amber ones are replacements."
 
 
-def details(app: AppStatus, points: list[Point], events: Events) -> str:
-    timeline = _section("Restarts and deploys", _timeline(events))
-    left = _section("Routes, the worst first", _routes(app)) + _section("Thread pools", _pools(app))
-    right = timeline + _section("Workers", _workers(app))
-    return f'<div class="plots">{_plots(points, events)}</div><div>{left}</div><div>{right}</div>'
+async def details(view: View, app: AppStatus, diagnosis: Diagnosis | None, apps_file: str) -> str:
+    entries = await view.app_history.read()
+    above = below = ""
+    if view.settings.kind is AppKind.APP:
+        lines = marks(entries)
+        overall = plots(view.figures.points(PLOT_SECONDS), view.figures.sampled_at, lines)
+        above = section("Canary", _canary(view)) + section("All calls", overall and overall + note(_LEGEND))
+        below = section("Routes", await route_table(view, diagnosis, lines, apps_file))
+    history = section("History", timeline(view.name, entries, apps_file))
+    beside = section("Schedule", _job(view)) + _workers(view, app) + section("Thread pools", _pools(app))
+    return f'<div class="across">{above}{below}</div><div>{history}</div><div>{beside}</div>'
 
 
-def _section(title: str, body: str) -> str:
-    return f"<section><h2>{title}</h2>{body}</section>"
+def _canary(view: View) -> str:
+    if not (canary := view.canary):
+        return ""
+
+    def side(of: CanarySide) -> tuple[str, str, str]:
+        return f"{of.calls:,}", f"{of.errors:,}", duration(of.latency_p50_seconds) if of.calls else "-"
+
+    def sides(name: str, route: CanaryRoute) -> list[tuple[str, ...]]:
+        return [(name, "old", *side(route.old)), ("", "new", *side(route.new))]
+
+    rows = sides("All routes", canary.total) + [row for one in canary.routes for row in sides(one.name, one)]
+    return table(("Route", "Release", "Calls", "Failed", "Median"), rows)
 
 
-def _note(text: str) -> str:
-    return f'<p class="quiet">{escape(text)}</p>'
-
-
-def _table(heads: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str) -> str:
-    body = ""
-    for row in rows:
-        name, *cells = (escape(str(cell)) for cell in row)
-        body += f'<tr><th scope="row">{name}</th><td>{"</td><td>".join(cells)}</td></tr>'
-    head = "".join(f'<th scope="col">{text}</th>' for text in heads)
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>" if body else _note(if_empty)
-
-
-def _routes(app: AppStatus) -> str:
-    rows = [(one.name, rate(one.calls_per_second), *last_minute(one)) for one in app.routes[:_MOST_ROUTES]]
-    table = _table(("Route", "Calls", "Failing", "Median", "Slowest 1%"), rows, "Nobody has called it yet.")
-    more = len(app.routes) - _MOST_ROUTES
-    return table + (_note(f"And {more} more, which supervisor status {app.name} lists.") if more > 0 else "")
-
-
-def _workers(app: AppStatus) -> str:
+def _job(view: View) -> str:
+    if not view.release.is_job:
+        return ""
+    job, run = view.job, view.job.last_run
     rows = [
-        (one.pid, one.state, duration(one.uptime_seconds), one.calls_in_flight, size(one.memory_bytes))
+        ("Next run", clock(job.next_run) if job.next_run else "none"),
+        ("Last run", clock(run.began) if run else "none"),
+        ("Last success", clock(job.last_success) if job.last_success else "none"),
+    ]
+    return table((view.settings.schedule or "", view.settings.timezone or "the host's time zone"), rows)
+
+
+def _workers(view: View, app: AppStatus) -> str:
+    takes_calls = view.settings.kind is AppKind.APP
+    heads = ("Process", "State", "Up for", "Memory", "In flight")[: 4 + takes_calls]
+    rows = [
+        (one.pid, one.state, duration(one.uptime_seconds), size(one.memory_bytes), one.calls_in_flight)
         for one in app.workers
     ]
-    return _table(("Process", "State", "Up for", "In flight", "Memory"), rows, "None is running.")
+    body = table(heads, (row[: len(heads)] for row in rows)) or note("None is running.")
+    return section("Workers" if takes_calls else "Processes", body)
 
 
 def _pools(app: AppStatus) -> str:
     rows = [(one.name, one.threads, one.busy, one.stranded, one.queued) for one in app.pools if one.threads]
-    return _table(("Pool", "Threads", "Busy", "Stuck", "Waiting"), rows, "None is in use.")
-
-
-def _timeline(events: Events) -> str:
-    items = []
-    for when, reason in reversed(events[-_MOST_EVENTS:]):
-        words = _EVENTS.get(reason, "replaced {}").format(ago(time.time() - when))
-        items.append(
-            f"<li>{words} <time>{time.strftime('%b %d %H:%M:%S UTC', time.gmtime(when))}</time></li>"
-        )
-    return f"<ol>{''.join(items)}</ol>" if items else _note("None so far.")
-
-
-def _plots(points: list[Point], events: Events) -> str:
-    if not points:
-        return ""
-    span = len(points) * SAMPLE_SECONDS
-    marks = [
-        ("event" if reason in FAULTS or reason == FAILED_DEPLOY else "deploy", 1 - age / span)
-        for when, reason in events
-        if (age := max(0, time.time() - when - SAMPLE_SECONDS / 2)) < span
-    ]
-    calls, errors, latency, stranded = zip(*points, strict=True)
-    figures = [
-        (f"Calls, peak {rate(max(calls))}; failed ones in red", {"calls": calls, "failed": errors}),
-        (f"Slowest 1%, peak {duration(max(latency))}", {"latency": latency}),
-        (f"Stuck threads, peak {max(stranded):.0f}", {"stuck": stranded}),
-    ]
-    legend = "<span>dashes: restarts</span>" if marks else ""
-    axis = f'<div class="axis"><span>{ago(span)}</span>{legend}<span>now</span></div>'
-    return "".join(
-        f"<figure><figcaption>{caption}</figcaption>{plot(lines, marks)}{axis}</figure>"
-        for caption, lines in figures
-    )
+    return table(("Pool", "Threads", "Busy", "Stuck", "Waiting"), rows)

@@ -7,6 +7,7 @@ const GIVE_UP_MS = 20000;
 const READERS_OWN = new Set(["open", "hidden"]); // attributes that an update leaves alone
 
 const byId = (id) => document.getElementById(id);
+const all = (selector) => [...document.querySelectorAll(selector)];
 const filter = byId("filter");
 let newest = 0; // the number of the last request
 let nextRefresh;
@@ -20,7 +21,7 @@ function isSelected(node) {
 function patch(node, fresh) {
   if (node.isEqualNode(fresh)) return;
   const isText = node.nodeType === Node.TEXT_NODE;
-  if ((isText || node.matches("p, tr, ol > li, .problem")) && isSelected(node)) {
+  if ((isText || node.matches("p, tr, ol > li, .problem, .about")) && isSelected(node)) {
     byId("held").hidden = false;
   } else if (isText) {
     node.data = fresh.data;
@@ -60,13 +61,58 @@ function patchChildren(parent, fresh) {
 function applyFilter() {
   const words = filter.value.toLowerCase().split(/\s+/);
   let shown = 0;
-  for (const app of document.querySelectorAll("main > ul > li")) {
-    const text = `${app.querySelector(".name").textContent} ${app.querySelector(".state").textContent}`;
-    const fits = words.every((word) => text.toLowerCase().includes(word));
+  for (const app of all("main > ul > li")) {
+    const text = app.dataset.words.toLowerCase();
+    const fits = words.every((word) => text.includes(word));
     app.hidden = !fits;
     shown += fits;
   }
   byId("none").hidden = shown > 0 || !filter.value;
+}
+
+// The address holds the open rows and the filter, so that a reload or a shared link shows the same.
+function openRows() {
+  return all("details[open] .name").map((name) => ["open", name.textContent]);
+}
+
+function updateAddress() {
+  const query = new URLSearchParams([...openRows(), ...(filter.value ? [["filter", filter.value]] : [])]);
+  history.replaceState(null, "", query.size ? `?${query}` : location.pathname);
+}
+
+// Run `update`, and scroll so that what is being read stays where it is, even if its row is sorted elsewhere.
+function keepingPlace(update) {
+  const top = (element) => element.getBoundingClientRect().top;
+  const below = document.querySelector("header").getBoundingClientRect().bottom;
+  const isInView = (element) => element.getBoundingClientRect().bottom > below && top(element) < innerHeight;
+  const focused = document.activeElement;
+  const shown = all("main > ul > li").filter(isInView);
+  const opened = shown.filter((row) => row.firstElementChild.open);
+  const reading = opened.find((row) => row.contains(focused)) ?? opened[0];
+  const parts = reading && top(reading) < below ? [...reading.querySelectorAll("section, .route")] : [];
+  const anchors = reading ? [...parts.filter((part) => top(part) >= below && isInView(part)), reading] : shown;
+  const places = anchors.map((anchor) => ({ anchor, was: top(anchor), list: anchor.parentElement }));
+  update();
+  if (focused !== document.activeElement) focused.focus({ preventScroll: true });
+  const place = places.find(({ anchor, list }) => anchor.isConnected && (reading || anchor.parentElement === list));
+  // At the top of the page, the apps that have just gone sick should come into view.
+  if (!place || (scrollY === 0 && !(reading && top(reading) > (innerHeight + place.was) / 2))) return;
+  scrollBy(0, Math.round(top(place.anchor) - place.was));
+}
+
+// Show the time and the values of the point under the pointer.
+function readPlot(event) {
+  const plot = event.target.closest("[data-points]");
+  const readout = byId("readout");
+  readout.hidden = !plot;
+  if (!plot) return;
+  const points = plot.dataset.points.split("|");
+  const box = plot.getBoundingClientRect();
+  const at = Math.floor(((event.clientX - box.left) / box.width) * points.length);
+  readout.textContent = points[Math.max(0, Math.min(at, points.length - 1))];
+  const room = document.documentElement.clientWidth - readout.offsetWidth;
+  readout.style.left = `${Math.max(0, Math.min(event.clientX - readout.offsetWidth / 2, room))}px`;
+  readout.style.top = `${box.top - readout.offsetHeight}px`;
 }
 
 function setStale(stale) {
@@ -80,8 +126,7 @@ function setStale(stale) {
 }
 
 async function download() {
-  const opened = [...document.querySelectorAll("details[open] .name")].map((name) => ["open", name.textContent]);
-  const reply = await fetch(`?${new URLSearchParams(opened)}`, { signal: AbortSignal.timeout(GIVE_UP_MS) });
+  const reply = await fetch(`?${new URLSearchParams(openRows())}`, { signal: AbortSignal.timeout(GIVE_UP_MS) });
   const page = new DOMParser().parseFromString(await reply.text(), "text/html");
   if (!reply.ok || !page.getElementById("rest")) throw new Error("this is not the status page");
   return page;
@@ -104,13 +149,22 @@ async function refresh() {
   if (page.documentElement.dataset.version !== document.documentElement.dataset.version) location.reload();
   document.title = page.title;
   byId("held").hidden = true;
-  for (const id of ["overview", "sick", "rest"]) patch(byId(id), page.getElementById(id));
-  applyFilter();
+  keepingPlace(() => {
+    for (const id of ["overview", "sick", "rest"]) patch(byId(id), page.getElementById(id));
+    applyFilter();
+  });
 }
 
 filter.hidden = false;
+filter.value = new URLSearchParams(location.search).get("filter") ?? "";
+applyFilter();
 filter.addEventListener("input", applyFilter);
+filter.addEventListener("input", updateAddress);
+document.addEventListener("toggle", updateAddress, true);
 document.addEventListener("toggle", (event) => event.target.open && refresh(), true);
+document.addEventListener("pointermove", readPlot);
+document.addEventListener("pointerdown", readPlot);
+document.addEventListener("scroll", () => (byId("readout").hidden = true));
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 document.addEventListener("selectionchange", () => (byId("held").hidden ||= getSelection().isCollapsed));
 document.addEventListener("click", (event) => {
