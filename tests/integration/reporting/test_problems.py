@@ -21,7 +21,9 @@ def shown(s, name):
     page = s.probes.get("/").text
     sentence = re.search(rf'id="app-{name}".*?class="problem">(.*?)</span>', page)[1]
     assert not (sentence and "All apps are well" in page)
-    return kind, s.app(name)["problem"], html.unescape(re.sub("</?code>", "`", sentence))
+    sentence = html.unescape(re.sub("</?code>", "`", sentence))
+    assert "`" not in sentence or f" --apps {s.file}`" in sentence
+    return kind, s.app(name)["problem"], sentence.replace(f" --apps {s.file}", "")
 
 
 def expect(s, name, kind, words, command):
@@ -30,6 +32,9 @@ def expect(s, name, kind, words, command):
         return found == kind and all(re.search(f"{words}.*`supervisor {command}`", one) for one in sentences)
 
     eventually(all_agree)
+    assert s.app(name)["problem_since"] and s.metric(
+        "supervisor_app_problem_start_timestamp_seconds", app=name
+    )
 
 
 def is_well(s, name):
@@ -116,7 +121,7 @@ def test_a_failed_start_a_failed_deploy_and_a_slow_one(serve, tmp_path):
     source.write_text(bad)
     assert s.cli("restart", "one").returncode == 1
     expect(s, "one", "deploy_failed", "its last deploy failed", "status one")
-    assert "a deploy failed" in s.probes.get("/?open=one").text
+    assert "deploy failed</b>" in s.probes.get("/?open=one").text
     source.write_text("import time\ntime.sleep(600)")
     background(s.cli, "restart", "one")
     expect(s, "one", "slow_start", "has been starting for", "logs one")
@@ -135,6 +140,53 @@ def test_an_outage_names_the_line_to_admins_only(serve):
     kind, _, on_page = shown(s, "shop")
     assert kind == "dependency" and re.search(r"GET /orders/\{id\} .*did no better", on_page)
     assert "shop.py" not in s.probes.get("/?open=shop").text
+
+
+def test_every_route_concerned_is_named_in_the_sentence_and_the_metrics(serve):
+    s = serve(SHOP)
+    for _ in range(5):
+        s.http.post("/shop/broken/1")
+        s.http.get("/shop/orders/1?status=500")
+        failure(s.call, "shop", "unavailable")
+    routes = {"POST /broken/{id}", "GET /orders/{id}", "unavailable"}
+    for route in routes:
+        expect(s, "shop", "failing", re.escape(route), "logs shop")
+        assert s.metric("supervisor_route_problem", handler=route, kind="failing") == 1
+    (app,) = s.json("status", "shop")["apps"]
+    assert {one["name"] for one in app["routes"] if one["problem_since"]} == routes
+
+
+def test_a_failed_job_is_a_problem_until_a_run_succeeds(serve, tmp_path):
+    job = '[apps.job]\ncommand = ["cat", "an-input"]\nschedule = "0 3 29 2 *"'
+    s = serve(job, directory=tmp_path)
+    assert is_well(s, "job") and s.metric("supervisor_app_up") == 1
+    assert s.metric("supervisor_job_last_success_timestamp_seconds") == 0
+    s.cli("start", "job")
+    expect(s, "job", "job_failed", "its last run failed: exited with code 1", "incidents job")
+    page = s.probes.get("/?open=job").text
+    assert "last run failed at" in page and "next run at Feb 2" in page and "an-input" not in page
+    (tmp_path / "an-input").touch()
+    s.cli("start", "job")
+    eventually(lambda: is_well(s, "job"))
+    assert s.metric("supervisor_job_last_success_timestamp_seconds") > 0
+
+
+def test_a_canary_is_on_the_page_and_a_rollback_is_a_problem_until_the_next_deploy(serve):
+    s = serve(SHOP)
+    canary = background(s.cli, "restart", "shop", "--canary", "50", "--for", "6")
+
+    def shows_the_canary():
+        s.http.get("/shop/orders/1")
+        page = s.probes.get("/?open=shop").text
+        return "its canary has 50% of the calls" in page and "GET /orders/{id}</th><td>old" in page
+
+    eventually(shows_the_canary)
+    canary.result()
+    s.restart("shop")
+    assert s.cli("rollback", "shop").returncode == 0
+    expect(s, "shop", "rolled_back", "other code, which a full restart would load", "history shop")
+    s.restart("shop")
+    assert is_well(s, "shop")
 
 
 def test_an_idle_app_is_well(serve):
