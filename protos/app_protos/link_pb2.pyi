@@ -22,6 +22,7 @@ class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     INSPECT: _ClassVar[Kind]
     DESCRIBE: _ClassVar[Kind]
     LOOK: _ClassVar[Kind]
+    EXPLAIN: _ClassVar[Kind]
     END: _ClassVar[Kind]
     RELEASE: _ClassVar[Kind]
     WITHDRAWN: _ClassVar[Kind]
@@ -44,6 +45,7 @@ STOP: Kind
 INSPECT: Kind
 DESCRIBE: Kind
 LOOK: Kind
+EXPLAIN: Kind
 END: Kind
 RELEASE: Kind
 WITHDRAWN: Kind
@@ -135,7 +137,7 @@ class Failure(_message.Message):
     def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ..., code: _Optional[str] = ..., retryable: bool = ..., details: _Optional[bytes] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("name", "app", "factory", "directory", "env", "threads", "pools", "max_offloads", "max_message", "hang_timeout", "import_only", "routes_are_known", "max_spooled")
+    __slots__ = ("name", "app", "factory", "directory", "env", "threads", "pools", "max_offloads", "max_message", "hang_timeout", "import_only", "routes_are_known", "max_spooled", "slow_after")
     class EnvEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -163,6 +165,7 @@ class Assignment(_message.Message):
     IMPORT_ONLY_FIELD_NUMBER: _ClassVar[int]
     ROUTES_ARE_KNOWN_FIELD_NUMBER: _ClassVar[int]
     MAX_SPOOLED_FIELD_NUMBER: _ClassVar[int]
+    SLOW_AFTER_FIELD_NUMBER: _ClassVar[int]
     name: str
     app: str
     factory: bool
@@ -176,7 +179,8 @@ class Assignment(_message.Message):
     import_only: bool
     routes_are_known: bool
     max_spooled: int
-    def __init__(self, name: _Optional[str] = ..., app: _Optional[str] = ..., factory: bool = ..., directory: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., threads: _Optional[int] = ..., pools: _Optional[_Mapping[str, int]] = ..., max_offloads: _Optional[int] = ..., max_message: _Optional[int] = ..., hang_timeout: _Optional[float] = ..., import_only: bool = ..., routes_are_known: bool = ..., max_spooled: _Optional[int] = ...) -> None: ...
+    slow_after: float
+    def __init__(self, name: _Optional[str] = ..., app: _Optional[str] = ..., factory: bool = ..., directory: _Optional[str] = ..., env: _Optional[_Mapping[str, str]] = ..., threads: _Optional[int] = ..., pools: _Optional[_Mapping[str, int]] = ..., max_offloads: _Optional[int] = ..., max_message: _Optional[int] = ..., hang_timeout: _Optional[float] = ..., import_only: bool = ..., routes_are_known: bool = ..., max_spooled: _Optional[int] = ..., slow_after: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("pools", "wedged_since", "oldest_strand", "thread_names", "blocked_calls", "overdue_background", "queues", "background_tasks")
@@ -320,3 +324,43 @@ class Look(_message.Message):
     bystanders: _containers.RepeatedCompositeFieldContainer[Look.Bystander]
     seconds: float
     def __init__(self, places: _Optional[_Iterable[_Union[Look.Place, _Mapping]]] = ..., bystanders: _Optional[_Iterable[_Union[Look.Bystander, _Mapping]]] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class SlowCalls(_message.Message):
+    __slots__ = ("calls",)
+    class Call(_message.Message):
+        __slots__ = ("number", "began", "ended")
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        BEGAN_FIELD_NUMBER: _ClassVar[int]
+        ENDED_FIELD_NUMBER: _ClassVar[int]
+        number: int
+        began: float
+        ended: float
+        def __init__(self, number: _Optional[int] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ...) -> None: ...
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedCompositeFieldContainer[SlowCalls.Call]
+    def __init__(self, calls: _Optional[_Iterable[_Union[SlowCalls.Call, _Mapping]]] = ...) -> None: ...
+
+class Explanation(_message.Message):
+    __slots__ = ("where", "cause", "seconds", "is_poll")
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IS_POLL_FIELD_NUMBER: _ClassVar[int]
+    where: str
+    cause: str
+    seconds: float
+    is_poll: bool
+    def __init__(self, where: _Optional[str] = ..., cause: _Optional[str] = ..., seconds: _Optional[float] = ..., is_poll: bool = ...) -> None: ...
+
+class Explanations(_message.Message):
+    __slots__ = ("calls",)
+    class CallsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Explanation
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Explanation, _Mapping]] = ...) -> None: ...
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.MessageMap[int, Explanation]
+    def __init__(self, calls: _Optional[_Mapping[int, Explanation]] = ...) -> None: ...

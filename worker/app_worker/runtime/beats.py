@@ -11,6 +11,7 @@ from app_protos.stack_reading.waits import where_calls_wait
 from app_worker.app_parts.background import BackgroundCall
 from app_worker.runtime.diagnostics.loop_watch import LoopWatch
 from app_worker.runtime.link_call import CallHost
+from app_worker.runtime.slow_calls.sampler import Sampler
 
 _BUSY_SECONDS = 0.1
 _IDLE_SECONDS = 0.75  # hundreds of idle workers should cost almost nothing
@@ -19,13 +20,13 @@ _IDLE_SECONDS = 0.75  # hundreds of idle workers should cost almost nothing
 class Beats:
     """Writes each beat to the slate. Each beat also relays progress, checks timeouts and reports pools."""
 
-    def __init__(self, host: CallHost, hang_timeout: float) -> None:
+    def __init__(self, host: CallHost, hang_timeout: float, sampler: Sampler | None) -> None:
         self.report_blocking = True
         self._host = host
         self._hang_timeout = hang_timeout
+        self._sampler = sampler
         self._ledger = host.loop.pools.ledger
         self._idle_seconds = max(_BUSY_SECONDS, min(_IDLE_SECONDS, hang_timeout / 4))
-        host.beat_interval = self._idle_seconds
         self._busy = False
         self._timer: asyncio.TimerHandle | None = None
         self._due = 0.0
@@ -38,6 +39,8 @@ class Beats:
         if self.report_blocking:
             watch = LoopWatch(self._host.slate, self._host.directory, self._hang_timeout)
             self._host.loop.call_soon(watch.start)  # once READY has left, since a thread is slow to start
+            if self._sampler:
+                self._host.loop.call_soon(self._sampler.loop_runs.start)
 
     def speed_up(self) -> None:
         """Switch to the busy interval, because a call has come to an idle worker."""
@@ -55,6 +58,8 @@ class Beats:
         return report
 
     def _schedule(self, interval: float) -> None:
+        if self._sampler and interval != self._host.beat_interval:
+            self._sampler.loop_runs.set_busy(interval == _BUSY_SECONDS)
         self._host.beat_interval = interval
         self._due = time.monotonic() + interval
         self._timer = self._host.loop.call_later(interval, self._beat)
@@ -79,6 +84,8 @@ class Beats:
         if self._ledger.changed:
             self._ledger.changed = False  # not in `report`, since the front does not keep a snapshot's report
             host.link.send(0, wire.REPORT, self.report().SerializeToString())
+        if self._sampler and busy:
+            self._sampler.sample()
 
     def _check_background(self) -> None:
         now, calls = time.monotonic(), self._host.background.calls

@@ -98,6 +98,11 @@ class LinkCall(AppCall):
         self.until_first = frame.until_first
         self.window = self.credit = frame.size
 
+    @property
+    def keeps_caller_waiting(self) -> bool:
+        """Whether no part of its answer has been sent, and somebody still wants one."""
+        return not (self._emitted or self.answered or self.ended)
+
     async def serve(self) -> None:
         raise NotImplementedError
 

@@ -21,6 +21,7 @@ from app_worker.runtime.diagnostics.look import Looker
 from app_worker.runtime.link_call import CallHost
 from app_worker.runtime.loading.app_loading import AppLoadError, describe_failure
 from app_worker.runtime.routes import route_readers
+from app_worker.runtime.slow_calls.sampler import Sampler
 from app_worker.threads.loop import Loop
 from app_worker.threads.pool import DEFAULT
 
@@ -43,7 +44,8 @@ def _refuse_green_threads() -> None:
 class Worker(CallHost):
     def __init__(self, app: App, assignment: Assignment, loop: Loop, link: Link, slate: Slate) -> None:
         super().__init__(app, assignment, loop, link, slate)
-        self.beats = Beats(self, assignment.hang_timeout)
+        self._sampler = Sampler(self, assignment) if assignment.slow_after else None
+        self.beats = Beats(self, assignment.hang_timeout, self._sampler)
         self.traced: call_spans.Traced | None = None
         self._looker = Looker(self.stacks, assignment.directory, assignment.app)
         self._stop = asyncio.Event()
@@ -152,5 +154,8 @@ class Worker(CallHost):
                 LookRequest.FromString(payload), [*self.calls.values(), *self.background.calls]
             )
             self.link.send(frame.call, wire.ANSWER, look.SerializeToString())
+        elif kind == wire.EXPLAIN and self._sampler:
+            answer = self._sampler.explain(wire.SlowCalls.FromString(payload))
+            self.link.send(frame.call, wire.ANSWER, answer.SerializeToString())
         elif kind == wire.DESCRIBE:
             self.link.send(frame.call, wire.ANSWER, self._manifest(schemas=True))

@@ -8,6 +8,7 @@ from app_supervisor.detection.orders import Trouble, TroubleKind
 from app_supervisor.detection.verdicts import judge
 from app_supervisor.keeping.checks.routes import RouteChecks
 from app_supervisor.keeping.checks.scaling import LoadMeter, Scaler
+from app_supervisor.keeping.checks.slow_calls import SlowCalls
 from app_supervisor.keeping.checks.trials import Trials
 from app_supervisor.keeping.checks.vitals import Vitals
 from app_supervisor.keeping.history import History
@@ -36,6 +37,7 @@ class AppChecks:
         self._tell = tell
         self.trials = Trials(queue, start_task, history)
         self._routes = RouteChecks(queue)
+        self._slow_calls = SlowCalls(queue, start_task)
         self._vitals: dict[KeptWorker, Vitals] = {}
         self._meter = LoadMeter()
         self._scaler = Scaler()
@@ -53,6 +55,7 @@ class AppChecks:
         for worker in watched:
             self._judge(worker, clock)
             self._free_calls(worker, clock.now)
+        self._slow_calls.review(workers, clock.now)
         self._routes.review(clock)
         count = self._count(app, well, clock.now)
         if (count, wants_trial) != (app.count, app.wants_trial) and well:
@@ -68,6 +71,7 @@ class AppChecks:
         """Let go of a worker that is gone. An idle app has no further `run` to do that."""
         self._vitals.pop(worker, None)
         self.trials.forget(worker)
+        self._slow_calls.forget(worker)
         self._meter.forget(worker)
 
     def tell_if_all_started(self) -> None:

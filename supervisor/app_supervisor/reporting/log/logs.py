@@ -124,8 +124,12 @@ class Logs(logging.Handler):
                 self._changed.notify_all()
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Log one of the front's own records, from any thread. `extra={"app": ...}` files it under an app."""
-        fields = (record.levelname, getattr(record, "app", ""), 0, "", self.format(record))
+        """Log one of the front's own records, from any thread.
+
+        `extra={"app": ...}` files it under an app, and "call_id" under a call.
+        """
+        app, call_id = getattr(record, "app", ""), getattr(record, "call_id", "")
+        fields = (record.levelname, app, 0, call_id, self.format(record))
         if threading.get_ident() == self._loop_thread:
             self.add(*fields, getattr(record, "incident", None))
         else:

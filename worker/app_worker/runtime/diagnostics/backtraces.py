@@ -5,6 +5,8 @@ import dis
 import functools
 import gc
 import itertools
+import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -21,6 +23,22 @@ _DEPTH = 100
 _WRAPPERS = {"async_generator_asend", "async_generator_athrow", "anext_awaitable", "coroutine_wrapper"}
 # The attributes that give the frame of a coroutine or generator, and what it waits for.
 _LINKS = (("cr_frame", "cr_await"), ("ag_frame", "ag_await"), ("gi_frame", "gi_yieldfrom"))
+_collector_lock = threading.Lock()
+
+
+def current_frames() -> dict[int, FrameType]:
+    """The innermost frame of each other thread."""
+    # On Python 3.11, a garbage collection inside `_current_frames` can deadlock the process (gh-106883).
+    with _collector_lock:
+        if pauses := sys.version_info < (3, 12) and gc.isenabled():
+            gc.disable()
+        try:
+            frames = sys._current_frames()
+        finally:
+            if pauses:
+                gc.enable()
+    del frames[threading.get_ident()]  # this frame, which would form a cycle
+    return frames
 
 
 def of_thread(frame: FrameType | None) -> Backtrace:

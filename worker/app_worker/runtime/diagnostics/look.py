@@ -1,7 +1,6 @@
 """One look at a running worker. It reads stacks and bytecode, and runs none of the app's code."""
 
 import asyncio
-import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from app_worker.app_call import AppCall
 from app_worker.runtime.diagnostics.bystanders import Bystanders
 from app_worker.runtime.diagnostics.own_code import OwnCode
 from app_worker.runtime.diagnostics.places import Places
-from app_worker.runtime.diagnostics.stacks import Part, Stacks
+from app_worker.runtime.diagnostics.stacks import Stacks
 
 
 class Looker:
@@ -29,19 +28,12 @@ class Looker:
     def look(self, request: LookRequest, calls: Iterable[AppCall]) -> Look:
         began, wanted = time.thread_time(), set(request.calls)
         chosen = [call for call in calls if request.whole or call.number in wanted]
-        parts = list(self._stacks.all_parts(chosen)) if request.whole else self._parts_of(chosen)
+        parts = (
+            list(self._stacks.all_parts(chosen)) if request.whole else self._stacks.parts_and_holders(chosen)
+        )
         places = Places(self._own_code, parts, self._stacks.cancelled_waits())
         look = Look(places=places.of_calls(wanted))
         if request.whole:
             look.bystanders.extend(Bystanders(self._own_code, places, self._from_start_up))
         look.seconds = time.thread_time() - began
         return look
-
-    def _parts_of(self, calls: list[AppCall]) -> list[Part]:
-        """The calls' tasks and threads, and the threads that they may be queueing for."""
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]  # this frame, which would form a cycle
-        parts = [part for call in calls for part in self._stacks.parts_of(call, frames)]
-        if any(part.position.queued for part in parts):
-            parts += self._stacks.pool_threads(frames, besides=calls)
-        return parts

@@ -1,7 +1,6 @@
 """A thread that looks at the event loop whenever its beat is late."""
 
 import logging
-import sys
 import threading
 import time
 from types import FrameType
@@ -44,7 +43,7 @@ class LoopWatch:
     def _follow_silence(self, due: float) -> None:
         work, since, turns = None, due, 0
         while self._slate.beat_due() == due:
-            frame, now = sys._current_frames()[self._loop_thread], time.monotonic()
+            frame, now = backtraces.current_frames()[self._loop_thread], time.monotonic()
             if (current := _outermost_work(frame)) is not work:
                 work, since, turns = current, now if work else since, 0
             turns += 1

@@ -92,7 +92,7 @@ class Stacks:
         return Snapshot(stacks=_as_stacks(parts), waits=waits)
 
     def snapshot_of(self, call: AppCall) -> Snapshot:
-        return Snapshot(waits=as_waits(self.parts_of(call, sys._current_frames())).values())
+        return Snapshot(waits=as_waits(self.parts_of(call, backtraces.current_frames())).values())
 
     def cancelled_waits(self) -> dict[Position, Wait]:
         """Where the calls that were recently cancelled stood."""
@@ -103,9 +103,9 @@ class Stacks:
         }
 
     def all_parts(self, calls: list[AppCall]) -> Iterator[Part]:
-        frames = sys._current_frames()
+        frames = backtraces.current_frames()
         names = {thread.ident: thread.name for thread in threading.enumerate()}
-        threads, tasks = set(frames) - {threading.get_ident()}, asyncio.all_tasks()
+        threads, tasks = set(frames), asyncio.all_tasks()
         running = self._ledger.running()
         # A strand can outlive the release of its call.
         for call in dict.fromkeys([*calls, *(offload.call for offload in running if offload.call)]):
@@ -125,6 +125,14 @@ class Stacks:
             backtrace, name = backtraces.of_task(task), task.get_name()
             if backtrace and not name.startswith("link") and "/_cygrpc/" not in backtrace[0][0].co_filename:
                 yield Part(Position("task", backtrace), name, None, task)
+
+    def parts_and_holders(self, calls: list[AppCall]) -> list[Part]:
+        """The calls' tasks and threads, and the threads that they may be queueing for."""
+        frames = backtraces.current_frames()
+        parts = [part for call in calls for part in self.parts_of(call, frames)]
+        if any(part.position.queued for part in parts):
+            parts += self.pool_threads(frames, besides=calls)
+        return parts
 
     def pool_threads(
         self, frames: dict[int, FrameType], besides: Iterable[AppCall], names: dict[Any, str] | None = None

@@ -1,0 +1,1 @@
+"""Find where slow calls spend their time, by sampling the stacks that `diagnostics` reads."""
