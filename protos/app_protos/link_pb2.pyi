@@ -57,10 +57,12 @@ REPORT: Kind
 ANSWER: Kind
 
 class Batch(_message.Message):
-    __slots__ = ("frames",)
+    __slots__ = ("frames", "freed")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
+    FREED_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[Frame]
-    def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ...) -> None: ...
+    freed: int
+    def __init__(self, frames: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., freed: _Optional[int] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("call", "kind", "payload", "handler", "slot", "deadline", "until_first", "request", "activity", "rpc", "size", "headers", "status", "more_body", "text", "subprotocol", "failure", "lingers", "working", "completed")

@@ -13,16 +13,12 @@ from app_supervisor.keeping.checks.trials import Trials
 from app_supervisor.keeping.checks.vitals import Vitals
 from app_supervisor.keeping.history import History
 from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan.app_state import AppState, Mode, State, WorkerPhase, backoff
+from app_supervisor.keeping.plan.app_state import AppState, Mode, State, WorkerPhase
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.calls.deadlines import describe_holder
-from app_supervisor.text.units import duration, size
 
 log = logging.getLogger("app_supervisor")
-
-# An app that starts out past recycle_memory is recycled ever more rarely, down to once in this long.
-_LONGEST_RECYCLING_PAUSE_SECONDS = 60
 
 
 class AppChecks:
@@ -31,7 +27,7 @@ class AppChecks:
         queue: AppQueue,
         tell: Callable[[ev.Event], None],
         start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None],
-        history: History | None = None,
+        history: History,
     ) -> None:
         self._queue = queue
         self._tell = tell
@@ -41,7 +37,6 @@ class AppChecks:
         self._vitals: dict[KeptWorker, Vitals] = {}
         self._meter = LoadMeter()
         self._scaler = Scaler()
-        self._quick_recyclings = 0
 
     def run(self, app: AppState, workers: list[KeptWorker], clock: Clock) -> tuple[Trouble, ...]:
         """Check every worker once, send the keeper any events, and return the app's current troubles."""
@@ -63,7 +58,6 @@ class AppChecks:
         if app.mode is Mode.STOPPING:
             self.tell_if_all_started()
         elif app.state is State.READY and len(app.fit) == len(well) == app.count:
-            self._recycle(well, clock.now)
             self._stop_if_idle(well, clock.now)
         return (*self._blocked_keys(), *self.trials.orders.troubles)
 
@@ -109,23 +103,6 @@ class AppChecks:
             why = "calls wait for CPU or threads" if count > app.count else "the load has dropped"
             self._log("going from %d to %d workers: %s", app.count, count, why)
         return count
-
-    def _recycle(self, well: list[KeptWorker], now: float) -> None:
-        """Replace at most one worker that is past recycle_after or recycle_memory."""
-        settings = self._queue.settings
-        for worker in well:
-            age, memory = now - worker.started_at, worker.process.memory
-            least_age = backoff(self._quick_recyclings, _LONGEST_RECYCLING_PAUSE_SECONDS)
-            if settings.recycle_after and age > settings.recycle_after:
-                worker.summary.text = f"it had served for {duration(age)}, past recycle_after"
-            elif settings.recycle_memory and memory > settings.recycle_memory and age > least_age:
-                self._quick_recyclings = self._quick_recyclings + 1 if age < least_age + 2 else 0
-                worker.summary.text = f"it used {size(memory)}, past recycle_memory"
-            else:
-                continue
-            self._log("recycling worker %d: %s", worker.pid, worker.summary.text)
-            self._tell(ev.Unfit(worker.number, "recycled", sick=False))
-            return
 
     def _stop_if_idle(self, well: list[KeptWorker], now: float) -> None:
         queue = self._queue

@@ -50,7 +50,7 @@ class Trials:
         self,
         queue: AppQueue,
         start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None],
-        history: History | None,
+        history: History,
     ) -> None:
         self.orders = Orders()
         self.records: deque[TrialRecord] = deque(maxlen=_TRIALS_KEPT)
@@ -189,11 +189,10 @@ class Trials:
             record.pid, record.ending = trial.pid if trial else record.pid, orders.trial_ended
             if record.ending:
                 log.warning("the trial has ended: %s", record.ending, extra=app)
-        if self._history:
-            self._keep_history(self._history)
+        self._keep_history()
 
-    def _keep_history(self, history: History) -> None:
-        orders = self.orders
+    def _keep_history(self) -> None:
+        orders, history = self.orders, self._history
         if orders.trial_began:
             routes = tuple(dict.fromkeys(route for one in orders.troubles for route in one.routes))
             entry = Entry(
