@@ -31,12 +31,14 @@ from app_supervisor.keeping.jobs.ledger import Ledger
 from app_supervisor.keeping.jobs.scheduler import Scheduler
 from app_supervisor.keeping.plan.app_state import Canary, Reply
 from app_supervisor.keeping.retiring import retire
+from app_supervisor.keeping.view import View
 from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.processes.workers.worker_handle import Launcher
 from app_supervisor.reporting.incidents.notifying import Notifier
 from app_supervisor.reporting.incidents.store import Incidents
 from app_supervisor.reporting.log.logs import Logs
 from app_supervisor.reporting.observers import Observers
+from app_supervisor.reporting.status.problems.recording import ProblemRecorder
 from app_supervisor.routing.admission.locks import Locks
 
 if TYPE_CHECKING:
@@ -94,7 +96,8 @@ class Front:
             self.services,
         )
         self._scheduler = Scheduler(ledger, lambda: self.apps.keepers, self.incidents.add, self.histories)
-        self.apps.observers.append(self._scheduler.on_change)
+        self._problems = ProblemRecorder(self._view_of, lambda: self.upgrading)
+        self.apps.observers += [self._scheduler.on_change, self._problems.on_new_view]
         self.listeners = {key: bound.shown() for key, bound in sockets.of_server.items()}
         self.app_listeners = AppListeners(sockets, self.apps)
         self.stopping = False
@@ -109,6 +112,10 @@ class Front:
         self._reading = asyncio.Lock()
         self._temporal: TemporalDoor | None = None
         self._temporal_ended = asyncio.Event()
+
+    def _view_of(self, name: str) -> View | None:
+        keeper = self.apps.keepers.get(name)
+        return keeper.view if keeper else None
 
     async def _reserve(self, name: str, settings: AppSettings) -> None:
         await self.app_listeners.reserve(name, settings)
@@ -134,6 +141,7 @@ class Front:
         self._is_accepting = True
         self.services.start("listeners", self._doors.serve)
         self.services.start("scheduler", self._scheduler.run)
+        self.services.start("record of problems", self._problems.run)
         for admin in self._admins:
             self.services.start("admin listener", admin.serve)
         if self._temporal:

@@ -1,5 +1,6 @@
 """Run one app's `before_deploy` and canary when its plan says so, and put each deploy in its history."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -17,7 +18,7 @@ from app_supervisor.keeping.plan import events as ev
 from app_supervisor.keeping.plan.app_state import Deploy, Release
 from app_supervisor.keeping.plan.deploys import CALLED_OFF
 from app_supervisor.keeping.workers.dependencies import Dependencies
-from app_supervisor.processes.code import Code, Location
+from app_supervisor.processes.code import Code
 from app_supervisor.routing.app_queue import AppQueue
 
 log = logging.getLogger("app_supervisor")
@@ -70,30 +71,22 @@ class DeploySteps:
 
     async def _prepare(self, release: Release, scope: anyio.CancelScope) -> None:
         """Run the commands that have yet to succeed. The workers are then started in the same place."""
-        settings, succeeded = release.settings, release.prepared
-        location = release.location or Location.of(settings.directory)
-        error = "before_deploy was cut short"
+        settings, succeeded, error = release.settings, release.prepared, "before_deploy was cut short"
+        code = Code(settings.directory, location=release.location)
+        run = partial(run_before_deploy, self._dependencies.launcher.run_program, self._name, settings)
         locks, lock = self._dependencies.locks, f"{self._name}/before_deploy"
         try:
-            with scope:
+            with scope, contextlib.ExitStack() as held:
                 await locks.take_worker(lock, exclusive=True)
-                try:
-                    for words in settings.before_deploy[succeeded:]:
-                        if failure := await run_before_deploy(
-                            self._dependencies.launcher.run_program,
-                            self._name,
-                            settings.model_copy(update={"before_deploy": (words,)}),
-                            Code(settings.directory, location=location),
-                            self._show_line,
-                        ):
-                            break
-                        succeeded += 1
-                    error = failure
-                finally:
-                    locks.release_worker(lock)
+                held.callback(locks.release_worker, lock)
+                for words in settings.before_deploy[succeeded:]:
+                    if failure := await run(words, code, self._show_line):
+                        break
+                    succeeded += 1
+                error = failure
         except Exception:  # a fault of ours must not cost the app its workers
             log.exception("the front failed to run before_deploy", extra={"app": self._name})
-        self._tell(ev.Prepared(location, succeeded, error))
+        self._tell(ev.Prepared(code.location, succeeded, error))
 
     def _show_line(self, line: LogLine) -> None:
         self._show(DeployProgress(output=line))

@@ -11,6 +11,8 @@ from app_supervisor.keeping.plan.app_state import Reply
 from app_supervisor.keeping.view import View
 from app_supervisor.processes.code import Location
 
+PART_FAILED = "the app itself succeeded, but its part"  # how such an error begins
+
 
 class Parts:
     """A "whole" is the app that a part's `part_of` names."""
@@ -43,7 +45,7 @@ class Parts:
             self._announce(whole.view, _find(whole.view, known=None), is_news=True)
             for name, start in ({} if error else follow()).items():
                 if failure := await start:
-                    error += f"it was deployed, but its part {name} did not follow:\n{failure}\n"
+                    error += f"{PART_FAILED} {name} did not follow:\n{failure}\n"
             if not reply.done():
                 reply.set_result(error.rstrip())
 

@@ -23,24 +23,15 @@ from app_supervisor.keeping.jobs.ledger import Ledger
 from app_supervisor.keeping.jobs.record import JobRecord
 from app_supervisor.keeping.plan.app_state import Deploy, Past, Release, State, WorkerPhase
 from app_supervisor.keeping.workers.background_tasks import failing_tasks
-from app_supervisor.keeping.workers.kept_process import KeptProcess, RestartSummary
+from app_supervisor.keeping.workers.kept_process import KeptProcess
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.processes.code import Code, Location
 from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.calls.call import Call
 from app_supervisor.routing.figures import Figures
 
-FAILED_DEPLOY = "failed_deploy"
 _UP = (State.READY, State.RESTARTING, State.IDLE, State.SCHEDULED, State.RUNNING)
 _PROGRESS_SHOWN = 10  # calls, for each worker
-
-
-class HistoryEntry(NamedTuple):
-    """A restart, or a deploy that failed."""
-
-    time: float  # on the wall clock
-    reason: str  # one of RESTART_REASONS, or FAILED_DEPLOY
-    summary: RestartSummary
 
 
 class WorkerView(NamedTuple):
@@ -90,7 +81,7 @@ class WorkerView(NamedTuple):
 class View:
     _queue: AppQueue
     _ledger: Ledger
-    app_history: History
+    history: History
     state: State
     release: Release  # in force
     newest_settings: AppSettings  # the settings of a deploy that is under way, or else those in force
@@ -101,7 +92,6 @@ class View:
     starting_since: float = 0  # on the monotonic clock; 0 unless a worker is starting, trials apart
     start_error: str = ""  # why the last start failed, until one succeeds
     deploy_error: str = ""  # why the last deploy failed, if the earlier code is in force
-    history: tuple[HistoryEntry, ...] = ()  # the last few, oldest first
     deploys: tuple[Deploy, ...] = ()  # the one that is under way, and the one that waits
     running_canary: Canary | None = None
     troubles: tuple[Trouble, ...] = ()
@@ -151,8 +141,8 @@ class View:
         return self.state in _UP and not self.closed
 
     @property
-    def last_restart(self) -> HistoryEntry | None:
-        return next((one for one in reversed(self.history) if one.reason != FAILED_DEPLOY), None)
+    def app_history(self) -> History:
+        return self.history
 
     # What changes between one view and the next.
 

@@ -1,5 +1,6 @@
 """Start, promote and retire workers until they match what is wanted."""
 
+from app_supervisor.config.kinds import AppKind
 from app_supervisor.keeping.plan import deploys, following, modes, room, runs
 from app_supervisor.keeping.plan.app_state import AppState, Mode, WorkerPhase
 from app_supervisor.keeping.plan.draft import Draft
@@ -102,7 +103,8 @@ def _make_ready_to_load(draft: Draft) -> bool:
 
 def _keep_trial(draft: Draft) -> None:
     app = draft.app
-    wanted = app.wants_trial and app.release.code and not app.is_exclusive
+    can_run_twice = app.release.settings.kind is AppKind.APP and not app.is_exclusive
+    wanted = app.wants_trial and app.release.code and can_run_twice
     for worker in app.trials:
         if not wanted or worker.release is not app.release:
             draft.retire(worker)
