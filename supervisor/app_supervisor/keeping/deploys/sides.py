@@ -42,19 +42,21 @@ class Sides:
         self._whole_addresses = whole_addresses
         self._placed: dict[int, _Placed] = {}
         self._draws = 0
-        self._calls = [0, 0]  # by side
+        self._calls = 0
+        self._by_side = [0, 0]  # the calls since a client was last taken apart
 
     def place(self, caller: Caller | None) -> tuple[Side, Client]:
         """Return the side for one more call, and whose it is. A call with no `caller` is placed by itself."""
         side, client = (caller and self._find(caller)) or (self._draw(), None)
-        self._calls[side] += 1
+        self._calls += 1
+        self._by_side[side] += 1
         return side, client
 
     def _find(self, caller: Caller) -> tuple[Side, Client] | None:
         address = caller.address
         if self._whole_addresses or address not in _THIS_HOST:
             placed = self._count(address)
-            is_busy = placed.calls > max(_BUSY_ADDRESS_CALLS, _BUSY_ADDRESS_SHARE * sum(self._calls))
+            is_busy = placed.calls > max(_BUSY_ADDRESS_CALLS, _BUSY_ADDRESS_SHARE * self._calls)
             if self._whole_addresses or caller.is_forwarded or self._stays_whole(placed, is_busy):
                 return placed.side, address
         placed = self._count(connection := (address, caller.port))
@@ -70,8 +72,9 @@ class Sides:
 
     def _stays_whole(self, placed: _Placed, is_busy: bool) -> bool:
         if is_busy and not placed.is_taken_apart:
-            old, new = self._calls[Side.OLD] * self._share, self._calls[Side.NEW] * (1 - self._share)
-            placed.is_taken_apart = max(old, new) > _TOO_FAR_OUT * min(old, new)
+            old, new = self._by_side[Side.OLD] * self._share, self._by_side[Side.NEW] * (1 - self._share)
+            if max(old, new) > _TOO_FAR_OUT * min(old, new):
+                placed.is_taken_apart, self._by_side = True, [0, 0]
         return not placed.is_taken_apart
 
     def _draw(self) -> Side:
