@@ -49,7 +49,8 @@ class Probes:
         if path == "/":
             opened = set(parse_qs(query.decode("latin-1")).get("open", ()))
             keepers.sort(key=lambda keeper: keeper.name.casefold())
-            body = await page.render((keeper.view for keeper in keepers), self._incidents, opened)
+            views = (keeper.view for keeper in keepers)
+            body = await page.render(views, self._incidents, opened, self._apps.dependencies.apps_file)
             respond(exchange, 200, b"text/html; charset=utf-8", body, *page.HEADERS)
         else:
             body = await metrics.exposition(keeper.view for keeper in keepers)
