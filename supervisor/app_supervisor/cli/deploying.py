@@ -44,7 +44,8 @@ def start(arguments: Namespace) -> None:
     client = connect(arguments)
     with _progress(f"starting {arguments.app}", client, arguments) as progress:
         app = _deploy(client, progress, arguments, start={"app": arguments.app}).app
-    show(arguments, plain(app), deploys.outcome(app))
+    began = f"{app.name} has begun a run; `history` will have its result"
+    show(arguments, plain(app), began if app.kind == "job" else deploys.outcome(app))
 
 
 def stop(arguments: Namespace) -> None:

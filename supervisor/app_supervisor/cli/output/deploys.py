@@ -56,4 +56,5 @@ def canary_table(canary: CanaryStatus) -> str:
 
 
 def _side(side: CanarySide) -> tuple[str, str, str]:
-    return str(side.calls), str(side.errors), duration(side.latency_p50_seconds) if side.calls else "-"
+    median = side.latency_p50_seconds
+    return str(side.calls), str(side.errors), duration(median) if median else "-"

@@ -1,11 +1,13 @@
 """Stacks, incidents and history."""
 
 import textwrap
+from datetime import datetime
 
 from app_protos.admin_pb2 import Event
 from app_protos.report_pb2 import Incident
 from app_supervisor.cli.output import table
 from app_supervisor.reporting.text import format_evidence
+from app_supervisor.text.units import duration
 
 _HISTORY_COLUMNS = ("TIME", "APP", "KIND", "RESULT", "COMMIT", "WHAT")
 
@@ -33,6 +35,8 @@ def history(events: list[Event]) -> str:
 
 def _event_row(event: Event) -> tuple[str, ...]:
     notes = [" ".join(event.summary.split())]
-    notes += [f"(until {event.ended})"] * bool(event.ended)
+    if event.ended:
+        lasted = datetime.fromisoformat(event.ended) - datetime.fromisoformat(event.time)
+        notes.append(f"({duration(lasted.total_seconds())}, until {event.ended})")
     notes += [f"(incident {event.incident})"] * bool(event.incident)
     return event.time, event.app, event.kind, event.result or "-", event.commit[:12] or "-", " ".join(notes)
