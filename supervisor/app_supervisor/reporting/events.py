@@ -18,11 +18,16 @@ _REASONS = FAULTS | {
     "operator": "by a restart",
     "config": "with new settings",
 }
+_KINDS: dict[str, str] = {Kind.START: "with the code on disk", Kind.ROLLBACK: "to the release before"}
 
 
 def public_summary(entry: Entry) -> str:
     """What anyone may read of an entry."""
-    return entry.summary or _REASONS.get(entry.reason, entry.reason)
+    return entry.summary or _KINDS.get(entry.kind) or _REASONS.get(entry.reason, entry.reason)
+
+
+def result(entry: Entry) -> str:
+    return entry.result or ("ongoing" if entry.ended is None else "")
 
 
 async def events(histories: Histories, app: str) -> list[Event]:
@@ -45,7 +50,7 @@ def _event(app: str, entry: Entry) -> Event:
         kind=entry.kind,
         summary=": ".join(filter(None, parts)),
         ended=timestamp(entry.ended) if entry.ended else "",
-        result=entry.result or ("ongoing" if entry.ended is None else ""),
+        result=result(entry),
         commit=entry.commit,
         incident=entry.incident,
         routes=entry.routes,

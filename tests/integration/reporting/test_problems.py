@@ -162,7 +162,7 @@ def test_a_failed_job_is_a_problem_until_a_run_succeeds(serve, tmp_path):
     assert is_well(s, "job") and s.metric("supervisor_app_up") == 1
     assert s.metric("supervisor_job_last_success_timestamp_seconds") == 0
     s.cli("start", "job")
-    expect(s, "job", "job_failed", "its last run failed: exited with code 1", "incidents job")
+    expect(s, "job", "job_failed", "its last run failed: .*exited with code 1", "incidents job")
     page = s.probes.get("/?open=job").text
     assert "last run failed at" in page and "next run at Feb 2" in page and "an-input" not in page
     (tmp_path / "an-input").touch()

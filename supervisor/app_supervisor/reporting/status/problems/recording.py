@@ -50,11 +50,11 @@ class ProblemRecorder:
         while self._due and not self._is_paused():
             app = self._due.pop()
             if view := self._view_of(app):
-                episodes = self._watched.setdefault(app, Episodes(view.app_history))
+                episodes = self._watched.setdefault(app, Episodes(view.history))
                 ended = view.figures.ended_warnings
                 past = [rules.route_problem(ended.popleft()) for _ in range(len(ended))]
                 await episodes.update(rules.find(view), past, time.time())
-                if not (view.workers or view.starting_since or view.app_history.problems):
+                if not (view.workers or view.starting_since or view.history.problems):
                     del self._watched[app]
             elif removed := self._watched.pop(app, None):
                 await removed.update([], [], time.time())

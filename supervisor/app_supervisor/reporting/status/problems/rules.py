@@ -32,7 +32,7 @@ _LATEST_CALLS = 20  # about how many show whether most of an app's calls fail no
 
 def diagnose(view: View) -> Diagnosis | None:
     """The app's problems, each with the start that its history gives it."""
-    problems, known = [], view.app_history.problems
+    problems, known = [], view.history.problems
     for problem in find(view):
         starts = [known[key].time for key in problem.keys if key in known]
         problems.append(problem._replace(since=min(starts, default=problem.since or time.time())))
@@ -151,7 +151,7 @@ def _lesser(view: View) -> Iterator[Problem]:
 def _recent_faults(view: View) -> list[Entry]:
     """The recent replacements for a fault, newest first. Those before the last deploy are left out."""
     found, now = [], time.time()
-    for one in reversed(view.app_history.recent):
+    for one in reversed(view.history.recent):
         if now - one.time > _RECENT_SECONDS or one.reason in ("operator", "config"):
             break
         if one.kind == Kind.REPLACEMENT and one.reason in FAULTS:

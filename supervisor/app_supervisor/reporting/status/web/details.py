@@ -15,7 +15,7 @@ _LEGEND = "Times are in UTC. Grey dashes are deploys, and amber ones are replace
 
 
 async def details(view: View, app: AppStatus, diagnosis: Diagnosis | None, apps_file: str) -> str:
-    entries = await view.app_history.read()
+    entries = await view.history.read()
     above = below = ""
     if view.settings.kind is AppKind.APP:
         lines = marks(entries)

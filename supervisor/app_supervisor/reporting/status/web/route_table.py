@@ -36,7 +36,7 @@ async def route_table(view: View, diagnosis: Diagnosis | None, marks: list[Mark]
     below = ""
     if (more := len(found) - _MOST_ROUTES) > 0:
         below = f'<p class="quiet">And {more} more: {markup.command(["status", view.name], apps_file)}</p>'
-    return above + markup.headed(_HEADS, body) + below
+    return f'{above}<div class="routes">{markup.headed(_HEADS, body)}</div>{below}'
 
 
 def _oldest_call(view: View) -> str:

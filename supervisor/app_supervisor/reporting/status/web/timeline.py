@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from app_supervisor.keeping.history import Entry, Kind
-from app_supervisor.reporting.events import FAULTS, public_summary
+from app_supervisor.reporting.events import FAULTS, public_summary, result
 from app_supervisor.reporting.status.web import markup
 from app_supervisor.reporting.status.web.plots import Mark
 from app_supervisor.reporting.text import clock
@@ -44,7 +44,7 @@ def _item(app: str, entry: Entry, apps_file: str) -> str:
         when = f"{when} to {clock(entry.ended)}, {duration(entry.ended - entry.time)}"
     commit = f" (commit {entry.commit[:12]})" if entry.commit else ""
     summary = f": {text}" if (text := public_summary(entry)) else ""
-    body = f"<b>{escape(f'{entry.kind} {entry.result}'.strip())}</b>{escape(summary + commit)}"
+    body = f"<b>{escape(f'{entry.kind} {result(entry)}'.strip())}</b>{escape(summary + commit)}"
     if entry.incident:
         body += f"; run {markup.command(['incidents', app, '--id', entry.incident], apps_file)}"
     return f'<li id="entry.{escape(entry.id)}"><time>{when}</time> {body}</li>'
