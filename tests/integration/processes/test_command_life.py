@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from harness import APPS, SUPERVISOR, alive, background, eventually
+from programs import SYSTEM_PYTHON
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
@@ -47,8 +48,9 @@ def test_a_command_starts_clean_and_nothing_of_ours_stays_with_it(serve):
     env = process.environ()
     assert (env["A"], env["PATH"].split(":")[0]) == ("b c", os.path.dirname(SUPERVISOR))
     assert [name for name in env if name.startswith(("SUPERVISOR", "WATCHDOG"))] == ["SUPERVISOR_MARK"]
-    others = [child for child in s.front.children() if child != process]
-    assert sum(child.memory_full_info().uss for child in others) < 1 << 20
+    eventually(lambda: len(s.front.children()) == 2)  # git is asked for the release's commit
+    (sentinel,) = set(s.front.children()) - {process}
+    assert sentinel.memory_full_info().uss < 1 << 20
 
 
 @as_root
@@ -151,7 +153,8 @@ def test_missed_progress_is_a_hang_whose_incident_names_each_process(serve):
 @as_root
 @pytest.mark.skipif(not shutil.which("setpriv"), reason="needs util-linux")
 def test_stacks_say_when_py_spy_lacks_the_rights(serve):
-    s = serve('[apps.one]\ncommand = ["sleep", "600"]\nuser = "nobody"', directory="/", start=False)
+    words = [SYSTEM_PYTHON, "-c", "import time; time.sleep(600)"]
+    s = serve(f'[apps.one]\ncommand = {json.dumps(words)}\nuser = "nobody"', directory="/", start=False)
     s.start(command=["setpriv", "--bounding-set=-sys_ptrace", SUPERVISOR, "serve"])
     assert "py-spy lacks the right" in s.cli("stacks", "one").stdout
 

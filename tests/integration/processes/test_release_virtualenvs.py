@@ -14,8 +14,8 @@ from app_worker import App
 app = App()
 
 @app.handler
-def version() -> str:
-    return library.VERSION
+def version() -> bytes:
+    return library.VERSION.encode()
 """
 MAILER = "import library, os, time; print('mailer', os.getpid(), 'has', library.VERSION); time.sleep(600)"
 APPS = f"""
@@ -46,7 +46,7 @@ def versions_after_a_crash(s):
         os.kill(pid, signal.SIGKILL)
         pids[name] = s.replaced(name, pid)["pid"]
     said = f"mailer {pids['mailer']} has "
-    return s.call("shop", "version"), eventually(lambda: s.log().partition(said)[2])[:3]
+    return s.call("shop", "version").decode(), eventually(lambda: s.log().partition(said)[2])[:3]
 
 
 @pytest.mark.parametrize("source", [".", "src"])

@@ -53,6 +53,7 @@ async def read(pid: int) -> Threads:
 def _runs_python(pid: int) -> bool:
     """Whether it has an interpreter mapped, as its program or as a library."""
     try:
+        os.readlink(f"/proc/{pid}/exe")  # this tests our rights, whose lack py-spy would take for an exit
         lines = Path(f"/proc/{pid}/maps").read_bytes().splitlines()
     except (FileNotFoundError, ProcessLookupError):
         return False
