@@ -97,7 +97,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
                 worker = await self._try(start)
                 break
             except BaseException as error:
-                again = isinstance(error, StartError) and self._may_try_again(start)
+                again = isinstance(error, StartError | ConnectionError) and self._may_try_again(start)
                 with anyio.CancelScope(shield=True):
                     failure = await start.abandon(error)
                 if not again:

@@ -38,7 +38,8 @@ class ProgramStarter:
         self._runtime = runtime
         self._inherited = inherited
         self._log = log
-        self._has_sentinel = False
+        self._programs: set[Program] = set()  # until each is gone
+        self._sentinel: Child | None = None
 
     async def start(
         self,
@@ -72,12 +73,11 @@ class ProgramStarter:
                 script = str(self._runtime / "app_protos/process/program_exec.py")
                 return child.spawn([*_PYTHON, script, *map(str, fds)], pass_fds=fds)
 
+        self._programs.add(program)
         self._tasks.start_soon(self._clear_up_after, program)
         try:
             await self._children.start(child, spawn)
-            if not self._has_sentinel:
-                self._has_sentinel = True
-                self._tasks.start_soon(self._keep_sentinel)
+            self._sentinel = self._sentinel or await self._start_sentinel()
             if settings.nice is not None:
                 child.set_session_nice(settings.nice)
             if problem := await _wait_for_exec(child):
@@ -94,29 +94,34 @@ class ProgramStarter:
             await self._clear_up(program.child)
         finally:  # even as the front exits, since `Program.end` waits behind a shield
             program.gone.set_result(None)
+        self._programs.remove(program)
+        if self._sentinel and not self._programs:
+            self._sentinel.kill()
+            self._sentinel = None
 
     async def _clear_up(self, child: Child) -> None:
         await asyncio.wait([child.exited])
+        if child is self._sentinel:  # the next program starts another
+            self._sentinel = None
         await self._children.clean_up(child)
         child.close()
 
-    async def _keep_sentinel(self) -> None:
-        """Keep a process that kills what programs started, should the front and the parent die together.
+    async def _start_sentinel(self) -> Child | None:
+        """Start a process that kills what programs started, should the front and the parent die together.
 
         It waits as a shell, which costs a fraction of a Python's memory, for its socket to be closed.
         """
-        own = self._children.marks
+        own, child = self._children.marks, self._children.new(None, forked=False)
         kill = [*_PYTHON, "-c", _KILL_MARKED, str(self._runtime), str(own.start), str(own.stop)]
-        with contextlib.suppress(OSError):
-            child = self._children.new(None, forked=False)
 
-            async def spawn() -> int:
-                return child.spawn(["/bin/sh", "-c", 'read _; exec "$@"', "sh", *kill], stdin=child.far_end)
+        async def spawn() -> int:
+            return child.spawn(["/bin/sh", "-c", 'read _; exec "$@"', "sh", *kill], stdin=child.far_end)
 
-            with contextlib.suppress(OSError):
-                await self._children.start(child, spawn)
-            await self._clear_up(child)
-        self._has_sentinel = False
+        self._tasks.start_soon(self._clear_up, child)
+        with contextlib.suppress(FileNotFoundError):  # an image with no shell goes without
+            await self._children.start(child, spawn)
+            return child
+        return None
 
 
 async def _wait_for_exec(child: Child) -> str:
