@@ -76,7 +76,7 @@ def _route_row(route: RouteStatus) -> tuple[str, ...]:
 
 def _slow_places(route: RouteStatus) -> list[str]:
     return [
-        f"{route.name} was slow {one.place}: {one.calls} call{'s' * (one.calls != 1)}, "
+        f"{route.name} was slow, mostly {one.place}: {one.calls} call{'s' * (one.calls != 1)}, "
         f"{duration(one.mean_seconds)} on average, the last {ago(one.last_time)}"
         for one in route.slow_places
     ]
