@@ -1,11 +1,16 @@
 """The shipped examples, as the README uses them."""
 
 import contextlib
+import re
+import shutil
+import sys
+from pathlib import Path
 
 import grpc
 import httpx
 
-from harness import ROOT, background, eventually, failure
+from harness import ROOT, background, eventually, failure, free_address
+from programs import sh
 
 EXAMPLES = ROOT / "examples"
 LISBON = {"text": "Lisbon"}
@@ -56,3 +61,28 @@ def test_the_shop_has_a_flask_site_and_a_servicer(serve):
     assert s.http.get("/shop/items/tray").json() == {"name": "tray", "cents": 900}
     with grpc.insecure_channel(s.listeners["grpc"]) as channel:
         assert channel.unary_unary("/shop.v1.Prices/Quote")(b"\n\x04tray") == b"\x08\x84\x07"  # 900
+
+
+def test_the_club_runs_as_its_readme_says(serve, tmp_path_factory):
+    folder, address = tmp_path_factory.mktemp("club"), free_address()
+    shutil.copytree(EXAMPLES / "club", folder, dirs_exist_ok=True)
+    apps = (folder / "apps.toml").read_text().replace("127.0.0.1:8000", address)
+    s = serve(apps, folder=folder, directory=folder)
+    env = s.env | {"PATH": f"{Path(sys.executable).parent}:{s.env['PATH']}", "no_proxy": "*"}
+    _, lines = re.findall(r"```sh\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
+    status, join, rules, logs, nightly, run, restart, history = (
+        lambda line=line: sh("sh", "-c", line.replace("localhost:8000", address), cwd=folder, env=env)
+        for line in lines.splitlines()
+    )
+    eventually(lambda: status().count("ready") >= 3)
+    assert join() == '{"members": 1}'
+    assert rules() == "Be kind.\n"
+    eventually(lambda: "Subject: Welcome, ada" in logs())
+    nightly()
+    eventually(lambda: s.app("nightly")["job"]["last_result"] == "succeeded")
+    assert "[X] 0001_initial" in run()
+    before = {name: s.app(name)["pid"] for name in ("club", "mailer", "redis")}
+    assert "No migrations to apply" in restart()
+    assert [name for name, pid in before.items() if s.app(name)["pid"] == pid] == ["redis"]
+    assert "deploy" in history()
+    assert s.incidents() == []
