@@ -52,6 +52,10 @@ class AppQueue:
         )
         self.free_place, self.reading = self.admission.free_place, self.admission.reading
         self.catalog: Catalog | None = None  # the newest worker's; None until one has started
+        # For each prefix in `static`, the folder of the release in force, and then a canary's.
+        self.static_folders: dict[str, list[str]] = {
+            prefix: [path] for prefix, path in settings.static.items()
+        }
         self.last_active = monotonic()
         # Slow calls' watcher sets these. It is told of each call that took at least `slow_from` seconds.
         self.slow_from = math.inf
