@@ -64,7 +64,7 @@ def play(*phases, seed=0):
                 failed[route] += failures * is_over
                 ages.setdefault(route, []).extend([] if is_over else [now - began] * calls)
             running = [one for one in running if one[1] + one[2] > now]
-            seen = {route: Seen(buckets[route], failed[route], 0, ages[route]) for route in buckets}
+            seen = {route: Seen(buckets[route], failed[route], running=ages[route]) for route in buckets}
             for one in judge.review(seen, now, now + WALL):
                 ended.append(raised.pop(one[:2])._replace(until=one.until - WALL, cleared=now))
             for key, one in judge.warnings.items():
@@ -180,6 +180,19 @@ def test_a_deploy_that_slows_a_route_is_judged_against_the_old_code():
 def test_quick_failures_do_not_make_the_work_look_slow_once_it_is_done():
     (warning,) = play(Phase(120, 5, 1), Phase(120, 5, latency=2))
     assert warning.symptom is FAILING
+
+
+def test_trouble_that_begins_part_way_through_a_second_is_not_taken_for_usual():
+    def quick(count):
+        return [count] + [0] * len(BUCKETS)
+
+    judge = RouteJudge(BUCKETS)
+    judge.review({"slows": Seen(quick(5))}, 0, 0)
+    for now in range(1, 6):
+        calls = quick(50 * (now == 1))
+        seen = {"slows": Seen(calls, running=[now] * 5), "fails": Seen(quick(400), 80, good_before=200)}
+        judge.review(seen if now == 1 else {"slows": seen["slows"]}, now, now)
+    assert set(judge.warnings) == {("slows", SLOW), ("fails", FAILING)}
 
 
 def test_a_long_poll_is_never_slow():

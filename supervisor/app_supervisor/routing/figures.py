@@ -19,7 +19,6 @@ SAMPLE_SECONDS = 5
 _MINUTE = 60 // SAMPLE_SECONDS
 _HOUR = 60 * _MINUTE
 _ENDED_WARNINGS = 200
-_RECOVERED = 5  # good answers in a row
 # Errors that are the caller's own doing, or the app's considered answer.
 BLAMELESS = ("app_error", "invalid_request", "unknown_handler", "too_large", "interrupted")
 
@@ -95,17 +94,9 @@ class _Minute:
 
     def __init__(self) -> None:
         self._closed: deque[Sample] | None = None  # None while all are empty, as an idle app's are
-        self._at_restart = _NOTHING  # the totals at the last restart
         self._hour = _Hour()
 
     def _open(self) -> Sample:
-        raise NotImplementedError
-
-    def totals(self) -> Sample:
-        raise NotImplementedError
-
-    def _has_recovered(self) -> bool:
-        """Whether each endpoint that had faults has since answered several calls in a row successfully."""
         raise NotImplementedError
 
     def _close(self, sample: Sample) -> None:
@@ -123,13 +114,6 @@ class _Minute:
                 break
         return _sum(taken)
 
-    def failures(self, calls: int) -> tuple[int, int]:
-        """Return (faults, calls) for roughly the latest `calls` calls since the last restart."""
-        if not (latest := self.latest(calls)).faults or self._has_recovered():
-            return 0, latest.calls
-        now, then = self.totals(), self._at_restart
-        return min(latest.faults, now.faults - then.faults), min(latest.calls, now.calls - then.calls)
-
 
 class Tally(_Minute):
     """The calls to one handler or HTTP route. A stream or a response is timed to its first part."""
@@ -142,14 +126,18 @@ class Tally(_Minute):
         self.server_faults = 0  # app errors whose status blames the app, as UNAVAILABLE does
         self.slow_places: list[SlowPlace] = []  # the costliest first
         self.polled_at = 0.0  # when one of its calls was last seen waiting for news, as a long poll does
-        self._ok_at_last_error = 0
+        # How many calls were ok by the first error since the routes' review cleared this, and by the last.
+        self.ok_at_first_error: int | None = None
+        self.ok_at_last_error = 0
         self._slowest = -1.0  # in the open sample; negative while that is empty
         self._before = _NOTHING  # the totals when the open sample began
 
     def add(self, code: str, seconds: float) -> None:
         self.codes[code] = self.codes.get(code, 0) + 1
         if code != "ok":
-            self._ok_at_last_error = self.codes["ok"]
+            self.ok_at_last_error = self.codes["ok"]
+            if self.ok_at_first_error is None:
+                self.ok_at_first_error = self.ok_at_last_error
         self.buckets[bisect_left(BUCKETS, seconds)] += 1
         self.seconds += seconds
         if seconds > self._slowest:
@@ -160,13 +148,6 @@ class Tally(_Minute):
         errors = calls - self.codes["ok"] - self.codes.get("cancelled", 0)
         blameless = sum(self.codes.get(code, 0) for code in BLAMELESS)
         return Sample(calls, errors, errors - blameless + self.server_faults, tuple(self.buckets))
-
-    def _has_recovered(self) -> bool:
-        return self.good_in_a_row >= _RECOVERED
-
-    @property
-    def good_in_a_row(self) -> int:
-        return self.codes["ok"] - self._ok_at_last_error
 
     def sample(self, number: int) -> Sample:
         """Close the open sample, and return it."""
@@ -212,14 +193,6 @@ class Figures(_Minute):
 
     def count_restart(self, reason: str) -> None:
         self.restarts[reason] += 1
-        for counts in (self, *self.tallies.values()):
-            counts._at_restart = counts.totals()
-
-    def totals(self) -> Sample:
-        return _sum([tally.totals() for tally in self.tallies.values()])
-
-    def _has_recovered(self) -> bool:
-        return all(tally._has_recovered() for tally in self.tallies.values() if tally.latest().faults)
 
     @property
     def calls(self) -> int:

@@ -25,7 +25,8 @@ class Seen(NamedTuple):
 
     buckets: Sequence[int]  # those that ended, by how long they took
     failed: int = 0
-    good_in_a_row: int = 0  # at their end
+    good_before: int = 0  # those that succeeded before the first failure
+    good_after: int = 0  # and after the last
     running: Sequence[float] = ()  # the ages of those that have not
     has_own_speed: bool = True  # false for a long poll, which takes as long as its news does
 
@@ -97,9 +98,13 @@ class RouteJudge:
         overdue = sum(age > self._edges[track.cut - 1] for age in calls.running)
         counts[track.cut] += max(overdue - route.overdue, -sum(counts[track.cut :]))
         route.overdue = overdue
+        step = Span(now, sum(counts[track.cut :]), sum(counts))
+        if step.bad and track.is_settled:  # the quick calls may all have come before the trouble began
+            track.add(counts[: track.cut], now)
+            counts[: track.cut] = [0] * track.cut
         if any(counts) or overdue:
             track.add(counts, now)
-        return Span(now, sum(counts[track.cut :]), sum(counts))
+        return step
 
     def _median(self, counts: Sequence[float]) -> float:
         rank, low = sum(counts) / 2, 0.0
@@ -158,9 +163,9 @@ class RouteJudge:
 
 def _count_failures(track: Track, calls: Seen, now: float) -> Span:
     ended = sum(calls.buckets)
-    # The good calls after the last failure count towards an alarm's end.
-    after = min(calls.good_in_a_row, ended - calls.failed) if track.alarm else 0
-    for counts in ((ended - calls.failed - after, calls.failed), (after, 0)):
+    # Trouble may begin or end part-way through these calls, and the good ones beside it must not hide that.
+    before, after = calls.good_before, calls.good_after if track.alarm else 0
+    for counts in ((before, 0), (ended - calls.failed - before - after, calls.failed), (after, 0)):
         if any(counts):
             track.add(counts, now)
     return Span(now, calls.failed, ended)

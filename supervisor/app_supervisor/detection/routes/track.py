@@ -180,14 +180,14 @@ class Track:
         def weigh(span: Span) -> float:
             """A few bad calls in a row are enough. A mix could be what a lucky start has hidden."""
             expected = usual if span.share == 1 else self._estimate(caution=2.5)
-            return _evidence(span, expected) if span.share > max(limit, expected) else 0
+            is_old_enough = now - span.since >= self._norms.least_seconds
+            return _evidence(span, expected) if span.share > max(limit, expected) and is_old_enough else 0
 
         span = max(spans, key=weigh)
         # The more calls a route has, the more chances it has of a fluke.
         needed = min(math.log(300 * self._weight), _MOST_EVIDENCE_NEEDED)
         # On a busy route, a blip is over before it adds up to one second of nothing but bad calls.
-        age = now - span.since
-        is_felt = age >= self._norms.least_seconds and (span.share > 0.5 or (span.share - usual) * age >= 1)
+        is_felt = span.share > 0.5 or (span.share - usual) * (now - span.since) >= 1
         return span if span.bad >= LEAST_BAD and weigh(span) >= needed and is_felt else None
 
     # Ending it.

@@ -19,6 +19,7 @@ class _Totals(NamedTuple):
     seconds: float = 0  # it changes with every call, and is the quickest to compare
     buckets: tuple[int, ...] = (0,) * (len(BUCKETS) + 1)
     failed: int = 0
+    ok: int = 0
 
 
 _NO_CALLS = _Totals()
@@ -63,8 +64,10 @@ class RouteChecks:
         before, sample = self._totals.get(name, _NO_CALLS), tally.totals()
         # An app that is stopped, or can't start, has a problem of its own.
         failed = sample.faults - tally.codes.get("app_unavailable", 0)
-        self._totals[name] = _Totals(tally.seconds, sample.buckets, failed)
+        self._totals[name] = _Totals(tally.seconds, sample.buckets, failed, ok := tally.codes["ok"])
+        first_error, tally.ok_at_first_error = tally.ok_at_first_error, None
+        around = (0, 0) if first_error is None else (first_error - before.ok, ok - tally.ok_at_last_error)
         is_poll = tally.polled_at and now - tally.polled_at < _POLL_MEMORY_SECONDS
         has_own_speed = bool(self._queue.settings.slow_after) and not is_poll
         buckets = list(map(sub, sample.buckets, before.buckets))
-        return Seen(buckets, failed - before.failed, tally.good_in_a_row, running, has_own_speed)
+        return Seen(buckets, failed - before.failed, *around, running, has_own_speed)

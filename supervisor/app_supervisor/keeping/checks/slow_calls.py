@@ -97,6 +97,7 @@ class SlowCalls:
             self._asking.discard(worker.pid)
         found = dict(wire.Explanations.FromString(answer or b"").calls)
         for one in ended:
+            one.queued.seconds = max(one.queued.seconds, worker.started_at - one.began)
             self._report(one, found.get(one.number, known.get(one.number)))
         if answer is not None and running:
             known.clear()
@@ -170,9 +171,8 @@ def _describe(call: Call, now: float) -> _Slow:
     """A call is timed from the end of its request to the start of its answer."""
     assert call.endpoint
     began, ended = max(call.arrived, call.heard_at), call.began_at or now
-    # A heartbeat, an upload or an item moves `sent_at`, and then the wait for a worker is not known.
-    is_moved = call.progress or call.heard_at or call.began_at
-    waited = 0 if is_moved else (call.sent_at if call.lane else now) - began
+    # A heartbeat or an item moves `sent_at`. Then only a wait for the worker's start can be known.
+    waited = 0 if call.progress or call.began_at else (call.sent_at if call.lane else now) - began
     what = "its key or a worker" if call.key else "a worker"
     queued = Explanation(where=f"waiting for {what}", cause=what, seconds=waited)
     title = f"{call.request.method} {UNKNOWN}" if call.request and call.name == UNKNOWN else call.name
