@@ -13,6 +13,7 @@ from app_protos.errors import format_call_id
 from app_protos.link_pb2 import Explanation
 from app_protos.stack_reading.waits import SLEEP
 from app_supervisor.detection.routes.findings import with_slow_call
+from app_supervisor.keeping.plan.app_state import WorkerPhase
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.calls.call import Call, Kind
@@ -66,7 +67,7 @@ class SlowCalls:
             self._running_at = now + _RUNNING_SECONDS
         for worker in workers:
             if worker.pid not in self._asking and worker.settings.slow_after:
-                running = _oldest_of_each_route(worker, now) if wants_running else []
+                running = _running(worker, now) if wants_running else []
                 if (ended := self._ended.pop(worker.pid, [])) or running:
                     self._asking.add(worker.pid)
                     self._start_task(partial(self._ask, worker, ended, running))
@@ -157,14 +158,15 @@ def _may_be_slow(call: Call) -> bool:
     return bool(call.endpoint) and not is_exempt
 
 
-def _oldest_of_each_route(worker: KeptWorker, now: float) -> list[_Slow]:
-    oldest: dict[str, Call] = {}
+def _running(worker: KeptWorker, now: float) -> list[_Slow]:
+    """Each route's oldest call; or all, if the worker drains and so will exit as soon as they end."""
+    is_draining = worker.state.phase is WorkerPhase.DRAINING
+    chosen: dict[str | int, Call] = {}
     for call in worker.lane.calls.values():
-        if now - call.arrived < _RUNNING_SECONDS or len(oldest) == _CALLS_PER_QUESTION:
-            continue
-        if not (call.done or call.began_at) and _may_be_slow(call):
-            oldest.setdefault(call.name, call)
-    return [_describe(call, now) for call in oldest.values()]
+        is_waiting = now - call.arrived >= _RUNNING_SECONDS and not (call.done or call.began_at)
+        if is_waiting and _may_be_slow(call) and len(chosen) < _CALLS_PER_QUESTION:
+            chosen.setdefault(call.number if is_draining else call.name, call)
+    return [_describe(call, now) for call in chosen.values()]
 
 
 def _describe(call: Call, now: float) -> _Slow:
