@@ -19,9 +19,7 @@ JOB_FAILED = "job_failed"
 
 
 class RunOutcome(NamedTuple):
-    code: int
     failure: str  # "" on success; it quotes none of the job's output
-    stopped: bool  # it was cut short on request, which is no incident
 
 
 class JobRun(KeptProgram):
@@ -60,13 +58,13 @@ class JobRun(KeptProgram):
     def _conclude(self) -> None:
         code = self.process.exited.result()
         if self.verdict:
-            self.outcome = RunOutcome(code, self.verdict.summary, stopped=False)
+            self.outcome = RunOutcome(self.verdict.summary)
         elif self._was_told_to_stop:  # even with code 0, it may have left its work undone
-            self.outcome = RunOutcome(code, "the job was stopped", stopped=True)
+            self.outcome = RunOutcome("the job was stopped")
         elif code:
-            self.outcome = RunOutcome(code, f"the job {describe_exit(code)}", stopped=False)
+            self.outcome = RunOutcome(f"the job {describe_exit(code)}")
             self._file(self._new_incident(JOB_FAILED, self.outcome.failure))
         else:
-            self.outcome = RunOutcome(code, "", stopped=False)
+            self.outcome = RunOutcome("")
             if self.process.child.left_others:
                 log.warning("the job left other processes running, which were killed", extra=self._for_log)
