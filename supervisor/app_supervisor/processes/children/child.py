@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from app_protos.process import marks
 from app_protos.process.memory_files import memory_file
 from app_protos.process.signals import DUMP_ALL_THREADS, DUMP_ELSEWHERE, DUMP_ONE_THREAD
 from app_supervisor.processes.children.child_output import ChildOutput, LineSink
@@ -111,6 +112,10 @@ class Child:
         """Where the scheduler groups processes by session, only the group's value counts between apps."""
         with contextlib.suppress(OSError):
             Path(f"/proc/{self.pid}/autogroup").write_text(str(nice))
+
+    def has_marked(self, pid: int) -> bool:
+        """Whether that process carries this one's mark, as its descendants do."""
+        return bool(marks.mark_of(pid, [self.mark]))
 
     def is_runnable(self) -> bool:
         with contextlib.suppress(psutil.Error, OSError):

@@ -108,6 +108,15 @@ class Children:
                 marked[pid] = mark
         return marks.with_descendants(marked, processes)
 
+    def living_in_tree(self, child: Child) -> list[int]:
+        """The pids of a child and its descendants. This blocks, and any thread may call it."""
+        processes = marks.list_processes()
+        return [
+            pid
+            for pid, mark in self.family(processes).items()
+            if mark == child.mark and not processes[pid].dead
+        ]
+
     def _find_owner(self, pid: int) -> OnExit | None:
         with contextlib.suppress(OSError):
             if child := self.by_mark.get(marks.mark_of_orphan(pid, self.by_mark)):

@@ -6,9 +6,10 @@ import secrets
 import socket
 import struct
 from time import monotonic
+from typing import TYPE_CHECKING
 
-from app_protos.process import marks
-from app_supervisor.processes.children.child import Child
+if TYPE_CHECKING:  # it needs Linux, and `supervisor dev` imports this module
+    from app_supervisor.processes.children.child import Child
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
@@ -30,14 +31,14 @@ class Notifications:
             self._socket.bind(f"\0{name}")
             unless_bound.pop_all()
 
-    def listen(self, child: Child) -> None:
+    def listen(self, child: "Child") -> None:
         asyncio.get_running_loop().add_reader(self._socket.fileno(), self._receive, child)
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._socket.fileno())
         self._socket.close()
 
-    def _receive(self, child: Child) -> None:
+    def _receive(self, child: "Child") -> None:
         with contextlib.suppress(OSError):
             # There is room only for the credentials, so the kernel closes any descriptor that is sent.
             # `systemd-notify` sends one, and waits for that.
@@ -50,7 +51,7 @@ class Notifications:
                     self.progress_at = monotonic()
 
 
-def _is_from(child: Child, credentials: bytes) -> bool:
+def _is_from(child: "Child", credentials: bytes) -> bool:
     """Any user can write to an abstract socket. A descendant may have changed its user, as Celery's can."""
     pid, uid, _ = _CREDENTIALS.unpack(credentials)
-    return uid == child.uid or bool(marks.mark_of(pid, [child.mark]))
+    return uid == child.uid or child.has_marked(pid)

@@ -3,18 +3,19 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import anyio
 from anyio import to_thread
 
 from app_protos.errors import printable, shorten
-from app_protos.process import marks
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes.children.child_output import LineSink
-from app_supervisor.processes.children.children import Children
 from app_supervisor.processes.code import Code
 from app_supervisor.text.masking import mask
+
+if TYPE_CHECKING:  # it needs Linux, and `supervisor dev` imports this module
+    from app_supervisor.processes.children.children import Children
 
 OnLine = Callable[[str], object]
 
@@ -25,7 +26,7 @@ class Program:
     """`exited` and `gone` are shared futures: wait for them with `asyncio.wait`, which never cancels them."""
 
     def __init__(
-        self, children: Children, user: str | None, code: Code, log: LineSink | None, on_line: OnLine | None
+        self, children: "Children", user: str | None, code: Code, log: LineSink | None, on_line: OnLine | None
     ) -> None:
         self.code = code
         self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
@@ -75,10 +76,8 @@ class Program:
 
     async def pids(self) -> list[int]:
         """The living processes of its tree, with the program first."""
-        processes = await to_thread.run_sync(marks.list_processes)
-        family = await to_thread.run_sync(self._children.family, processes)
-        own = [pid for pid, mark in family.items() if mark == self.child.mark and not processes[pid].dead]
-        return sorted(own, key=lambda pid: (pid != self.pid, pid))
+        pids = await to_thread.run_sync(self._children.living_in_tree, self.child)
+        return sorted(pids, key=lambda pid: (pid != self.pid, pid))
 
     def add(self, level: str, app: str, pid: int, call_id: str, message: str, /) -> None:
         """Take one line of its output."""

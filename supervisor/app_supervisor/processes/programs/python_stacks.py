@@ -14,7 +14,6 @@ from anyio import to_thread
 
 from app_protos.process.memory_files import memory_file
 from app_protos.report_pb2 import StackFrame
-from app_supervisor.processes.children.reaper import exit_code
 
 Threads = list[tuple[str, list[StackFrame]]]  # each thread's name, and its frames from the outermost
 
@@ -61,6 +60,8 @@ def _runs_python(pid: int) -> bool:
 
 
 async def _dump(pid: int) -> tuple[int, str]:
+    from app_supervisor.processes.children.reaper import exit_code  # Linux only, unlike `supervisor dev`
+
     # Never the app's own py-spy, since this runs with the supervisor's rights.
     program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
     if not program:
