@@ -48,7 +48,7 @@ def static() -> Iterator[Row]:
         with stacks.supervisor("site", settings=settings) as front, whitenoise(folder) as peer:
             for work, files, in_flight, unit, per_call, target in (
                 (f"{SMALL_FILES} static files of 4 KiB", small, 64, "files/s", 1, 2),
-                ("A static file of 32 MiB", [large], 4, "MiB/s", LARGE_BYTES / MIB, 0),
+                ("A static file of 32 MiB", [large], 4, "MiB/s", LARGE_BYTES / MIB, 0.95),
             ):
                 ours, theirs = (
                     rate([files_target(at.http, files)], in_flight, per_call) for at in (front, peer)

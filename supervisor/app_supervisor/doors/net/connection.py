@@ -74,6 +74,24 @@ class ProtocolDriver:
         self.connection.close()
 
 
+class _NoDriver(ProtocolDriver):
+    """For a connection that is not yet made, or is lost. It holds none, so that no cycle is left."""
+
+    def __init__(self) -> None:
+        pass
+
+    def on_eof(self) -> None:
+        pass
+
+    on_idle = seal = on_eof
+
+    def is_dispensable(self) -> bool:
+        return True
+
+
+_NO_DRIVER: ProtocolDriver = _NoDriver()
+
+
 class Connection(Writer):
     """One accepted socket. Its driver is created once any TLS handshake is over."""
 
@@ -83,7 +101,7 @@ class Connection(Writer):
         self, make_driver: Callable[["Connection"], ProtocolDriver], client: tuple[str, int], is_secure: bool
     ) -> None:
         super().__init__()
-        self.driver = ProtocolDriver(self)
+        self.driver = _NO_DRIVER
         self.is_made = False
         self.grace: float | None = None  # the grace period of a drain; None until one begins
         # In an upgrade, gives the connection to the next front. It is called only between requests.
@@ -127,8 +145,7 @@ class Connection(Writer):
             return
         self._stop()
         self.driver.on_lost()
-        # Free the parser and its buffers now, with no wait for the collector.
-        self.driver = ProtocolDriver(self)
+        self.driver = _NO_DRIVER  # frees the parser and its buffers now, with no wait for the collector
 
     # Reading.
 

@@ -141,6 +141,11 @@ class Exchange(ClientWatch):
     def end(self, data: bytes = b"") -> None:
         raise NotImplementedError
 
+    @property
+    def takes_raw_bytes(self) -> bool:
+        """Whether the body's next bytes may go straight to the socket. Add those to its `written`."""
+        return False
+
     def cut(self) -> None:
         """Abort the response, in a way that tells the client that it is incomplete."""
         raise NotImplementedError

@@ -21,6 +21,7 @@ log = logging.getLogger("app_supervisor")
 
 _SHORTEST_DRAIN_SECONDS = 1.0  # for a request that is on its way, and for the answer to a GOAWAY
 _UPGRADE_DRAIN_SECONDS = 2.0  # the same, where callers would notice a refusal
+_ACCEPT_SECONDS = 0.00003  # about what a new connection takes of the loop, over several passes
 _POLL_SECONDS = 0.01
 _WARNING_SECONDS = 60
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
@@ -37,11 +38,14 @@ class Capacity:
         self._search_again_at = 0.0
         self._warn_again_at = 0.0
 
+    def has_room(self) -> bool:
+        return len(self.connections) + self.open_files < self._limit()
+
     def make_room(self) -> bool:
         """Make room for one more connection. Returns False if every connection is in use."""
-        if len(self.connections) + self.open_files < (limit := self._limit()):
+        if self.has_room():
             return True
-        now = monotonic()
+        now, limit = monotonic(), self._limit()
         if now > self._warn_again_at:
             self._warn_again_at = now + _WARNING_SECONDS
             log.warning("at the limit of %d connections, so idle ones are closed; raise `ulimit -n`", limit)
@@ -94,6 +98,8 @@ class Listener:
         self._mover: Callable[[Connection], None] | None = None
         self._adopted: asyncio.Queue[tuple[socket.socket, Moved]] = asyncio.Queue()
         sock.setblocking(False)
+        if sock.family != socket.AF_UNIX:  # its connections inherit this
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def serve(self) -> None:
         """Accept until `drain`, and then wait to be cancelled, which cuts any connections that are left."""
@@ -134,26 +140,31 @@ class Listener:
             connection.warn(moved.grace)
 
     async def _accept(self, group: asyncio.TaskGroup) -> None:
-        loop, number, ready = asyncio.get_running_loop(), self._socket.fileno(), asyncio.Event()
+        loop, number = asyncio.get_running_loop(), self._socket.fileno()
         while True:
+            pause: asyncio.Future[float] = loop.create_future()
+            loop.add_reader(number, self._accept_some, group, pause)
+            try:
+                seconds = await pause
+            finally:
+                loop.remove_reader(number)
+            await asyncio.sleep(seconds)
+
+    def _accept_some(self, group: asyncio.TaskGroup, pause: asyncio.Future[float]) -> None:
+        """Accept for one turn. After an error, set `pause` to the seconds to wait."""
+        while turns.is_free(self) and not pause.done():
             try:
                 sock, address = self._socket.accept()
             except BlockingIOError:
-                ready.clear()
-                loop.add_reader(number, ready.set)
-                try:
-                    await ready.wait()
-                finally:
-                    loop.remove_reader(number)
-                continue
+                return
             except OSError as error:  # any other error is that one connection's
-                await asyncio.sleep(0.1 if error.errno in _EXHAUSTED else 0.001)
-                continue
+                pause.set_result(0.1 if error.errno in _EXHAUSTED else 0.001)
+                return
             if self._capacity.make_room():
                 self._add(group, sock, address, self._tls())
             else:
                 sock.close()
-            await turns.wait(self)
+            turns.charge(self, _ACCEPT_SECONDS)
 
     def _add(
         self, group: asyncio.TaskGroup, sock: socket.socket, peer: Any, tls: ssl.SSLContext | None
@@ -177,8 +188,6 @@ class Listener:
         with contextlib.suppress(OSError):  # its client may have gone
             # Finds a peer that vanished while it waited for a reply, or in a quiet stream.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            if sock.family != socket.AF_UNIX:
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             protocol = Tls(tls, connection) if tls else connection
             transport, _ = await connection.loop.connect_accepted_socket(lambda: protocol, sock)
             try:

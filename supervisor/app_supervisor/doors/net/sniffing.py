@@ -30,7 +30,9 @@ class EitherHttp(ProtocolDriver):
             return
         else:
             driver = Http1(self.connection, self._serve)
-        self.connection.switch_to(driver, self._seen)
+        self.connection.switch_to(driver, b"")
+        if not self.connection.closing:
+            driver.feed(self._seen)
 
     def is_between_requests(self) -> bool:
         return not self._seen

@@ -1,6 +1,7 @@
 """Keep a folder's disk off the front's loop. Each has its own threads, so a slow one delays no other."""
 
 import asyncio
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -8,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from app_protos.errors import CallError
-from app_supervisor.doors.static.folder import File, Folder
+from app_supervisor.doors.static.folder import PIECE_BYTES, File, Folder
 
 T = TypeVar("T")
 
 _THREADS = 4
+_MOST_SENT = 4 << 20  # by the kernel, in one trip to a thread
+_PIECE_AFTER_SENDING = 96 << 10  # just enough to block a connection whose socket is full
 _MOST_WAITING = 16384  # requests, counting those that have timed out and are still in a thread's queue
 
 Query = tuple[str, tuple[str, ...]]  # a file's name, and the encodings that will do
@@ -89,6 +92,7 @@ class OpenFile:
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
+        self.socket: int | None = None  # a copy of the client's descriptor, which `close` closes
         self._fd: int | None = None
         self._is_closed = False
         self._lock = threading.Lock()
@@ -105,21 +109,36 @@ class OpenFile:
 
         return await self._disk.run(open_file)
 
-    async def read(self, start: int, size: int) -> bytes:
-        def read_piece() -> bytes:
-            with self._lock:
-                return b"" if self._fd is None else os.pread(self._fd, size, start)
+    async def advance(self, start: int, stop: int, may_send: bool) -> tuple[int, bytes]:
+        """Return how many bytes from `start` went straight to `socket`, and the piece that follows those.
 
-        if piece := await self._disk.run(read_piece):
-            return piece
-        raise CallError("app_unavailable", "the file shrank while it was being sent")
+        The kernel sends them with no copy, for as long as the socket has room. The piece goes through the
+        connection, which knows how to wait for its client, and which finds any error that stopped the kernel.
+        """
+
+        def send_and_read() -> tuple[int, bytes]:
+            with self._lock:
+                if self._fd is None:
+                    return 0, b""
+                sent = 0
+                if may_send and self.socket is not None:
+                    with contextlib.suppress(OSError):
+                        sent = os.sendfile(self.socket, self._fd, start, min(_MOST_SENT, stop - start - 1))
+                size = _PIECE_AFTER_SENDING if sent else PIECE_BYTES
+                return sent, os.pread(self._fd, min(size, stop - start - sent), start + sent)
+
+        sent, piece = await self._disk.run(send_and_read)
+        if not piece:
+            raise CallError("app_unavailable", "the file shrank while it was being sent")
+        return sent, piece
 
     def close(self) -> None:
         def close_file() -> None:
             with self._lock:
-                fd, self._fd, self._is_closed = self._fd, None, True
-                if fd is not None:
-                    os.close(fd)
+                descriptors, self._fd, self._is_closed = (self.socket, self._fd), None, True
+                for fd in descriptors:
+                    if fd is not None:
+                        os.close(fd)
 
         self._disk.run_later(close_file)
 

@@ -116,11 +116,16 @@ class _Request:
                 raise _not_found()
             answer = conditions.answer(exchange.method, self.given, file)  # it may have been replaced
             self._start(answer)
-            at = answer.start
+            at, connection = answer.start, exchange.connection
             while at < answer.stop:
-                piece = await opened.read(at, min(PIECE_BYTES, answer.stop - at))
-                await turns.wait(exchange.connection.group)
-                if (at := at + len(piece)) == answer.stop:
+                may_send = exchange.takes_raw_bytes
+                if may_send and opened.socket is None and self.descriptors.has_room():
+                    opened.socket = connection.copy_descriptor()
+                    self.descriptors.open_files += 1
+                sent, piece = await opened.advance(at, answer.stop, may_send)
+                connection.written += sent
+                await turns.wait(connection.group)
+                if (at := at + sent + len(piece)) == answer.stop:
                     exchange.end(piece)
                     return
                 exchange.write(piece)
@@ -129,7 +134,7 @@ class _Request:
             exchange.end()
         finally:
             opened.close()
-            self.descriptors.open_files -= 1
+            self.descriptors.open_files -= 1 if opened.socket is None else 2
 
     def _start(self, answer: conditions.FileReply) -> None:
         exchange = self.exchange

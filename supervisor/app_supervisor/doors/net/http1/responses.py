@@ -9,7 +9,7 @@ from app_supervisor.doors.net.exchange import Exchange, date
 
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {code: b"HTTP/1.1 %d %b" % (code, _PHRASES.get(code, b"")) for code in range(100, 1000)}
-_JOINED = 64 << 10  # a body up to this size goes in one write with its head
+_JOINED = 64 << 10  # a body up to this size is quicker to copy behind its head than to write beside it
 
 
 class _Parser(Protocol):
@@ -80,9 +80,11 @@ class Http1Exchange(Exchange):
             before, after = b"%b%x\r\n" % (before, len(data)), b"\r\n" + after
         if len(data) < _JOINED:
             self._write(before + data + after)
-        else:
+        elif self._sent_ahead:
             for part in (before, data, after):
                 self._write(part)
+        else:
+            self.connection.write_together((before, data, after))
 
     def _write(self, data: bytes) -> None:
         if data and self._sent_ahead:
@@ -93,6 +95,11 @@ class Http1Exchange(Exchange):
     def _send_ahead(self, byte: bytes) -> None:
         self._write(byte)
         self._sent_ahead = byte
+
+    @property
+    def takes_raw_bytes(self) -> bool:
+        is_in_plain_body = self.started and self._has_body and not (self._head or self._is_chunked)
+        return is_in_plain_body and not self.connection.is_secure and self.connection.is_flushed
 
     def cut(self) -> None:
         if not self.closed:

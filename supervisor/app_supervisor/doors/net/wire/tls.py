@@ -7,6 +7,7 @@ undelivered output, and gives a slow reader only a fixed time once it is closed.
 import asyncio
 import contextlib
 import ssl
+from collections.abc import Iterable
 from typing import Any, cast
 
 from app_supervisor.doors.net import limits
@@ -88,6 +89,10 @@ class Tls(asyncio.Protocol, asyncio.Transport):
         while rest:
             rest = rest[self._session.write(rest[: 4 * _RECORD_SIZE]) :]
             self._flush()  # as it goes, since a MemoryBIO never shrinks
+
+    def writelines(self, parts: Iterable[bytes | bytearray | memoryview]) -> None:
+        for part in parts:
+            self.write(part)
 
     def _flush(self) -> None:
         if (data := self._outgoing.read()) and not self._output_ended and not self._raw.is_closing():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 from collections import deque
 from time import monotonic
@@ -12,6 +13,7 @@ from app_supervisor.doors.net import limits
 from app_supervisor.doors.net.wire import kernel
 
 WRITE_SIZE = 512 << 10  # the most that one step writes
+_LARGEST_VIEWED = 2 << 20
 
 
 class Writer(asyncio.Protocol):
@@ -51,6 +53,24 @@ class Writer(asyncio.Protocol):
             if len(self._unsent) == 1:
                 turns.later(self._write_piece, self.group)
 
+    def write_together(self, parts: tuple[bytes, ...]) -> None:
+        """Like `write` for each part, but with one system call if they fit in a step."""
+        size = sum(map(len, parts))
+        if size <= WRITE_SIZE and not self._unsent and not self.closing:
+            self.written += size
+            self.transport.writelines(parts)
+        else:
+            for part in filter(None, parts):
+                self.write(part)
+
+    @property
+    def is_flushed(self) -> bool:
+        """Whether the kernel has all that was written."""
+        return not (self.closing or self._unsent or self.transport.get_write_buffer_size())
+
+    def copy_descriptor(self) -> int:
+        return os.dup(self._socket.fileno())
+
     def pause_writing(self) -> None:
         self._full = self.blocked = True
 
@@ -63,10 +83,10 @@ class Writer(asyncio.Protocol):
             data = self._unsent.popleft()
             if len(data) > WRITE_SIZE:
                 self._unsent.appendleft(data[WRITE_SIZE:])
-            # Copy, since a view would keep the whole body in memory after it has left the app's buffer.
-            piece = bytes(data[:WRITE_SIZE])
+            piece = data[:WRITE_SIZE]
             self.written += len(piece)
-            self.transport.write(piece)
+            # A view keeps its whole body in memory, even once that has left the app's buffer.
+            self.transport.write(piece if len(cast(bytes, data.obj)) <= _LARGEST_VIEWED else bytes(piece))
         if self.blocked and not (self._unsent or self._full or self.closing):
             self.blocked = False
             self._on_writable()
