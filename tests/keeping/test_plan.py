@@ -1,82 +1,16 @@
 """A keeper's decisions, with no process and no clock: examples, then random runs that check every step."""
 
 import random
-from collections import Counter
 
 import pytest
 
-from app_supervisor.config.settings import AppSettings
+from app_supervisor.config.kinds import AppKind
 from app_supervisor.keeping.checks.scaling import Load, Scaler
 from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan.app_state import AppState, Mode, Release, State, WorkerPhase, backoff
-from app_supervisor.keeping.plan.decide import decide, next_timer
+from app_supervisor.keeping.plan.app_state import Canary, Mode, State, WorkerPhase, backoff
+from app_supervisor.keeping.plan.decide import next_timer
 from harness import ROOT
-
-
-def settings(**keys):
-    return AppSettings.model_validate({"app": "a:b", **keys}, context=".")
-
-
-class Run:
-    """Plays the keeper's part. Replies are numbers, and each load from disk gives a new piece of code."""
-
-    def __init__(self, **keys):
-        self.app = AppState(Release(settings(**keys)))
-        self.now = 100.0
-        self.asked = 0
-        self.answers = {}
-        self.restarts = Counter()
-
-    def tell(self, event):
-        before = self.app
-        snapshot = repr(before)
-        self.app, actions = decide(before, event, self.now)
-        assert repr(before) == snapshot
-        for action in actions:
-            if isinstance(action, ev.AnswerCommand):
-                assert action.reply not in self.answers
-                self.answers[action.reply] = action.error
-            elif isinstance(action, ev.CountRestart):
-                self.restarts[action.reason] += 1
-        return actions
-
-    def ask(self, command, *arguments, **options):
-        self.asked += 1
-        self.tell(command(self.asked, *arguments, **options))
-        return self.asked
-
-    def restart(self, force=False, **keys):
-        return self.ask(ev.Restart, "operator", settings(**keys) if keys else self.app.newest_settings, force)
-
-    def numbers(self, *phases):
-        return [worker.number for worker in self.app.in_phase(*phases)]
-
-    def started(self, number):
-        self.tell(ev.Started(number, self.app.workers[number].release.code or f"code of {number}"))
-
-    def failed(self, number):
-        self.tell(ev.StartFailed(number, "broken"))
-        self.tell(ev.Gone(number))
-
-    def settle(self):
-        """From here on every start succeeds, and every drain ends."""
-        for _ in range(200):
-            if ending := self.numbers(WorkerPhase.DRAINING, WorkerPhase.ENDING):
-                self.tell(ev.Gone(ending[0]))
-            elif starting := self.numbers(WorkerPhase.STARTING):
-                self.started(starting[0])
-            elif (timer := next_timer(self.app, self.now)) < float("inf"):
-                self.now = timer
-                self.tell(ev.Timer())
-            else:
-                return self
-        raise AssertionError(f"it never settles: {self.app}")
-
-
-def ready(**keys):
-    run = Run(**keys)
-    run.ask(ev.Start)
-    return run.settle()
+from planning import COMMAND, JOB, MIGRATING, Run, ready, settings
 
 
 def test_a_recovery_runs_the_code_that_was_serving_even_while_a_deploy_fails():
@@ -144,77 +78,119 @@ def test_recoveries_wait_for_room_rather_than_end_a_drain():
     assert run.numbers(WorkerPhase.STARTING) == [6]
 
 
-VERSIONS = [{}, {"threads": 2}, {"workers": 3}, {"workers": "1-4"}, {"exclusive": True}]
+APPS = [{}, {"threads": 2}, {"workers": 3}, {"workers": "1-4"}, {"exclusive": True}]
+DEPLOYS = [{}, {"workers": 3}, MIGRATING, {**MIGRATING, "workers": 2}, {**MIGRATING, "exclusive": True}]
+COMMANDS = [COMMAND, {**COMMAND, "workers": 3}, {**COMMAND, **MIGRATING, "workers": 2}]
+PARTS = [{**keys, "part_of": "shop"} for keys in (COMMAND, JOB, MIGRATING)]
+# The settings that one run may go between.
+FAMILIES = [APPS, APPS, DEPLOYS, DEPLOYS, COMMANDS, [JOB], PARTS, [*DEPLOYS, *COMMANDS, JOB, JOB, *PARTS]]
+WORKING = (WorkerPhase.SERVING, WorkerPhase.TRIAL, WorkerPhase.CANARY, WorkerPhase.DRAINING)
 
 
-def random_step(run, dice):
+def random_step(run, dice, versions):
     """Returns whether it was an order to kill."""
     starting, serving = run.numbers(WorkerPhase.STARTING), run.numbers(WorkerPhase.SERVING)
-    living, ending = (
-        run.numbers(WorkerPhase.SERVING, WorkerPhase.TRIAL, WorkerPhase.DRAINING),
-        run.numbers(WorkerPhase.DRAINING, WorkerPhase.ENDING),
-    )
+    living, ending = run.numbers(*WORKING), run.numbers(WorkerPhase.DRAINING, WorkerPhase.ENDING)
     force, pick = dice.random() < 0.2, dice.choice
-    steps = [
-        (2, True, lambda: run.ask(ev.Start, lazily=force)),
-        (1, True, lambda: run.ask(ev.Wake)),
-        (2, True, lambda: run.ask(ev.Restart, "operator", settings(**pick(VERSIONS)), force)),
-        (1, True, lambda: run.ask(ev.Restart, "config", settings(**pick(VERSIONS)), only_if_started=True)),
-        (0.7, True, lambda: run.ask(ev.Stop, "is stopped", force, bounded=pick([True, False]))),
-        (1, True, lambda: run.tell(pick([ev.IdleTimeout(), ev.AllStarted(), ev.Timer()]))),
-        (2, True, lambda: run.tell(ev.SetWorkerCount(dice.randint(1, 4), trial=pick([True, False])))),
-        (8, starting, lambda: run.started(pick(starting))),
-        (3, starting, lambda: run.failed(pick(starting))),
+    either, keys, error = pick([True, False]), pick(versions), pick(["", "", "no"])
+    is_part, is_job = run.app.release.settings.part_of, run.app.release.is_job
+    place = None if force and not run.app.followed else f"release {run.now}"
+    killing = [
+        (2, True, lambda: run.ask(ev.Restart, "operator", settings(**keys), force)),
+        (0.7, True, lambda: run.ask(ev.Stop, "is stopped", force, either, patient=not (error or force))),
         (2, living, lambda: run.tell(ev.Lost(pick(living), "crashed"))),
+    ]
+    steps = [
+        *killing,
+        (2, True, lambda: run.ask(ev.Start, lazily=force and not is_job)),
+        (1, True, lambda: run.ask(ev.Wake)),
+        (1, True, lambda: run.ask(ev.Restart, "config", settings(**keys), only_if_started=True)),
+        (1, not is_job, lambda: run.tell(ev.IdleTimeout())),
+        (1, True, lambda: run.tell(pick([ev.AllStarted(), ev.Timer()]))),
+        (2, True, lambda: run.tell(ev.SetWorkerCount(dice.randint(1, 4), either))),
+        (8, starting, lambda: run.started(pick(starting), is_same_code=force)),
+        (3, starting, lambda: run.failed(pick(starting))),
         (2, serving, lambda: run.tell(ev.Unfit(pick(serving), "stalled", urgent=force))),
-        (1, serving, lambda: run.tell(ev.Unfit(pick(serving), "recycled", sick=False))),
-        (4, ending, lambda: run.tell(ev.Gone(pick(ending)))),
+        (1, serving and not is_job, lambda: run.tell(ev.Unfit(pick(serving), "recycled", sick=False))),
+        (5, ending, lambda: run.tell(ev.Gone(pick(ending)))),
+        (6, run.app.preparing, lambda: run.prepared(error)),
+        (4, run.app.state is State.READY, lambda: run.restart(canary=Canary(pick([10, 60]), 120), **keys)),
+        (2, run.app.canary, lambda: run.tell(ev.CanaryEnded(error))),
+        (0.5, True, lambda: run.ask(ev.CallOffCanary)),
+        (2, True, lambda: run.ask(ev.RollBack, with_app=bool(is_part))),
+        (4, is_job, lambda: run.ask(ev.RunJob)),
+        (1, True, lambda: run.tell(ev.Follow(place, "" if place else error))),
+        (1, is_part, lambda: run.tell(ev.KeepForRollback())),
     ]
     weights = [weight * bool(possible) for weight, possible, _ in steps]
     (index,) = dice.choices(range(len(steps)), weights)
     steps[index][2]()
-    return index == 9 or (force and index in (2, 4))
+    return index == 2 or (force and index < 2)
 
 
-@pytest.mark.parametrize("seed", range(40))
+def check_workers(before, app, may_kill):
+    workers = app.workers.values()
+    assert not any(worker.release.settings.exclusive for worker in workers) or len(workers) == 1
+    assert len({worker.release.settings.kind for worker in workers}) <= 1
+    assert sum(not worker.release.code for worker in app.in_phase(WorkerPhase.STARTING)) <= 1
+    assert len(app.in_phase(WorkerPhase.SERVING)) <= app.count
+    assert sum(worker.for_trial for worker in app.in_phase(WorkerPhase.STARTING, WorkerPhase.TRIAL)) <= 1
+    assert sum(bool(worker.run) for worker in workers) <= 1
+    is_forced = any(
+        deploy and deploy.force for deploy in (app.next_deploy, before.next_deploy, before.deploy)
+    )
+    for worker in workers:
+        old, keys = before.workers.get(worker.number), worker.release.settings
+        if old is None:  # only a deploy, or an app with no code yet, reads the disk
+            assert worker.deploy or worker.release is app.release or worker in app.canary_workers
+            assert not worker.release.needs_preparing
+            assert not keys.part_of or worker.release.code or worker.release.location
+            assert keys.kind is not AppKind.COMMAND or len(workers) <= app.count
+        elif worker.phase is WorkerPhase.ENDING and old.phase in WORKING:
+            assert may_kill or worker.forced or is_forced
+        elif worker.run and worker.phase is WorkerPhase.DRAINING and old.phase is not worker.phase:
+            assert app.mode is Mode.STOPPED or worker.unfit
+
+
+def check_deploys(run, before):
+    """Deploys never overlap, and only one that succeeds changes the code that serves."""
+    app = run.app
+    marks = [type(one) for one in run.actions if isinstance(one, ev.DeployBegan | ev.DeployEnded)]
+    assert marks == [ev.DeployBegan, ev.DeployEnded] * (len(marks) // 2) + [ev.DeployBegan] * bool(app.deploy)
+    assert all(worker in app.canary_workers for worker in app.in_phase(WorkerPhase.CANARY))
+    if before.release.code and app.mode is Mode.RUNNING and app.release.code != before.release.code:
+        assert not run.did(ev.DeployEnded)[-1].error
+    assert not (app.preparing and app.preparing.code)
+
+
+@pytest.mark.parametrize("seed", range(80))
 def test_the_rules_hold_through_any_commands_exits_and_failed_starts(seed):
-    dice = random.Random(seed)
-    run = Run(**dice.choice(VERSIONS))
+    dice, versions = random.Random(seed), FAMILIES[seed % len(FAMILIES)]
+    run = Run(**dice.choice(versions))
     for _ in range(250):
         before = run.app
         run.now += dice.choice([0, 0, 0.05, 2, 40])
-        may_kill = random_step(run, dice)
-        app, workers = run.app, run.app.workers.values()
-        exclusive = any(worker.release.settings.exclusive for worker in workers)
-        assert not exclusive or len(workers) == 1
-        assert sum(not worker.release.code for worker in app.in_phase(WorkerPhase.STARTING)) <= 1
-        assert len(app.in_phase(WorkerPhase.SERVING)) <= app.count
-        assert sum(worker.for_trial for worker in app.in_phase(WorkerPhase.STARTING, WorkerPhase.TRIAL)) <= 1
-        deploys = [app.next_deploy, before.next_deploy, before.deploying and before.deploying.deploy]
-        for worker in workers:
-            old = before.workers.get(worker.number)
-            if old is None:  # only a deploy, or an app with no code yet, reads the disk
-                assert worker.deploy or worker.release is app.release
-            elif worker.phase is WorkerPhase.ENDING and old.phase in (
-                WorkerPhase.SERVING,
-                WorkerPhase.DRAINING,
-            ):
-                assert may_kill or worker.forced or any(deploy and deploy.force for deploy in deploys)
-        is_exclusive = exclusive or app.newest_settings.exclusive or app.release.settings.exclusive
+        may_kill = random_step(run, dice, versions)
+        app = run.app
+        check_workers(before, app, may_kill)
+        check_deploys(run, before)
+        takes_turns = app.is_exclusive or app.release.settings.kind is not AppKind.APP
         if (
             app.mode is Mode.RUNNING
             and before.in_phase(WorkerPhase.SERVING)
-            and not may_kill
-            and not is_exclusive
+            and not (may_kill or takes_turns)
         ):
             assert app.in_phase(WorkerPhase.SERVING)
-        if app.mode is Mode.RUNNING and not workers:  # it never gives up
+        is_waiting = app.workers or app.preparing or app.release.is_job
+        is_waiting = is_waiting or (app.newest_settings.part_of and not app.followed)
+        if app.mode is Mode.RUNNING and not is_waiting:  # it never gives up
             assert next_timer(app, run.now) < float("inf")
 
+    run.tell(ev.Follow("last release"))
     run.tell(ev.SetWorkerCount(run.app.count, trial=False))
     app = run.settle().app
     assert len(run.answers) == run.asked
-    assert app.state in (State.READY, State.IDLE, State.STOPPED)
+    assert app.state in (State.READY, State.IDLE, State.STOPPED, State.SCHEDULED)
     assert len(app.workers) == len(app.fit) == (app.count if app.state is State.READY else 0)
 
 

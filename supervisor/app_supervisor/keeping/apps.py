@@ -120,7 +120,7 @@ class Apps:
         view, reply = keeper.view, keeper.start()
         if view.closed and view.release.is_job:
             keeper.history.record(Entry(Kind.START, "an operator resumed its schedule"))
-        is_deploy = view.closed and not view.settings.part_of
+        is_deploy = view.closed and not (view.rolled_back or view.settings.part_of)
         return self._restart_parts_after(keeper, reply, "operator", {}) if is_deploy else reply
 
     def roll_back(self, name: str) -> Reply:
@@ -152,10 +152,12 @@ class Apps:
             replies = {}
             for part, before in had.items():  # one that was added meanwhile starts on the new release
                 # Settings that a reload has given it meanwhile are newer than ours.
-                newest = on_disk if part.view.newest_settings is before else {}
-                settings = newest.get(part.name) or part.view.newest_settings
+                newest = part.view.newest_settings
+                settings = on_disk.get(part.name, newest) if newest is before else newest
                 if settings.part_of == whole.name and self.keepers.get(part.name) is part:
-                    replies[part.name] = self.restart(part.name, reason, newest, only_if_started=True)
+                    self._parts.introduce(part, whole.name)
+                    self._hurry(part, force=False)
+                    replies[part.name] = part.restart(reason, settings, only_if_started=True, with_app=True)
             return replies
 
         return self._parts.after(whole, deployed, follow)

@@ -24,6 +24,7 @@ from app_supervisor.routing.app_queue import AppQueue
 log = logging.getLogger("app_supervisor")
 
 _FIGURES_SECONDS = 0.5
+_CAUSES = {"operator": "by a restart", "config": "after a change on disk"}
 
 
 class DeploySteps:
@@ -48,8 +49,7 @@ class DeploySteps:
     def act(self, action: ev.DeployAction) -> None:
         match action:
             case ev.DeployBegan():
-                self._entry = Entry(Kind.ROLLBACK if action.deploy.is_rollback else Kind.DEPLOY, ended=None)
-                self._record(self._entry, action.deploy.release, is_new=not action.deploy.is_rollback)
+                self._begin(action.deploy)
             case ev.Prepare():
                 self._preparing = anyio.CancelScope()
                 self._start_task(partial(self._prepare, action.release, self._preparing))
@@ -63,7 +63,9 @@ class DeploySteps:
             case ev.DeployEnded():
                 self._end(action.deploy, action.error)
             case ev.Loaded():
-                self._record(Entry(Kind.START, result="succeeded"), action.release, is_new=True)
+                self._record(
+                    Entry(Kind.START, "on the code on disk", result="succeeded"), action.release, is_new=True
+                )
             case _:
                 assert_never(action)
 
@@ -108,25 +110,32 @@ class DeploySteps:
             why = f"the canary was turned down: {canary.why(for_admin=True)}"
             self._tell(ev.CanaryEnded(why if is_rejected else ""))
 
-    # The result.
+    # The history.
+
+    def _begin(self, deploy: Deploy) -> None:
+        if deploy.with_app:
+            summary = f"with {deploy.release.settings.part_of}"
+        elif deploy.is_rollback:
+            summary = "to the release before"
+        else:
+            summary = "as a canary" if deploy.canary else _CAUSES[deploy.reason]
+        self._entry = Entry(Kind.ROLLBACK if deploy.is_rollback else Kind.DEPLOY, summary, ended=None)
+        self._record(self._entry, deploy.release, is_new=not deploy.release.code)
 
     def _end(self, deploy: Deploy, error: str) -> None:
         entry, canary, self.canary = self._entry, self.canary, None
-        entry.end("called off" if error == CALLED_OFF else "failed" if error else "succeeded")
-        entry.reason, entry.detail = "" if error else deploy.reason, _gist(error)
+        is_called_off = error == CALLED_OFF
+        entry.end("called off" if is_called_off else "failed" if error else "succeeded")
+        entry.reason = "" if error or deploy.release.is_job else deploy.reason  # if it counts as a restart
+        entry.detail = "" if is_called_off else _gist(error)
         if canary:
             self._comparing.cancel()
-            canary.call_off(
-                CALLED_OFF if error == CALLED_OFF else "its deploy was ended, or a worker did not start"
-            )
+            canary.call_off("it was called off" if is_called_off else _gist(error))
             self._show(DeployProgress(canary=canary.status(for_admin=True)))
-            entry.summary, entry.detail = (
-                f"as a canary: {canary.why()}",
-                entry.detail or canary.why(for_admin=True),
-            )
+            entry.detail = "" if is_called_off else canary.why(for_admin=True)
             if not error:
                 log.info("the canary takes over: %s", entry.detail, extra={"app": self._name})
-            elif error != CALLED_OFF:
+            elif not is_called_off:
                 entry.result = "turned down"
         self._history.record(entry)
 

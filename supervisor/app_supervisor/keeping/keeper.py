@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from time import monotonic
@@ -17,6 +18,7 @@ from app_supervisor.detection.clock import Clock
 from app_supervisor.keeping.checks.app_checks import AppChecks
 from app_supervisor.keeping.commands.kept_program import KeptProgram
 from app_supervisor.keeping.deploying import DeploySteps
+from app_supervisor.keeping.deploys.static_folders import static_folders
 from app_supervisor.keeping.lives import run_worker
 from app_supervisor.keeping.plan import decide
 from app_supervisor.keeping.plan import events as ev
@@ -96,15 +98,18 @@ class Keeper:
         force: bool = False,
         only_if_started: bool = False,
         canary: Canary | None = None,
+        with_app: bool = False,
     ) -> Reply:
         if self.view.serving:
             self._failing_before_deploy = frozenset(task.name for task in self.view.failing_tasks)
         return self._command(
-            lambda reply: ev.Restart(reply, reason, settings, force, only_if_started, canary)
+            lambda reply: ev.Restart(reply, reason, settings, force, only_if_started, canary, with_app)
         )
 
     def roll_back(self, with_app: bool = False) -> Reply:
-        return self._command(lambda reply: ev.RollBack(reply, with_app))
+        previous = self.view.past.previous
+        is_gone = bool(previous and previous.code and not os.path.isdir(previous.code.directory))
+        return self._command(lambda reply: ev.RollBack(reply, with_app, is_gone))
 
     def call_off_canary(self) -> Reply:
         return self._command(ev.CallOffCanary)
@@ -215,7 +220,7 @@ class Keeper:
                 self.queue.figures.count_restart(action.reason)
             case ev.ReportFailure():
                 detail = " (the same error)" if action.repeated else f"\n{action.error}"
-                log.error("failed to start; %s%s", action.next_step, detail, extra={"app": self.name})
+                log.error("%s; %s%s", action.what, action.next_step, detail, extra={"app": self.name})
             case _:
                 self._steps.act(action)
 
@@ -264,6 +269,7 @@ class Keeper:
             closed = refusal = f"is a {settings.kind}, and takes no calls"
         lanes = self._lanes(well or serving)
         self.queue.serve(settings, lanes, closed or refusal, final=bool(refusal) or app.mode is Mode.STOPPED)
+        self.queue.static_folders = static_folders(app)
         self.queue.set_split(self._steps.canary)
         if self._steps.canary:
             self._steps.canary.serve(self._lanes(app.in_phase(WorkerPhase.CANARY)))

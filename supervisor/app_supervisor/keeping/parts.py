@@ -38,16 +38,20 @@ class Parts:
         """Once an app's deploy has succeeded, call `follow` to deploy its parts. The reply covers all."""
         reply: Reply = asyncio.get_running_loop().create_future()
         self._deploying[whole.name] += 1
+        code_before = whole.view.code
 
         async def finish() -> None:
             error = await deployed
             self._deploying -= Counter([whole.name])
             self._announce(whole.view, _find(whole.view, known=None), is_news=True)
-            for name, start in ({} if error else follow()).items():
+            # A release is in force once its first worker serves, even if a later one fails to start.
+            is_in_force = whole.view.code not in (None, code_before) and not whole.view.deploy_error
+            errors = [error] if error else []
+            for name, start in (follow() if is_in_force or not error else {}).items():
                 if failure := await start:
-                    error += f"{PART_FAILED} {name} did not follow:\n{failure}\n"
+                    errors.append(f"{PART_FAILED} {name} did not follow:\n{failure}")
             if not reply.done():
-                reply.set_result(error.rstrip())
+                reply.set_result("\n".join(errors))
 
         self._services.start(f"parts of {whole.name}", finish)
         return reply
@@ -65,7 +69,7 @@ class Parts:
         if view.code and view.has_been_ready and not (before.has_been_ready or self._deploying[view.name]):
             for part in self.of(view.name):
                 if part.view.location not in (None, place.location) and not part.view.deploys:
-                    part.restart("config", part.view.newest_settings, only_if_started=True)
+                    part.restart("config", part.view.newest_settings, only_if_started=True, with_app=True)
 
     def _announce(self, whole: View, place: ev.Follow, is_news: bool) -> None:
         self._places[whole.name] = place

@@ -1,5 +1,6 @@
 """How a front's apps stop after an upgrade, and how a later front makes their commands hurry."""
 
+import itertools
 from collections.abc import Callable, Container, Iterable
 from time import monotonic
 
@@ -30,6 +31,7 @@ async def retire(
     running -= programs
     stops: dict[Keeper, Reply] = {keeper: keeper.stop(_WHY, patient=True) for keeper in programs}
     unbounded: set[Keeper] = set()
+    unasked = set(itertools.product(programs, (_HURRY, _KILL)))
     while running or not all(stop.done() for stop in stops.values()):
         pending = pending_apps() if running else set()
         for keeper in list(running):
@@ -45,10 +47,10 @@ async def retire(
         for keeper in [keeper for keeper in unbounded if keeper.name in urgent]:
             unbounded.remove(keeper)
             stops[keeper] = keeper.stop(_WHY, bounded=True)
-        for keeper in (keeper for keeper in programs if not stops[keeper].done()):
-            force = locks.has_key_elsewhere(_KILL, keeper.name)
-            if force or locks.has_key_elsewhere(_HURRY, keeper.name):
-                keeper.stop(_WHY, force).cancel()
+        for keeper, request in list(unasked):
+            if not stops[keeper].done() and locks.has_key_elsewhere(request, keeper.name):
+                unasked.remove((keeper, request))
+                keeper.stop(_WHY, force=request == _KILL)
         await anyio.sleep(_POLL_SECONDS)
 
 

@@ -121,7 +121,7 @@ class View:
 
     @property
     def rolled_back(self) -> bool:
-        return self.past.undone is not None and not self.closed
+        return self.past.undone is not None
 
     @property
     def serving(self) -> list[KeptProcess]:
@@ -139,10 +139,6 @@ class View:
     @property
     def is_up(self) -> bool:
         return self.state in _UP and not self.closed
-
-    @property
-    def app_history(self) -> History:
-        return self.history
 
     # What changes between one view and the next.
 

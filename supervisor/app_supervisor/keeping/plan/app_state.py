@@ -68,6 +68,7 @@ class Deploy:
     force: bool = False
     canary: Canary | None = None
     is_rollback: bool = False
+    with_app: bool = False  # a part is following its app
     is_same_code: bool = False  # as that of the release in force; known once a canary has started
 
 
@@ -203,7 +204,7 @@ class AppState:
     def replacements(self) -> list[WorkerState]:
         """The workers that are starting on the current release, to serve."""
         starting = self.in_phase(WorkerPhase.STARTING)
-        return [worker for worker in starting if worker.release is self.release and not worker.for_trial]
+        return [one for one in starting if one.release is self.release and not (one.for_trial or one.deploy)]
 
     @property
     def missing(self) -> int:

@@ -63,7 +63,7 @@ def _record(draft: Draft, event: ev.Event) -> None:
         case ev.Follow():
             following.follow(draft, event)
         case ev.KeepForRollback():
-            app.past = app.past._replace(previous=app.past.served)
+            following.keep_for_rollback(draft)
         case ev.RunJob():
             runs.ask(draft, event)
         case ev.Started():

@@ -36,7 +36,9 @@ def restart(draft: Draft, command: ev.Restart) -> None:
         draft.answer([command.reply], refusal)
         return
     release, replies = Release(command.settings), (command.reply,)
-    deploy = Deploy(release, command.reason, draft.now, replies, command.force, command.canary)
+    deploy = Deploy(
+        release, command.reason, draft.now, replies, command.force, command.canary, with_app=command.with_app
+    )
     _ask(draft, deploy, command.only_if_started)
 
 
@@ -59,23 +61,27 @@ def _why_not_restart(app: AppState, command: ev.Restart) -> str:
 
 def roll_back(draft: Draft, command: ev.RollBack) -> None:
     app, previous = draft.app, draft.app.past.previous
-    if refusal := "" if command.with_app else _why_not_roll_back(app):
+    if refusal := "" if command.with_app else _why_not_roll_back(app, command):
         draft.answer([command.reply], refusal)
         return
     # A part that was not running with the earlier release starts afresh, where that release is.
-    release = previous or Release(app.newest_settings)
-    deploy = Deploy(release, "operator", draft.now, (command.reply,), is_rollback=True)
+    release = previous if previous and not command.is_gone else Release(app.newest_settings)
+    deploy = Deploy(
+        release, "operator", draft.now, (command.reply,), is_rollback=True, with_app=command.with_app
+    )
     _ask(draft, deploy, only_if_started=command.with_app)
 
 
-def _why_not_roll_back(app: AppState) -> str:
+def _why_not_roll_back(app: AppState, command: ev.RollBack) -> str:
     if whole := app.release.settings.part_of:
         return f"it is a part of {whole}, and follows that app's releases; roll back {whole}"
     if app.deploy or app.next_deploy:
         return _BUSY
     if app.past.undone:
         return "it has been rolled back already, and no older release is kept"
-    return "" if app.past.previous else "there is no earlier release to go back to"
+    if not (previous := app.past.previous) or not previous.code:
+        return "there is no earlier release to go back to"
+    return f"the earlier release's directory, {previous.code.directory}, is gone" if command.is_gone else ""
 
 
 def _ask(draft: Draft, deploy: Deploy, only_if_started: bool) -> None:
@@ -85,7 +91,7 @@ def _ask(draft: Draft, deploy: Deploy, only_if_started: bool) -> None:
     elif app.mode is not Mode.RUNNING:
         draft.answer(deploy.replies)
         if app.mode is not Mode.STOPPING:
-            app.release = Release(deploy.release.settings)
+            app.release, app.past = Release(deploy.release.settings), app.past._replace(undone=None)
             return
         deploy = replace(deploy, replies=())
     replies, force = deploy.replies, deploy.force
@@ -98,7 +104,7 @@ def _ask(draft: Draft, deploy: Deploy, only_if_started: bool) -> None:
     # newest code, and one that keeps failing would only delay the deploy.
     for worker in app.in_phase(WorkerPhase.STARTING):
         is_stale = app.failures or (deploy.force and not worker.release.code)
-        if is_stale and worker.release is app.release and not worker.run:
+        if is_stale and worker.release is app.release and not (worker.run or worker.deploy):
             draft.retire(draft.change(worker, forced=deploy.force))
     if deploy.force:
         if app.deploy and app.deploy.canary:
@@ -228,7 +234,9 @@ def canary_ended(draft: Draft, event: ev.CanaryEnded) -> None:
 def _succeed(draft: Draft, deploy: Deploy, release: Release, is_same_code: bool) -> None:
     app = draft.app
     draft.actions += [ev.CountRestart(reason, number) for number, reason in app.unreplaced]
-    draft.actions += [ev.CountRestart(deploy.reason, None), ev.DeployEnded(deploy)]
+    if not release.is_job:
+        draft.actions.append(ev.CountRestart(deploy.reason, None))
+    draft.actions.append(ev.DeployEnded(deploy))
     app.awaiting_start += deploy.replies
     app.unreplaced, app.wants_trial = (), False
     for old in app.in_phase(WorkerPhase.SERVING, WorkerPhase.TRIAL):
@@ -253,6 +261,7 @@ def fail(draft: Draft, error: str) -> None:
     """End the deploy that is under way, and go on with the release in force, if there is one."""
     app, deploy = draft.app, draft.app.deploy
     assert deploy
+    what = "failed to start" if app.deploying else "the deploy failed"
     draft.answer(abandon(draft, error), error)
     if not app.release.is_settled:  # no earlier release has ever started, so keep trying this one
         app.release = deploy.release
@@ -261,7 +270,7 @@ def fail(draft: Draft, error: str) -> None:
         app.deploy_error = error
         serving = app.in_phase(WorkerPhase.SERVING)
         next_step = "the old worker goes on serving" if serving else "going back to the code that it ran"
-        draft.report_failure(error, next_step)
+        draft.report_failure(error, next_step, what)
 
 
 def abandon(draft: Draft, why: str) -> tuple[Reply, ...]:

@@ -90,8 +90,8 @@ class Draft:
         self.answer(app.awaiting_stop, "it was started again before it had stopped")
         app.mode, app.awaiting_stop, app.stop_cutoff = Mode.RUNNING, (), math.inf
 
-    def report_failure(self, error: str, next_step: str) -> None:
-        self.actions.append(ev.ReportFailure(error, next_step, repeated=error == self.app.start_error))
+    def report_failure(self, error: str, next_step: str, what: str = "failed to start") -> None:
+        self.actions.append(ev.ReportFailure(what, error, next_step, repeated=error == self.app.start_error))
 
     def move(self, worker: WorkerState, phase: WorkerPhase) -> None:
         if phase not in _NEXT_PHASES[before := self.app.workers[worker.number].phase]:

@@ -23,12 +23,14 @@ class Restart:
     force: bool = False
     only_if_started: bool = False  # a stopped app, or one that awaits its first call, only takes the settings
     canary: Canary | None = None
+    with_app: bool = False  # this is a part, whose app has been deployed
 
 
 @dataclass(frozen=True)
 class RollBack:
     reply: Reply
     with_app: bool = False  # this is a part, whose app has been rolled back
+    is_gone: bool = False  # the earlier release's directory has been removed
 
 
 @dataclass(frozen=True)
@@ -234,6 +236,7 @@ class CountRestart:
 
 @dataclass(frozen=True)
 class ReportFailure:
+    what: str
     error: str
     next_step: str
     repeated: bool

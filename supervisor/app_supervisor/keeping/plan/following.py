@@ -11,6 +11,11 @@ def follow(draft: Draft, event: ev.Follow) -> None:
     draft.app.followed, draft.app.cannot_follow = event.location, event.error
 
 
+def keep_for_rollback(draft: Draft) -> None:
+    app = draft.app
+    app.past = app.past._replace(previous=app.release if app.release is app.past.served else None)
+
+
 def locate(app: AppState, release: Release) -> Release | None:
     """Point a part's release at its app's. Returns None if the part must wait to learn where that is."""
     if not release.settings.part_of or release.code or release.location:

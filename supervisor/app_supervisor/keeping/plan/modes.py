@@ -62,12 +62,14 @@ def stop(draft: Draft, command: ev.Stop) -> None:
 
 
 def finish_stopping(draft: Draft) -> None:
-    """Mark the app stopped, and forget its pinned code so that its next start loads what is on disk."""
+    """Mark the app stopped. Its next start loads what is on disk, unless it has been rolled back."""
     app = draft.app
-    settings = app.newest_settings
+    is_held = app.past.undone and not (app.deploy or app.next_deploy)
+    release = app.release if is_held else Release(app.newest_settings)
+    app.past = app.past if is_held else app.past._replace(undone=None)
     app.awaiting_start += deploys.abandon(draft, "the app was stopped")
     app.awaiting_start += app.next_deploy.replies if app.next_deploy else ()
-    app.mode, app.release, app.next_deploy = Mode.STOPPED, Release(settings), None
+    app.mode, app.release, app.next_deploy = Mode.STOPPED, release, None
     app.failures, app.short_lives, app.retry_at, app.deploy_error = 0, 0, 0, ""
 
 

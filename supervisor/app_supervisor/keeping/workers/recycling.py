@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan.app_state import AppState, State, backoff
+from app_supervisor.keeping.plan.app_state import AppState, Mode, State, backoff
 from app_supervisor.keeping.workers.kept_process import KeptProcess
 from app_supervisor.text.units import duration, size
 
@@ -24,7 +24,8 @@ class Recycler:
         """Replace at most one process, and only while all the others are well."""
         settings = app.release.settings
         well = [worker for worker in serving if not worker.verdict and not worker.stopping]
-        if app.state is not State.READY or not len(app.fit) == len(well) == app.count:
+        is_ready = app.mode is Mode.RUNNING and app.state is State.READY
+        if not is_ready or not len(app.fit) == len(well) == app.count:
             return
         for worker in well:
             age, memory = now - worker.started_at, worker.process.memory
