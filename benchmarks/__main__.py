@@ -9,6 +9,7 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # we start processes while channel
 
 from benchmarks import (
     calls,
+    commands,
     everyday,
     floods,
     hangs,
@@ -29,7 +30,7 @@ BENCHMARKS = {
         *(calls.grpc, calls.http, calls.spread, calls.large, calls.blocking, calls.asgi),
         *(everyday.twenty, everyday.revival),
         *(hosted.wsgi, hosted.servicers, static.static, shapes.shapes),
-        *(recovery.crash, hangs.hangs, recovery.neighbour, floods.floods),
+        *(recovery.crash, commands.programs, hangs.hangs, recovery.neighbour, floods.floods),
         *(scale.workers, scale.memory, scale.start, scale.idle, scale.sleeping, calls.crowd),
         *(watching.access_log, watching.page),
         *(interfaces.clients, interfaces.commands, interfaces.offloads, interfaces.temporal),
