@@ -56,6 +56,11 @@ def test_too_few_successes_are_not_a_pass(arguments):
     assert "too few calls" in verdict.describe() and "pass" not in verdict.describe()
 
 
+def test_calls_that_outlast_hang_timeout_on_both_sides_are_successes():
+    verdict = play(1, lambda sent: (Result.OK, 15), rate=10, percent=30, seconds=60).verdict
+    assert verdict.ending is Ending.PASSED and verdict.evidence.startswith("0 of ")
+
+
 def answer(judge, side, route, result, count):
     for _ in range(count):
         judge.end(judge.begin(side, route, None, 1), result, "status 500", 1)

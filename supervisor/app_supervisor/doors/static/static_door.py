@@ -12,7 +12,7 @@ from app_supervisor.doors.net.exchange import Exchange
 from app_supervisor.doors.net.listener import Capacity
 from app_supervisor.doors.static import conditions
 from app_supervisor.doors.static.confined import is_servable
-from app_supervisor.doors.static.disk import Disk, Found, OpenFile
+from app_supervisor.doors.static.disk import Disk, Found, OpenFile, Query
 from app_supervisor.doors.static.folder import PIECE_BYTES, File, Folder
 from app_supervisor.doors.static.send_budget import SendBudget
 from app_supervisor.reporting.log.access_log import AccessLog
@@ -20,12 +20,13 @@ from app_supervisor.routing.app_queue import AppQueue
 
 
 class _AppFiles:
-    def __init__(self, settings: AppSettings, budget: SendBudget) -> None:
+    def __init__(self, settings: AppSettings, folders: dict[str, list[str]], budget: SendBudget) -> None:
         self.settings = settings
+        self.folders = folders
         self.budget = budget
         self.disks = {
-            f"{prefix}/": Disk(Folder(path, settings.user), settings.timeout)
-            for prefix, path in sorted(settings.static.items(), reverse=True)  # longer prefixes first
+            f"{prefix}/": [Disk(Folder(path, settings.user), settings.timeout) for path in paths]
+            for prefix, paths in sorted(folders.items(), reverse=True)  # longer prefixes first
         }
 
 
@@ -47,9 +48,10 @@ class StaticDoor:
         A folder at the root shares its paths with the app: `to_app` is called if it has no such file.
         """
         app = self._apps.get(queue)
-        if app is None or app.settings is not queue.settings:
-            app = self._apps[queue] = _AppFiles(queue.settings, app.budget if app else SendBudget())
-        for prefix, disk in app.disks.items():
+        if app is None or app.settings is not queue.settings or app.folders != queue.static_folders:
+            budget = app.budget if app else SendBudget()
+            app = self._apps[queue] = _AppFiles(queue.settings, queue.static_folders, budget)
+        for prefix, disks in app.disks.items():
             if path.startswith(prefix):
                 if not is_servable(name := path[len(prefix) :]):
                     if prefix == "/":
@@ -57,10 +59,11 @@ class StaticDoor:
                     raise _not_found()
                 exchange.patience, exchange.connection.group = queue.timeout, queue
                 app.budget.hold(exchange, 0)
+                query = name, conditions.encodings(given)
                 request = _Request(
-                    exchange, given, prefix, disk, app.budget, self._descriptors, to_app, monotonic()
+                    exchange, given, prefix, query, disks, app.budget, self._descriptors, to_app, monotonic()
                 )
-                disk.find((name, conditions.encodings(given)), request.on_found)
+                disks[0].find(query, request.on_found)
                 return True
         return False
 
@@ -70,7 +73,8 @@ class _Request:
     exchange: Exchange
     given: dict[bytes, bytes]
     prefix: str
-    disk: Disk
+    query: Query
+    disks: list[Disk]  # the one that is being asked, and those to try after it
     budget: SendBudget
     descriptors: Capacity
     to_app: Callable[[], None]
@@ -89,6 +93,10 @@ class _Request:
     def _respond(self, exchange: Exchange) -> None:
         if isinstance(file := self.found, CallError):  # which a whole batch may share
             raise CallError(file.reason, file.message)
+        if file is None and len(self.disks) > 1:
+            self.disks = self.disks[1:]
+            self.disks[0].find(self.query, self.on_found)
+            return
         if file is None:
             if self.prefix != "/":
                 raise _not_found()
@@ -110,7 +118,7 @@ class _Request:
         if not self.descriptors.make_room():
             raise CallError("overloaded", "the front has no descriptor to spare for this file")
         self.descriptors.open_files += 1
-        opened = OpenFile(self.disk)
+        opened = OpenFile(self.disks[0])
         try:
             if (file := await opened.open(found)) is None:
                 raise _not_found()

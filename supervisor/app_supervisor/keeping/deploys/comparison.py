@@ -64,6 +64,11 @@ class SideFigures:
             self.timings.append(timing)
             self._median = None
 
+    def add_late_success(self, timing: Timing) -> None:
+        """A call that was counted as hung has succeeded after all, as a long poll does."""
+        self.results.update({Result.HUNG: -1, Result.OK: 1})
+        self.add_timing(timing)
+
 
 class Comparison:
     def __init__(self, name: str, excused: Container[Client]) -> None:

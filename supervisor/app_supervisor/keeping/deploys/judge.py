@@ -10,7 +10,13 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from app_supervisor.keeping.deploys.comparison import REPEATED_CHANCE, SINGLE_CHANCE, Comparison, Outcome
+from app_supervisor.keeping.deploys.comparison import (
+    REPEATED_CHANCE,
+    SINGLE_CHANCE,
+    Comparison,
+    Outcome,
+    Timing,
+)
 from app_supervisor.keeping.deploys.evidence import Client, Counts, Finding, Result, Side
 
 ENOUGH_CALLS = 20  # successes on each side, without which nothing is proven
@@ -99,8 +105,12 @@ class Judge:
         self.drop(ticket)
         if result is Result.LEFT and self._is_late(ticket, now):
             result, status = Result.HUNG, "their callers gave up"
-        if result is not Result.LEFT and not ticket.is_counted:
-            self._count(ticket, result, status, now)
+        if not ticket.is_counted:
+            if result is not Result.LEFT:
+                self._count(ticket, result, status, now)
+        elif result is Result.OK and ticket.client not in self.moved:
+            for comparison in (ticket.route, self.total):
+                comparison.sides[ticket.side].add_late_success(Timing(now, now - ticket.since, ticket.client))
 
     def note_loss(self, side: Side, reason: str) -> None:
         """Count a worker that crashed, or was replaced for a fault."""
