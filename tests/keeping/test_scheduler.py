@@ -165,3 +165,6 @@ async def test_jobs_run_though_the_copy_can_be_neither_read_nor_written(new_host
     assert "can't be read" in caplog.text and "is only in memory" in caplog.text
     await host.fronts[0].scheduler.flush()
     assert not list(tmp_path.glob("*.part"))
+    (tmp_path / "jobs.json").rmdir()
+    await host.fronts[0].scheduler.flush()
+    assert Front(new_host()).tick().last_success == START + 30

@@ -41,6 +41,7 @@ class Ledger:
         self._can_write = True
         self._contents = b""
         self.records: dict[str, JobRecord] = {}  # as they were after the last `edit`
+        self.incident_ids: dict[str, str] = {}  # by job, from when a run here fails until its end is recorded
 
     def job(self, name: str) -> JobRecord:
         return self.records.get(name) or JobRecord()
@@ -75,8 +76,10 @@ class Ledger:
         self._locks.release_key(_LOCKS, name)
 
     async def flush(self) -> None:
-        if self.records:
-            await asyncio.wait([asyncio.wrap_future(self._disk.submit(lambda: None))], timeout=1)
+        """Wait briefly for the copy, with one more try if the disk refused it."""
+        if (path := self._copy) and self.records:
+            written = self._disk.submit(lambda: None if self._can_write else self._write_copy(path))
+            await asyncio.wait([asyncio.wrap_future(written)], timeout=1)
 
     def _read_copy(self) -> dict[str, JobRecord]:
         """Read what the last supervisor left. As in cron, times that have passed since then are not run."""

@@ -27,7 +27,7 @@ from app_supervisor.text.units import duration, timestamp
 log = logging.getLogger("app_supervisor")
 
 _TICK_SECONDS = 1  # how soon a step of the clock, or another front's change, is seen
-_LOST = "was killed when the supervisor's front was lost, and is not run again"
+_LOST = "the job was killed when the supervisor's front was lost, and is not run again"
 
 
 class JobView(Protocol):
@@ -154,22 +154,24 @@ class Scheduler:
         """Return the record with the end of its run, if that has ended here or was lost."""
         if not (record.last_run and record.is_running):
             return record
-        now, began, incident = self._clock(), record.last_run.began, Incident()
+        now, began = self._clock(), record.last_run.began
         if reply := self._runs.get(name):
             if not reply.done():
                 return record
             self._stopped.discard(name)
+            incident_id = self._ledger.incident_ids.pop(name, "")
             if not (error := self._runs.pop(name).result()):
                 log.info("the run succeeded in %s", duration(now - began), extra={"app": name})
         elif self._ledger.take_run(name):
-            error, summary = _LOST, f"the run that began at {timestamp(began)} {_LOST}"
+            error, summary = _LOST, f"{_LOST}; it had run since {timestamp(began)}"
             incident = Incident(app=name, time=timestamp(now), reason="job_failed", summary=summary)
             self._add_incident(incident)
+            incident_id = incident.id
         else:
             return record
         self._ledger.release_run(name)
-        summary, result = error or "exited with code 0", "failed" if error else "succeeded"
-        entry = Entry(Kind.JOB, summary, time=began, ended=now, result=result, incident=incident.id)
+        summary, result = error or "the job exited with code 0", "failed" if error else "succeeded"
+        entry = Entry(Kind.JOB, summary, time=began, ended=now, result=result, incident=incident_id)
         self._histories.of(name).record(entry)
         return record.end_run(now, error)
 
