@@ -1,12 +1,15 @@
 """Proof that a chaos run would see a broken guarantee."""
 
 import socket
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 
 from chaos import Told, check
 from chaos_clients import body, digest, fetch
+from chaos_deploys import check_releases
+from chaos_programs import Note, check_programs
 from harness import background
 from on_the_wire import read_until
 
@@ -30,6 +33,38 @@ from on_the_wire import read_until
 )
 def test_what_callers_were_told_is_compared_with_what_ran(told, pids, problem):
     problems = check({10: told}, {10: pids}, overlaps=[])
+    assert any(problem in found for found in problems) if problem else problems == []
+
+
+@pytest.mark.parametrize(
+    ("events", "accepted", "minutes", "problem"),
+    [
+        (["asked began", "asked finished", "minutely began"], 1, [2], None),
+        (["hurt overlapped"], 0, [], "met another copy"),
+        (["steady began"], 0, [], "was cut short"),
+        (["asked began", "asked finished"], 0, [], "was repeated"),
+        ([], 1, [], "never came"),
+        (["minutely began", "minutely began"], 0, [2], "was run 2 times"),
+        ([], 0, [2], "never came"),
+    ],
+)
+def test_what_programs_did_is_compared_with_what_was_asked(events, accepted, minutes, problem):
+    notes = [Note(*event.split(), pid=1, time=121) for event in events]
+    problems = check_programs(notes, Counter(accepted=accepted), Counter(), 0, minutes)
+    assert any(problem in found for found in problems) if problem else problems == []
+
+
+@pytest.mark.parametrize(
+    ("events", "problem"),
+    [
+        (["migrating", "migrated", "loaded", "loaded"], None),
+        (["migrating", "loaded"], "was loaded unmigrated"),
+        (["migrating", "migrated", "migrating"], "were repeated"),
+        (["overlapped"], "overlapped another"),
+    ],
+)
+def test_a_release_is_migrated_once_before_it_is_loaded(events, problem):
+    problems = check_releases([f"{event} 1-none" for event in events], upgrades=0)
     assert any(problem in found for found in problems) if problem else problems == []
 
 

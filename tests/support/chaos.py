@@ -26,6 +26,8 @@ import psutil
 from app_protos import admin_pb2
 from app_supervisor import AsyncClient, CallError
 from chaos_clients import LONGEST_PAUSE, body, fetch
+from chaos_deploys import SHIPPED, Deploys
+from chaos_programs import PROGRAMS, Programs
 from harness import APPS, Supervisor, eventually
 
 VICTIMS = ("a", "b", "c", "d", "stalling")
@@ -59,6 +61,8 @@ FAULTS = (
     "reload",
 )
 FRONT_FAULTS = ("upgrade", "upgrade", "front killed")
+SHARED_FAULTS = (*FRONT_FAULTS, "descriptors", "template")  # which can fail any app's deploy
+AT_REST = ("ready", "scheduled")
 
 
 @dataclass
@@ -80,10 +84,14 @@ def apps_file(revisions):
         "stalling": "hang_timeout = 0.5",  # no other fault replaces its worker before a trial can
         "d": SICKLY + 'threads = 1\nworkers = "1-3"\nrecycle_after = 5\npreload_app = true',
     }
-    return "".join(
-        f'[apps.{name}]\napp = "release_{name}:app"\n{extra.get(name, "")}\n'
-        f'env = {{ NAME = "{name}", REVISION = {revisions[name]} }}\n'
-        for name in (*VICTIMS, "calm")
+    return (
+        PROGRAMS
+        + SHIPPED
+        + "".join(
+            f'[apps.{name}]\napp = "release_{name}:app"\n{extra.get(name, "")}\n'
+            f'env = {{ NAME = "{name}", REVISION = {revisions[name]} }}\n'
+            for name in (*VICTIMS, "calm")
+        )
     )
 
 
@@ -101,6 +109,8 @@ class Run:
         self.s = supervisor
         self.seed = seed
         self.told = {}
+        self.programs = Programs(supervisor, seed)
+        self.deploys = Deploys(supervisor, seed)
         self.faults = Counter()
         self._ids = itertools.count(10, 10)
         self._revisions = Counter()
@@ -112,6 +122,8 @@ class Run:
                 load.create_task(self._keep_calling(app, random.Random(f"{self.seed}{app}{number}"), done))
             for number, app in enumerate(SLOWLY_CALLED):
                 load.create_task(self._keep_calling_slowly(app, random.Random(f"{self.seed}:{number}"), done))
+            load.create_task(self.programs.keep_troubling(done))
+            load.create_task(self.deploys.keep_deploying(done))
             async with asyncio.TaskGroup() as trouble:
                 for _ in range(faults):
                     await asyncio.sleep(dice.uniform(0, 0.4))
@@ -119,7 +131,9 @@ class Run:
                     fault = dice.choice(("stall", "outage") if app == "stalling" else FAULTS)
                     if self._fronts and dice.random() < 0.25:
                         fault = dice.choice(FRONT_FAULTS)
-                    trouble.create_task(self._inject(fault, app))
+                    injecting = trouble.create_task(self._inject(fault, app))
+                    if fault == "upgrade" and not self.faults[fault] % 4:
+                        await injecting  # or the faults that follow would let few upgrades succeed
             done.set()
 
     async def _keep_calling(self, app, dice, done):
@@ -184,6 +198,7 @@ class Run:
         try:
             for number in self._in_flight:
                 self.told[number].lost_its_front = True
+            self.programs.fronts_killed += 1
             (front := random.choice(self.s.fronts())).kill()
             while front.is_running():
                 await asyncio.sleep(0.02)
@@ -198,7 +213,12 @@ class Run:
 
     async def _inject(self, fault, app):
         self.faults[fault] += 1
-        with contextlib.suppress(CallError, grpc.RpcError, psutil.NoSuchProcess, IndexError):  # no front
+        self.deploys.upgrades += fault == "upgrade"
+        upset = self.deploys.upset() if fault in SHARED_FAULTS else contextlib.nullcontext()
+        with (
+            upset,
+            contextlib.suppress(CallError, grpc.RpcError, psutil.NoSuchProcess, IndexError),
+        ):  # no front
             if fault == "front killed":
                 await self._kill_front()
             elif fault in IN_HANDLERS:
@@ -250,7 +270,8 @@ class Run:
                 worker.send_signal(signal.SIGKILL if fault == "sigkill" else signal.SIGSTOP)
         elif fault == "template":  # workers have taken their apps' names
             for child in children.values():
-                if child.name() not in (*VICTIMS, "calm"):
+                is_program = {"chaotic_program", "release.py"} & {*child.cmdline()}
+                if child.name() not in (*VICTIMS, "calm", "shipped") and not is_program:
                     child.kill()
         elif fault == "upgrade":
             s.upgrade()
@@ -306,9 +327,10 @@ def chaos(folder, faults, seed, fronts=False):
     s = Supervisor(folder, apps_file(Counter()), directory=folder, env={"PYTHONPATH": str(APPS)})
     for app in (*VICTIMS, "calm"):
         release(folder, app)
+    run = Run(s, seed, fronts)
     try:
         calm = s.start().app("calm")["pid"]
-        asyncio.run((run := Run(s, seed, fronts)).go(faults))
+        asyncio.run(run.go(faults))
 
         def settled():
             if fronts and not _is_at_rest(s):
@@ -319,17 +341,19 @@ def chaos(folder, faults, seed, fronts=False):
             apps = s.status()["apps"]
             gauges = ("calls_in_flight", "buffered_bytes", "stranded", "draining_pids")
             return (
-                all(app["state"] == "ready" and not any(app[gauge] for gauge in gauges) for app in apps)
+                all(app["state"] in AT_REST and not any(app[gauge] for gauge in gauges) for app in apps)
                 and apps
             )
 
         *victims, untouched = eventually(settled)
+        run.programs.finish()
     finally:
         s.stop()
     executions = defaultdict(list)
     for number, pid in map(str.split, s.notes("executions")):
         executions[int(number)].append(pid)
     problems = check(run.told, executions, s.notes("overlaps"))
+    problems += run.programs.problems() + run.deploys.problems()
     problems += ["the untouched app was restarted"] * (
         untouched["restarts"] if fronts else untouched["pid"] != calm
     )
@@ -346,6 +370,8 @@ def chaos(folder, faults, seed, fronts=False):
             (call.handler, call.answers) == ("slowly", ["ok"]) for call in run.told.values()
         ),
         "run again": sum(len(runs) > 1 for runs in executions.values()),
+        **run.programs.summary(),
+        "deploys that ended as they should": run.deploys.steps.total(),
         **Counter(answer for call in run.told.values() for answer in call.answers),
     }
 

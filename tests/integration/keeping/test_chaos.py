@@ -9,6 +9,9 @@ def test_the_guarantees_hold_through_sixty_faults(tmp_path):
     assert summary["restarts"] > 10
     assert summary["worker_lost"] > 0
     assert summary["whole bodies for slow callers"] > 10
+    assert summary["commands started"] > 3
+    assert summary["jobs run"] > 1
+    assert summary["deploys that ended as they should"] > 0
 
 
 def test_they_hold_through_upgrades_and_the_loss_of_fronts(tmp_path):
