@@ -131,9 +131,12 @@ class Run:
                     fault = dice.choice(("stall", "outage") if app == "stalling" else FAULTS)
                     if self._fronts and dice.random() < 0.25:
                         fault = dice.choice(FRONT_FAULTS)
-                    injecting = trouble.create_task(self._inject(fault, app))
-                    if fault == "upgrade" and not self.faults[fault] % 4:
-                        await injecting  # or the faults that follow would let few upgrades succeed
+                    if fault == "upgrade" and not self.faults[fault] % 3:
+                        # Most upgrades are refused for a deploy, or cut short by a later fault. This is not.
+                        async with self.deploys.turn:
+                            await self._inject(fault, app)
+                    else:
+                        trouble.create_task(self._inject(fault, app))
             done.set()
 
     async def _keep_calling(self, app, dice, done):

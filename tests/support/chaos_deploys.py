@@ -46,6 +46,7 @@ class Deploys:
         self.s = supervisor
         self.upgrades = 0  # each of which deploys what is on disk
         self.steps = Counter()
+        self.turn = asyncio.Lock()  # held for each step
         self._dice = random.Random(f"{seed} deploys")
         self._numbers = itertools.count()
         self._upsets = 0  # that are under way
@@ -74,7 +75,8 @@ class Deploys:
             for step in itertools.cycle(self._dice.sample(STEPS, len(STEPS))):
                 if done.is_set():
                     break
-                await asyncio.wrap_future(background(self._take_step, *step))
+                async with self.turn:
+                    await asyncio.wrap_future(background(self._take_step, *step))
                 await asyncio.sleep(0.1)
         finally:
             finished.set()
