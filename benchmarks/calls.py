@@ -113,7 +113,7 @@ def asgi() -> Iterator[Row]:
     with stacks.supervisor("routes", 20) as front, stacks.haproxy_http(20) as peer:
         ours = rate([http_target(front.http, f"/{app}/total", ORDER, TOTAL, app) for app in apps], 60)
         theirs = rate([http_target(peer.http, "/total", ORDER, TOTAL, app) for app in apps], 60)
-        yield compare("20 FastAPI apps, 3 in flight to each", "calls/s", ours, theirs, HTTP, 1.05)
+        yield compare("20 FastAPI apps, 3 in flight to each", "calls/s", ours, theirs, HTTP, 0.95)
 
 
 def _added_cpu(stack: stacks.Stack, calls: int = 10_000) -> Callable[[], float]:

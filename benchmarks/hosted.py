@@ -62,9 +62,10 @@ def wsgi() -> Iterator[Row]:
     """Each has one process with 8 threads. Ours is routed by its host, so that none has a prefix."""
     small = ("a small route", "/hello", b"{}", b"hello", 64)
     large = ("1 MiB each way", "/echo", b"x" * MIB, b"x" * MIB, 4)
+    download = ("a stream of 200 MiB", "/download/200", b"{}", b"x" * 200 * MIB, 1)
     with stacks.supervisor("site", settings='hosts = ["127.0.0.1"]') as front:
         for start, name, cases in (
-            (haproxy_gunicorn, "HAProxy, gunicorn gthread", [(small, 2), (large, 0)]),
+            (haproxy_gunicorn, "HAProxy, gunicorn gthread", [(small, 2), (large, 0.95), (download, 0)]),
             (haproxy_uwsgi, "HAProxy, uWSGI", [(small, 0)]),
             (granian, "Granian", [(small, 1)]),
         ):

@@ -1,4 +1,4 @@
-"""One FastAPI app under other shapes of traffic, which have no targets and have had little tuning."""
+"""One FastAPI app under other shapes of traffic."""
 
 import asyncio
 import functools
@@ -25,16 +25,16 @@ _BROWSER = [
     "x-forwarded-for: 203.0.113.7",
     "x-forwarded-proto: https",
 ]
-# What it is, its path, its reply, how many are in flight, and more headers.
-_SHAPES: list[tuple[str, str, bytes, int, list[str]]] = [
-    ("a browser's headers", "/total", TOTAL, 64, _BROWSER),
-    ("small JSON", "/total", TOTAL, 1, []),
-    ("small JSON", "/total", TOTAL, 640, []),
-    ("a new connection for each call", "/total", TOTAL, 64, ["connection: close"]),
-    ("a plain `def` route", "/plain", b"1", 64, []),
-    ("a reply of 100 kB", "/bytes/100000", b"x" * 100_000, 64, []),
-    ("a reply of 10 MB", "/bytes/10000000", b"x" * 10_000_000, 4, []),
-    ("a stream of 100 events", "/events", b"data: hello\n\n" * 100, 16, []),
+# What it is, its path, its reply, how many are in flight, more headers, and its target or 0.
+_SHAPES: list[tuple[str, str, bytes, int, list[str], float]] = [
+    ("a browser's headers", "/total", TOTAL, 64, _BROWSER, 0),
+    ("small JSON", "/total", TOTAL, 1, [], 0),
+    ("small JSON", "/total", TOTAL, 640, [], 0),
+    ("a new connection for each call", "/total", TOTAL, 64, ["connection: close"], 0.95),
+    ("a plain `def` route", "/plain", b"1", 64, [], 0),
+    ("a reply of 100 kB", "/bytes/100000", b"x" * 100_000, 64, [], 0.95),
+    ("a reply of 10 MB", "/bytes/10000000", b"x" * 10_000_000, 4, [], 0.95),
+    ("a stream of 100 events", "/events", b"data: hello\n\n" * 100, 16, [], 0),
 ]
 
 
@@ -43,14 +43,15 @@ def shapes() -> Iterator[Row]:
         stacks.supervisor("routes", settings='hosts = ["127.0.0.1"]') as front,
         stacks.haproxy_http() as peer,
     ):
-        for work, path, reply, in_flight, headers in _SHAPES:
+        for work, path, reply, in_flight, headers, least in _SHAPES:
             targets = [http_target(at.http, path, ORDER, reply) for at in (front, peer)]
             for target in targets:
                 target.options.extend(f"-H{header}" for header in headers)
             ours, theirs = (rate([target], in_flight) for target in targets)
-            yield compare(f"FastAPI, {work}, {in_flight} in flight", "calls/s", ours, theirs, HTTP, repeats=3)
+            work = f"FastAPI, {work}, {in_flight} in flight"
+            yield compare(work, "calls/s", ours, theirs, HTTP, least, repeats=3)
         ours, theirs = (functools.partial(_echoes_a_second, at.http) for at in (front, peer))
-        yield compare("FastAPI, echoes on 16 WebSockets", "messages/s", ours, theirs, HTTP, repeats=3)
+        yield compare("FastAPI, echoes on 16 WebSockets", "messages/s", ours, theirs, HTTP, 0.95, repeats=3)
 
 
 def _echoes_a_second(port: int, sockets: int = 16, each: int = 1000) -> float:

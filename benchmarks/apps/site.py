@@ -1,6 +1,6 @@
 """A Flask site, for gunicorn, Granian and the supervisor alike."""
 
-from flask import Flask, request
+from flask import Flask, Response, request
 
 app = Flask(__name__)
 
@@ -13,3 +13,9 @@ def hello() -> bytes:
 @app.post("/echo")
 def echo() -> bytes:
     return request.get_data()
+
+
+@app.post("/download/<int:mebibytes>")
+def download(mebibytes: int) -> Response:
+    piece = b"x" * (64 << 10)
+    return Response(piece for _ in range(16 * mebibytes))

@@ -4,7 +4,6 @@ grpcio passes each message through three threads, which takes longer than all th
 """
 
 import asyncio
-import functools
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -16,17 +15,7 @@ from app_protos.transport.link import METHOD, TOKEN_HEADER, Link
 
 _STREAM = 1  # the id of a client's first stream, which is a link's only one
 _GRPC = (b"content-type", b"application/grpc")
-_LARGE = 64 << 10
 _WRITE_SIZE = 1 << 20
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Make glibc keep freed blocks, since large payloads otherwise spend most of their time on page faults.
-
-    Once it has seen a block freed, it keeps up to twice that size for reuse.
-    """
-    bytes(8 << 20)
 
 
 class LinkStream(Session, asyncio.Protocol):
@@ -70,8 +59,6 @@ class LinkStream(Session, asyncio.Protocol):
         self._flush_soon()
 
     def data_received(self, data: bytes) -> None:
-        if len(data) > _LARGE:
-            _keep_freed_memory()
         was_idle = not self._batches
         self.receive(data)
         self._write()
@@ -135,12 +122,7 @@ class LinkStream(Session, asyncio.Protocol):
             if not self._stalled:
                 if not (batch := self._link.take(self._flush_soon)):
                     return
-                if len(batch) > _LARGE:
-                    _keep_freed_memory()
-                    self.send(_STREAM, None, len(batch).to_bytes(GRPC_PREFIX))
-                    self.send(_STREAM, None, batch)  # separately from its prefix, to save a copy
-                else:
-                    self.send(_STREAM, None, grpc_message(batch))
+                self.send(_STREAM, None, grpc_message(batch))
             self._write()
             self._stalled = self.unsent(_STREAM) > 0
             if self._stalled:

@@ -1,26 +1,36 @@
 """Memory that a worker writes and the front reads, for what must get past a blocked loop or a kill.
 
-The first page says when the worker's next beat is due, and whether it may still start calls. Then each
+Its first page says when the worker's next beat is due, and whether it may still start calls. Then each
 call in flight has a slot. The worker writes the call's number there just before the handler starts, and
 a small answer as soon as there is one. Once the worker is dead, the front knows exactly which calls
 never started, and can still deliver answers that had not left.
+
+The link's two rings lie before all that, in the same file.
 """
 
 import mmap
-import os
 
-_HEADER = 4096
+from app_protos.process.memory_files import fixed_memory_file
+from app_protos.transport.link_ring import RING_BYTES, Ring
+
+_HEADER = 2 * RING_BYTES
+_SLOTS = _HEADER + 4096
 _SLOT = 16384
 # The places of the header's 8-byte words.
-_DUE = 0
-_STOPPED = 1  # the worker may start no calls
-_LOOP_SEEN = 2  # a time, which is negated if the loop was stuck
+_DUE = _HEADER // 8
+_STOPPED = _DUE + 1  # the worker may start no calls
+_LOOP_SEEN = _DUE + 2  # a time, which is negated if the loop was stuck
 # A slot has two notes: the call's labels, and then its answer. Each starts with two words, the call's number
 # and the note's length.
 _NOTE_HEAD = 16
-_ANSWER = _HEADER + 2048
+_ANSWER = _SLOTS + 2048
 LABELS_LIMIT = 2048 - _NOTE_HEAD
 ANSWER_LIMIT = _SLOT - 2048 - _NOTE_HEAD
+
+
+def slate_file(slots: int) -> int:
+    """Return the descriptor of a new, blank slate, for both sides to map."""
+    return fixed_memory_file("slate", _SLOTS + slots * _SLOT)
 
 
 class Slate:
@@ -28,18 +38,14 @@ class Slate:
 
     def __init__(self, fd: int) -> None:
         self._use(mmap.mmap(fd, 0))
-        self.slots = (len(self._memory) - _HEADER) // _SLOT
+        self.slots = (len(self._memory) - _SLOTS) // _SLOT
 
     def _use(self, memory: mmap.mmap) -> None:
         self._memory = memory
+        self.to_worker, self.to_front = Ring(memory, 0), Ring(memory, RING_BYTES)
         # These views move an aligned word in one step, so the other process never sees half of one.
         self._words = memoryview(memory).cast("Q")
         self._times = memoryview(memory).cast("d")
-
-    @classmethod
-    def create(cls, fd: int, slots: int) -> "Slate":
-        os.ftruncate(fd, _HEADER + slots * _SLOT)
-        return cls(fd)
 
     def close(self) -> None:
         self._words.release()
@@ -67,7 +73,7 @@ class Slate:
         return abs(seen), seen < 0
 
     def stop_new_calls(self) -> None:
-        """Forbid the worker to start calls. This flag is the only thing that the front writes."""
+        """Forbid the worker to start calls. Beside its ring, this is all that the front writes."""
         self._words[_STOPPED] = 1
 
     def allow_new_calls(self) -> None:
@@ -96,10 +102,10 @@ class Slate:
         return self._read(_ANSWER + slot * _SLOT, call)
 
     def keep_labels(self, slot: int, call: int, labels: bytes) -> None:
-        self._write(_HEADER + slot * _SLOT, call, labels[:LABELS_LIMIT])
+        self._write(_SLOTS + slot * _SLOT, call, labels[:LABELS_LIMIT])
 
     def labels(self, slot: int, call: int) -> bytes:
-        return self._read(_HEADER + slot * _SLOT, call) or b""
+        return self._read(_SLOTS + slot * _SLOT, call) or b""
 
     def _write(self, at: int, call: int, note: bytes) -> None:
         """The number goes last, so that a kill leaves no partial note."""

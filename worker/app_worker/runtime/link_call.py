@@ -23,7 +23,7 @@ from app_protos import link_pb2 as wire
 from app_protos.errors import CallError
 from app_protos.formats.headers import pack
 from app_protos.link_pb2 import Assignment, Frame
-from app_protos.transport.link import FRAME_COST, Link
+from app_protos.transport.link import FRAME_COST, Link, Payload
 from app_protos.transport.slate import ANSWER_LIMIT, Slate
 from app_worker.app import App
 from app_worker.app_call import AppCall, current_call
@@ -59,6 +59,7 @@ class CallHost:
         self.loop = loop
         self.link = link
         self.slate = slate
+        link.use_rings(slate.to_front, slate.to_worker)
         self.state: Any = None  # what the lifespan yielded
         self.asgi_state: dict[str, Any] = {}
         self.stacks = Stacks(loop.pools.ledger, self.directory)
@@ -239,7 +240,7 @@ class LinkCall(AppCall):
 
     # Frames to the front.
 
-    async def emit(self, item: bytes, **fields: Any) -> None:
+    async def emit(self, item: Payload, **fields: Any) -> None:
         if self.credit <= 0 or len(item) > self.window or len(item) > self.host.max_message:
             await self.make_room(len(item))
         if self.ended:

@@ -7,6 +7,7 @@ from functools import partial
 from app_protos.errors import CallError
 from app_protos.formats import headers
 from app_protos.formats.headers import Headers
+from app_protos.transport.link import BATCH_BYTES
 from app_supervisor.doors import delivery
 from app_supervisor.doors.delivery import SMALL, Reservation
 from app_supervisor.doors.http.spooled_body import SpooledBody
@@ -126,19 +127,20 @@ def _start_spooling(exchange: Exchange, queue: AppQueue, call: Call, length: int
 async def _spool(
     exchange: Exchange, queue: AppQueue, call: Call, length: int | None, last_piece: bytearray
 ) -> None:
-    with SpooledBody(queue) as body:
+    window = queue.buffer.window(len(queue.calls) + len(_spooling))
+    with SpooledBody(queue, window) as body:
         try:
             with Reservation(exchange, queue) as reservation:
                 body.check_room(length or 0)
                 reservation.open_stream()
-                call.window, is_last = queue.buffer.window(len(queue.calls) + len(_spooling)), False
+                call.window, is_last = window, False
                 while not is_last:
                     piece, is_last = await exchange.read(), exchange.complete
                     if body.size + len(piece := piece + last_piece) > queue.settings.max_body:
                         raise _too_large(queue)
                     reservation.speed_up(call, len(piece))
                     await body.add(piece, is_last)
-                    reservation.hold(len(body.unwritten))
+                    reservation.hold(body.held)
         except CallError as error:
             exchange.discard_body()
             _submit(exchange, queue, call, error.with_traceback(None))
@@ -146,13 +148,12 @@ async def _spool(
         if length is None:
             pairs = [pair for pair in headers.unpack(call.headers) if pair[0] != b"transfer-encoding"]
             call.headers = headers.pack([*pairs, (b"content-length", b"%d" % body.size)])
-        call.payload, call.more_body = bytes(body.unwritten), body.is_on_disk
-        body.unwritten.clear()
+        call.payload, call.more_body = body.take_unwritten(), body.is_on_disk
         _submit(exchange, queue, call)
         left = body.size
         try:
             while call.more_body and await call.invited():
-                left -= len(piece := await body.read())
+                left -= len(piece := await body.read(max(call.credit, BATCH_BYTES)))
                 call.upload(piece, more_body=left > 0)
         except CallError as error:
             queue.cancel(call, error.with_traceback(None))

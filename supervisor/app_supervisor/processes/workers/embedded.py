@@ -2,11 +2,10 @@
 
 import asyncio
 import os
-import tempfile
 from importlib.metadata import entry_points
 from typing import Any
 
-from app_protos.transport.slate import Slate
+from app_protos.transport.slate import Slate, slate_file
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError
 from app_supervisor.processes.code import Code, Location
@@ -36,8 +35,8 @@ class EmbeddedLauncher:
     def __init__(self, name: str, settings: AppSettings) -> None:
         (entry,) = entry_points(group="app_supervisor", name="embedded_worker")
         self._code = Code(settings.directory)
-        with tempfile.TemporaryFile() as file:
-            self._slate = Slate.create(file.fileno(), slots_for(settings))
+        with open(slate_file(slots_for(settings)), "rb") as file:
+            self._slate = Slate(file.fileno())
             self.loop, self._link, self._serve = entry.load()(
                 assignment(name, settings, self._code), settings.loop, file.fileno()
             )
@@ -59,6 +58,7 @@ class EmbeddedLauncher:
         self._used = True
         worker = _EmbeddedWorker()
         worker.pid, worker.slate, worker.code = os.getpid(), self._slate, self._code
+        worker.link.use_rings(self._slate.to_worker, self._slate.to_front)
         down, up = asyncio.Queue[bytes](), asyncio.Queue[bytes]()
         # Plain tasks, as in a real worker: an anyio scope would change how the app is cancelled.
         worker.tasks = [

@@ -11,8 +11,7 @@ from pathlib import Path
 import psutil
 
 from app_protos.link_pb2 import ASSIGN, Assignment
-from app_protos.process.memory_files import memory_file
-from app_protos.transport.slate import Slate
+from app_protos.transport.slate import Slate, slate_file
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError, describe_exit
 from app_supervisor.processes.children.child import Child
@@ -53,10 +52,11 @@ class ForkedWorker(WorkerHandle):
         if settings.nice is not None:
             self._set_nice(settings.nice)
         code_fd = self.resources.enter_context(code.opened())
-        slate_fd = memory_file("slate")
+        slate_fd = slate_file(slots_for(settings))
         try:
-            self.slate = Slate.create(slate_fd, slots_for(settings))
+            self.slate = Slate(slate_fd)
             self.resources.callback(self.slate.close)
+            self.link.use_rings(self.slate.to_worker, self.slate.to_front)
             message = json.dumps({"pinned": pinned, "directory": settings.directory})
             socket.send_fds(self.child.channel, [message.encode()], [slate_fd, code_fd])
         finally:

@@ -100,9 +100,13 @@ class AsgiCall(ReceivingCall):
         more = message.get("more_body", False)
         if more or len(body) > self.largest_piece:
             self._send_head()
-            for at in range(0, len(body), self.largest_piece):
+            largest = self.largest_piece
+            # A view saves a copy of each piece, but only `bytes` are sure not to change before they leave.
+            whole = memoryview(body) if len(body) > largest and type(body) is bytes else body
+            for at in range(0, len(whole), largest):
                 if not self._client_gone:
-                    await self.emit(bytes(body[at : at + self.largest_piece]))
+                    piece = whole[at : at + largest]
+                    await self.emit(bytes(piece) if whole is body else piece)
             body = b""
         if not more:
             status, self._status = self._status, 0

@@ -14,7 +14,10 @@ from app_worker.runtime.adapters.streaming import DuplexCall
 
 BLOCK = BATCH_BYTES
 _REPLY_SHARE = 8  # one reply may fill this fraction of the spool, so that an endless one leaves room
-_PATIENCE_SECONDS = 0.05  # a thread waits this long in all for its client before it turns to the spool
+# A thread waits for a client that takes about 50 MB a second, since the spool would only slow that one down.
+# It turns to the spool once its client is `_PATIENCE_SECONDS` behind that pace.
+_SECONDS_A_BLOCK = 0.005
+_PATIENCE_SECONDS = 0.05
 
 
 class _Stored(NamedTuple):
@@ -105,7 +108,8 @@ class Backlog:
             if self._blocks and self._patience > 0:
                 began = time.monotonic()
                 self._changed.wait_for(lambda: not self._blocks, self._patience)
-                self._patience -= time.monotonic() - began
+                waited = time.monotonic() - began
+                self._patience = min(self._patience + _SECONDS_A_BLOCK, _PATIENCE_SECONDS) - waited
             block = self._take_pieces()
             if not self._blocks or not block:
                 self._queue(block)

@@ -182,7 +182,7 @@ class WsgiCall(ThreadedCall):
         self._bytes_left -= len(chunk)
         status = 0 if self._head_sent else self._status
         self._head_sent = True
-        if self._bytes_left or len(chunk) > self.largest_piece or not status:
+        if self._bytes_left or not self.fits(chunk) or not status:
             self._stream(chunk, status)
             chunk, status = b"", 0
         if not self._bytes_left:
