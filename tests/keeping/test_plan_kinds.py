@@ -132,7 +132,7 @@ def test_a_rollback_skips_restarts_that_changed_nothing_and_runs_no_before_deplo
     assert "no earlier release" in run.answers[run.ask(ev.RollBack)]
     run.restart(threads=2)
     run.settle().restart()
-    run.started(3, is_same_code=True)
+    run.tell(ev.SameCode(3))
     reply = run.settle().ask(ev.RollBack)
     app = run.settle().app
     assert (run.answers[reply], app.release.code, app.release.settings.threads) == ("", "code of 1", 8)

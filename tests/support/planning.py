@@ -61,10 +61,8 @@ class Run:
     def did(self, kind):
         return [action for action in self.actions if isinstance(action, kind)]
 
-    def started(self, number, is_same_code=False):
-        self.tell(
-            ev.Started(number, self.app.workers[number].release.code or f"code of {number}", is_same_code)
-        )
+    def started(self, number):
+        self.tell(ev.Started(number, self.app.workers[number].release.code or f"code of {number}"))
 
     def failed(self, number):
         self.tell(ev.StartFailed(number, "broken"))

@@ -1,6 +1,7 @@
 """An upgrade counts only if the new front's apps start and pass their health checks."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
 
 from app_supervisor.config.kinds import AppKind
@@ -10,6 +11,8 @@ from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.plan.app_state import Reply
 from app_supervisor.processes import StartError
 from app_supervisor.routing.admission.locks import Locks
+
+log = logging.getLogger("app_supervisor")
 
 _OPTIONAL_SECONDS = 5  # how much longer an upgrade waits for apps that are not `required`
 _TURN_SECONDS = 1  # how long it waits for the earlier front's copy of a command to exit
@@ -45,6 +48,8 @@ async def await_start(keeper: Keeper, start: Reply, locks: Locks) -> str | None:
     while not start.done():
         await asyncio.wait([start], timeout=_TURN_SECONDS)
         if keeper.view.settings.kind is AppKind.COMMAND and keeper.name in locks.blocked:
+            message = "it starts once its copy from before the upgrade has finished its work and exited"
+            log.info(message, extra={"app": keeper.name})
             return None
     return start.result()
 

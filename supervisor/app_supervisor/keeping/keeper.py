@@ -12,44 +12,29 @@ import anyio
 from anyio.abc import TaskGroup
 
 from app_protos.report_pb2 import Manifest
-from app_supervisor.config.kinds import AppKind
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.clock import Clock
+from app_supervisor.keeping.call_direction import direct_calls
 from app_supervisor.keeping.checks.app_checks import AppChecks
 from app_supervisor.keeping.commands.kept_program import KeptProgram
 from app_supervisor.keeping.deploying import DeploySteps
-from app_supervisor.keeping.deploys.static_folders import static_folders
 from app_supervisor.keeping.lives import run_worker
 from app_supervisor.keeping.plan import decide
 from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan.app_state import (
-    AppState,
-    Canary,
-    Mode,
-    Reply,
-    State,
-    WorkerPhase,
-    WorkerState,
-)
+from app_supervisor.keeping.plan.app_state import AppState, Canary, Mode, Reply, WorkerPhase
 from app_supervisor.keeping.view import View, WorkerView
 from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.keeping.workers.kept_process import RestartSummary, WorkerContext, WorkerStage
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.keeping.workers.recycling import Recycler
 from app_supervisor.routing.app_queue import AppQueue
-from app_supervisor.routing.lanes.lane import Lane
 
 log = logging.getLogger("app_supervisor")
 
-_HOLD_SECONDS = 2  # for how long calls wait for a sick worker's replacement, rather than go to it
 _ARRIVALS = {
     WorkerPhase.SERVING: "is ready",
     WorkerPhase.TRIAL: "is on trial",
     WorkerPhase.CANARY: "is a canary",
-}
-_REFUSALS = {
-    State.FAILED: "failed to start, and will be tried again; its log says why",
-    State.RETRYING: "failed to start, and is being tried again; its log says why",
 }
 
 
@@ -173,10 +158,7 @@ class Keeper:
             self._publish(replace(self.view, troubles=troubles))
 
     def _handle(self, event: ev.Event, now: float) -> None:
-        served = self._app.past.served
-        if isinstance(event, ev.Started) and served and served.code and event.code is not served.code:
-            event = replace(event, is_same_code=event.code.matches(served.code))
-        elif isinstance(event, ev.Lost | ev.Unfit):
+        if isinstance(event, ev.Lost | ev.Unfit):
             self._tell_canary_of(event)
         self._app, actions = decide.decide(self._app, event, now)
         if isinstance(event, ev.Gone):
@@ -185,7 +167,9 @@ class Keeper:
             self._act(action)
         for number, context in self._contexts.items():
             self._direct(context, number)
-        self._direct_calls()
+        direct_calls(self.queue, self._app, self._contexts, self._steps.canary)
+        if self.queue.dispatcher.waiting:
+            self._on_demand()  # a call may have come back from a worker as the app went idle
         self._publish(self._new_view())
         if isinstance(event, ev.Stop):
             self._checks.tell_if_all_started()
@@ -255,31 +239,6 @@ class Keeper:
         for number in self._summaries.keys() - self._contexts.keys() - dict(self._app.unreplaced).keys():
             del self._summaries[number]
 
-    def _direct_calls(self) -> None:
-        """Give the app's queue the lanes that should take calls now, or the reason to refuse calls."""
-        app, settings = self._app, self._app.release.settings
-        serving = app.in_phase(WorkerPhase.SERVING)
-        well = [state for state in serving if not state.sick_since]
-        sick_since = max((state.sick_since for state in serving), default=0) if not well else 0
-        hold = min(_HOLD_SECONDS, settings.hang_timeout) if sick_since and not app.failures else 0
-        self.queue.dispatcher.hold_until = hold and sick_since + hold
-        closed = app.closed if app.mode in (Mode.STOPPING, Mode.STOPPED) else ""
-        refusal = _REFUSALS.get(app.state, "")
-        if settings.kind is not AppKind.APP:
-            closed = refusal = f"is a {settings.kind}, and takes no calls"
-        lanes = self._lanes(well or serving)
-        self.queue.serve(settings, lanes, closed or refusal, final=bool(refusal) or app.mode is Mode.STOPPED)
-        self.queue.static_folders = static_folders(app)
-        self.queue.set_split(self._steps.canary)
-        if self._steps.canary:
-            self._steps.canary.serve(self._lanes(app.in_phase(WorkerPhase.CANARY)))
-        if self.queue.dispatcher.waiting:
-            self._on_demand()  # a call may have come back from a worker as the app went idle
-
-    def _lanes(self, states: list[WorkerState]) -> list[Lane]:
-        workers = (self._contexts[state.number].worker for state in states)
-        return [worker.lane for worker in workers if isinstance(worker, KeptWorker)]
-
     def _new_view(self) -> View:
         app = self._app
         workers = tuple(
@@ -300,7 +259,7 @@ class Keeper:
             newest_settings=app.newest_settings,
             past=app.past,
             workers=workers,
-            closed_why=app.closed if app.mode in (Mode.STOPPING, Mode.STOPPED) else "",
+            closed_why=app.closed_why,
             has_been_ready=app.has_been_ready,
             starting_since=min(starts, default=0),
             start_error=app.start_error,

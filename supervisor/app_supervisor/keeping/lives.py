@@ -6,6 +6,8 @@ import logging
 import traceback
 from time import monotonic
 
+from anyio import to_thread
+
 from app_supervisor.config.kinds import AppKind
 from app_supervisor.keeping.commands.job_run import JobRun
 from app_supervisor.keeping.commands.kept_command import KeptCommand
@@ -27,6 +29,8 @@ async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
         with context.starting:
             if not context.state.run:  # a job's scheduler keeps its runs apart
                 await _take_turn(context, held)
+            if launch.compare_with and await _is_still_on_disk(launch.compare_with):
+                context.tell(ev.SameCode(number))
             context.worker = await _start(context, launch)
         if context.worker:
             await context.worker.run(launch.must_be_healthy)
@@ -56,6 +60,10 @@ async def _take_turn(context: WorkerContext, held: contextlib.ExitStack) -> None
     held.callback(locks.release_worker, name)
     if settings.kind is AppKind.COMMAND:
         held.callback(locks.release_slot, await locks.take_slot(name, settings.workers[1]))
+
+
+async def _is_still_on_disk(code: Code) -> bool:
+    return not await to_thread.run_sync(code.differs_from_disk, abandon_on_cancel=True)
 
 
 async def _start(context: WorkerContext, launch: ev.Launch) -> KeptProcess:

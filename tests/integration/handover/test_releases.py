@@ -138,13 +138,14 @@ def test_an_upgrade_is_a_deploy_only_if_the_app_has_changed_and_a_rollback_outla
     s.upgrade()
     service.serves("three")
     s.upgrade()
+    s.restart("shop")  # on the same code, so the way back stays as it is
     service.serves("three")
     assert s.cli("rollback", "shop").returncode == 0
     service.serves("two")
 
     def lose_the_front():
         (front := s.front).kill()
-        eventually(lambda: s.fronts() and s.front != front)
+        eventually(lambda: set(s.fronts()) - {front})
         s.incident("(front)")
 
     def stop_and_start():
@@ -154,7 +155,7 @@ def test_an_upgrade_is_a_deploy_only_if_the_app_has_changed_and_a_rollback_outla
         event()
         service.serves("two")
         assert s.app("shop")["rolled_back"]
-    assert s.notes("migrated") == ["one", "two", "three"]
+    assert s.notes("migrated") == ["one", "two", "three", "three"]
     s.restart("shop")
     service.serves("three")
     assert not s.app("shop")["rolled_back"]

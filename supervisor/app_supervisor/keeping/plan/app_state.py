@@ -93,6 +93,7 @@ class WorkerState:
     run: Reply | None = None  # for a job's run: answered once it is gone
     for_trial: bool = False
     code: Code | None = None  # what it loaded, which for a trial may be a fresh import of its release's
+    is_same_code: bool = False  # what it found on disk is what last served
     unfit: str = ""  # why it is to be replaced
     sick_since: float = 0  # 0 if it is well, though it may be due for recycling
     urgent: bool = False  # its fault keeps other calls from being served
@@ -218,6 +219,10 @@ class AppState:
     @property
     def has_deploy(self) -> bool:
         return bool(self.deploy or (self.next_deploy and self.mode is Mode.RUNNING))
+
+    @property
+    def closed_why(self) -> str:
+        return self.closed if self.mode in (Mode.STOPPING, Mode.STOPPED) else ""
 
     @property
     def is_loading_from_disk(self) -> bool:

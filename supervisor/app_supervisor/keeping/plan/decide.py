@@ -16,7 +16,7 @@ The rules:
 import math
 from typing import assert_never
 
-from app_supervisor.keeping.plan import deploys, following, modes, runs, worker_events
+from app_supervisor.keeping.plan import deploy_requests, deploys, following, modes, runs, worker_events
 from app_supervisor.keeping.plan import events as ev
 from app_supervisor.keeping.plan.app_state import AppState, Mode
 from app_supervisor.keeping.plan.draft import Draft
@@ -51,11 +51,11 @@ def _record(draft: Draft, event: ev.Event) -> None:
         case ev.AllStarted():
             app.stop_at = draft.now
         case ev.Restart():
-            deploys.restart(draft, event)
+            deploy_requests.restart(draft, event)
         case ev.RollBack():
-            deploys.roll_back(draft, event)
+            deploy_requests.roll_back(draft, event)
         case ev.CallOffCanary():
-            deploys.call_off_canary(draft, event)
+            deploy_requests.call_off_canary(draft, event)
         case ev.Prepared():
             deploys.prepared(draft, event)
         case ev.CanaryEnded():
@@ -66,6 +66,8 @@ def _record(draft: Draft, event: ev.Event) -> None:
             following.keep_for_rollback(draft)
         case ev.RunJob():
             runs.ask(draft, event)
+        case ev.SameCode():
+            draft.change(app.workers[event.worker], is_same_code=True)
         case ev.Started():
             worker_events.started(draft, event)
         case ev.StartFailed():

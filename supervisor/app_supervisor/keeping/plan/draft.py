@@ -49,7 +49,11 @@ class Draft:
         app.workers[number] = WorkerState(
             number, release, WorkerPhase.STARTING, self.now, deploy, run, for_trial
         )
-        self.actions.append(ev.Launch(number, release, fresh_after, bool(deploy and app.release.code)))
+        served = app.past.served
+        may_be_same = not release.code and served and served.settings == release.settings
+        compare_with = served.code if served and may_be_same else None
+        must_be_healthy = bool(deploy and app.release.code)
+        self.actions.append(ev.Launch(number, release, fresh_after, must_be_healthy, compare_with))
 
     def serve(self, worker: WorkerState) -> None:
         """Let a worker serve. If it has loaded code of its own, all workers are to run that."""

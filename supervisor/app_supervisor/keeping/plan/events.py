@@ -98,10 +98,16 @@ class CanaryEnded:
 
 
 @dataclass(frozen=True)
+class SameCode:
+    """The worker is about to load from disk, which still has the code that its `Launch` compared with."""
+
+    worker: int
+
+
+@dataclass(frozen=True)
 class Started:
     worker: int
     code: Code
-    is_same_code: bool = False  # as that of the release that last served
 
 
 @dataclass(frozen=True)
@@ -168,7 +174,7 @@ Event = (
     Command
     | (Follow | KeepForRollback)
     | (Prepared | CanaryEnded)
-    | (Started | StartFailed | Unfit | Lost | Gone)
+    | (SameCode | Started | StartFailed | Unfit | Lost | Gone)
     | (SetWorkerCount | IdleTimeout | AllStarted | Timer)
 )
 
@@ -181,6 +187,7 @@ class Launch:
     release: Release
     fresh_after: float | None  # the template's libraries must be as new as this time; None takes any template
     must_be_healthy: bool
+    compare_with: Code | None  # what last served, if this start may turn out to change nothing
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ RUNNING  -> STOPPING  Stop; from IDLE too
 STOPPING -> STOPPED   AllStarted, or drain_timeout has passed; at once if forced or idle
 """
 
-from app_supervisor.keeping.plan import deploys
+from app_supervisor.keeping.plan import deploy_requests, deploys
 from app_supervisor.keeping.plan import events as ev
 from app_supervisor.keeping.plan.app_state import Mode, Release, Reply, WorkerPhase
 from app_supervisor.keeping.plan.draft import STAYING, Draft
@@ -56,7 +56,7 @@ def stop(draft: Draft, command: ev.Stop) -> None:
         app.stop_cutoff = min(app.stop_cutoff, cutoff)
     if command.force:
         app.stop_at = draft.now
-        deploys.kill_programs(draft)
+        deploy_requests.kill_programs(draft)
         for worker in app.in_phase(*STAYING):
             draft.move(worker, WorkerPhase.ENDING)
 

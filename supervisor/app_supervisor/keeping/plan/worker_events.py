@@ -21,7 +21,7 @@ def started(draft: Draft, event: ev.Started) -> None:
     elif worker in draft.app.canary_workers:
         draft.move(worker, WorkerPhase.CANARY)
     elif worker.deploy or not worker.release.code:
-        deploys.worker_started(draft, worker, event.is_same_code)
+        deploys.worker_started(draft, worker)
     else:
         draft.serve(worker)
 
