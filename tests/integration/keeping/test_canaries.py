@@ -131,6 +131,19 @@ def test_an_outage_counts_against_neither_release(shop, releases):
     assert command.returncode == 0 and "canary passed" in output
 
 
+def test_calls_that_a_dead_canary_never_started_go_to_the_old_release(shop, releases):
+    s = shop()
+    releases.add("v2")
+    with begun(s, *CANARY, 90) as command:
+        [canary] = eventually(lambda: canary_pids(s))
+        os.kill(canary, signal.SIGSTOP)
+        with traffic(s) as answers:
+            os.kill(canary, signal.SIGKILL)
+            eventually(lambda: any(answer.text == "v2" for answer in answers))
+        assert command.poll() is None, "one crash is not yet a verdict"
+    assert not failed(answers)
+
+
 def test_with_too_few_calls_it_takes_over_and_claims_no_pass(shop, releases):
     s = shop()
     releases.add("v2")

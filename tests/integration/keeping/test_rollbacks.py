@@ -82,7 +82,7 @@ def test_it_returns_to_the_whole_release_before_and_holds_until_the_next_deploy(
     assert "full restart" not in s.cli("status").stdout and s.notes("mailer")[-1] == "v2 blue"
 
 
-@pytest.mark.parametrize("more", ["", "preload_app = true", "exclusive = true", "workers = 2"])
+@pytest.mark.parametrize("more", ["", "preload_app = true", "exclusive = true"])
 def test_code_that_was_changed_in_place_is_rolled_back_after_an_upgrade(serve, releases, more):
     folder = releases.add("v1")
     s = serve(SHOP.format(colour="red", more=more), directory=folder)

@@ -82,6 +82,10 @@ class Comparison:
         self._refused: deque[Outcome] = deque(maxlen=_WINDOWS[-1])
         self._slow_since: Timing | None = None
 
+    @property
+    def has_never_worked(self) -> bool:
+        return self.failures.new_bad == self.failures.new_calls
+
     def add(self, side: Side, call: Outcome, seconds: float, now: float) -> None:
         figures, is_failure = self.sides[side], call.result in (Result.FAILED, Result.HUNG)
         figures.results[call.result] += 1

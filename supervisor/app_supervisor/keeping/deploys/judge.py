@@ -23,6 +23,7 @@ ENOUGH_CALLS = 20  # successes on each side, without which nothing is proven
 
 _FEWEST_FAILURES = 4
 _NEVER_WORKED_CHANCE = 0.005  # for a route whose every call has failed, which few good releases come near
+_LAST_NEVER_WORKED_CHANCE = 0.05
 _FEWEST_LOSSES = 2
 _FEWEST_EXCUSES = 3  # bad calls on the old release that show a client to be the cause
 _MOST_MOVED_CLIENTS = 1000
@@ -139,12 +140,21 @@ class Judge:
         elif side is Side.NEW and result is Result.REFUSED:
             self._weigh(route.find_refusals(is_last_look=False))
         elif side is Side.NEW and result is not Result.LOST:
-            self._look_at_failures(route)
-            self._look_at_failures(self.total)
+            self._look_at_failures(route, now)
+            self._look_at_failures(self.total, now)
+        elif side is Side.OLD and now < route.held_until and route.has_never_worked:
+            self._look_at_first_calls(route, now)
 
-    def _look_at_failures(self, comparison: Comparison) -> None:
-        if comparison.failures.new_bad == comparison.failures.new_calls:
-            self._weigh(comparison.find_failures(_FEWEST_FAILURES, _NEVER_WORKED_CHANCE))
+    def _look_at_first_calls(self, comparison: Comparison, now: float) -> None:
+        """Every call has failed. If the old side has had too few to compare, hold the rest until it has."""
+        self._weigh(comparison.find_failures(_FEWEST_FAILURES, _NEVER_WORKED_CHANCE))
+        counts = comparison.failures
+        if counts.new_bad > _FEWEST_FAILURES and counts.old_calls < ENOUGH_CALLS and counts.has_higher_odds():
+            comparison.held_until = max(comparison.held_until, now + _LATE_SECONDS)
+
+    def _look_at_failures(self, comparison: Comparison, now: float) -> None:
+        if comparison.has_never_worked:
+            self._look_at_first_calls(comparison, now)
         # Each failure is one more look, and so one more chance of a false alarm.
         looks = max(1, self.total.failures.new_bad / _FEWEST_FAILURES)
         self._weigh(comparison.find_recent_failures(REPEATED_CHANCE / looks))
@@ -235,8 +245,7 @@ class Judge:
         self._look_at_losses(1)
         failing = [one for one in (*self.routes.values(), self.total) if one.failures.new_bad > 1]
         for comparison in failing:
-            never_worked = comparison.failures.new_bad == comparison.failures.new_calls
-            chance = _NEVER_WORKED_CHANCE * 10 if never_worked else SINGLE_CHANCE
+            chance = _LAST_NEVER_WORKED_CHANCE if comparison.has_never_worked else SINGLE_CHANCE
             self._weigh(comparison.find_failures(2, chance / len(failing)))
         for route in self.routes.values():
             self._weigh(route.find_refusals(is_last_look=True) or route.find_slowness(is_last_look=True))
@@ -252,7 +261,7 @@ class Judge:
             return Verdict(
                 Ending.UNPROVEN,
                 f"too few calls to judge: {good[0]} succeeded on the new release and {good[1]} on the old, "
-                f"and each needs {ENOUGH_CALLS}",
+                f"and each needs {ENOUGH_CALLS}; it takes over unproven",
             )
         unseen = [
             name
