@@ -1,6 +1,8 @@
 """A slow call gets one line in the log, which says where it waited. A long poll gets none."""
 
+import contextlib
 import re
+import socket
 import time
 
 import grpc
@@ -184,3 +186,16 @@ def test_a_route_that_slows_is_a_problem_while_its_calls_still_run_and_until_a_d
     s.restart("one")
     eventually(lambda: len(lines(s, "one")) == 8 and not s.app("one")["problem"])
     assert all(place("sleep") in rest for *_, rest in lines(s, "one"))
+
+
+def test_a_slow_call_is_found_among_hundreds_of_long_polls(serve):
+    s = serve(apps_toml("one", more="max_calls = 1000"), directory=SOURCE.parent)
+    host, port = s.listeners["http"].split(":")
+    with contextlib.ExitStack() as stack:
+        polls = [stack.enter_context(socket.create_connection((host, int(port)), 60)) for _ in range(400)]
+        for poll in polls:
+            poll.sendall(b"GET /one/poll/event?seconds=6 HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        s.http.get("/one/sleep?seconds=6")
+        assert {poll.recv(12) for poll in polls} == {b"HTTP/1.1 200"}
+    assert where(s, "one", "GET /sleep") == f"in {place('sleep')}, on a sleep"
+    assert len(lines(s, "one")) == 1

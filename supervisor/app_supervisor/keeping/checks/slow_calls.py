@@ -83,8 +83,12 @@ class SlowCalls:
         self._queue.slow_from = min(slow_after, _PLACE_SECONDS) if slow_after else math.inf
 
     def _note(self, call: Call) -> None:
+        if not _may_be_slow(call):
+            return
         waiting = self._ended[call.lane.pid if call.lane else 0]
-        if _may_be_slow(call) and len(waiting) < _CALLS_PER_QUESTION:
+        # Long polls often end all at once, and must leave room for other routes' calls.
+        may_be_poll = self._queue.figures.tally(call.name).polled_at
+        if len(waiting) < (_CALLS_PER_QUESTION // 2 if may_be_poll else _CALLS_PER_QUESTION):
             waiting.append(_describe(call, time.monotonic()))
 
     async def _ask(self, worker: KeptWorker, ended: list[_Slow], running: list[_Slow]) -> None:
