@@ -116,7 +116,7 @@ class Run:
         self._revisions = Counter()
 
     async def go(self, faults):
-        dice, done = random.Random(self.seed), asyncio.Event()
+        dice, done, injected = random.Random(self.seed), asyncio.Event(), []
         async with AsyncClient(self.s.listeners["grpc"]) as self._client, asyncio.TaskGroup() as load:
             for app, number in itertools.product((*VICTIMS, "calm"), range(5)):
                 load.create_task(self._keep_calling(app, random.Random(f"{self.seed}{app}{number}"), done))
@@ -132,11 +132,12 @@ class Run:
                     if self._fronts and dice.random() < 0.25:
                         fault = dice.choice(FRONT_FAULTS)
                     if fault == "upgrade" and not self.faults[fault] % 3:
-                        # Most upgrades are refused for a deploy, or cut short by a later fault. This is not.
+                        # Most upgrades are refused for a deploy, or failed by another fault. Not this one.
+                        await asyncio.gather(*injected)
                         async with self.deploys.turn:
                             await self._inject(fault, app)
                     else:
-                        trouble.create_task(self._inject(fault, app))
+                        injected.append(trouble.create_task(self._inject(fault, app)))
             done.set()
 
     async def _keep_calling(self, app, dice, done):
