@@ -139,7 +139,9 @@ def test_an_outage_names_the_line_to_admins_only(serve):
     eventually(keep_calling)
     kind, _, on_page = shown(s, "shop")
     assert kind == "dependency" and re.search(r"GET /orders/\{id\} .*did no better", on_page)
-    assert "shop.py" not in s.probes.get("/?open=shop").text
+    eventually(lambda: any(one["routes"] and "shop.py" in one["summary"] for one in s.json("history", "shop")))
+    page = s.probes.get("/?open=shop").text
+    assert "shop.py" not in page and "problem ongoing</b>" in page and ">stalled</span>" in page
 
 
 def test_every_route_concerned_is_named_in_the_sentence_and_the_metrics(serve):
@@ -165,6 +167,7 @@ def test_a_failed_job_is_a_problem_until_a_run_succeeds(serve, tmp_path):
     expect(s, "job", "job_failed", "its last run failed: .*exited with code 1", "incidents job")
     page = s.probes.get("/?open=job").text
     assert "last run failed at" in page and "next run at Feb 2" in page and "an-input" not in page
+    assert f"incidents job --id {s.incident('job')['id']}" in page
     (tmp_path / "an-input").touch()
     s.cli("start", "job")
     eventually(lambda: is_well(s, "job"))

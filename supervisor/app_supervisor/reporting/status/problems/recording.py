@@ -20,7 +20,7 @@ _BEGUN_BY = {"stopped": Kind.STOP, "rolled_back": Kind.ROLLBACK}
 
 
 class ProblemRecorder:
-    """Judges an app when it has a new view, and by the clock only while it is awake or has a problem."""
+    """Judges an app when it has a new view, and by the clock unless it is asleep and well."""
 
     def __init__(self, view_of: Callable[[str], View | None], is_paused: Callable[[], bool]) -> None:
         self._view_of = view_of
@@ -54,7 +54,8 @@ class ProblemRecorder:
                 ended = view.figures.ended_warnings
                 past = [rules.route_problem(ended.popleft()) for _ in range(len(ended))]
                 await episodes.update(rules.find(view), past, time.time())
-                if not (view.workers or view.starting_since or view.history.problems):
+                # A job's record can change with no new view, as when its run ends in another front.
+                if not (view.workers or view.starting_since or view.release.is_job or view.history.problems):
                     del self._watched[app]
             elif removed := self._watched.pop(app, None):
                 await removed.update([], [], time.time())
