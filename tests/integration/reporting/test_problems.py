@@ -139,7 +139,9 @@ def test_an_outage_names_the_line_to_admins_only(serve):
     eventually(keep_calling)
     kind, _, on_page = shown(s, "shop")
     assert kind == "dependency" and re.search(r"GET /orders/\{id\} .*did no better", on_page)
-    eventually(lambda: any(one["routes"] and "shop.py" in one["summary"] for one in s.json("history", "shop")))
+    eventually(
+        lambda: any(one["routes"] and "shop.py" in one["summary"] for one in s.json("history", "shop"))
+    )
     page = s.probes.get("/?open=shop").text
     assert "shop.py" not in page and "problem ongoing</b>" in page and ">stalled</span>" in page
 
