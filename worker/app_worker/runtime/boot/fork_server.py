@@ -24,7 +24,7 @@ from app_protos.link_pb2 import Assignment
 from app_protos.process import marks
 from app_worker.app import App
 from app_worker.runtime import patches
-from app_worker.runtime.boot import fork_safety, minder, template_heap, worker_main
+from app_worker.runtime.boot import fork_safety, immortals, minder, template_heap, worker_main
 from app_worker.runtime.loading.app_loading import AppLoadError, describe_failure
 from app_worker.runtime.patches import imports, stack_dumps, tagged_output
 from app_worker.runtime.routes import route_readers
@@ -59,11 +59,13 @@ class ForkServer:
             if not self._base:
                 self._base = setup
                 _warm_up()
+                immortals.immortalize()
                 with imports.recording_env_reads(reads.add):
                     self._traced = tracing.wanted()
                     _import_libraries(setup, fds)
             elif "frameworks" in setup:
                 self._import_frameworks(setup["frameworks"], reply)
+                immortals.immortalize()
             else:
                 self._preloaded = _import_app(setup, *fds)
         except BaseException as error:
@@ -92,9 +94,8 @@ class ForkServer:
                 imports.import_framework(name)
                 if what := fork_safety.hazard_from_library(before):
                     raise AppLoadError(f"importing it leaves {what}")
-            self._libraries = (
-                imports.library_stamps() | self._libraries
-            )  # before the frameworks leave sys.modules
+            # Before the frameworks leave sys.modules.
+            self._libraries = imports.library_stamps() | self._libraries
 
     def _receive(self) -> tuple[Message, list[int]]:
         data, fds, _, _ = socket.recv_fds(self._control, 1 << 20, 4)

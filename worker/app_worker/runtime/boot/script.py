@@ -41,6 +41,8 @@ def _start() -> None:
     # No collections until the fork. They would leave holes in shared pages, and a worker that filled a hole
     # would have to copy its page.
     gc.disable()
+    if sys.modules.keys() & {"sitecustomize", "usercustomize"}:
+        gc.freeze()  # what those made may be an app's own, so immortals.py must not find it
     # The folder above holds only app_worker and app_protos, so nothing else of the supervisor's leaks in.
     here = os.path.dirname(os.path.abspath(__file__))
     path = [here.rpartition("/app_worker/")[0], *(folder for folder in sys.path if folder != here)]
