@@ -61,11 +61,12 @@ class Children:
 
     async def clean_up(self, child: Child) -> None:
         """Kill what a dead child left running."""
-        await asyncio.sleep(_SWEEP_DELAY)
-        self._unswept.add(child.mark)
-        async with self._sweeping:  # a sweep reads all of /proc, so children that die together share one
-            if child.mark in self._unswept:
-                await self._sweep_after(child)
+        if self._reaper.may_have_orphans():
+            await asyncio.sleep(_SWEEP_DELAY)
+            self._unswept.add(child.mark)
+            async with self._sweeping:  # a sweep reads all of /proc, so children that die together share one
+                if child.mark in self._unswept:
+                    await self._sweep_after(child)
         self._reaper.reap()  # so that their CPU time is counted
         del self.by_mark[child.mark]
 

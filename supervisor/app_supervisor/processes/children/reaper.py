@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -40,6 +41,16 @@ class Reaper:
                 on_exit(code, 0)
                 return
         self._watched[pid] = on_exit
+
+    def may_have_orphans(self) -> bool:
+        """False if every child of this process is a watched one, so that no dead child has left any behind.
+
+        The kernel's list is whole unless a child is reaped while it is read, and only this thread reaps.
+        """
+        with contextlib.suppress(OSError):  # not every kernel has the list
+            lists = [(task / "children").read_text() for task in Path("/proc/self/task").iterdir()]
+            return not self.adopts or set(map(int, " ".join(lists).split())) != self._watched.keys()
+        return True
 
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
