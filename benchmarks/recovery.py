@@ -34,12 +34,18 @@ def _pid(ask: Ask, other_than: int = 0) -> int:
         time.sleep(0.001)
 
 
-def after_a_crash(ask: Ask) -> Callable[[], float]:
+def after_a_crash(ask: Ask, crash: Ask | None = None) -> Callable[[], float]:
+    """The worker is killed while it is idle, unless `crash` makes a call that it dies in."""
+
     def measure() -> float:
         pid = _pid(ask)
         time.sleep(1.5)  # each supervisor slows down for an app that dies as it starts
         began = time.perf_counter()
-        os.kill(pid, signal.SIGKILL)
+        if crash:
+            with contextlib.suppress(OSError):
+                crash()
+        else:
+            os.kill(pid, signal.SIGKILL)
         _pid(ask, pid)
         return 1000 * (time.perf_counter() - began)
 

@@ -31,6 +31,10 @@ app = FastAPI()
 @app.get("/pid")
 async def pid() -> int:
     return os.getpid()
+
+@app.get("/crash")
+async def crash() -> None:
+    os._exit(1)
 """
 _FASTAPI_RESOURCE = """
 class Model{n}(BaseModel):

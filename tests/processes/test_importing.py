@@ -467,3 +467,36 @@ def test_a_framework_that_cannot_be_shared_costs_the_others_nothing(serve, tmp_p
     s = serve(f'[apps.one]\napp = "main:app"\nenv = {{ PYTHONPATH = "{libraries}" }}', directory=tmp_path)
     assert (s.call("one", "get"), s.app("one")["shared"]) == (1, ["flask", "pydantic"])
     assert "httpx can't be shared" in s.log()
+
+
+@pytest.mark.long
+def test_an_app_with_nobody_to_share_with_keeps_no_template(apps, tmp_path):
+    source = (
+        "import flask, subprocess\nresult = subprocess.Popen(['sleep', '60'], start_new_session=True).pid"
+    )
+    s = apps(east=(source, 'env = { TZ = "Asia/Tokyo" }'), west=(source, 'env = { TZ = "America/Lima" }'))
+
+    def only_workers_and_sentinel():
+        return sorted(child.name() for child in s.front.children()) == ["east", "sh", "west"]
+
+    eventually(only_workers_and_sentinel)
+    assert s.app("east")["shared"] == []
+    first, left = s.app("east")["pid"], s.call("east", "get")
+    (tmp_path / "east/main.py").write_text("raise RuntimeError('not deployed')")
+    os.kill(first, signal.SIGKILL)
+    eventually(lambda: not alive(left))
+    left = s.call("east", "get")
+    assert alive(left)
+    eventually(only_workers_and_sentinel)
+
+    front = s.front
+    front.suspend()  # so that it does not see its parent die
+    s.process.kill()
+    front.kill()
+    eventually(lambda: not alive(left))
+
+
+def test_an_app_imports_its_own_objects_as_mortal_ones(apps):
+    s = apps(one=("import flask, sys\ndef own(): pass\n", ""))
+    counts = s.call("one", "run", "[sys.getrefcount(one) for one in (own, flask.Flask, flask.Flask.run)]")
+    assert [count > 1 << 30 for count in counts] == [False] + [sys.version_info >= (3, 12)] * 2

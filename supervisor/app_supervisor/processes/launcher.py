@@ -61,8 +61,8 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
             self._templates = TemplateTree(
                 self._tasks, self._children, str(boot), self._inherited, self._links.name
             )
-            starter = ProgramStarter(self._tasks, self._children, runtime, self._inherited, self._logs)
-            self.run_program: RunProgram = starter.start
+            self._starter = ProgramStarter(self._tasks, self._children, runtime, self._inherited, self._logs)
+            self.run_program: RunProgram = self._starter.start
             try:
                 yield self
             finally:
@@ -140,7 +140,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
                     worker.begin()
                     await worker.ready()
                 finally:
-                    self._tasks.start_soon(self._keep_spare, template, start)
+                    self._tasks.start_soon(self._prepare_for_recovery, template, start)
         return worker
 
     async def _assign(self, worker: ForkedWorker, start: StartAttempt, pinned: bool) -> None:
@@ -181,11 +181,21 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
             return None
         return self._spares.pop(template, None)
 
-    async def _keep_spare(self, template: TemplateHandle, start: StartAttempt) -> None:
-        """Keep a spare worker until it is taken or dies. A preloaded app's spare is assigned in advance."""
+    async def _prepare_for_recovery(self, template: TemplateHandle, start: StartAttempt) -> None:
+        """After a start, keep as much ready for the next as is worth its memory."""
         await anyio.sleep(_SPARE_DELAY)
         if template in self._spares or template.failure or self._import_only:
             return
+        if template.app or not self._templates.shares_nothing(start):
+            await self._keep_spare(template, start)
+        elif self._templates.is_dispensable(template, start):
+            with contextlib.suppress(OSError):
+                # A base template also clears up if the front dies, so another must take that on.
+                if await self._starter.keep_sentinel():
+                    template.retire()
+
+    async def _keep_spare(self, template: TemplateHandle, start: StartAttempt) -> None:
+        """Keep a spare worker until it is taken or dies. A preloaded app's spare is assigned in advance."""
         try:
             spare = self._spares[template] = self._fork(template)
         except OSError:  # the next start forks for itself, and says what is wrong

@@ -40,6 +40,7 @@ class ProgramStarter:
         self._log = log
         self._programs: set[Program] = set()  # until each is gone
         self._sentinel: Child | None = None
+        self._keeps_sentinel = False  # even while no program runs
 
     async def start(
         self,
@@ -89,13 +90,19 @@ class ProgramStarter:
             raise
         return program
 
+    async def keep_sentinel(self) -> bool:
+        """Have the sentinel run from now on, for workers' sake. Returns False if there can be none."""
+        self._keeps_sentinel = True
+        self._sentinel = self._sentinel or await self._start_sentinel()
+        return bool(self._sentinel)
+
     async def _clear_up_after(self, program: Program) -> None:
         try:
             await self._clear_up(program.child)
         finally:  # even as the front exits, since `Program.end` waits behind a shield
             program.gone.set_result(None)
         self._programs.remove(program)
-        if self._sentinel and not self._programs:
+        if self._sentinel and not (self._programs or self._keeps_sentinel):
             self._sentinel.kill()
             self._sentinel = None
 

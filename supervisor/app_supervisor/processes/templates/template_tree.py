@@ -3,6 +3,9 @@
 Templates form a tree, so that each shares the memory of those above it. The base is a new interpreter,
 for all apps with the same recipe. Its forks import the frameworks that those apps use. Under
 `preload_app`, one more fork imports the app itself.
+
+An app that has its recipe to itself, as with its own virtualenv, is forked straight from the base. A
+template of frameworks would share them with nobody, and add two thirds to the app's memory.
 """
 
 import asyncio
@@ -11,7 +14,7 @@ import os
 import pwd
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from anyio import to_thread
 from anyio.abc import TaskGroup
@@ -44,7 +47,9 @@ class TemplateTree:
         self._setup = {"link": link, "front": os.getpid(), "marks": [marks.start, marks.stop]}
         self._bases: dict[Recipe, TemplateHandle] = {}  # the newest for each recipe
         self._reads: dict[Recipe, frozenset[str]] = {}  # by the recipe that leaves them out
+        self._recipes: dict[str, Recipe] = {}  # each app's at its last start, whichever release it was in
         self._origins: WeakKeyDictionary[Code, TemplateHandle] = WeakKeyDictionary()
+        self._unshared: WeakSet[Code] = WeakSet()  # it has frameworks, but nobody to share them with
 
     async def find(self, start: StartAttempt) -> TemplateHandle:
         """Return a ready template, preferring the one that this code last started from."""
@@ -73,6 +78,22 @@ class TemplateTree:
             template = self._origins[start.code] = self._fork_for_app(parent, start)
         await start.wait_for(template)
         return template
+
+    def shares_nothing(self, start: StartAttempt) -> bool:
+        """Whether the app's one worker is all that its templates serve, while other apps need others.
+
+        A supervisor's only app does not count, since the cost of its quicker recovery is paid just once.
+        """
+        own = self._recipes[start.name]
+        others = (recipe for name, recipe in self._recipes.items() if name != start.name)
+        return start.settings.workers[1] == 1 and len(self._recipes) > 1 and own not in others
+
+    def is_dispensable(self, template: TemplateHandle, start: StartAttempt) -> bool:
+        """Whether a recovery of an app that shares nothing would run the same code without its template.
+
+        One that imports its frameworks itself needs its virtualenv to be whole in any case.
+        """
+        return start.code in self._unshared and not has_site_hooks(template.recipe, self._inherited)
 
     def share_less(self, start: StartAttempt) -> bool:
         """Share fewer frameworks with an app that a shared one broke. Returns False if it shared none."""
@@ -117,6 +138,7 @@ class TemplateTree:
             self._reads[plain] = frozenset({"*"})  # they run before reads can be recorded
         while True:
             recipe = self._recipe(start.settings, start.code)
+            self._recipes[start.name] = recipe._replace(python=start.settings.python, directory="")
             template = await self._base_for(recipe, start)
             await start.wait_for_setup(template)
             self._reads[plain] = self._reads.get(plain, frozenset()) | template.reads
@@ -170,6 +192,9 @@ class TemplateTree:
             start.frameworks = frozenset(start.code.shared)
         elif start.frameworks is None:
             start.frameworks = await base.survey(start.settings.app.partition(":")[0], start.code.directory)
+            if start.frameworks and self.shares_nothing(start):
+                start.frameworks = frozenset()
+                self._unshared.add(start.code)
         for _ in range(_SHARING_TRIES):
             start.frameworks -= base.unshareable
             # All steps are asked for before any is waited for, so that each gathers from all apps.
