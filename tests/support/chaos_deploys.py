@@ -6,6 +6,7 @@ import http.client
 import itertools
 import random
 import shutil
+import signal
 import threading
 import time
 from collections import Counter
@@ -14,6 +15,7 @@ import grpc
 import psutil
 
 from app_protos import admin_pb2
+from chaos_programs import on_own_thread, signal_worker
 from harness import APPS, background
 
 SHIPPED = """
@@ -76,7 +78,7 @@ class Deploys:
                 if done.is_set():
                     break
                 async with self.turn:
-                    await asyncio.wrap_future(background(self._take_step, *step))
+                    await on_own_thread(self._take_step, *step)
                 await asyncio.sleep(0.1)
         finally:
             finished.set()
@@ -135,13 +137,9 @@ class Deploys:
     def _operate(self, step):
         s, request = self.s, admin_pb2.AppRequest(app="shipped")
         if step == "sigkill":  # a recovery, with a broken release on disk
-            pid = s.app("shipped")["pid"]
-            for process in psutil.Process(s.process.pid).children(recursive=True):
-                if process.pid == pid:
-                    self._may_lose += 1
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        process.kill()
-                    psutil.wait_procs([process], 30)
+            self._may_lose += 1
+            if killed := signal_worker(s, "shipped", signal.SIGKILL):
+                psutil.wait_procs([killed], 30)
             return ""
         if step in ("restart", "rollback"):
             s.restart("shipped")

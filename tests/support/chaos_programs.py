@@ -12,7 +12,7 @@ import grpc
 import psutil
 
 from app_protos import admin_pb2
-from harness import alive
+from harness import alive, background
 
 
 def _table(name, kind, settings):
@@ -27,6 +27,21 @@ PROGRAMS = (
     + _table("minutely", "job", 'schedule = "* * * * *"')
 )
 FAULTS = ("sigkill", "sigstop", "restart", "force", "stop", "restart steady", "restart asked", *["run"] * 7)
+
+
+async def on_own_thread(func, *args):
+    """The loop's few threads are left for the apps' faults."""
+    await asyncio.wrap_future(background(func, *args))
+
+
+def signal_worker(s, app, number):
+    """Returns the process, or None if the supervisor has no such child."""
+    pid = s.app(app)["pid"]
+    for process in psutil.Process(s.process.pid).children(recursive=True):
+        if process.pid == pid:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+            return process
 
 
 class Note(NamedTuple):
@@ -48,19 +63,17 @@ class Programs:
     async def keep_troubling(self, done):
         async with asyncio.TaskGroup() as trouble:
             while not done.is_set():
-                trouble.create_task(asyncio.to_thread(self._inject, self._dice.choice(FAULTS)))
+                trouble.create_task(on_own_thread(self._inject, self._dice.choice(FAULTS)))
                 await asyncio.sleep(self._dice.uniform(0.2, 1))
         self._span = (self._span[0], time.time())
 
     def _inject(self, fault):
         s, request = self.s, admin_pb2.AppRequest(app="hurt")
-        with contextlib.suppress(grpc.RpcError, psutil.NoSuchProcess):  # no front, or an upgrade is under way
+        with contextlib.suppress(grpc.RpcError):  # no front, or an upgrade is under way
             if fault == "run":
                 self._run()
             elif fault in ("sigkill", "sigstop"):
-                for process in psutil.Process(s.process.pid).children(recursive=True):
-                    if process.pid == s.app("hurt")["pid"]:
-                        process.send_signal(signal.SIGKILL if fault == "sigkill" else signal.SIGSTOP)
+                signal_worker(s, "hurt", signal.SIGKILL if fault == "sigkill" else signal.SIGSTOP)
             elif fault == "stop":
                 s.admin("StopApp", request)
                 s.admin("StartApp", request)
