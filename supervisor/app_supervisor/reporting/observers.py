@@ -9,7 +9,7 @@ from app_protos import tracing
 from app_supervisor.config.settings import ServerSettings
 from app_supervisor.reporting.log.access_log import AccessLog
 from app_supervisor.reporting.log.logs import Logs
-from app_supervisor.routing.app_queue import Observer
+from app_supervisor.routing.calls.observer import Observer
 
 if TYPE_CHECKING:
     from app_supervisor.reporting.spans import Spans

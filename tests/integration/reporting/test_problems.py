@@ -169,6 +169,7 @@ def test_a_failed_job_is_a_problem_until_a_run_succeeds(serve, tmp_path):
     expect(s, "job", "job_failed", "its last run failed: .*exited with code 1", "incidents job")
     page = s.probes.get("/?open=job").text
     assert "last run failed at" in page and "next run at Feb 2" in page and "an-input" not in page
+    assert f"incidents job --id {s.incident('job')['id']}" in page
     (tmp_path / "an-input").touch()
     s.cli("start", "job")
     eventually(lambda: is_well(s, "job"))

@@ -39,9 +39,9 @@ class JobRun(KeptProgram):
             )
         except StartError as error:
             summary = f"the job could not start: {error}"
-            dependencies.incidents.add(
-                Incident(time=timestamp(time.time()), app=name, reason=JOB_FAILED, summary=summary)
-            )
+            incident = Incident(time=timestamp(time.time()), app=name, reason=JOB_FAILED, summary=summary)
+            dependencies.incidents.add(incident)
+            dependencies.ledger.incident_ids[name] = incident.id
             raise
 
     async def _work(self) -> None:
@@ -54,6 +54,10 @@ class JobRun(KeptProgram):
 
     def _new_incident(self, reason: str, summary: str) -> Incident:
         return super()._new_incident(reason and JOB_FAILED, summary)
+
+    def _file(self, incident: Incident) -> None:
+        super()._file(incident)
+        self._context.dependencies.ledger.incident_ids[self.name] = incident.id
 
     def _conclude(self) -> None:
         code = self.process.exited.result()
