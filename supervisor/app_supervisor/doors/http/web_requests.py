@@ -233,7 +233,7 @@ async def send_stream(exchange: Exchange, call: Call) -> None:
 
     def write(pieces: list[bytes]) -> None:
         # Small pieces share a write. Large ones would only be copied for nothing.
-        for data in pieces if min(map(len, pieces)) > SMALL else [b"".join(pieces)]:
+        for data in pieces if min(map(len, pieces)) >= SMALL else [b"".join(pieces)]:
             exchange.write(count(data))
 
     if not call.has_items:  # send the head now, since there is no item for it to go with

@@ -14,9 +14,9 @@ from app_worker.runtime.adapters.streaming import DuplexCall
 
 BLOCK = BATCH_BYTES
 _REPLY_SHARE = 8  # one reply may fill this fraction of the spool, so that an endless one leaves room
-# A thread waits for a client that takes about 50 MB a second, since the spool would only slow that one down.
-# It turns to the spool once its client is `_PATIENCE_SECONDS` behind that pace.
-_SECONDS_A_BLOCK = 0.005
+# A thread waits for a quick client, which the spool would only slow down. It turns to the spool while its
+# client is `_PATIENCE_SECONDS` behind that pace.
+_QUICK_BYTES_A_SECOND = 50e6
 _PATIENCE_SECONDS = 0.05
 
 
@@ -105,11 +105,10 @@ class Backlog:
     def make_room(self) -> None:
         """Turn the newest bytes into a block. `waits.py` matches this method's name."""
         with self._changed:
-            if self._blocks and self._patience > 0:
+            while self._blocks and self._patience > 0:
                 began = time.monotonic()
-                self._changed.wait_for(lambda: not self._blocks, self._patience)
-                waited = time.monotonic() - began
-                self._patience = min(self._patience + _SECONDS_A_BLOCK, _PATIENCE_SECONDS) - waited
+                self._changed.wait(self._patience)
+                self._patience = max(self._patience - (time.monotonic() - began), 0)
             block = self._take_pieces()
             if not self._blocks or not block:
                 self._queue(block)
@@ -156,6 +155,8 @@ class Backlog:
                     self._sending = False
                     return
                 block = self._blocks.popleft() if self._blocks else self._take_pieces()
+                size = block.size if isinstance(block, _Stored) else len(block)
+                self._patience = min(self._patience + size / _QUICK_BYTES_A_SECOND, _PATIENCE_SECONDS)
                 self._changed.notify_all()
             try:
                 await self._call.emit_body(self._spool.take(block) if isinstance(block, _Stored) else block)
