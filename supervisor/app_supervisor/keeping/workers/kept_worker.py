@@ -28,6 +28,7 @@ log = logging.getLogger("app_supervisor")
 
 _SICK_STOP_SECONDS = 2
 _LEAST_STOP_SECONDS = 0.3
+_INCIDENT_DELAY_SECONDS = 0.015  # so that a dead worker's replacement has the CPU first
 
 
 class KeptWorker(KeptProcess):
@@ -209,6 +210,7 @@ class KeptWorker(KeptProcess):
         await asyncio.wait([process.gone])
         self.lane.fail_started(how)
         if verdict and incident:
+            await asyncio.sleep(_INCIDENT_DELAY_SECONDS)
             await self._file(incident, verdict)
         process.close()
 
