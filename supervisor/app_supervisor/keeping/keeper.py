@@ -236,6 +236,7 @@ class Keeper:
             waits = self.queue.figures.past_waits
             for pool in context.worker.process.report.pools:
                 waits[pool.name] = waits.get(pool.name, 0) + pool.wait_seconds
+        context.worker = None  # each refers to the other, which would keep its release's code in memory
         for number in self._summaries.keys() - self._contexts.keys() - dict(self._app.unreplaced).keys():
             del self._summaries[number]
 

@@ -136,7 +136,7 @@ class KeptWorker(KeptProcess):
 
     async def _drain(self) -> None:
         """Wait for running calls: until its deadline for a call that has one, and drain_timeout otherwise."""
-        self.lane.on_fewer = self.wake
+        self.lane.on_fewer = self._changed.set
         patient_until = monotonic() + self.settings.drain_timeout
         while self.state.phase is WorkerPhase.DRAINING and (now := monotonic()) < self.state.cutoff:
             if not self._has_work(patient=now < patient_until):
