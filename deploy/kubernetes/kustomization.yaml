@@ -17,4 +17,4 @@ configMapGenerator:
 
 images:
   - name: app-supervisor
-    newTag: "0.2.0"
+    newTag: "0.3.0"

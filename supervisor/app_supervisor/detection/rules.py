@@ -2,7 +2,7 @@
 
 A second process is itself a change to an app: it runs the start-up again, and has none of the first one's
 memory or locks. So an app that keeps state gets a trial only if it loses calls, or is plainly stuck.
-docs/guarantees.md states these rules for users.
+docs/guarantees.md sums these rules up for users.
 """
 
 from enum import IntEnum, auto
