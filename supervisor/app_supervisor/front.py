@@ -133,7 +133,7 @@ class Front:
         self._make_temporal_door(self.config)
         self.services.start("check of apps", partial(periodic.check_apps, apps))
         self.services.start("check of memory", partial(periodic.check_memory, apps, self.memory_limit))
-        self.services.start("return of memory", partial(give_back_memory, self._buffered))
+        self.services.start("return of memory", partial(give_back_memory, self._buffered, self._restarts))
         self.services.start("on_incident", self._notifier.run)
 
     def accept(self) -> None:
@@ -183,6 +183,9 @@ class Front:
 
     def _buffered(self) -> int:
         return sum(queue.buffer.used for queue in self.apps.router.queues.values())
+
+    def _restarts(self) -> int:
+        return sum(queue.figures.restarts.total() for queue in self.apps.router.queues.values())
 
     async def read_config(self) -> Config:
         if not self.reloadable:
