@@ -1,4 +1,4 @@
-"""What a caller may ask of a listener. docs/listeners.md states each of these."""
+"""What a caller may ask of a listener. docs/limits.md states each of these."""
 
 HEAD_BYTES = 64 << 10
 """The largest request line and headers together, or gRPC metadata."""
