@@ -114,12 +114,15 @@ def test_a_strand_keeps_its_key_until_it_returns(pair):
     assert s.app("one")["restarts"] == 0
 
 
-def test_a_report_of_format_1_opens_whole(serve):
+def test_the_reports_of_releases_0_1_and_0_2_open_whole(serve):
     s = serve('[apps.one]\napp = "sample:app"', start=False)
     shutil.copytree(ROOT / "tests/stored/format-1", s.folder / ".supervisor/incidents")
-    (stored,) = (ROOT / "tests/stored/format-1").glob("*/*.json")
-    (shown,) = s.start().json("incidents", "geocoder")
-    assert shown.items() >= json.loads(stored.read_text()).items()
+    s.start()
+    for app in ("geocoder", "store"):
+        (stored,) = (ROOT / "tests/stored/format-1" / app).glob("*.json")
+        (shown,) = s.json("incidents", app)
+        assert shown.items() >= json.loads(stored.read_text()).items()
+        assert shown["summary"] in s.cli("incidents", "--id", stored.stem).stdout
     assert "stranded in geocoder.py" in s.cli("incidents").stdout
 
 

@@ -71,15 +71,13 @@ class AdminClient:
             error = error_from(failure)
             fields = {name: value for name, value in error.as_json().items() if name != "message"}
             message = error.message
-            if error.reason == "connection_failed":
+            if error.code == "UNIMPLEMENTED" and not error.call_id:
+                message = "that supervisor is an earlier release than this command; run `supervisor upgrade`"
+            elif error.reason == "connection_failed":
                 message = self._advice or f"no supervisor answers at {self.address}: {message}"
             elif error.reason == "unauthenticated":
                 message = (
                     "the admin token is wrong or missing; give --token-file, or set SUPERVISOR_ADMIN_TOKEN"
-                )
-            elif error.code == "UNIMPLEMENTED" and not error.call_id:
-                message = (
-                    f"{message}; it runs an earlier release than this command, until `supervisor upgrade`"
                 )
             elif error.call_id:
                 message = f"{error.reason}: {message}"
