@@ -80,7 +80,7 @@ class TemplateTree:
         return template
 
     def shares_nothing(self, start: StartAttempt) -> bool:
-        """Whether the app's one worker is all that its templates serve, while other apps need others.
+        """Whether the app has one worker, and a recipe that no other app has.
 
         A supervisor's only app does not count, since the cost of its quicker recovery is paid just once.
         """
