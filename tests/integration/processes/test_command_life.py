@@ -3,6 +3,7 @@
 import json
 import os
 import pwd
+import resource
 import shutil
 import signal
 import time
@@ -99,6 +100,29 @@ def test_a_crash_leaves_an_incident_with_the_last_output_and_no_orphan(serve):
     incident = s.incident("one")
     assert (incident["reason"], incident["summary"]) == ("crashed", "the command was killed by SIGKILL")
     assert incident["log"][-1].endswith("an unflushed line")
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_crash_while_the_front_has_no_descriptors_leaves_nothing_beside_the_next_copy(serve, lasting):
+    script = """
+        cd $SCRATCH; touch left.notes
+        for pid in $(cat left.notes); do grep -q sleep /proc/$pid/cmdline && echo $pid >>overlap.notes; done
+        setsid sleep 600 & echo $! >>left.notes
+        exec sleep 600
+    """
+    # Outside any repository, since the exit of git would also set off a search.
+    s = serve(f"[apps.one]\ncommand = {json.dumps(['sh', '-c', script])}", directory="/")
+    pid, front = s.app("one")["pid"], s.front
+    s.noted("left")
+    limits = front.rlimit(resource.RLIMIT_NOFILE)
+    front.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: f"can't look for what process {pid} left" in s.log())
+    if lasting:  # until the front has given up, and tries the next copy
+        eventually(lambda: "failed to start" in s.log())
+    front.rlimit(resource.RLIMIT_NOFILE, limits)
+    s.noted("left", 2)
+    assert not s.notes("overlap")
 
 
 def test_a_restart_signals_the_program_alone_and_waits_for_it(serve):

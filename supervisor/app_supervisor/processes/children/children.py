@@ -19,6 +19,8 @@ from app_supervisor.processes.children.reaper import OnExit, Reaper
 log = logging.getLogger("app_supervisor")
 
 _SWEEP_DELAY = 0.015  # so that a crashed worker's replacement has the CPU first
+_SWEEP_RETRY_SECONDS = 0.1
+_SWEEP_TRIES = 100
 
 
 class Children:
@@ -47,6 +49,8 @@ class Children:
         """`begin` makes the process, and returns its pid. If it raises, the child counts as exited."""
         began = monotonic()
         try:
+            if overdue := self._unswept - self.by_mark.keys():
+                await self._sweep_if_needed(overdue)
             pid = await begin()
         except BaseException:
             child.on_exit(1, 0)
@@ -60,24 +64,33 @@ class Children:
         self._folder.restore()
 
     async def clean_up(self, child: Child) -> None:
-        """Kill what a dead child left running."""
+        """Kill what a dead child left running.
+
+        A front with no descriptor to look with keeps trying, but not so long as to hold up its own exit.
+        After that, the next `start` must do it first.
+        """
         if self._reaper.may_have_orphans():
             await asyncio.sleep(_SWEEP_DELAY)
             self._unswept.add(child.mark)
-            async with self._sweeping:  # a sweep reads all of /proc, so children that die together share one
-                if child.mark in self._unswept:
-                    await self._sweep_after(child)
+            await self._keep_sweeping(child)
         self._reaper.reap()  # so that their CPU time is counted
         del self.by_mark[child.mark]
 
-    async def _sweep_after(self, child: Child) -> None:
-        dead = set(self._unswept)
-        try:
-            if survivors := await to_thread.run_sync(self._sweep, dead):
-                log.warning("process %d left others that SIGKILL has not ended: %s", child.pid, survivors)
-            self._unswept -= dead
-        except OSError as error:
-            log.warning("can't look for what process %d left, and will try later: %s", child.pid, error)
+    async def _keep_sweeping(self, child: Child) -> None:
+        for failures in range(_SWEEP_TRIES):
+            try:
+                return await self._sweep_if_needed({child.mark})
+            except OSError as error:
+                if not failures:
+                    log.warning("can't look for what process %d left, and will retry: %s", child.pid, error)
+            await asyncio.sleep(_SWEEP_RETRY_SECONDS)
+
+    async def _sweep_if_needed(self, wanted: set[int]) -> None:
+        async with self._sweeping:  # a sweep reads all of /proc, so children that die together share one
+            if wanted & (dead := set(self._unswept)):
+                if survivors := await to_thread.run_sync(self._sweep, dead):
+                    log.warning("a dead process left others that SIGKILL has not ended: %s", survivors)
+                self._unswept -= dead
 
     def _sweep(self, dead: set[int]) -> list[int]:
         def choose(processes: Mapping[int, marks.Process]) -> list[int]:
