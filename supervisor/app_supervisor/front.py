@@ -29,6 +29,7 @@ from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.history import Histories
 from app_supervisor.keeping.jobs.ledger import Ledger
 from app_supervisor.keeping.jobs.scheduler import Scheduler
+from app_supervisor.keeping.lives import COULD_NOT_START
 from app_supervisor.keeping.plan.app_state import Canary, Reply
 from app_supervisor.keeping.retiring import retire
 from app_supervisor.keeping.view import View
@@ -124,7 +125,7 @@ class Front:
         """Build the listeners without accepting, so that any failure comes before the old front retires."""
         server, sockets, apps = self.sockets.server, self.sockets.by_key, self.apps
         self._doors = listeners.Listeners(
-            self.sockets, self.app_listeners, apps, self.incidents, self.access, lambda: not self.stopping
+            self.sockets, self.app_listeners, apps, self.access, lambda: not self.stopping
         )
         limit = self._receive_limit
         self._admins.append(AdminListener(sockets[ADMIN_SOCKET], Admin(self), limit, None))
@@ -211,7 +212,11 @@ class Front:
         self.check_can_change()
         keeper, reply = self.apps.keeper(name), self.apps.start(name)
         if keeper.view.release.is_job and not await asyncio.shield(reply):
-            await self._scheduler.run_now(name)
+            run = await self._scheduler.run_now(name)
+            while not (run.done() or keeper.view.serving):
+                await asyncio.wait([run], timeout=0.02)
+            if run.done() and run.result() == COULD_NOT_START:
+                return run
         return reply
 
     async def stop_app(self, name: str, force: bool) -> str:

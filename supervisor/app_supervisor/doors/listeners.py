@@ -20,7 +20,6 @@ from app_supervisor.doors.net.sniffing import EitherHttp
 from app_supervisor.doors.sockets.app_listeners import AppListeners, Owner
 from app_supervisor.doors.sockets.table import Sockets
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.reporting.incidents.store import Incidents
 
 # Descriptors that callers may not take. A worker needs its own, and as many again to be replaced.
 _FRONT_DESCRIPTORS = 96
@@ -35,7 +34,6 @@ class Listeners:
         sockets: Sockets,
         of_apps: AppListeners,
         apps: Apps,
-        incidents: Incidents,
         access: Access,
         is_ready: Callable[[], bool],
     ) -> None:
@@ -47,7 +45,7 @@ class Listeners:
         self._callers = callers = Capacity(self._most_callers)
         self._http_door = HttpDoor(apps, access, callers)
         grpc, http = GrpcDoor(apps, access, is_ready).serve, self._http_door.serve
-        probes = Probes(apps, incidents, access, is_ready)
+        probes = Probes(apps, access, is_ready)
         self._grpc = Listener(
             sockets.by_key["grpc"],
             lambda connection: Http2(connection, Rpc, grpc, server.max_connection_age),

@@ -20,6 +20,8 @@ from app_supervisor.text.masking import mask
 
 log = logging.getLogger("app_supervisor")
 
+COULD_NOT_START = "the job could not start; its incident says why"
+
 
 async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
     """Start a worker and keep it until it and its descendants are dead. Cancellation kills the worker."""
@@ -35,7 +37,7 @@ async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
         if context.worker:
             await context.worker.run(launch.must_be_healthy)
     except StartError as error:
-        failure = "the job could not start"
+        failure = COULD_NOT_START
         context.tell(ev.StartFailed(number, mask(str(error))))
     except Exception:  # a fault of ours must not leave the app starting for ever
         failure = "the front failed to keep the job"

@@ -15,7 +15,7 @@ from app_supervisor.routing.admission.silent_callers import SilentCallers
 from app_supervisor.routing.calls import deadlines
 from app_supervisor.routing.calls.buffer import Buffer
 from app_supervisor.routing.calls.call import PROBE, Call, Kind
-from app_supervisor.routing.calls.observer import Observer as Observer
+from app_supervisor.routing.calls.observer import Observer
 from app_supervisor.routing.calls.phases import ANSWERED, OVER, CallPhase
 from app_supervisor.routing.endpoints.catalog import Catalog
 from app_supervisor.routing.endpoints.paths import UNKNOWN

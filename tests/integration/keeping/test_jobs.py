@@ -86,7 +86,8 @@ def test_a_run_that_passes_its_timeout_or_cannot_start_has_failed(serve):
     assert "timeout" in ended(s)["problem"]
     assert not alive(pid)
     assert s.incident("report")["reason"] == "job_failed"
-    s.cli("start", "missing")
+    refused = s.cli("start", "missing")
+    assert refused.returncode == 1 and "could not start" in refused.stderr
     assert "no-such-program" in s.incident("missing")["summary"]
     assert ended(s, "missing")["problem"]
 

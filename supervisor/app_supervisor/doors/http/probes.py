@@ -8,16 +8,12 @@ from app_supervisor.doors.http.http_door import split_target
 from app_supervisor.doors.http.replies import TEXT, refuse, respond
 from app_supervisor.doors.net.exchange import Exchange
 from app_supervisor.keeping.apps import Apps
-from app_supervisor.reporting.incidents.store import Incidents
 from app_supervisor.reporting.status import metrics
 from app_supervisor.reporting.status.web import page
 
 
 class Probes:
-    def __init__(
-        self, apps: Apps, incidents: Incidents, access: Access, is_ready: Callable[[], bool]
-    ) -> None:
-        self._incidents = incidents
+    def __init__(self, apps: Apps, access: Access, is_ready: Callable[[], bool]) -> None:
         self._apps = apps
         self._access = access
         self._started = False
@@ -50,7 +46,7 @@ class Probes:
             opened = set(parse_qs(query.decode("latin-1")).get("open", ()))
             keepers.sort(key=lambda keeper: keeper.name.casefold())
             views = (keeper.view for keeper in keepers)
-            body = await page.render(views, self._incidents, opened, self._apps.dependencies.apps_file)
+            body = await page.render(views, opened, self._apps.dependencies.apps_file)
             respond(exchange, 200, b"text/html; charset=utf-8", body, *page.HEADERS)
         else:
             body = await metrics.exposition(keeper.view for keeper in keepers)

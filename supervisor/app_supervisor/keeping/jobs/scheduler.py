@@ -86,8 +86,8 @@ class Scheduler:
         if self._has_begun and not self._is_closed and self._wanted(name) != self._ledger.job(name).schedule:
             self.tick()
 
-    async def run_now(self, name: str) -> None:
-        """Start a run outside the schedule. Raises CallError."""
+    async def run_now(self, name: str) -> asyncio.Future[str]:
+        """Ask for a run outside the schedule, and return its result to come. Raises CallError."""
         while True:
             if self._is_closed or not self._wanted(name):
                 raise CallError("app_unavailable", f"{name} is being stopped")
@@ -101,6 +101,7 @@ class Scheduler:
                 f"{name} has been running since {timestamp(record.last_run.began)}, and runs never overlap"
             )
             raise CallError("app_unavailable", message, code="FAILED_PRECONDITION")
+        return self._runs[name]
 
     def tick(self) -> bool:
         """Record the runs that have ended, and start those that are due. False if the ledger was busy."""
@@ -144,9 +145,8 @@ class Scheduler:
 
     def _begin(self, name: str, record: JobRecord) -> JobRecord:
         self._ledger.take_run(name)  # which is free, since the record has no run under way
-        self._runs[name] = self._keepers()[
-            name
-        ].run_job()  # it starts later, when the record has been written
+        # It starts later, when the record has been written.
+        self._runs[name] = self._keepers()[name].run_job()
         self._runs[name].add_done_callback(lambda _: self.tick())
         return record.begin_run(self._clock())
 

@@ -11,7 +11,7 @@ from app_supervisor.keeping.history import Histories
 from app_supervisor.keeping.jobs.ledger import Ledger
 from app_supervisor.processes.workers.worker_handle import Launcher
 from app_supervisor.routing.admission.locks import Locks
-from app_supervisor.routing.app_queue import Observer
+from app_supervisor.routing.calls.observer import Observer
 
 
 class IncidentStore(Protocol):

@@ -37,7 +37,7 @@ HEADERS = (
 )
 
 
-async def render(views: Iterable[View], _: object, opened: Container[str], apps_file: str = "") -> bytes:
+async def render(views: Iterable[View], opened: Container[str], apps_file: str) -> bytes:
     """Render the page. Only the apps in `opened` get details, so that the page stays small for many apps."""
     rows: dict[str, list[str]] = {"critical": [], "warning": [], "": []}
     is_shutting_down = False
