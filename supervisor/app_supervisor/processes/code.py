@@ -70,12 +70,6 @@ class Code:
             self._index()
             return list(self._checksums)
 
-    def matches(self, other: "Code") -> bool:
-        """Whether both come from one folder, and agree on every module that both have loaded."""
-        both = set(self.files()) & set(other.files())
-        same = all(self._checksums[path] == other._checksums[path] for path in both)
-        return same and self.directory == other.directory
-
     def differs_from_disk(self) -> bool:
         """Whether the code on disk has changed. This blocks, but reads only files touched since last time."""
         moved = os.path.realpath(self._given_directory) != self.directory
