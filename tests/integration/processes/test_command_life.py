@@ -45,7 +45,9 @@ def test_a_command_starts_clean_and_nothing_of_ours_stays_with_it(serve):
     assert (process.nice(), process.cpu_affinity(), os.getsid(process.pid)) == (19, [cpu], process.pid)
     assert sorted(os.listdir(f"/proc/{process.pid}/fd")) == ["0", "1", "2"]
     status = dict(line.split(":") for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
-    assert int(status["SigIgn"], 16) == int(status["SigBlk"], 16) == 0
+    # The C library keeps two signals from programs. Its posix_spawn, which make uses, leaves them ignored.
+    usable = sum(1 << number - 1 for number in signal.valid_signals())
+    assert int(status["SigIgn"], 16) & usable == int(status["SigBlk"], 16) == 0
     env = process.environ()
     assert (env["A"], env["PATH"].split(":")[0]) == ("b c", os.path.dirname(SUPERVISOR))
     assert [name for name in env if name.startswith(("SUPERVISOR", "WATCHDOG"))] == ["SUPERVISOR_MARK"]

@@ -44,19 +44,33 @@ class LoopRuns:
 
     def _watch(self) -> None:
         """The front leaves this thread out of its stack dumps by this function's name, so keep the name."""
+        last: Run | None = None
         while self._is_busy.wait():
             time.sleep(self._interval)
-            now = time.monotonic()
-            blocks = now > self._host.slate.beat_due() + _LATE_SECONDS
+            now, run, due = time.monotonic(), None, self._host.slate.beat_due()
+            blocks = now > due + _LATE_SECONDS
             if blocks or (self.has_slow_calls and asyncio.current_task(self._host.loop)):
-                self._sample(now, blocks)
+                run = self._sample(now, blocks)
+            # Native code that holds the GIL keeps this thread waiting, and may be over before it can look.
+            # That time belongs to the block that it last saw, and not to whatever runs now.
+            saw_block = run and blocks and self._host.slate.beat_due() == due
+            was_kept_waiting = time.monotonic() > self._since + self._interval + _LATE_SECONDS
+            if last and last.blocks and was_kept_waiting and not saw_block:
+                now = time.monotonic()
+                run, last = last._replace(began=self._since, ended=now), None
+            else:
+                last = run
+            if run:
+                self.unread.append(run)
             self._since = now
 
-    def _sample(self, now: float, blocks: bool) -> None:
+    def _sample(self, now: float, blocks: bool) -> Run | None:
         task = asyncio.current_task(self._host.loop)
         frame = backtraces.current_frames().get(self._loop_thread)
-        if frame and task is asyncio.current_task(self._host.loop):
-            position = Position("thread", backtraces.of_thread(frame), builtin=backtraces.builtin_in(frame))
-            calls = self._host.calls.copy().values() if task else ()
-            owners = (call.number for call in calls if call.task is task or task in (call.subtasks or ()))
-            self.unread.append(Run(self._since, now, position, next(owners, 0), blocks))
+        if not frame:
+            return None
+        position = Position("thread", backtraces.of_thread(frame), builtin=backtraces.builtin_in(frame))
+        calls = self._host.calls.copy().values() if task else ()
+        owners = (call.number for call in calls if call.task is task or task in (call.subtasks or ()))
+        run = Run(self._since, now, position, next(owners, 0), blocks)
+        return run if task is asyncio.current_task(self._host.loop) else None
