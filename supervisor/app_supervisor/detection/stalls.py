@@ -148,6 +148,8 @@ class Stalls:
         over.update(list(self._lost)[_LOSSES_KEPT // 2 : -_LOSSES_KEPT // 2])
         for number in over:
             del self._lost[number]
+            if number not in calls:  # or it would seem to have got past its lock
+                self._sightings.pop(number, None)
         in_use = {call.record for call in (*calls.values(), *self._lost.values())}
         self._usual_places = {one: place for one, place in self._usual_places.items() if one in in_use}
 
