@@ -1,5 +1,6 @@
 """Tokens, TLS, browsers, and what one app can see of another."""
 
+import contextlib
 import json
 import os
 import ssl
@@ -37,7 +38,9 @@ def test_a_token_guards_the_doors_and_reaches_no_app(serve):
     assert s.notes("ran") == []
     with Client(s.listeners["grpc"], token="t0ken-env") as client:
         seen = [client.call("one", "about"), s.http.post("/one/about", headers=bearer("t0ken-file")).json()]
-    seen += [child.environ() for child in s.front.children()]
+    for child in s.front.children():
+        with contextlib.suppress(psutil.NoSuchProcess):  # git, which is asked for the commit, soon exits
+            seen.append(child.environ())
     assert "t0ken" not in json.dumps(seen) + s.log()
     assert s.cli("call", "one", "echo", "1").stdout == "1\n"
 

@@ -18,7 +18,7 @@ from app_supervisor.processes.children.child import Child
 from app_supervisor.processes.children.child_output import LineSink
 from app_supervisor.processes.children.children import Children
 from app_supervisor.processes.code import Code
-from app_supervisor.processes.environment import exec_request
+from app_supervisor.processes.environment import exec_request, passed_on
 from app_supervisor.processes.programs.program import OnLine, Program
 
 # The interpreter itself, which is still there once an upgrade has removed our virtualenv.
@@ -37,6 +37,7 @@ class ProgramStarter:
         self._children = children
         self._runtime = runtime
         self._inherited = inherited
+        self._own_env = passed_on(inherited, None, None, None)  # for our helpers: it has no tokens
         self._log = log
         self._programs: set[Program] = set()  # until each is gone
         self._sentinel: Child | None = None
@@ -72,7 +73,7 @@ class ProgramStarter:
                 file.seek(0)
                 fds = [file.fileno(), child.far_end]
                 script = str(self._runtime / "app_protos/process/program_exec.py")
-                return child.spawn([*_PYTHON, script, *map(str, fds)], pass_fds=fds)
+                return child.spawn([*_PYTHON, script, *map(str, fds)], pass_fds=fds, env=self._own_env)
 
         self._programs.add(program)
         self._tasks.start_soon(self._clear_up_after, program)
@@ -122,7 +123,8 @@ class ProgramStarter:
         kill = [*_PYTHON, "-c", _KILL_MARKED, str(self._runtime), str(own.start), str(own.stop)]
 
         async def spawn() -> int:
-            return child.spawn(["/bin/sh", "-c", 'read _; exec "$@"', "sh", *kill], stdin=child.far_end)
+            words = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *kill]
+            return child.spawn(words, stdin=child.far_end, env=self._own_env)
 
         self._tasks.start_soon(self._clear_up, child)
         with contextlib.suppress(FileNotFoundError):  # an image with no shell goes without

@@ -2,7 +2,7 @@
 
 import heapq
 import time
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from app_worker.runtime.slow_calls.spots import Spot, spots_of_calls
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.05, 0.2
 _LOOP_SHARE = 0.01  # the most of its time that a worker spends on samples
+_LONGEST_PAUSE = 1  # so that one costly sample, as the first is, hides no slow call
 _CALLS_PER_SAMPLE = 64
 _LOOP = "the event loop"
 _ENDED_CALLS_KEPT, _SPOTS_KEPT, _BLOCKS_KEPT = 1024, 32, 256
@@ -73,14 +74,19 @@ class Sampler:
         calls = self._open_accounts(now)
         # Just after a block, a call seems to wait for what has long since come.
         if due := [] if was_blocked else [call for call in calls if self._accounts[call.number].due_at < now]:
-            chosen = heapq.nsmallest(
-                _CALLS_PER_SAMPLE, due, key=lambda one: self._accounts[one.number].due_at
-            )
-            parts = self._host.stacks.parts_and_holders(list(chosen))
+            parts = self._host.stacks.parts_and_holders(list(self._choose(due)))
             for number, spot in spots_of_calls(parts, self._own_code).items():
                 self._count(self._accounts[number], spot, now)
         cost = min(time.thread_time() - cpu, time.monotonic() - now)  # some kernels count CPU time coarsely
-        self._next_at = now + max(0.9 * self._interval, cost / _LOOP_SHARE)
+        self._next_at = now + max(0.9 * self._interval, min(cost / _LOOP_SHARE, _LONGEST_PAUSE))
+
+    def _choose(self, due: list[LinkCall]) -> list[LinkCall]:
+        """Routes take turns, so that one's many calls can't hide another's few. Within each, oldest first."""
+        taken, turns = Counter[str](), {}
+        for call in sorted(due, key=lambda one: self._accounts[one.number].due_at):
+            taken[call.name] += 1
+            turns[call] = taken[call.name]
+        return heapq.nsmallest(_CALLS_PER_SAMPLE, turns, key=turns.__getitem__)
 
     def explain(self, request: SlowCalls) -> Explanations:
         self._read_runs()
