@@ -62,6 +62,8 @@ def test_a_restart_and_an_upgrade_in_mid_task_lose_none_and_repeat_none(serve, r
         assert s.notes("began") == [*done, running], "another copy took a task while the first still ran"
         s.open_gate(running)
         changed.result()
+        # RQ can hang as it unsubscribes, while its pubsub thread is in a read that lasts up to 60 s.
+        eventually(lambda: not alive(pid), timeout=100)  # noqa: B023
         done += [running, waiting]
         assert s.noted("ended", len(done)) == done
         assert s.replaced("one", pid) and not alive(pid)
