@@ -35,6 +35,19 @@ _WORDING = {
     "int_type": "should be a whole number, without quotes",
     "string_type": "should be text, in quotes",
 }
+# What gunicorn, uvicorn and supervisord call an app's keys. docs/moving.md has the same tables.
+_OUR_NAMES = {
+    **dict.fromkeys(("bind", "host", "port", "uds"), "listen"),
+    **dict.fromkeys(("chdir", "app_dir"), "directory"),
+    **dict.fromkeys(("graceful_timeout", "stopwaitsecs"), "drain_timeout"),
+    **dict.fromkeys(("environment", "raw_env"), "env"),
+    "wsgi_app": "app",
+    "max_requests": "recycle_memory or recycle_after",
+    "limit_concurrency": "max_calls",
+    "certfile": "tls_cert, under [server]",
+    "keyfile": "tls_key, under [server]",
+    "numprocs": "workers",
+}
 _OLDEST_TEMPORAL_SDK = (1, 31)  # earlier ones can deadlock the front when an activity sends heartbeats
 
 
@@ -165,6 +178,10 @@ class _Reader:
                 )
                 if problem["type"] == "extra_forbidden":
                     message = _unknown(name, tuple(model.model_fields))
+                    if model is AppSettings and (ours := _OUR_NAMES.get(name.replace("-", "_"))):
+                        message = f"unknown key; use {ours}"
+                elif name == "preload" and problem["input"] is True:
+                    message = "is a list of libraries; for gunicorn's --preload, set preload_app = true"
                 steps = ["defaults" if name in inherited else key, *map(str, problem["loc"])]
                 self.problems.append(f"{'.'.join(steps)}: {message}")
             return None
