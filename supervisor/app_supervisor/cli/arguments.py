@@ -87,7 +87,8 @@ def _parser() -> argparse.ArgumentParser:
         command("reload", "deploying", "apply the file as it is now"), "--dry-run", about="only show the plan"
     )
     command("upgrade", "deploying", "replace the front with the code and settings on disk, losing no call")
-    command("stacks", "asking", "show where a worker's threads and tasks stand", None)
+    stacks = command("stacks", "asking", "show where a worker's threads and tasks stand", None)
+    flag(stacks, "--all", about="show every frame of libraries too")
     incidents = command("incidents", "asking", "show why workers were replaced", "?")
     flag(incidents, "--all", about="show every one in full")
     incidents.add_argument("--id", help="show only this one, in full")

@@ -62,7 +62,8 @@ def status(arguments: Namespace) -> int:
 
 def stacks(arguments: Namespace) -> None:
     found = list(connect(arguments).stream("ListStacks", app=arguments.app))
-    show(arguments, plain(found[0]) | {"workers": plain(found)}, "\n\n".join(map(records.stacks, found)))
+    text = "\n\n".join(records.stacks(one, arguments.all) for one in found)
+    show(arguments, plain(found[0]) | {"workers": plain(found)}, text)
 
 
 def incidents(arguments: Namespace) -> None:

@@ -27,6 +27,17 @@ def test_the_store_hangs_and_its_incident_names_the_line(serve):
     eventually(lambda: ask() == 3 and s.app("store")["restarts"])
     assert s.incident("store")["summary"].endswith("they wait in store.py:13 stock, on a lock")
 
+    brief = s.cli("incidents").stdout
+    assert re.search(r"^ +/.*/store.py:13 stock$", brief, re.MULTILINE)
+    assert re.search(r"\.\.\. \d+ frames in fastapi, starlette", brief)
+    assert re.search(r"GET /stock/{item} failed \(and \d+ more lines\)", brief)
+    (incident_id,) = re.findall(r"`--id (\S+)` shows it in full", brief)
+    in_full = s.cli("incidents", "--id", incident_id).stdout
+    assert (" frames in " in in_full, "starlette/routing.py:" in in_full) == (False, True)
+    assert ("Traceback" in brief, "Traceback" in in_full) == (False, True)
+    assert " frames in " in s.cli("stacks", "store").stdout
+    assert " frames in " not in s.cli("stacks", "store", "--all").stdout
+
 
 def test_the_geocoder_hangs_and_comes_back_while_orders_answers(serve):
     s = serve((EXAMPLES / "apps.toml").read_text(), directory=EXAMPLES)

@@ -1,7 +1,9 @@
 """Stacks, incidents and history."""
 
+import re
 import textwrap
 from datetime import datetime
+from itertools import groupby
 
 from app_protos.admin_pb2 import Event
 from app_protos.report_pb2 import Incident
@@ -10,10 +12,13 @@ from app_supervisor.reporting.text import format_evidence
 from app_supervisor.text.units import duration
 
 _HISTORY_COLUMNS = ("TIME", "APP", "KIND", "RESULT", "COMMIT", "WHAT")
+_LIBRARY_FRAME = re.compile(r"    .*/(?:site|dist)-packages/([^/.]+)")
+_LONGEST_UNFOLDED = 3
 
 
-def stacks(snapshot: Incident) -> str:
-    return f"{snapshot.app}, pid {snapshot.pid}: {snapshot.summary}\n{format_evidence(snapshot)}".rstrip()
+def stacks(snapshot: Incident, in_full: bool) -> str:
+    heading = f"{snapshot.app}, pid {snapshot.pid}: {snapshot.summary}"
+    return "\n".join([heading, *_evidence(snapshot, in_full)])
 
 
 def incidents(found: list[Incident], in_full: bool) -> str:
@@ -24,9 +29,41 @@ def incidents(found: list[Incident], in_full: bool) -> str:
             f"{incident.time}  {incident.app}[{incident.pid}]  {incident.reason}: {incident.summary}"
         )
         if in_full or incident is found[0]:
-            log = ["last log lines:", *incident.log[-(50 if in_full else 10) :]] if incident.log else []
-            lines.append(textwrap.indent("\n".join([format_evidence(incident), *log]), "  "))
+            details = _evidence(incident, in_full)
+            if incident.log:
+                log = incident.log[-50:] if in_full else map(_first_line, incident.log[-10:])
+                details += ["last log lines:", *log]
+            if not in_full:
+                details.append(f"`--id {incident.id}` shows it in full")
+            if details:
+                lines.append(textwrap.indent("\n".join(details), "  "))
     return "\n".join(lines) or "no incidents"
+
+
+def _evidence(incident: Incident, in_full: bool) -> list[str]:
+    """Unless `in_full`, fold each long run of libraries' frames, so that the app's own stand out."""
+    lines = format_evidence(incident).splitlines()
+    if in_full:
+        return lines
+    folded = []
+    for in_library, group in groupby(lines, lambda line: bool(_library(line))):
+        run = list(group)
+        if in_library and len(run) > _LONGEST_UNFOLDED:
+            *outer, innermost = run
+            libraries = ", ".join(dict.fromkeys(map(_library, outer)))
+            run = [f"    ... {len(outer)} frames in {libraries}", innermost]
+        folded += run
+    return folded
+
+
+def _first_line(record: str) -> str:
+    first, *rest = record.split("\n")
+    return f"{first} (and {len(rest)} more line{'s' * (len(rest) > 1)})" if rest else first
+
+
+def _library(line: str) -> str:
+    match = _LIBRARY_FRAME.match(line)
+    return match[1] if match else ""
 
 
 def history(events: list[Event]) -> str:
