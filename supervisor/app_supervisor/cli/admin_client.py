@@ -88,6 +88,8 @@ def connect_to_all(arguments: Namespace) -> list[AdminClient]:
     if not arguments.admin:
         state_dir = _state_dir(arguments)
         advice = f"no supervisor answers in {state_dir}; is `supervisor serve` running, and as this user?"
+        if not arguments.state_dir:
+            advice += " If it was given --state-dir, as under systemd, give that here too."
         return [AdminClient(folders.admin_address(state_dir), arguments, advice=advice)]
     addresses = {address: name for given in arguments.admin for address, name in _resolve(given)}
     return [AdminClient(address, arguments, name) for address, name in addresses.items()]

@@ -156,6 +156,7 @@ def test_exit_codes(s, serve):
     )
     result = serve(apps("one"), start=False).cli("status")
     assert (result.returncode, "is `supervisor serve` running" in result.stderr) == (1, True)
+    assert "If it was given --state-dir" in result.stderr
 
 
 def test_call(s):
