@@ -41,9 +41,9 @@ def current_frames() -> dict[int, FrameType]:
     return frames
 
 
-def of_thread(frame: FrameType | None) -> Backtrace:
+def of_thread(frame: FrameType) -> Backtrace:
     """The backtrace of a thread whose innermost frame is `frame`."""
-    inward = itertools.islice(traceback.walk_stack(frame), _DEPTH) if frame else ()
+    inward = itertools.islice(traceback.walk_stack(frame), _DEPTH)
     return tuple((frame.f_code, line) for frame, line in inward)[::-1]
 
 
@@ -77,11 +77,6 @@ def _follow_awaits(awaitable: Any) -> Iterator[FrameType]:
 
 def _has_frames(value: object) -> bool:
     return type(value).__name__ in ("coroutine", "async_generator", "generator", *_WRAPPERS)
-
-
-def builtin_in(frame: FrameType) -> str:
-    """The name of the C function that a thread's innermost frame is calling, if it is calling one."""
-    return callee(frame.f_code, frame.f_lasti)
 
 
 @functools.lru_cache(256)

@@ -17,7 +17,7 @@ from app_worker.runtime.diagnostics import holding, references
 from app_worker.runtime.diagnostics.backtraces import Backtrace
 from app_worker.runtime.diagnostics.library_state import timeout_of_thread, waits_for_own_pool
 from app_worker.runtime.diagnostics.own_code import OwnCode
-from app_worker.runtime.diagnostics.stacks import Part, Position, as_waits
+from app_worker.runtime.diagnostics.stacks import Part, Position, as_waits, examine_all
 
 # The files between the app's line and a lock, if the app takes that lock itself.
 _LOCK_FILES = re.compile(r"/(threading|contextlib|asyncio/(locks|tasks|timeouts)|anyio/.*)\.py$")
@@ -34,10 +34,7 @@ class Places:
         self._own_code = own_code
         self.parts = parts
         self._cancelled = cancelled
-        found = as_waits(parts) | self._cancelled
-        self._readings = {
-            position: waits.examine(wait, own_code.directory) for position, wait in found.items()
-        }
+        self._readings = examine_all(as_waits(parts) | cancelled, own_code.directory)
         self._positions = {id(reading.wait): position for position, reading in self._readings.items()}
         self.samples = {part.position: part for part in parts}
         self.by_call: defaultdict[AppCall, list[Part]] = defaultdict(list)

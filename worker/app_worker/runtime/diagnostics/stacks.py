@@ -5,15 +5,16 @@ import sys
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 from app_protos.errors import format_call_id, printable
 from app_protos.link_pb2 import Snapshot, Wait
 from app_protos.report_pb2 import Stack
 from app_protos.stack_reading.blame import is_own, start_of_job
+from app_protos.stack_reading.waits import WaitReading, examine
 from app_worker.app_call import AppCall, Work
 from app_worker.runtime.diagnostics import backtraces
 from app_worker.runtime.diagnostics.backtraces import Backtrace
@@ -36,6 +37,12 @@ class Position(NamedTuple):
     queued: bool = False
     builtin: str = ""
     depth: int = 0
+
+    @classmethod
+    def of_thread(cls, frame: FrameType, pool: str = "", stranded: bool = False) -> Self:
+        """Where the thread is whose innermost frame is `frame`."""
+        builtin = backtraces.callee(frame.f_code, frame.f_lasti)
+        return cls("thread", backtraces.of_thread(frame), pool, stranded, builtin=builtin)
 
 
 class Part(NamedTuple):
@@ -116,17 +123,13 @@ class Stacks:
         yield from self.pool_threads(frames, [offload.call for offload in running if offload.call], names)
         for ident in threads:
             if (name := names.get(ident, str(ident))) != WATCH_THREAD:
-                frame = frames[ident]
-                position = Position(
-                    "thread", backtraces.of_thread(frame), builtin=backtraces.builtin_in(frame)
-                )
-                yield Part(position, name, None, frame, ident)
+                yield Part(Position.of_thread(frames[ident]), name, None, frames[ident], ident)
         for task in tasks:
             backtrace, name = backtraces.of_task(task), task.get_name()
             if backtrace and not name.startswith("link") and "/_cygrpc/" not in backtrace[0][0].co_filename:
                 yield Part(Position("task", backtrace), name, None, task)
 
-    def parts_and_holders(self, calls: list[AppCall]) -> list[Part]:
+    def parts_and_holders(self, calls: Sequence[AppCall]) -> list[Part]:
         """The calls' tasks and threads, and the threads that they may be queueing for."""
         frames = backtraces.current_frames()
         parts = [part for call in calls for part in self.parts_of(call, frames)]
@@ -169,8 +172,7 @@ class Stacks:
             code = getattr(func, "__code__", None)
             position = Position("process", ((code, code.co_firstlineno),) if code else (), pool, stranded)
         elif frame := frames.get(work.thread):
-            builtin = backtraces.builtin_in(frame)
-            position = Position("thread", backtraces.of_thread(frame), pool, stranded, builtin=builtin)
+            position = Position.of_thread(frame, pool, stranded)
         else:
             return None
         at = start_of_job([code.co_name for code, _ in position.backtrace])
@@ -206,6 +208,10 @@ def as_waits(parts: Iterable[Part]) -> dict[Position, Wait]:
         position: _wait(position, [call.number for call in calls if call], len(calls))
         for position, calls in groups.items()
     }
+
+
+def examine_all(waits: dict[Position, Wait], directory: str) -> dict[Position, WaitReading]:
+    return {position: examine(wait, directory) for position, wait in waits.items()}
 
 
 def _wait(position: Position, numbers: list[int], count: int) -> Wait:

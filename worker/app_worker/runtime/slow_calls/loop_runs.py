@@ -4,8 +4,10 @@ import asyncio
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
+from app_protos.stack_reading.blame import is_suspect
 from app_worker.runtime.diagnostics import backtraces
 from app_worker.runtime.diagnostics.stacks import WATCH_THREAD, Position
 from app_worker.runtime.link_call import CallHost
@@ -25,16 +27,20 @@ class Run(NamedTuple):
 
 
 class LoopRuns:
-    def __init__(self, host: CallHost, interval: float) -> None:
+    def __init__(self, host: CallHost, interval: float, after_block: Callable[[], None]) -> None:
+        """The loop calls `after_block` as soon as it runs again. That must call `read`."""
         self.unread: deque[Run] = deque(maxlen=_RUNS_KEPT)
         self.has_slow_calls = False  # if not, only a blocked loop is sampled
+        self.unblocked_at = 0.0
         self._host = host
         self._interval = interval
-        self._loop_thread = threading.get_ident()
+        self._after_block = after_block
         self._is_busy = threading.Event()
         self._since = 0.0
 
     def start(self) -> None:
+        """Call this on the loop's thread, which under a WSGI app may not be the main one."""
+        self._loop_thread = threading.get_ident()
         threading.Thread(target=self._watch, name=WATCH_THREAD, daemon=True).start()
 
     def set_busy(self, is_busy: bool) -> None:
@@ -42,35 +48,37 @@ class LoopRuns:
         self._since = time.monotonic()
         (self._is_busy.set if is_busy else self._is_busy.clear)()
 
+    def read(self) -> list[Run]:
+        """Take the unread runs. Only the loop calls this, so a block among them has just ended.
+
+        Native code that holds the GIL may be over before the thread can look. So a block's last run lasts
+        until now, and nothing that is seen afterwards gets any of that time.
+        """
+        runs, since = [self.unread.popleft() for _ in range(len(self.unread))], self.unblocked_at
+        runs = [run._replace(began=max(run.began, since)) for run in runs if run.ended > since]
+        if blocking := [at for at, run in enumerate(runs) if run.blocks]:
+            self.unblocked_at = time.monotonic()
+            runs[blocking[-1] :] = [runs[blocking[-1]]._replace(ended=self.unblocked_at)]
+        return runs
+
     def _watch(self) -> None:
         """The front leaves this thread out of its stack dumps by this function's name, so keep the name."""
-        last: Run | None = None
         while self._is_busy.wait():
             time.sleep(self._interval)
-            now, run, due = time.monotonic(), None, self._host.slate.beat_due()
-            blocks = now > due + _LATE_SECONDS
+            now = time.monotonic()
+            blocks = now > self._host.slate.beat_due() + _LATE_SECONDS
             if blocks or (self.has_slow_calls and asyncio.current_task(self._host.loop)):
-                run = self._sample(now, blocks)
-            # Native code that holds the GIL keeps this thread waiting, and may be over before it can look.
-            # That time belongs to the block that it last saw, and not to whatever runs now.
-            saw_block = run and blocks and self._host.slate.beat_due() == due
-            was_kept_waiting = time.monotonic() > self._since + self._interval + _LATE_SECONDS
-            if last and last.blocks and was_kept_waiting and not saw_block:
-                now = time.monotonic()
-                run, last = last._replace(began=self._since, ended=now), None
-            else:
-                last = run
-            if run:
-                self.unread.append(run)
+                self._sample(now, blocks)
             self._since = now
 
-    def _sample(self, now: float, blocks: bool) -> Run | None:
+    def _sample(self, now: float, blocks: bool) -> None:
         task = asyncio.current_task(self._host.loop)
-        frame = backtraces.current_frames().get(self._loop_thread)
-        if not frame:
-            return None
-        position = Position("thread", backtraces.of_thread(frame), builtin=backtraces.builtin_in(frame))
-        calls = self._host.calls.copy().values() if task else ()
-        owners = (call.number for call in calls if call.task is task or task in (call.subtasks or ()))
-        run = Run(self._since, now, position, next(owners, 0), blocks)
-        return run if task is asyncio.current_task(self._host.loop) else None
+        position = Position.of_thread(backtraces.current_frames()[self._loop_thread])
+        # With no frame of the app's or a library's, the loop was only short of the GIL.
+        is_at_work = any(is_suspect(code.co_filename) for code, _ in position.backtrace)
+        if is_at_work and task is asyncio.current_task(self._host.loop):
+            calls = self._host.calls.copy().values() if task else ()
+            owners = (call.number for call in calls if call.task is task or task in (call.subtasks or ()))
+            self.unread.append(Run(self._since, now, position, next(owners, 0), blocks))
+            if blocks:
+                self._host.loop.post(self._after_block)

@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from app_protos.link_pb2 import Assignment, Explanation, Explanations, SlowCalls
-from app_protos.stack_reading import waits
-from app_protos.stack_reading.blame import is_suspect
 from app_worker.runtime.diagnostics.own_code import OwnCode
-from app_worker.runtime.diagnostics.stacks import Part, as_waits
+from app_worker.runtime.diagnostics.stacks import Part, as_waits, examine_all
 from app_worker.runtime.link_call import CallHost, LinkCall
 from app_worker.runtime.slow_calls.loop_runs import LoopRuns
 from app_worker.runtime.slow_calls.spots import Spot, spots_of_calls
@@ -56,7 +54,7 @@ class _Account:
 class Sampler:
     def __init__(self, host: CallHost, assignment: Assignment) -> None:
         self._interval = min(max(assignment.slow_after / 10, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
-        self.loop_runs = LoopRuns(host, self._interval)
+        self.loop_runs = LoopRuns(host, self._interval, self._read_runs)
         self._host = host
         self._own_code = OwnCode(assignment.directory, assignment.app)
         self._accounts: dict[int, _Account] = {}  # by call number
@@ -70,11 +68,12 @@ class Sampler:
         now, cpu = time.monotonic(), time.thread_time()
         if now < self._next_at:
             return
-        was_blocked = self._read_runs()
+        self._read_runs()
         calls = self._open_accounts(now)
         # Just after a block, a call seems to wait for what has long since come.
+        was_blocked = now < self.loop_runs.unblocked_at + _SHORTEST_INTERVAL
         if due := [] if was_blocked else [call for call in calls if self._accounts[call.number].due_at < now]:
-            parts = self._host.stacks.parts_and_holders(list(self._choose(due)))
+            parts = self._host.stacks.parts_and_holders(self._choose(due))
             for number, spot in spots_of_calls(parts, self._own_code).items():
                 self._count(self._accounts[number], spot, now)
         cost = min(time.thread_time() - cpu, time.monotonic() - now)  # some kernels count CPU time coarsely
@@ -133,17 +132,11 @@ class Sampler:
         overlaps = ((one.spot, min(ended, one.ended) - max(began, one.began)) for one in self._blocks)
         return [(spot, seconds) for spot, seconds in overlaps if seconds > 0]
 
-    def _read_runs(self) -> bool:
-        """Count what the loop was seen to run, and return whether any of that blocked it."""
-        runs = [self.loop_runs.unread.popleft() for _ in range(len(self.loop_runs.unread))]
-        # With no frame of the app's or a library's, the loop was only short of the GIL.
-        runs = [
-            run for run in runs if any(is_suspect(code.co_filename) for code, _ in run.position.backtrace)
-        ]
-        found = as_waits(Part(run.position, "", None) for run in runs)
-        readings = {
-            position: waits.examine(wait, self._own_code.directory) for position, wait in found.items()
-        }
+    def _read_runs(self) -> None:
+        """Count what the loop was seen to run."""
+        runs = self.loop_runs.read()
+        parts = (Part(run.position, "", None) for run in runs)
+        readings = examine_all(as_waits(parts), self._own_code.directory)
         for run in runs:
             reading = readings[run.position]
             if run.call:
@@ -158,4 +151,3 @@ class Sampler:
                 if self._blocks and self._blocks[-1][1:] == (began, spot):
                     began = self._blocks.pop().began
                 self._blocks.append(_Block(began, run.ended, spot))
-        return any(run.blocks for run in runs)

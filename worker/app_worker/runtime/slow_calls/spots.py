@@ -9,7 +9,7 @@ from typing import NamedTuple
 from app_protos.stack_reading import waits
 from app_protos.stack_reading.blame import is_suspect
 from app_worker.runtime.diagnostics.own_code import OwnCode
-from app_worker.runtime.diagnostics.stacks import Part, Position, as_waits
+from app_worker.runtime.diagnostics.stacks import Part, Position, as_waits, examine_all
 
 # How apps wait for news from Redis or PostgreSQL.
 _SUBSCRIBES = frozenset(
@@ -28,7 +28,7 @@ class Spot(NamedTuple):
 
 def spots_of_calls(parts: list[Part], own_code: OwnCode) -> dict[int, Spot]:
     """Say where each call that has one of these parts waits, by its number."""
-    readings = {at: waits.examine(wait, own_code.directory) for at, wait in as_waits(parts).items()}
+    readings = examine_all(as_waits(parts), own_code.directory)
     by_call: defaultdict[int, tuple[Position, ...]] = defaultdict(tuple)
     for part in parts:
         if part.call:
