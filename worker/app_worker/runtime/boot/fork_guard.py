@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import socket
 import sys
 
 from app_protos.transport.link import Link
@@ -11,9 +10,9 @@ from app_protos.transport.slate import Slate
 from app_worker.threads.forks import exit_if_forked
 
 
-def guard(loop: asyncio.AbstractEventLoop, link: Link, address: str, slate: Slate) -> None:
+def guard(loop: asyncio.AbstractEventLoop, link: Link, link_fd: int, slate: Slate) -> None:
     """Cut each later fork of this process off from the front. Call this before the app's code runs."""
-    pid, sockets = os.getpid(), _connected_to(address)
+    pid, sockets = os.getpid(), [link_fd]
 
     def leave(*_: object, **__: object) -> None:
         exit_if_forked(pid, sys.exception())
@@ -22,23 +21,9 @@ def guard(loop: asyncio.AbstractEventLoop, link: Link, address: str, slate: Slat
         slate.detach()
         link.send = link.take = leave  # type: ignore[assignment, method-assign]
         with contextlib.suppress(OSError), open(os.devnull, "r+b") as nothing:
-            while sockets:
+            if sockets:  # only once, since in a later generation the number may be another file's
                 os.dup2(nothing.fileno(), sockets.pop(), inheritable=False)
         with contextlib.suppress(RuntimeError):
             loop.call_soon(leave)  # in case the child goes back to the event loop
 
     os.register_at_fork(after_in_child=in_child)
-
-
-def _connected_to(address: str) -> list[int]:
-    """The descriptors of this process that are connected to the abstract socket `address`."""
-    found = []
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            borrowed = socket.socket(fileno=fd)
-            try:
-                if borrowed.getpeername() == f"\0{address}".encode():
-                    found.append(fd)
-            finally:
-                borrowed.detach()
-    return found

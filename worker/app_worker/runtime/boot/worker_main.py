@@ -51,11 +51,13 @@ def run(
     asyncio.set_event_loop(loop)
     assigned: asyncio.Future[bytes] = loop.create_future()
     link = Link(lambda _, payload: assigned.set_result(payload))
-    carrying = loop.create_task(_carry(link, address, token), name="link")
+    sock = socket.socket(socket.AF_UNIX)
+    link_fd = sock.fileno()
+    carrying = loop.create_task(_carry(link, sock, address, token), name="link")
     assignment = Assignment.FromString(loop.run_until_complete(assigned))
     slate_fd, pinned, directory, wait_for_go = receive_start_info()
     pid, slate = os.getpid(), Slate(slate_fd)
-    fork_guard.guard(loop, link, address, slate)
+    fork_guard.guard(loop, link, link_fd, slate)
     try:
         # Outside the loop, so that an app may call `asyncio.run` as it is imported.
         with imports.importing_app(pinned):
@@ -150,10 +152,9 @@ def load(assignment: Assignment, directory: str, loop: Loop | None) -> App:
     return app
 
 
-async def _carry(link: Link, address: str, token: str) -> None:
+async def _carry(link: Link, sock: socket.socket, address: str, token: str) -> None:
     """Dial the front's abstract socket, and carry the link's frames. The worker exits when that ends."""
     try:
-        sock = socket.socket(socket.AF_UNIX)
         sock.connect(f"\0{address}")  # uvloop can't dial an abstract name
         loop = asyncio.get_running_loop()
         _, stream = await loop.create_unix_connection(lambda: Dialling(link, token), sock=sock)
