@@ -1,5 +1,6 @@
 """An app's gRPC servicers: the stand-in server that they are added to, and the methods that they offer."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -54,10 +55,19 @@ class Servicers:
             raise TypeError(f"{name} is async, so grpc_interceptors must be grpc.aio.ServerInterceptors")
         return method
 
-    def find_handler(self, details: CallDetails) -> Any:
-        """Look up a method's handler. This is the last step in the chain of interceptors."""
+    def intercept(self, details: CallDetails) -> Any:
+        """Find a method's handler through the interceptors. If they are async, the result must be awaited."""
+        step = self._find_handler_async if self.async_interceptors else self._find_handler
+        for interceptor in reversed(self.interceptors):
+            step = functools.partial(interceptor.intercept_service, step)
+        return step(details)
+
+    def _find_handler(self, details: CallDetails) -> Any:
         method = self.methods.get(details.method)
         return method and method.handler
+
+    async def _find_handler_async(self, details: CallDetails) -> Any:
+        return self._find_handler(details)
 
     def describe(self, manifest: report_pb2.Manifest) -> None:
         files: dict[str, bytes] = {}

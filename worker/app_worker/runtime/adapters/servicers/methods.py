@@ -1,7 +1,6 @@
 """Run a servicer's method, behind the app's interceptors: async on the loop, or plain on a pool thread."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Awaitable
 from typing import Any
@@ -58,8 +57,8 @@ class ServicerCall(RpcState):
     def _is_ok(self) -> bool:
         return self.code is None or self.code == grpc.StatusCode.OK
 
-    def _details(self) -> CallDetails:
-        return CallDetails(self.handler, self.invocation_metadata)
+    def _intercept(self) -> Any:
+        return self.host.app.servicers.intercept(CallDetails(self.handler, self.invocation_metadata))
 
     def _set_unimplemented(self, text: str) -> bytes:
         self.code, self.status_text = grpc.StatusCode.UNIMPLEMENTED, text
@@ -70,7 +69,7 @@ class ServicerCall(RpcState):
     async def _run_async(self, method: Method) -> bytes:
         try:
             if self.host.app.servicers.interceptors:
-                if (handler := await self._intercept_async(0, self._details())) is None:
+                if (handler := await self._intercept()) is None:
                     return self._set_unimplemented("Method not found!")
                 method = method if handler is method.handler else Method(handler)
             if method.is_async:
@@ -81,13 +80,6 @@ class ServicerCall(RpcState):
             self._set_failure(error, grpc.StatusCode.UNKNOWN, f"Unexpected {type(error)}: {error}")
             raise
         return await run_in_thread(self._call_plain, method)
-
-    async def _intercept_async(self, position: int, details: CallDetails) -> Any:
-        servicers = self.host.app.servicers
-        if position == len(servicers.interceptors):
-            return servicers.find_handler(details)
-        rest = functools.partial(self._intercept_async, position + 1)
-        return await servicers.interceptors[position].intercept_service(rest, details)
 
     async def _call_async(self, method: Method) -> bytes:
         context = AsyncContext(self, method.handler)
@@ -115,7 +107,7 @@ class ServicerCall(RpcState):
         method = self._method
         if self.host.app.servicers.interceptors:
             try:
-                handler = self._intercept(0, self._details())
+                handler = self._intercept()
             except Exception as error:
                 self._set_failure(error, grpc.StatusCode.UNKNOWN, "Error in service handler!")
                 raise
@@ -123,13 +115,6 @@ class ServicerCall(RpcState):
                 return self._set_unimplemented("Method not found!")
             method = method if handler is method.handler else Method(handler)
         return self._call_plain(method)
-
-    def _intercept(self, position: int, details: CallDetails) -> Any:
-        servicers = self.host.app.servicers
-        if position == len(servicers.interceptors):
-            return servicers.find_handler(details)
-        rest = functools.partial(self._intercept, position + 1)
-        return servicers.interceptors[position].intercept_service(rest, details)
 
     def _call_plain(self, method: Method) -> bytes:
         context = PlainContext(self, method.handler)
