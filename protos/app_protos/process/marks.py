@@ -115,13 +115,13 @@ def kill(choose: Callable[[dict[int, Process]], Collection[int]], patience: floa
         time.sleep(0.002)
 
 
-def kill_marked(marks: Container[int], patience: float = 5) -> None:
+def kill_marked(marks: Container[int]) -> None:
     """Kill every process on the host that has one of `marks`, and its descendants."""
 
     def choose(processes: dict[int, Process]) -> Collection[int]:
         return with_descendants({pid: mark for pid in processes if (mark := mark_of(pid, marks))}, processes)
 
-    kill(choose, patience)
+    kill(choose)
 
 
 def _read(pid: int, name: str) -> bytes:

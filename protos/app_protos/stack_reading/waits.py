@@ -66,7 +66,7 @@ class WaitReading(NamedTuple):
     cause: str
 
     def __str__(self) -> str:
-        return str(_Spot(self.likelihood, self.place, self.cause))
+        return f"{self.place}, on {self.cause}" if self.cause else self.place
 
     def rank(self) -> tuple[int, bool, bool, int]:
         # Of a call's parts, one that sleeps or listens for the client is seldom what holds it up.
@@ -78,11 +78,8 @@ class _Spot(NamedTuple):
     """A place and a cause, by which calls are counted."""
 
     likelihood: int
-    place: str
+    words: str
     cause: str
-
-    def __str__(self) -> str:
-        return f"{self.place}, on {self.cause}" if self.cause else self.place
 
 
 def where_calls_wait(snapshot: Snapshot, calls: Iterable[int], directory: str) -> str:
@@ -100,19 +97,19 @@ def where_calls_wait(snapshot: Snapshot, calls: Iterable[int], directory: str) -
     queues: defaultdict[_Spot, set[str]] = defaultdict(set)
     for indexes, count in Counter(map(tuple, parts.values())).items():
         reading, queue = explain([readings[index] for index in indexes], readings)
-        spot = _Spot(reading.likelihood, reading.place, reading.cause)
+        spot = _Spot(reading.likelihood, str(reading), reading.cause)
         votes[spot] += count
         queues[spot].add(queue)
     if not votes:
         return ""
     most, *others = sorted(votes, key=lambda spot: (spot.likelihood, votes[spot]), reverse=True)
     if "" not in queues[most]:
-        return f"{most}, which fills the pool {min(queues[most])} that they queue for"
+        return f"{most.words}, which fills the pool {min(queues[most])} that they queue for"
     # Many may wait for a lock or a pool that a few hold while they wait for something else.
     holder = next((spot for spot in others if spot.cause in (*OUTSIDE, CHILD)), None)
     if holder and most.cause in (LOCK, POOL):
-        return f"{most} (and {votes[holder]} in {holder})"
-    return str(most)
+        return f"{most.words} (and {votes[holder]} in {holder.words})"
+    return most.words
 
 
 def explain(parts: Sequence[WaitReading], everything: Sequence[WaitReading]) -> tuple[WaitReading, str]:

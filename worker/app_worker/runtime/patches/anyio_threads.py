@@ -32,7 +32,7 @@ def install() -> None:
         offload = queue_offload(_AnyioOffload, limiter, "anyio", width, func)
         ledger = offload.tally.ledger
         try:
-            return await run_sync(run_offload, ledger, offload, func, *args, limiter=limiter, **options)
+            return await run_sync(run_offload, offload, func, *args, limiter=limiter, **options)
         finally:
             if not offload.finished:
                 with ledger.lock:

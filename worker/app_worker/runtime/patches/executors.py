@@ -38,7 +38,7 @@ def _patch_thread_pools() -> None:
         offload = queue_offload(ForeignOffload, self, name, self._max_workers, fn)
         ledger = offload.tally.ledger
         try:
-            future: Any = submit(self, run_offload, ledger, offload, fn, *args, **kwargs)
+            future: Any = submit(self, run_offload, offload, fn, *args, **kwargs)
         except BaseException:
             ledger.finish(offload)
             raise

@@ -10,7 +10,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from app_worker.threads import forks
-from app_worker.threads.ledger import Ledger, Offload, PoolTally
+from app_worker.threads.ledger import Offload, PoolTally
 from app_worker.threads.pool import Pools
 
 
@@ -37,9 +37,8 @@ def queue_offload(kind: type[ForeignOffload], pool: object, name: str, width: in
     return offload
 
 
-def run_offload(
-    ledger: Ledger, offload: Offload, func: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def run_offload(offload: Offload, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    ledger = offload.tally.ledger
     offload.thread = threading.get_ident()
     if not ledger.start(offload):
         return None
