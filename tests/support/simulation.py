@@ -108,8 +108,15 @@ class Simulation:
             self._arrive()
             for worker in self._workers():
                 self._work(worker)
-            self._obey(self.detector.review(self._observe(looks=tick % 5 == 0), self.clock))
+            self._obey(self._review(self._observe(looks=tick % 5 == 0)))
         return self
+
+    def _review(self, app):
+        """The front skips the review of a detector at rest, so that must have nothing to order."""
+        may_skip = self.detector.is_at_rest and not any(one.calls or one.lost for one in app.serving)
+        orders = self.detector.review(app, self.clock)
+        assert not may_skip or (orders == Orders() and self.detector.is_at_rest)
+        return orders
 
     def _workers(self):
         return [one for one in (*self.serving, self.trial) if one and one.started_at <= self.clock.now]

@@ -27,6 +27,11 @@ class Detector:
         self._outages: list[_Outage] = []
         self._asked_for_trial = False
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether a review would do nothing, unless a worker has a call, a loss or a failing health check."""
+        return not (self._subjects or self._outages) and all(one.is_empty for one in self._stalls.values())
+
     def review(self, app: SeenApp, clock: Clock) -> Orders:
         """Take in one observation of the app, move each case on, and return all that should now be so."""
         workers, orders = {worker.pid: worker for worker in app.serving}, Orders()

@@ -93,6 +93,10 @@ class Stalls:
         self._passed_at: dict[str, float] = {}  # when a call last got past each of the app's own locks
         self._whole_look = Look(0, {})
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._sightings or self._lost or self._usual_places)
+
     def update(self, worker: SeenWorker, records: Collection[Record], now: float) -> dict[str, Stall]:
         """Take in an observation, and return the worker's stalls by their places' keys."""
         calls = {call.number: call for call in worker.calls}

@@ -57,8 +57,8 @@ class AppChecks:
             self._tell(ev.SetWorkerCount(count, wants_trial))
         if app.mode is Mode.STOPPING:
             self.tell_if_all_started()
-        elif app.state is State.READY and len(app.fit) == len(well) == app.count:
-            self._stop_if_idle(well, clock.now)
+        elif idle_timeout := self._queue.settings.idle_timeout:
+            self._stop_if_idle(app, well, idle_timeout, clock.now)
         return (*self._blocked_keys(), *self.trials.orders.troubles)
 
     def forget(self, worker: KeptWorker) -> None:
@@ -104,15 +104,16 @@ class AppChecks:
             self._log("going from %d to %d workers: %s", app.count, count, why)
         return count
 
-    def _stop_if_idle(self, well: list[KeptWorker], now: float) -> None:
+    def _stop_if_idle(self, app: AppState, well: list[KeptWorker], timeout: float, now: float) -> None:
         queue = self._queue
-        if not queue.settings.idle_timeout or well[0].process.manifest.background:
+        is_steady = app.state is State.READY and len(app.fit) == len(well) == app.count
+        if not is_steady or well[0].process.manifest.background:
             return
         calls = (call for worker in well for call in worker.lane.calls.values())
         if queue.calls or any(call.is_wanted and not call.is_health_check for call in calls):
             queue.last_active = now
-        elif now - max(queue.last_active, well[-1].started_at) > queue.settings.idle_timeout:
-            self._log("idle for %g s; stopping until the next call", queue.settings.idle_timeout)
+        elif now - max(queue.last_active, well[-1].started_at) > timeout:
+            self._log("idle for %g s; stopping until the next call", timeout)
             self._tell(ev.IdleTimeout())
 
     def _blocked_keys(self) -> list[Trouble]:

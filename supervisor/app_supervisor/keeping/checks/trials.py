@@ -76,6 +76,8 @@ class Trials:
         if is_calm and clock.now < self._reviewed_at + _CALM_REVIEW * settings.hang_timeout:
             return False
         self._reviewed_at = clock.now
+        if not (trial or any(map(_has_news, serving))) and self._detector.is_at_rest:
+            return False
         keeps_state = settings.workers[1] == 1 or settings.affinity == "client"
         app = SeenApp(
             Limits(settings.hang_timeout, keeps_state, settings.exclusive),
@@ -204,6 +206,10 @@ class Trials:
             self._entry.detail += f"; {orders.trial_ended}"
             history.record(self._entry)
             self._entry = None
+
+
+def _has_news(worker: KeptWorker) -> bool:
+    return bool(worker.lane.calls or worker.lane.outcomes.lost or (worker.health and worker.health.error))
 
 
 def _is_unanswered(call: Call) -> bool:

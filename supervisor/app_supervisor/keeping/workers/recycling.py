@@ -23,6 +23,8 @@ class Recycler:
     def check(self, app: AppState, serving: Sequence[KeptProcess], now: float) -> None:
         """Replace at most one process, and only while all the others are well."""
         settings = app.release.settings
+        if not (settings.recycle_after or settings.recycle_memory):
+            return
         well = [worker for worker in serving if not worker.verdict and not worker.stopping]
         is_ready = app.mode is Mode.RUNNING and app.state is State.READY
         if not is_ready or not len(app.fit) == len(well) == app.count:
