@@ -29,8 +29,7 @@ from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.history import Histories
 from app_supervisor.keeping.jobs.ledger import Ledger
 from app_supervisor.keeping.jobs.scheduler import Scheduler
-from app_supervisor.keeping.lives import COULD_NOT_START
-from app_supervisor.keeping.plan.app_state import Canary, Reply
+from app_supervisor.keeping.plan.app_state import Canary, Failure, Reply
 from app_supervisor.keeping.retiring import retire
 from app_supervisor.keeping.view import View
 from app_supervisor.keeping.workers.dependencies import Dependencies
@@ -214,8 +213,8 @@ class Front:
         if keeper.view.release.is_job and not await asyncio.shield(reply):
             run = await self._scheduler.run_now(name)
             while not (run.done() or keeper.view.serving):
-                await asyncio.wait([run], timeout=0.02)
-            if run.done() and run.result() == COULD_NOT_START:
+                await keeper.next_view()
+            if run.done() and run.result() is Failure.COULD_NOT_START:
                 return run
         return reply
 

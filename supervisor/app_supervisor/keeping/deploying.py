@@ -15,8 +15,7 @@ from app_supervisor.keeping.deploys.commits import git_commit
 from app_supervisor.keeping.deploys.judge import Ending
 from app_supervisor.keeping.history import Entry, Kind
 from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan.app_state import Deploy, Release
-from app_supervisor.keeping.plan.deploys import CALLED_OFF
+from app_supervisor.keeping.plan.app_state import Deploy, Failure, Release
 from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.processes.code import Code
 from app_supervisor.routing.app_queue import AppQueue
@@ -124,7 +123,7 @@ class DeploySteps:
 
     def _end(self, deploy: Deploy, error: str) -> None:
         entry, canary, self.canary = self._entry, self.canary, None
-        is_called_off = error == CALLED_OFF
+        is_called_off = error is Failure.CALLED_OFF
         entry.end("called off" if is_called_off else "failed" if error else "succeeded")
         entry.reason = "" if error or deploy.release.is_job else deploy.reason  # if it counts as a restart
         entry.detail = "" if is_called_off else _gist(error)

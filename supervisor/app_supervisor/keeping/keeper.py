@@ -66,6 +66,7 @@ class Keeper:
         self._recycler = Recycler(name, self.tell)
         self._steps = DeploySteps(self.queue, dependencies, self.tell, self._start_task)
         self._tasks: TaskGroup
+        self._published = asyncio.Event()
         self.view = self._new_view()
 
     # Commands. The keeper's task does the work, so cancelling the wait for a reply does not cancel it.
@@ -120,6 +121,11 @@ class Keeper:
     def _on_demand(self) -> None:
         if self._app.mode is Mode.IDLE:
             self._inbox.put_nowait(ev.Wake())
+
+    async def next_view(self) -> None:
+        """Wait for a new view. One follows each answer to a command."""
+        self._published.clear()
+        await self._published.wait()
 
     @property
     def has_nothing_to_do(self) -> bool:
@@ -274,6 +280,7 @@ class Keeper:
 
     def _publish(self, view: View) -> None:
         before, self.view = self.view, view
+        self._published.set()
         self._on_change(before, view)
 
     def _start_task(self, work: Callable[[], Coroutine[None, None, None]]) -> None:

@@ -12,6 +12,7 @@ from app_supervisor.config.kinds import AppKind
 from app_supervisor.keeping.commands.job_run import JobRun
 from app_supervisor.keeping.commands.kept_command import KeptCommand
 from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan.app_state import Failure
 from app_supervisor.keeping.workers.kept_process import KeptProcess, WorkerContext
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.processes import StartError
@@ -19,8 +20,6 @@ from app_supervisor.processes.code import Code
 from app_supervisor.text.masking import mask
 
 log = logging.getLogger("app_supervisor")
-
-COULD_NOT_START = "the job could not start; its incident says why"
 
 
 async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
@@ -37,7 +36,7 @@ async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
         if context.worker:
             await context.worker.run(launch.must_be_healthy)
     except StartError as error:
-        failure = COULD_NOT_START
+        failure = Failure.COULD_NOT_START
         context.tell(ev.StartFailed(number, mask(str(error))))
     except Exception:  # a fault of ours must not leave the app starting for ever
         failure = "the front failed to keep the job"

@@ -11,7 +11,9 @@ from app_supervisor.keeping.plan.app_state import Reply
 from app_supervisor.keeping.view import View
 from app_supervisor.processes.code import Location
 
-PART_FAILED = "the app itself succeeded, but its part"  # how such an error begins
+
+class PartsFailure(str):
+    """A result that says that the app's own deploy succeeded, and only its parts failed."""
 
 
 class Parts:
@@ -49,9 +51,10 @@ class Parts:
             errors = [error] if error else []
             for name, start in (follow() if is_in_force or not error else {}).items():
                 if failure := await start:
-                    errors.append(f"{PART_FAILED} {name} did not follow:\n{failure}")
+                    errors.append(f"the app itself succeeded, but its part {name} did not follow:\n{failure}")
             if not reply.done():
-                reply.set_result("\n".join(errors))
+                text = "\n".join(errors)
+                reply.set_result(PartsFailure(text) if errors and not error else text)
 
         self._services.start(f"parts of {whole.name}", finish)
         return reply

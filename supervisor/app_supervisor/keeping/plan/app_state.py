@@ -13,6 +13,13 @@ from app_supervisor.processes.code import Code, Location
 Reply = asyncio.Future[str]  # a command's result: why it failed, or "" for success
 
 
+class Failure(StrEnum):
+    """The results that code acts on. Any other is only text for the operator."""
+
+    CALLED_OFF = "the canary was called off"
+    COULD_NOT_START = "the job could not start; its incident says why"
+
+
 @dataclass
 class Origin:
     """Where a release came from. It is mutable because git is asked while the release starts."""

@@ -5,14 +5,7 @@ from dataclasses import replace
 from app_supervisor.config.kinds import AppKind
 from app_supervisor.keeping.plan import deploys
 from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan.app_state import (
-    AppState,
-    Deploy,
-    Mode,
-    Release,
-    WorkerPhase,
-)
-from app_supervisor.keeping.plan.deploys import CALLED_OFF
+from app_supervisor.keeping.plan.app_state import AppState, Deploy, Failure, Mode, Release, WorkerPhase
 from app_supervisor.keeping.plan.draft import STAYING, Draft
 
 _BUSY = "a deploy is under way; try again when it has ended"
@@ -85,7 +78,7 @@ def _ask(draft: Draft, deploy: Deploy, only_if_started: bool) -> None:
     replies, force = deploy.replies, deploy.force
     if waiting := app.next_deploy:
         if waiting.canary:
-            draft.answer(waiting.replies, CALLED_OFF)
+            draft.answer(waiting.replies, Failure.CALLED_OFF)
         else:
             replies, force = replies + waiting.replies, force or waiting.force
     # Abandon the starts that this deploy supersedes. One that is already loading from disk could miss the
@@ -96,7 +89,7 @@ def _ask(draft: Draft, deploy: Deploy, only_if_started: bool) -> None:
             draft.retire(draft.change(worker, forced=deploy.force))
     if deploy.force:
         if app.deploy and app.deploy.canary:
-            deploys.fail(draft, CALLED_OFF)
+            deploys.fail(draft, Failure.CALLED_OFF)
         replies += deploys.abandon(draft, "a forced restart took its place")
         kill_programs(draft)
     app.next_deploy = replace(deploy, replies=replies, force=force)
@@ -115,9 +108,9 @@ def call_off_canary(draft: Draft, command: ev.CallOffCanary) -> None:
     """A `before_deploy` that is running goes on to its end, since a migration may not survive a kill."""
     app, error = draft.app, ""
     if app.deploy and app.deploy.canary:
-        deploys.fail(draft, CALLED_OFF)
+        deploys.fail(draft, Failure.CALLED_OFF)
     elif app.next_deploy and app.next_deploy.canary:
-        draft.answer(app.next_deploy.replies, CALLED_OFF)
+        draft.answer(app.next_deploy.replies, Failure.CALLED_OFF)
         app.next_deploy = None
     else:
         error = "no canary is under way"

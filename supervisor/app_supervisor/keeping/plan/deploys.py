@@ -14,6 +14,7 @@ from app_supervisor.keeping.plan import following, room
 from app_supervisor.keeping.plan.app_state import (
     AppState,
     Deploy,
+    Failure,
     Mode,
     Past,
     Release,
@@ -22,8 +23,6 @@ from app_supervisor.keeping.plan.app_state import (
     WorkerState,
 )
 from app_supervisor.keeping.plan.draft import STAYING, Draft
-
-CALLED_OFF = "the canary was called off"
 
 # Steps.
 
@@ -156,7 +155,7 @@ def fail(draft: Draft, error: str) -> None:
     if not app.release.is_settled:  # no earlier release has ever started, so keep trying this one
         app.release = deploy.release
         draft.back_off(error)
-    elif error != CALLED_OFF:
+    elif error is not Failure.CALLED_OFF:
         app.deploy_error = error
         serving = app.in_phase(WorkerPhase.SERVING)
         next_step = "the old worker goes on serving" if serving else "going back to the code that it ran"
