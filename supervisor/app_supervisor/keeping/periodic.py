@@ -63,24 +63,15 @@ def _let_go_of_unused_templates(apps: Apps) -> None:
 
 async def check_memory(apps: Apps, limit: int | None) -> None:
     """Measure memory, and enforce the server's `limit`. Each keeper enforces its own app's limits."""
-    launcher = apps.dependencies.launcher
-    front_at_rest = 0
-
-    async def measure(exactly: bool) -> int:
-        """Return the total memory, less the front's own growth, which killing a worker would not free."""
-        nonlocal front_at_rest
-        total = await launcher.measure(exactly)
-        front_at_rest = front_at_rest or launcher.front_memory
-        return total - max(0, launcher.front_memory - front_at_rest)
-
+    measure = apps.dependencies.launcher.measure
     if limit:
-        await measure(exactly=False)
+        await measure()  # before calls have made the front grow
     while True:
         await anyio.sleep(_MEMORY_SECONDS)
         settings = (keeper.view.settings for keeper in apps.everyone())
         if not limit and not any(app.max_memory or app.recycle_memory for app in settings):
             continue
-        total = await measure(exactly=False)
+        total = await measure()
         # A process's share of shared pages changes as others come and go, so measure exactly before a kill.
         if not limit or total <= limit or (total := await measure(exactly=True)) <= limit:
             continue

@@ -40,7 +40,6 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
     def __init__(
         self, folder: RunFolder, inherited: Mapping[str, str], logs: LineSink, import_only: bool = False
     ) -> None:
-        self.front_memory = 0
         self._folder = folder
         self._inherited = inherited
         self._logs = logs
@@ -108,9 +107,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         return worker
 
     async def measure(self, exactly: bool = False) -> int:
-        await self._meter.measure(exactly)
-        self.front_memory = self._meter.front
-        return self._meter.total
+        return await self._meter.measure(exactly)
 
     def keep_only(self, apps: list[tuple[AppSettings, Code | None]]) -> None:
         self._templates.keep_only(apps)

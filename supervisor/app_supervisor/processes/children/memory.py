@@ -34,7 +34,8 @@ class _Pages(NamedTuple):
 
 class MemoryMeter:
     def __init__(self, children: Children) -> None:
-        self.total = self.front = 0
+        self._total = 0
+        self._front_at_rest = 0  # the front's own memory, when it was first measured
         self._children = children
         self._pages: dict[int, _Pages] = {}  # by pid
         self._files: dict[int, _Files] = {}  # by mark
@@ -42,7 +43,8 @@ class MemoryMeter:
         self._failing = False
         self._lock = asyncio.Lock()
 
-    async def measure(self, exactly: bool) -> None:
+    async def measure(self, exactly: bool) -> int:
+        """See `Launcher.measure`."""
         async with self._lock:
             # Read first: a process that is reaped during the scan must not count twice.
             dead = {child: child.cpu_of_dead for child in self._children.by_mark.values()}
@@ -52,11 +54,12 @@ class MemoryMeter:
                 if not self._failing:
                     log.warning("can't measure memory, so the last figures stand for now: %s", error)
                 self._failing = True
-                return
+                return self._total
             self._failing = False
             for child, (memory, cpu_seconds) in figures.items():
                 child.memory = memory
                 child.cpu_total = max(child.cpu_total, dead[child] + cpu_seconds)
+            return self._total
 
     def _measure(self, children: list[Child], exactly: bool) -> dict[Child, tuple[int, float]]:
         processes, front = marks.list_processes(), os.getpid()
@@ -83,8 +86,9 @@ class MemoryMeter:
             figures[child] = memory, sum(processes[pid].cpu_seconds for pid in members[child.mark])
         everyone = list(self._pages.values())
         files = {key: size for found in self._files.values() for key, size in found.items()}
-        self.total = sum(one.proportional for one in everyone) + _unmapped(files, everyone)
-        self.front = self._pages[front].proportional
+        self._front_at_rest = self._front_at_rest or self._pages[front].proportional
+        growth = max(0, self._pages[front].proportional - self._front_at_rest)
+        self._total = sum(one.proportional for one in everyone) + _unmapped(files, everyone) - growth
         return figures
 
 

@@ -30,8 +30,6 @@ async def _refuse_program(*_: object, **__: object) -> Program:
 class EmbeddedLauncher:
     """The launcher for `dev`. Creating it imports the app. Run the front on its `loop`."""
 
-    front_memory = 0
-
     def __init__(self, name: str, settings: AppSettings) -> None:
         (entry,) = entry_points(group="app_supervisor", name="embedded_worker")
         self._code = Code(settings.directory)

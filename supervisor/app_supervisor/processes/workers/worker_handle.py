@@ -114,7 +114,6 @@ class WorkerHandle:
 
 
 class Launcher(Protocol):
-    front_memory: int  # the front's own part of what `measure` last returned
     run_program: RunProgram
 
     async def start(
@@ -137,6 +136,7 @@ class Launcher(Protocol):
     async def measure(self, exactly: bool = False) -> int:
         """Update each worker's `memory` and `cpu_total`, and return the memory of all of our processes.
 
+        That leaves out the front's growth since the first call, which killing a worker would not free.
         If the system refuses, for lack of descriptors say, the last figures stand.
         """
 
