@@ -45,8 +45,8 @@ async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
         context.tell(ev.Lost(number, "crashed"))
     finally:
         held.close()
-        if isinstance(context.worker, JobRun) and context.worker.outcome:
-            failure = context.worker.outcome.failure
+        if isinstance(context.worker, JobRun) and context.worker.failure is not None:
+            failure = context.worker.failure
         context.tell(ev.Gone(number, failure if context.state.run else ""))
 
 

@@ -22,7 +22,6 @@ from app_supervisor.keeping.history import History
 from app_supervisor.keeping.jobs.ledger import Ledger
 from app_supervisor.keeping.jobs.record import JobRecord
 from app_supervisor.keeping.plan.app_state import Deploy, Past, Release, State, WorkerPhase
-from app_supervisor.keeping.workers.background_tasks import failing_tasks
 from app_supervisor.keeping.workers.kept_process import KeptProcess
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.processes.code import Code, Location
@@ -161,7 +160,8 @@ class View:
 
     @property
     def failing_tasks(self) -> list[BackgroundTask]:
-        return failing_tasks(worker.process for worker in self.taking_calls)
+        tasks = (task for worker in self.taking_calls for task in worker.process.report.background_tasks)
+        return [task for task in tasks if task.state == BackgroundTask.FAILING]
 
     @property
     def buffered_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from typing import NamedTuple, Self
+from typing import Self
 
 from app_protos.report_pb2 import Incident
 from app_supervisor.detection.verdicts import Verdict
@@ -18,31 +18,23 @@ log = logging.getLogger("app_supervisor")
 JOB_FAILED = "job_failed"
 
 
-class RunOutcome(NamedTuple):
-    failure: str  # "" on success; it quotes none of the job's output
-
-
 class JobRun(KeptProgram):
-    outcome: RunOutcome | None = None  # once `run` has returned
+    failure: str | None = None  # once `run` has returned: "" on success; it quotes none of the job's output
 
     @classmethod
     async def start(cls, context: WorkerContext, code: Code) -> Self:
         """Start the program, or file an incident and raise StartError. Call `run` next."""
-        name, settings, dependencies = (
-            context.queue.name,
-            context.state.release.settings,
-            context.dependencies,
-        )
+        name, dependencies = context.queue.name, context.dependencies
+        settings = context.state.release.settings
         try:
-            return cls(
-                context, await dependencies.launcher.run_program(name, settings, settings.command, code)
-            )
+            process = await dependencies.launcher.run_program(name, settings, settings.command, code)
         except StartError as error:
             summary = f"the job could not start: {error}"
             incident = Incident(time=timestamp(time.time()), app=name, reason=JOB_FAILED, summary=summary)
             dependencies.incidents.add(incident)
             dependencies.ledger.incident_ids[name] = incident.id
             raise
+        return cls(context, process)
 
     async def _work(self) -> None:
         self.stage = WorkerStage.RUNNING
@@ -62,13 +54,13 @@ class JobRun(KeptProgram):
     def _conclude(self) -> None:
         code = self.process.exited.result()
         if self.verdict:
-            self.outcome = RunOutcome(self.verdict.summary)
+            self.failure = self.verdict.summary
         elif self._was_told_to_stop:  # even with code 0, it may have left its work undone
-            self.outcome = RunOutcome("the job was stopped")
+            self.failure = "the job was stopped"
         elif code:
-            self.outcome = RunOutcome(f"the job {describe_exit(code)}")
-            self._file(self._new_incident(JOB_FAILED, self.outcome.failure))
+            self.failure = f"the job {describe_exit(code)}"
+            self._file(self._new_incident(JOB_FAILED, self.failure))
         else:
-            self.outcome = RunOutcome("")
+            self.failure = ""
             if self.process.child.left_others:
                 log.warning("the job left other processes running, which were killed", extra=self._for_log)

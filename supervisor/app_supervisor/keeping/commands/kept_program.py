@@ -9,7 +9,6 @@ from abc import abstractmethod
 from time import monotonic
 
 import anyio
-from anyio.abc import TaskGroup
 
 from app_protos.report_pb2 import Incident
 from app_supervisor.detection.clock import Clock
@@ -34,8 +33,6 @@ class KeptProgram(KeptProcess):
         self.name = context.queue.name
         self._was_told_to_stop = False
         self._over_memory_at = 0.0
-        self._reported = asyncio.Event()  # the verdict's incident has been filed
-        self._tasks: TaskGroup
 
     @abstractmethod
     async def _work(self) -> None:
@@ -99,7 +96,7 @@ class KeptProgram(KeptProcess):
         """Ask the program to exit. Its exit cancels this, so it returns only if a kill is due."""
         limit = math.inf  # a stop that the plan asked for has the plan's cutoff
         if self.verdict:
-            await self._reported.wait()
+            await self._incident_filed.wait()
         if self.verdict or self._is_wanted:
             is_hung = self.verdict and self.verdict.must_exit_soon
             limit = monotonic() + min(
@@ -125,7 +122,6 @@ class KeptProgram(KeptProcess):
         if not verdict.kill and (places := await add_stacks(incident, self.process)):
             incident.summary += f"; {places}"
         self._file(incident)
-        self._reported.set()
 
     def _new_incident(self, reason: str, summary: str) -> Incident:
         return Incident(

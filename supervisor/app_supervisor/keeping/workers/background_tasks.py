@@ -1,6 +1,4 @@
-"""Read what workers report of their background tasks, and hold a deploy until those run steadily."""
-
-from collections.abc import Iterable
+"""Hold a deploy until its worker's background tasks run steadily."""
 
 import anyio
 
@@ -8,11 +6,6 @@ from app_protos.link_pb2 import BackgroundTask
 from app_supervisor.processes.workers.worker_handle import WorkerHandle
 
 _POLL_SECONDS = 0.05
-
-
-def failing_tasks(workers: Iterable[WorkerHandle]) -> list[BackgroundTask]:
-    tasks = (task for worker in workers for task in worker.report.background_tasks)
-    return [task for task in tasks if task.state == BackgroundTask.FAILING]
 
 
 async def wait_until_steady(worker: WorkerHandle, ignored: frozenset[str], seconds: float) -> str:

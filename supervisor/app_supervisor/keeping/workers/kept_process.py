@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from time import monotonic
-from typing import Protocol
 
 import anyio
+from anyio.abc import TaskGroup
 
 from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.config.settings import AppSettings
@@ -19,6 +19,8 @@ from app_supervisor.keeping.history import Entry, History, Kind
 from app_supervisor.keeping.plan import events as ev
 from app_supervisor.keeping.plan.app_state import WorkerState
 from app_supervisor.keeping.workers.dependencies import Dependencies
+from app_supervisor.processes.programs.program import Program
+from app_supervisor.processes.workers.worker_handle import WorkerHandle
 from app_supervisor.routing.app_queue import AppQueue
 
 
@@ -69,21 +71,8 @@ class RestartSummary:
         self._history.record(entry)
 
 
-class MeasuredProcess(Protocol):
-    """A process with all that it has started."""
-
-    @property
-    def pid(self) -> int: ...
-    @property
-    def memory(self) -> int: ...
-    @property
-    def cpu_total(self) -> float: ...
-    @property
-    def gone(self) -> asyncio.Future[None]: ...
-
-
 class KeptProcess(ABC):
-    def __init__(self, context: WorkerContext, process: MeasuredProcess) -> None:
+    def __init__(self, context: WorkerContext, process: WorkerHandle | Program) -> None:
         self.number = context.state.number
         self.settings = context.state.release.settings
         self.process = process
@@ -94,6 +83,8 @@ class KeptProcess(ABC):
         self.stage = WorkerStage.PROVING
         self._context = context
         self._changed = asyncio.Event()
+        self._incident_filed = asyncio.Event()
+        self._tasks: TaskGroup  # while `run` runs
         self._for_log = {"app": context.queue.name}
 
     @property
@@ -128,6 +119,7 @@ class KeptProcess(ABC):
         self._context.dependencies.incidents.add(incident)
         if not self.state.run:
             self.summary.note_incident(incident)
+        self._incident_filed.set()
 
     async def _wait(self, until: float = math.inf) -> None:
         """Wait for `wake`, or until that time on the monotonic clock."""

@@ -6,7 +6,6 @@ import math
 from time import monotonic
 
 import anyio
-from anyio.abc import TaskGroup
 
 from app_protos import link_pb2 as wire
 from app_protos.report_pb2 import Incident
@@ -47,8 +46,6 @@ class KeptWorker(KeptProcess):
         self.start_seconds = start_seconds
         self.stuck = Stuck()  # the calls that have stopped finishing here
         self._incident: Incident | None = None  # a worker has at most one
-        self._incident_filed = asyncio.Event()
-        self._tasks: TaskGroup
 
     async def look(self) -> Incident:
         return await self.inspector.look()
@@ -221,6 +218,4 @@ class KeptWorker(KeptProcess):
             self._tasks.start_soon(self._file, self._incident, verdict)
 
     async def _file(self, incident: Incident, verdict: Verdict) -> None:
-        await self.inspector.complete(incident, verdict)
-        self._add_incident(incident)
-        self._incident_filed.set()
+        self._add_incident(await self.inspector.complete(incident, verdict))
