@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -39,7 +38,7 @@ _CALM_REVIEW = 0.02  # of hang_timeout: how often to review while nothing is wro
 
 @dataclass
 class TrialRecord:
-    time: float  # on the wall clock
+    entry: Entry  # in the app's history
     why: str
     pid: int = 0  # once it has started
     ending: str = ""
@@ -57,7 +56,6 @@ class Trials:
         self._queue = queue
         self._start_task = start_task
         self._history = history
-        self._entry: Entry | None = None  # the running trial's
         self._detector = Detector()
         self._looks: dict[KeptWorker, Looks] = {}
         self._detours: dict[CaseKey, Detour] = {}
@@ -185,27 +183,18 @@ class Trials:
             for trouble in orders.troubles:
                 log.warning("%s", trouble.full, extra=app)
         if orders.trial_began:
-            self.records.append(TrialRecord(time.time(), orders.trial_began))
-            log.warning("a trial begins: %s", orders.trial_began, extra=app)
+            why = orders.trial_began
+            routes = tuple(dict.fromkeys(route for one in orders.troubles for route in one.routes))
+            entry = Entry(Kind.TRIAL, "a fresh worker was tried", why, ended=None, routes=routes)
+            self.records.append(TrialRecord(self._history.record(entry), why))
+            log.warning("a trial begins: %s", why, extra=app)
         if self.records and not (record := self.records[-1]).ending:
             record.pid, record.ending = trial.pid if trial else record.pid, orders.trial_ended
             if record.ending:
                 log.warning("the trial has ended: %s", record.ending, extra=app)
-        self._keep_history()
-
-    def _keep_history(self) -> None:
-        orders, history = self.orders, self._history
-        if orders.trial_began:
-            routes = tuple(dict.fromkeys(route for one in orders.troubles for route in one.routes))
-            entry = Entry(
-                Kind.TRIAL, "a fresh worker was tried", orders.trial_began, ended=None, routes=routes
-            )
-            self._entry = history.record(entry)
-        if self._entry and orders.trial_ended:
-            self._entry.end("old worker replaced" if orders.replacements else "old worker kept")
-            self._entry.detail += f"; {orders.trial_ended}"
-            history.record(self._entry)
-            self._entry = None
+                record.entry.end("old worker replaced" if orders.replacements else "old worker kept")
+                record.entry.detail += f"; {record.ending}"
+                self._history.record(record.entry)
 
 
 def _has_news(worker: KeptWorker) -> bool:

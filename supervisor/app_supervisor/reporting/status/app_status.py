@@ -114,7 +114,7 @@ def measure(view: View) -> AppStatus:
     for one in view.workers:
         found.progress.extend(one.progress())
     for trial in view.trials:
-        found.trials.add(time=timestamp(trial.time), pid=trial.pid, why=trial.why, ending=trial.ending)
+        found.trials.add(time=timestamp(trial.entry.time), pid=trial.pid, why=trial.why, ending=trial.ending)
     if restart := view.history.last_restart:
         found.last_restart.CopyFrom(
             Restart(time=timestamp(restart.time), reason=restart.reason, summary=restart.detail)
