@@ -15,7 +15,7 @@ from app_protos import admin_pb2
 from app_protos.errors import CallError
 from app_supervisor.config import ConfigError
 from app_supervisor.config.loading import load
-from app_supervisor.config.settings import AppSettings, Config
+from app_supervisor.config.settings import Config
 from app_supervisor.doors import listeners
 from app_supervisor.doors.access import Access, Credentials
 from app_supervisor.doors.admin.admin_listener import AdminListener
@@ -88,7 +88,7 @@ class Front:
                 self.incidents,
                 self._observers.all,
                 locks,
-                self._reserve,
+                lambda name, settings: self.app_listeners.reserve(name, settings),
                 self.histories,
                 ledger,
                 apps_file,
@@ -116,9 +116,6 @@ class Front:
     def _view_of(self, name: str) -> View | None:
         keeper = self.apps.keepers.get(name)
         return keeper.view if keeper else None
-
-    async def _reserve(self, name: str, settings: AppSettings) -> None:
-        await self.app_listeners.reserve(name, settings)
 
     async def open(self) -> None:
         """Build the listeners without accepting, so that any failure comes before the old front retires."""
@@ -222,7 +219,7 @@ class Front:
         self.check_not_upgrading()
         return await self.apps.stop_app(name, force)
 
-    async def roll_back(self, name: str) -> Reply:
+    def roll_back(self, name: str) -> Reply:
         self.check_can_change()
         return self.apps.roll_back(name)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from time import monotonic
 
 import anyio
@@ -13,6 +13,8 @@ log = logging.getLogger("app_supervisor")
 _LONGEST_PAUSE_SECONDS = 2
 _STEADY_SECONDS = 5  # a service that has run this long is taken to work
 _TRIES = 3
+
+StartTask = Callable[[Callable[[], Coroutine[None, None, None]]], None]  # in its owner's task group
 
 
 @contextlib.asynccontextmanager

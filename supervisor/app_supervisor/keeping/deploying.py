@@ -2,13 +2,14 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from functools import partial
 from typing import assert_never
 
 import anyio
 
 from app_protos.admin_pb2 import DeployProgress, LogLine
+from app_supervisor.host.services import StartTask
 from app_supervisor.keeping.deploys.before_deploy import run_before_deploy
 from app_supervisor.keeping.deploys.canary import Canary
 from app_supervisor.keeping.deploys.commits import git_commit
@@ -32,7 +33,7 @@ class DeploySteps:
         queue: AppQueue,
         dependencies: Dependencies,
         tell: Callable[[ev.Event], None],
-        start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None],
+        start_task: StartTask,
     ) -> None:
         self.canary: Canary | None = None
         self._name = queue.name

@@ -55,7 +55,7 @@ async def _take_turn(context: WorkerContext, held: contextlib.ExitStack) -> None
     name, release, locks = context.queue.name, context.state.release, context.dependencies.locks
     settings = release.settings
     if context.state.deploy or not release.code:
-        await context.dependencies.reserve_addresses(name, settings)
+        context.dependencies.reserve_addresses(name, settings)
     held.callback(locks.blocked.discard, name)
     await locks.take_worker(name, settings.exclusive)
     held.callback(locks.release_worker, name)

@@ -54,7 +54,7 @@ class FrontProcess:
         if name in self.kept:
             os.close(self.kept.pop(name))
 
-    def drop_all(self, prefix: str = "") -> None:
+    def drop_all(self, prefix: str) -> None:
         for name in list(self.kept):
             if name.startswith(prefix):
                 self.drop(name)

@@ -13,17 +13,12 @@ FAULTS = {
     "unhealthy": "its health check was failing",
     "memory": "it used too much memory",
 }
-_REASONS = FAULTS | {
-    "recycled": "it was due for recycling",
-    "operator": "by a restart",
-    "config": "with new settings",
-}
-_KINDS: dict[str, str] = {Kind.START: "with the code on disk", Kind.ROLLBACK: "to the release before"}
+_REASONS = FAULTS | {"recycled": "it was due for recycling"}
 
 
 def public_summary(entry: Entry) -> str:
-    """What anyone may read of an entry."""
-    return entry.summary or _KINDS.get(entry.kind) or _REASONS.get(entry.reason, entry.reason)
+    """What anyone may read of an entry. A replacement may have only its reason."""
+    return entry.summary or _REASONS.get(entry.reason, entry.reason)
 
 
 def result(entry: Entry) -> str:

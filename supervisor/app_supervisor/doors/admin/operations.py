@@ -50,7 +50,7 @@ class FrontForAdmin(Protocol):
     async def restart(self, name: str, force: bool = False, canary: Canary | None = None) -> Reply: ...
     async def start_app(self, name: str) -> Reply: ...
     async def stop_app(self, name: str, force: bool) -> str: ...
-    async def roll_back(self, name: str) -> Reply: ...
+    def roll_back(self, name: str) -> Reply: ...
     async def reload(self, dry_run: bool) -> api.ReloadResponse: ...
 
 
@@ -97,9 +97,7 @@ class Admin:
 
     async def RollbackApp(self, request: api.AppRequest, rpc: Rpc) -> api.AppStatus:
         self._begin(rpc, "rollback", request.app)
-        return await self._started(
-            request.app, await self._front.roll_back(request.app), "was not rolled back"
-        )
+        return await self._started(request.app, self._front.roll_back(request.app), "was not rolled back")
 
     async def _started(self, app: str, reply: Reply, failure: str = "did not start") -> api.AppStatus:
         keeper = self._apps.keeper(app)

@@ -75,7 +75,7 @@ class AppListeners:
             use.scheme + use.bound.shown() for use, one in self._in_use.items() if one.keeper.name == name
         ]
 
-    async def reserve(self, name: str, settings: AppSettings) -> None:
+    def reserve(self, name: str, settings: AppSettings) -> None:
         """Bind the addresses that a deploy needs. Raises StartError."""
         try:
             for address in () if self._is_closed else settings.listen:

@@ -1,11 +1,12 @@
 """Look at one app's workers, several times a second, and tell its keeper what that shows."""
 
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 
 from app_supervisor.detection.clock import Clock
 from app_supervisor.detection.orders import Trouble, TroubleKind
 from app_supervisor.detection.verdicts import judge
+from app_supervisor.host.services import StartTask
 from app_supervisor.keeping.checks.routes import RouteChecks
 from app_supervisor.keeping.checks.scaling import LoadMeter, Scaler
 from app_supervisor.keeping.checks.slow_calls import SlowCalls
@@ -23,11 +24,7 @@ log = logging.getLogger("app_supervisor")
 
 class AppChecks:
     def __init__(
-        self,
-        queue: AppQueue,
-        tell: Callable[[ev.Event], None],
-        start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None],
-        history: History,
+        self, queue: AppQueue, tell: Callable[[ev.Event], None], start_task: StartTask, history: History
     ) -> None:
         self._queue = queue
         self._tell = tell

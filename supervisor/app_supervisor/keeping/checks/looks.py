@@ -1,13 +1,13 @@
 """Ask one worker where its calls wait, as seldom as will do, since each look holds up its loop."""
 
 import heapq
-from collections.abc import Callable, Coroutine
 from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
 from app_protos import link_pb2 as wire
 from app_supervisor.detection.observations import Bystander, Look, Place, Waits
+from app_supervisor.host.services import StartTask
 from app_supervisor.processes.workers.worker_handle import WorkerHandle
 from app_supervisor.routing.calls.call import Call
 from app_supervisor.routing.lanes.lane import Lane
@@ -30,13 +30,7 @@ class _Visit(NamedTuple):
 
 
 class Looks:
-    def __init__(
-        self,
-        process: WorkerHandle,
-        lane: Lane,
-        hang_timeout: float,
-        start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None],
-    ) -> None:
+    def __init__(self, process: WorkerHandle, lane: Lane, hang_timeout: float, start_task: StartTask) -> None:
         self._process = process
         self._lane = lane
         self._hang_timeout = hang_timeout

@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from app_protos.errors import format_call_id
 from app_protos.link_pb2 import Explanation
 from app_protos.stack_reading.waits import SLEEP
 from app_supervisor.detection.routes.findings import with_slow_call
+from app_supervisor.host.services import StartTask
 from app_supervisor.keeping.plan.app_state import WorkerPhase
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.routing.app_queue import AppQueue
@@ -45,9 +45,7 @@ class _Slow(NamedTuple):
 
 
 class SlowCalls:
-    def __init__(
-        self, queue: AppQueue, start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None]
-    ) -> None:
+    def __init__(self, queue: AppQueue, start_task: StartTask) -> None:
         self._queue = queue
         self._start_task = start_task
         self._ended: defaultdict[int, list[_Slow]] = defaultdict(list)  # by pid, until that worker is asked

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 
 from app_supervisor.detection.clock import Clock
@@ -21,6 +20,7 @@ from app_supervisor.detection.observations import (
 )
 from app_supervisor.detection.orders import Orders, Stuck
 from app_supervisor.detection.verdicts import Verdict
+from app_supervisor.host.services import StartTask
 from app_supervisor.keeping.checks.looks import Looks
 from app_supervisor.keeping.history import Entry, History, Kind
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
@@ -45,12 +45,7 @@ class TrialRecord:
 
 
 class Trials:
-    def __init__(
-        self,
-        queue: AppQueue,
-        start_task: Callable[[Callable[[], Coroutine[None, None, None]]], None],
-        history: History,
-    ) -> None:
+    def __init__(self, queue: AppQueue, start_task: StartTask, history: History) -> None:
         self.orders = Orders()
         self.records: deque[TrialRecord] = deque(maxlen=_TRIALS_KEPT)
         self._queue = queue

@@ -32,11 +32,11 @@ class LedgerBusyError(Exception):
 
 
 class Ledger:
-    def __init__(self, fd: int | None = None, locks: Locks | None = None, state_dir: str = "") -> None:
-        """With no arguments, nothing is shared or stored."""
+    def __init__(self, fd: int | None, locks: Locks, state_dir: str) -> None:
+        """With no `fd`, the records are shared with no other front."""
         self._fd = memory_file("jobs") if fd is None else fd
-        self._locks = locks or Locks()
-        self._copy = Path(state_dir, "jobs.json") if state_dir else None
+        self._locks = locks
+        self._copy = Path(state_dir, "jobs.json")
         self._disk = ThreadPoolExecutor(1, "jobs")  # so that a slow disk delays no run
         self._can_write = True
         self._contents = b""
@@ -63,8 +63,8 @@ class Ledger:
                     contents = _RECORDS.dump_json(records).ljust(len(contents))
                     os.pwrite(self._fd, contents, 0)
                 known, self._contents, self.records = self.records, contents, records
-                if records != known and self._copy:
-                    self._disk.submit(self._write_copy, self._copy)
+                if records != known:
+                    self._disk.submit(self._write_copy)
         finally:
             self._locks.release_key(_LOCKS, "")
 
@@ -77,14 +77,14 @@ class Ledger:
 
     async def flush(self) -> None:
         """Wait briefly for the copy, with one more try if the disk refused it."""
-        if (path := self._copy) and self.records:
-            written = self._disk.submit(lambda: None if self._can_write else self._write_copy(path))
+        if self.records:
+            written = self._disk.submit(lambda: None if self._can_write else self._write_copy())
             await asyncio.wait([asyncio.wrap_future(written)], timeout=1)
 
     def _read_copy(self) -> dict[str, JobRecord]:
         """Read what the last supervisor left. As in cron, times that have passed since then are not run."""
         try:
-            stored = _parse(self._copy.read_bytes()) if self._copy else {}
+            stored = _parse(self._copy.read_bytes())
         except FileNotFoundError:
             return {}
         except OSError:
@@ -98,7 +98,8 @@ class Ledger:
                 log.warning(message, timestamp(record.next_run), extra={"app": name})
         return {name: replace(record, schedule=None, next_run=0) for name, record in stored.items()}
 
-    def _write_copy(self, path: Path) -> None:
+    def _write_copy(self) -> None:
+        path = self._copy
         draft = path.with_suffix(f".{os.getpid()}.part")
         try:
             with draft.open("wb") as file:

@@ -1,6 +1,6 @@
 """The dependencies that all keepers share. Those from `reporting` are protocols, to keep imports one-way."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -31,7 +31,7 @@ class Dependencies:
     observers: Sequence[Observer]
     locks: Locks
     # Binds the addresses in an app's `listen`, or raises StartError.
-    reserve_addresses: Callable[[str, AppSettings], Awaitable[None]]
+    reserve_addresses: Callable[[str, AppSettings], None]
     histories: Histories
     ledger: Ledger
     apps_file: str

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import anyio
 from anyio.abc import TaskGroup
 
 from app_protos.process import marks
@@ -135,11 +136,6 @@ class ProgramStarter:
 
 async def _wait_for_exec(child: Child) -> str:
     """Return why the program could not be run, or "" once it runs."""
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
     with child.channel.dup() as channel:  # the child's own is closed once it is gone
-        loop.add_reader(channel.fileno(), readable.set)
-        try:
-            await readable.wait()
-        finally:
-            loop.remove_reader(channel.fileno())
+        await anyio.wait_readable(channel.fileno())
         return channel.recv(4096).decode(errors="replace")

@@ -13,6 +13,7 @@ import contextlib
 import os
 import pwd
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -167,13 +168,10 @@ class TemplateTree:
         template = TemplateHandle(self._children.new(recipe.user, forked=False), recipe, None, code)
         setup = self._setup | {"preload": recipe.preload, "loop": recipe.loop, "pinned": code is start.code}
         setup["directory"] = recipe.directory if code else ""
-
-        async def spawn() -> int:
-            return self._spawn(template.child, recipe)
-
+        spawn = partial(self._spawn, template.child, recipe)
         return self._adopt(template, spawn, setup, max(start.settings.start_timeout, _SETUP_SECONDS))
 
-    def _spawn(self, child: Child, recipe: Recipe) -> int:
+    async def _spawn(self, child: Child, recipe: Recipe) -> int:
         try:
             return child.spawn(
                 [recipe.interpreter, self._boot, str(child.far_end)],
