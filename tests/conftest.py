@@ -1,6 +1,7 @@
 import compileall
 import contextlib
 import os
+import signal
 
 import pytest
 
@@ -16,7 +17,9 @@ app = "sample:app"
 
 
 def pytest_sessionstart():
-    """Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile our source anew."""
+    # A shell's background job ignores Ctrl-C, and so would each process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Under PYTHONDONTWRITEBYTECODE, each of those would compile our source anew.
     if "PYTEST_XDIST_WORKER" not in os.environ:
         for folder in ("supervisor", "worker", "protos", "tests/apps"):
             compileall.compile_dir(ROOT / folder, quiet=2)
