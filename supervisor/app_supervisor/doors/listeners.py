@@ -62,7 +62,7 @@ class Listeners:
         self._metrics = Listener(
             sockets.by_key["metrics"],
             lambda connection: EitherHttp(connection, probes),
-            Capacity(_most_probes),
+            Capacity(lambda: _most_probes(_descriptors())),
         )
         self._draining: list[Listener] = []
         of_apps.open(self._listener_of_app)
@@ -83,9 +83,9 @@ class Listeners:
         return [self._grpc, self._http, *self._of_apps.all()]
 
     def _most_callers(self) -> int:
-        workers = self._apps.most_workers
-        reserve = _FRONT_DESCRIPTORS + _WORKER_DESCRIPTORS * workers
-        return max(_descriptors() - reserve, _descriptors() // 2) - _most_probes()
+        descriptors = _descriptors()
+        reserve = _FRONT_DESCRIPTORS + _WORKER_DESCRIPTORS * self._apps.most_workers
+        return max(descriptors - reserve, descriptors // 2) - _most_probes(descriptors)
 
     async def serve(self) -> None:
         """Accept until cancelled. Cancellation cuts any connections that are left."""
@@ -138,5 +138,5 @@ def _descriptors() -> int:
     return soft if soft > 0 else 1 << 20
 
 
-def _most_probes() -> int:
-    return min(1024, _descriptors() // 16)
+def _most_probes(descriptors: int) -> int:
+    return min(1024, descriptors // 16)
