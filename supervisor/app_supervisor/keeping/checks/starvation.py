@@ -44,10 +44,11 @@ class Starvation:
         """Count the threads, other than the loop's, that have used CPU in the last `hang_timeout`."""
         samples = self._samples
         if not samples or now - samples[-1][0] > _SAMPLE_SECONDS:
-            used = {}
+            # A thread that has just ended still counts, since the loop needs a moment to catch up.
+            used = samples[-1][1].copy() if samples else {}
             with contextlib.suppress(psutil.Error, OSError):
                 threads = psutil.Process(self._pid).threads()
-                used = {one.id: one.user_time + one.system_time for one in threads if one.id != self._pid}
+                used |= {one.id: one.user_time + one.system_time for one in threads if one.id != self._pid}
             samples.append((now, used))
         while len(samples) > 2 and samples[1][0] < now - self._hang_timeout:
             samples.popleft()
