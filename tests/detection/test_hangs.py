@@ -74,7 +74,7 @@ def test_calls_behind_strands_are_saved_and_a_long_call_survives(pair):
 def test_a_crash(pair, how, summary):
     s = pair()
     old = s.app("one")["pid"]
-    said = s.call("one", "say", "last words")
+    said = s.call("one", "say", "a long traceback " * 300 + "last words")
     assert s.http.post("/one/crash", json=how).status_code == 502
     assert s.call("one", "pid") != old
     incident = s.incident("one")

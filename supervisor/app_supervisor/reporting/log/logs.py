@@ -12,7 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from app_protos.errors import format_call_id, printable
+from app_protos.errors import format_call_id, printable, shorten
 from app_supervisor.reporting.log import requests
 from app_supervisor.reporting.log.requests import Request
 from app_supervisor.reporting.text import escape, format_line
@@ -158,7 +158,7 @@ class Logs(logging.Handler):
     def last_lines(self, app: str, pid: int) -> list[str]:
         """Return one worker's last lines, for its incident."""
         lines = [line for line in self._rings[app].lines if line.pid == pid]
-        return [format_line(line)[:4000] for line in lines[-50:]]
+        return [shorten(format_line(line), 4000) for line in lines[-50:]]
 
     def forget(self, app: str) -> None:
         self._rings.pop(app, None)
