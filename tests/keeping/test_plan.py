@@ -106,6 +106,7 @@ def random_step(run, dice, versions):
         (1, True, lambda: run.ask(ev.Wake)),
         (1, True, lambda: run.ask(ev.Restart, "config", settings(**keys), only_if_started=True)),
         (1, not is_job, lambda: run.tell(ev.IdleTimeout())),
+        (1, not is_job, lambda: run.tell(ev.AddressFreed())),
         (1, True, lambda: run.tell(pick([ev.AllStarted(), ev.Timer()]))),
         (2, True, lambda: run.tell(ev.SetWorkerCount(dice.randint(1, 4), either))),
         (8, starting, lambda: run.started(pick(starting))),

@@ -48,6 +48,8 @@ def _record(draft: Draft, event: ev.Event) -> None:
             modes.wake(draft, event)
         case ev.IdleTimeout():
             modes.go_idle(draft)
+        case ev.AddressFreed():
+            modes.start_afresh(draft)
         case ev.AllStarted():
             app.stop_at = draft.now
         case ev.Restart():

@@ -160,6 +160,11 @@ class IdleTimeout:
 
 
 @dataclass(frozen=True)
+class AddressFreed:
+    """An address that the app could not listen on is now its own."""
+
+
+@dataclass(frozen=True)
 class AllStarted:
     """Every call that was admitted before a stop has started."""
 
@@ -175,7 +180,7 @@ Event = (
     | (Follow | KeepForRollback)
     | (Prepared | CanaryEnded)
     | (SameCode | Started | StartFailed | Unfit | Lost | Gone)
-    | (SetWorkerCount | IdleTimeout | AllStarted | Timer)
+    | (SetWorkerCount | IdleTimeout | AddressFreed | AllStarted | Timer)
 )
 
 # Actions. There is none to drain or kill a worker, since each worker's task follows its WorkerState.

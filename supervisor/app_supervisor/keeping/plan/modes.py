@@ -39,6 +39,12 @@ def _await_worker(draft: Draft, reply: Reply) -> None:
         draft.app.awaiting_start += (reply,)
 
 
+def start_afresh(draft: Draft) -> None:
+    """Forget the failed starts of an app that has never run, so that it starts now and its calls wait."""
+    if not draft.app.release.code:
+        draft.app.failures, draft.app.retry_at, draft.app.start_error = 0, 0, ""
+
+
 def go_idle(draft: Draft) -> None:
     app = draft.app
     if app.mode is Mode.RUNNING and len(app.fit) >= app.count and not app.has_deploy:
