@@ -49,9 +49,10 @@ class Parts:
             # A release is in force once its first worker serves, even if a later one fails to start.
             is_in_force = whole.view.code not in (None, code_before) and not whole.view.deploy_error
             errors = [error] if error else []
+            lead = "also, its part" if error else "the app itself succeeded, but its part"
             for name, start in (follow() if is_in_force or not error else {}).items():
                 if failure := await start:
-                    errors.append(f"the app itself succeeded, but its part {name} did not follow:\n{failure}")
+                    errors.append(f"{lead} {name} did not follow:\n{failure}")
             if not reply.done():
                 text = "\n".join(errors)
                 reply.set_result(PartsFailure(text) if errors and not error else text)
