@@ -49,8 +49,9 @@ async def check_apps(apps: Apps) -> None:
 
 
 def _is_watched(keeper: Keeper) -> bool:
-    """A route's warning must end even while its app has no worker."""
-    return keeper.has_processes or bool(keeper.queue.figures.warnings)
+    """A route's warning, or a trial's record, must end even while its app has no worker."""
+    trials = keeper.view.trials
+    return keeper.has_processes or bool(keeper.queue.figures.warnings or (trials and not trials[-1].ending))
 
 
 def _let_go_of_unused_templates(apps: Apps) -> None:

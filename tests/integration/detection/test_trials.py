@@ -75,6 +75,14 @@ def test_an_outage_and_its_return_cost_no_worker(stalling, how, wait):
         kept_its_worker(s, pid)
 
 
+def test_a_stop_ends_the_record_of_a_trial(stalling):
+    s = stalling()
+    old = stall_with_two_calls(s)
+    assert ask(s, "on_loop", 20) != old
+    assert s.cli("stop", "one", "--force").returncode == 0
+    eventually(lambda: s.app("one")["trials"][-1]["ending"])
+
+
 def test_a_trial_that_is_too_rarely_called_is_let_go_and_one_last_probe_decides(stalling):
     s = stalling()
     old = stall_with_two_calls(s)
