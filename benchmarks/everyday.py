@@ -134,7 +134,18 @@ def revival() -> Iterator[Row]:
             theirs = after_a_crash(functools.partial(load.fetch, peer.http, "GET", "/pid"))
             work, peer_name = f"Crash to next good reply, {kind}, {note}", " ".join(["gunicorn", *options])
             yield compare(work, "ms", ours, theirs, peer_name, target, 5)
+    yield _crash_in_own_virtualenv()
     yield _crash_in_a_call()
+
+
+def _crash_in_own_virtualenv() -> Row:
+    """With a neighbour, since a supervisor's only app keeps its template."""
+    kind = "FastAPI with SQLAlchemy"
+    with _ours([(kind, 30)] * 2, virtualenvs=True) as front, _gunicorn(kind, 30) as peer:
+        ours = after_a_crash(functools.partial(load.fetch, front.http, "GET", "/app0/pid"))
+        theirs = after_a_crash(functools.partial(load.fetch, peer.http, "GET", "/pid"))
+        work = f"Crash to next good reply, {kind}, with its own virtualenv"
+        return compare(work, "ms", ours, theirs, "gunicorn", 0, 5)
 
 
 def _crash_in_a_call() -> Row:

@@ -168,6 +168,7 @@ class TemplateTree:
         template = TemplateHandle(self._children.new(recipe.user, forked=False), recipe, None, code)
         setup = self._setup | {"preload": recipe.preload, "loop": recipe.loop, "pinned": code is start.code}
         setup["directory"] = recipe.directory if code else ""
+        setup["is_shared"] = start.code not in self._unshared
         spawn = partial(self._spawn, template.child, recipe)
         return self._adopt(template, spawn, setup, max(start.settings.start_timeout, _SETUP_SECONDS))
 

@@ -59,7 +59,8 @@ class ForkServer:
             if not self._base:
                 self._base = setup
                 _warm_up()
-                immortals.immortalize()
+                if setup["is_shared"]:  # otherwise this would only make a recovery a quarter slower
+                    immortals.immortalize()
                 with imports.recording_env_reads(reads.add):
                     self._traced = tracing.wanted()
                     _import_libraries(setup, fds)
