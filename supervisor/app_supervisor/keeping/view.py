@@ -164,6 +164,10 @@ class View:
         return [task for task in tasks if task.state == BackgroundTask.FAILING]
 
     @property
+    def cannot_poll(self) -> bool:
+        return self._queue.cannot_poll
+
+    @property
     def buffered_bytes(self) -> int:
         return self._queue.buffer.used
 

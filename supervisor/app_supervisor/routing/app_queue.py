@@ -57,6 +57,7 @@ class AppQueue:
             prefix: [path] for prefix, path in settings.static.items()
         }
         self.last_active = monotonic()
+        self.cannot_poll = False  # Temporal's door sets this while it fails to connect
         # Slow calls' watcher sets these. It is told of each call that took at least `slow_from` seconds.
         self.slow_from = math.inf
         self.on_slow: Callable[[Call], None] = lambda call: None

@@ -192,10 +192,12 @@ def test_an_upgrade_lets_an_activity_finish_where_it_started_and_runs_each_once(
 def test_an_outage_touches_no_other_door_and_polling_resumes(polling, queue, tmp_path):
     s = polling(port=(port := free_port()))
     eventually(lambda: "can't poll Temporal" in s.log())
+    assert "can't poll Temporal" in s.app("one")["problem"]
     with s.load("one", "double"):
         for number in range(2):
             with temporal_server(port, tmp_path / "db"), Workflows(port).running() as flows:
                 assert flows.run("double", number, queue=queue, heartbeat=3) == 2 * number
+                assert "can't poll" not in s.app("one")["problem"]
 
 
 def test_tls_and_an_api_key(polling, run, port, tmp_path):

@@ -63,12 +63,14 @@ class TemporalDoor:
             try:
                 await self._run_worker(keeper, queue, stop)
             except Exception as error:
+                keeper.queue.cannot_poll = True
                 failures = 1 if monotonic() - began > 60 else failures + 1
                 if failures & (failures - 1) == 0:  # after 1, 2, 4, 8... failures
                     why = shorten(str(error.__cause__ or error), 500)
                     log.warning("can't poll Temporal; trying again: %s", why, extra={"app": keeper.name})
                 with anyio.move_on_after(backoff(failures, 5)):
                     await stop.wait()
+        keeper.queue.cannot_poll = False
 
     async def _run_worker(self, keeper: Keeper, queue: str, stop: asyncio.Event) -> None:
         attempts = Attempts(keeper.queue, self.connection.open_address)
@@ -89,6 +91,7 @@ class TemporalDoor:
             default_heartbeat_throttle_interval=_THROTTLE,
             graceful_shutdown_timeout=timedelta(days=3650),  # it is the keeper that bounds a drain
         )
+        keeper.queue.cannot_poll = False
         log.info("polling the Temporal queue %s", queue, extra={"app": keeper.name})
 
         async def shut_down_when_told() -> None:

@@ -135,6 +135,10 @@ def _failing(view: View) -> Iterator[Problem]:
 def _lesser(view: View) -> Iterator[Problem]:
     if view.serving:
         yield from _slow_start(view, _SLOW_DEPLOY_SECONDS)
+    if view.cannot_poll:
+        yield Problem(
+            "not_polling", "it can't poll Temporal, so it gets no activities", "logs", critical=False
+        )
     if view.deploy_error:
         what = "its last deploy failed, so it runs the old code"
         yield Problem("deploy_failed", what, "status", critical=False, is_recorded=False)

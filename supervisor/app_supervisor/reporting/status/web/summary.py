@@ -28,6 +28,7 @@ _CONDITIONS = {
     "failing": "failing",
     "background_failing": "failing",
     "slow": "slow",
+    "not_polling": "not polling",
     "deploy_failed": "deploy failed",
     "rolled_back": "rolled back",
     "replaced": "recovered",
