@@ -31,6 +31,9 @@ ROOT = Path(__file__).parents[2]
 APPS = ROOT / "tests/apps"
 SUPERVISOR = str(Path(sys.executable).with_name("supervisor"))
 ANY_PORTS = 'grpc = "127.0.0.1:0"\nhttp = "127.0.0.1:0"\nmetrics = "127.0.0.1:0"\n'
+# Below those that the kernel hands out, so that nobody gets one before its server has bound it. Each of
+# pytest's processes starts in a place of its own.
+_PORTS = iter(range(12_000 + os.getpid() % 97 * 200, 32_768))
 
 
 def eventually(condition, timeout=40):
@@ -88,9 +91,14 @@ def altered_front(name):
     return [sys.executable, str(ROOT / f"tests/support/fronts/{name}.py"), "serve"]
 
 
+def free_port():
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return f"127.0.0.1:{taken.getsockname()[1]}"
+    return f"127.0.0.1:{free_port()}"
 
 
 class Supervisor:
@@ -130,7 +138,7 @@ class Supervisor:
     @property
     def front(self):
         """The newest front's process. `process` is the parent, which `serve` started: send signals there."""
-        return self.fronts()[-1]
+        return eventually(self.fronts)[-1]
 
     def fronts(self):
         """Oldest first."""

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 from harness import ROOT, eventually
+from harness import free_port as free_port
 
 OWN_APPS = ROOT / "tests/integration/apps"
 # Debian's: unlike one under a home folder, every user can run it.
@@ -18,11 +19,6 @@ def sh(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 def listens(port, host="127.0.0.1"):

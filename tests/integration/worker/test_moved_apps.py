@@ -96,6 +96,9 @@ def test_wagtail(compare, tmp_path):
     python = virtualenv(tmp_path / "venv", "wagtail", "django-cors-headers", "gunicorn")
     sh(python.with_name("wagtail"), "start", "cms", cwd=tmp_path)
     (tmp_path / "cms/cms/settings/local.py").write_text(WAGTAIL_SETTINGS)
+    # It shows the minute in which a document was added, which may differ between the two servers.
+    (templates := tmp_path / "cms/cms/templates/wagtailadmin/shared").mkdir(parents=True)
+    (templates / "human_readable_date.html").touch()
     env = os.environ | {"DJANGO_SUPERUSER_PASSWORD": "secret"}
     for command in ("migrate", "createsuperuser --noinput --username admin --email a@example.com"):
         sh(python, "manage.py", *command.split(), cwd=tmp_path / "cms", env=env)
