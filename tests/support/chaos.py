@@ -352,7 +352,7 @@ def chaos(folder, faults, seed, fronts=False):
         *victims, untouched = eventually(settled)
         run.programs.finish()
     finally:
-        s.stop()
+        s.stop(drain=60)  # a forced stop would cut `steady` short
     executions = defaultdict(list)
     for number, pid in map(str.split, s.notes("executions")):
         executions[int(number)].append(pid)

@@ -58,14 +58,15 @@ class Programs:
         self.starts = Counter()  # of the job `asked`, by what the operator was told
         self.failed_runs = Counter()  # by job, as the supervisor reports them
         self._dice = random.Random(f"{seed} programs")
-        self._span = (time.time(), 0)
+        self._span = (0, 0)
 
     async def keep_troubling(self, done):
+        began = time.time()  # no run is owed for a minute that came before the supervisor was up
         async with asyncio.TaskGroup() as trouble:
             while not done.is_set():
                 trouble.create_task(on_own_thread(self._inject, self._dice.choice(FAULTS)))
                 await asyncio.sleep(self._dice.uniform(0.2, 1))
-        self._span = (self._span[0], time.time())
+        self._span = (began, time.time())
 
     def _inject(self, fault):
         s, request = self.s, admin_pb2.AppRequest(app="hurt")

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import certificates
-from harness import ROOT, SUPERVISOR, eventually
+from harness import ROOT, SUPERVISOR, alive, eventually
 from programs import free_port, server, sh
 
 DEPLOY = ROOT / "deploy"
@@ -106,7 +106,7 @@ def test_the_image_serves_as_pid_1_and_not_as_root(image):
         assert "kettle" in fetch(inside, "8080/orders/get", "-d", "1", "-H", "Authorization: Bearer sesame")
         assert "supervisor_app_up" in fetch(inside, "9464/metrics", "-H", "Host: supervisor:9464")
         assert inside("sh", "-c", "sleep 0.1 & supervisor restart geocoder --force")  # which leaves orphans
-        eventually(lambda: all(child.status() != psutil.STATUS_ZOMBIE for child in front.children()))
+        eventually(lambda: all(alive(child.pid) for child in front.children()))
         assert "38.72" in inside("supervisor", "call", "geocoder", "lookup", '{"text": "Lisbon"}')
 
 

@@ -38,7 +38,9 @@ class Disk:
                 (self.from_outside / f"filler{number}").touch()
 
     def make_read_only(self):
-        subprocess.run([*self.enter, "mount", "-o", "remount,ro", self.path], check=True)
+        # The kernel refuses while a file is open for writing, as the history is just after a start.
+        command = [*self.enter, "mount", "-o", "remount,ro", self.path]
+        eventually(lambda: subprocess.run(command).returncode == 0)
 
 
 @pytest.fixture
@@ -79,7 +81,7 @@ def test_workers_and_fronts_are_recovered_and_commands_work(s, disk, spoil):
         assert s.call("other", "echo", 1) == 1
         (front := s.front).kill()
         eventually(lambda front=front: not alive(front.pid))
-        assert s.incident("(front)")["pid"] == front.pid
+        eventually(lambda front=front: s.incident("(front)")["pid"] == front.pid)
         assert s.call("one", "version") == 1
     # tempfile would have turned to another disk, which a host may not have.
     assert f"{disk.path}/tmp/{run_folders[0]}/" in json.dumps([one.cmdline() for one in s.front.children()])

@@ -1,5 +1,6 @@
 """`supervisor upgrade`, and the loss of a front."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -197,8 +198,9 @@ def test_a_recovery_needs_no_working_directory(serve, tmp_path):
 
 def test_a_removed_state_folder_comes_back_on_sighup_and_with_the_next_front(serve):
     s = serve(ONE)
-    for act in (lambda: s.process.send_signal(signal.SIGHUP), lambda: s.front.kill()):
-        shutil.rmtree(s.folder / ".supervisor")
+    for number, act in enumerate((lambda: s.process.send_signal(signal.SIGHUP), lambda: s.front.kill())):
+        # It is moved away first, since a front may be writing its history there.
+        shutil.rmtree((s.folder / ".supervisor").rename(s.folder / f"removed-{number}"), ignore_errors=True)
         act()
         eventually(lambda: s.cli("status").returncode == 0)
         assert "another supervisor is using" in s.cli("serve").stderr
@@ -226,10 +228,12 @@ def test_a_freeze_of_the_whole_tree_restarts_nothing(serve):
     parent, front, worker = psutil.Process(s.process.pid), s.front, s.app("one")["pid"]
     tree = [parent, *parent.children(recursive=True)]
     for process in tree:
-        process.suspend()
+        with contextlib.suppress(psutil.NoSuchProcess):  # such as the `git` that follows a start
+            process.suspend()
     time.sleep(3)
     for process in tree:
-        process.resume()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
         time.sleep(0.1)
     time.sleep(0.5)
     assert (s.call("one", "pid"), s.front, s.incidents()) == (worker, front, [])

@@ -82,7 +82,7 @@ def check_that_the_operator_is_in_control(s):
     s.json("upgrade")
     assert versions(s) == [3, 3]
     family = psutil.Process(s.process.pid).children(recursive=True)
-    assert s.stop() == 0 and not any(alive(process.pid) for process in family)
+    assert s.stop(drain=60) == 0 and not any(alive(process.pid) for process in family)
 
 
 @pytest.mark.parametrize(
@@ -105,11 +105,12 @@ def test_a_front_is_killed(s, stage, victim, said, version):
         failing.touch()
     with held(s, HELD[stage]) as reached:
         upgrade = background(s.cli, "upgrade")
-        fronts["new"] = psutil.Process(int(s.noted("shared2")[0])).parent()
         reached()
+        if victim == "new":
+            fronts["new"] = psutil.Process(int(s.noted("shared2")[0])).parent()
         fronts["third"] = s.front
         fronts[victim].kill()
-        eventually(lambda: not alive(fronts[victim].pid))
+        eventually(lambda: not psutil.pid_exists(fronts[victim].pid))  # so the parent knows
         failing.unlink(missing_ok=True)
     assert upgrade.result().returncode == 1 and said in upgrade.result().stderr, upgrade.result().stderr
     eventually(lambda: versions(s) == [version, version])
@@ -119,7 +120,7 @@ def test_a_front_is_killed(s, stage, victim, said, version):
 def test_a_front_is_killed_as_it_recovers(s):
     for _ in range(2):
         (front := s.front).kill()
-        eventually(lambda front=front: s.fronts() and s.front != front)
+        eventually(lambda front=front: set(s.fronts()) - {front})
     assert versions(s) == [1, 1]
     check_that_the_operator_is_in_control(s)
 

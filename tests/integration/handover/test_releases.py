@@ -67,7 +67,7 @@ def test_an_upgrade_neither_cuts_short_nor_waits_for_a_commands_job(with_command
 @pytest.mark.parametrize("rpc", ["StopApp", "RestartApp"])
 def test_an_operator_can_still_end_a_copy_that_an_upgrade_left_running(with_command, rpc):
     s = with_command()
-    (old,) = lives(s, "start")
+    (old,) = eventually(lambda: lives(s, "start"))
     s.upgrade()
     assert (alive(old), s.probes.get("/startupz").status_code) == (True, 200)
     s.admin(rpc, AppRequest(app="work"))

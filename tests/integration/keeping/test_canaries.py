@@ -43,7 +43,7 @@ def canary_pids(s):
 def test_a_good_release_gets_its_share_of_clients_and_then_takes_over(shop, releases):
     s = shop("workers = 2")
     releases.add("v2")
-    with traffic(s) as answers, begun(s, *CANARY, 20, "--for", "5s") as command:
+    with traffic(s) as answers, begun(s, *CANARY, 20, "--for", "10s") as command:
         eventually(lambda: any(answer.text == "v2" for answer in answers))
         first = len(answers)
         during = eventually(lambda: len(answers) > first + 123 and answers[first:])

@@ -9,21 +9,21 @@ import psutil
 import pytest
 
 from app_protos.gateway_pb2 import CallRequest, CallResponse
-from harness import SUPERVISOR, alive, background, eventually, failure
+from harness import SUPERVISOR, alive, background, eventually, failure, free_address
 
 ONE = '[apps.one]\napp = "sample:app"\nenv = { NAME = "one" }\n'
 NAMED = 'env = { NAME = "one" }\n'
 
 
 def test_the_old_worker_drains_past_drain_timeout_for_a_call_with_a_deadline(pair):
-    s = pair(NAMED + "drain_timeout = 0.3")
+    s = pair(NAMED + "drain_timeout = 2")  # which is also all that its lifespan has to end
     old = s.app("one")["pid"]
     call = background(s.call, "one", "wait", "gate", timeout=100)
     s.noted("gate")
     new = s.json("restart", "one")
     assert (new["state"], new["draining_pids"]) == ("ready", [old])
     assert s.call("one", "pid") == new["pid"]
-    eventually(lambda: s.app("one")["uptime_seconds"] > 1)
+    eventually(lambda: s.app("one")["uptime_seconds"] > 3)
     s.open_gate("gate")
     assert call.result() == old
     eventually(lambda: not alive(old))
@@ -136,12 +136,12 @@ def test_an_operators_restart_skips_the_back_off(serve):
 
 
 def test_an_import_that_hangs_is_shown_and_delays_no_other_app(serve):
-    s = serve(ONE + 'start_timeout = 3\n[apps.other]\napp = "sample:app"', start=False)
+    s = serve(ONE + 'start_timeout = 8\n[apps.other]\napp = "sample:app"', start=False)
     (s.folder / "one.slow").touch()
     s.start(wait=False)
     assert s.call("other", "echo", 1) == 1
     error = eventually(lambda: s.app("one")["start_error"])
-    assert "start_timeout of 3 s" in error
+    assert "start_timeout of 8 s" in error
     assert "wait_at" in error
 
 
@@ -271,7 +271,8 @@ def test_a_stubborn_app_cannot_hold_up_shutdown(serve):
 
 def test_sigkill_of_the_front_takes_everything_along(serve, tmp_path):
     env = {"TMPDIR": str(tmp_path)}
-    s = serve(ONE + 'hang_timeout = "1h"\n[apps.two]\napp = "forking:app"', env=env)
+    ports = "".join(f'{name} = "{free_address()}"\n' for name in ("grpc", "http", "metrics"))
+    s = serve(ONE + 'hang_timeout = "1h"\n[apps.two]\napp = "forking:app"', ports=ports, env=env)
     pids = s.call("two", "descendants") + [
         child.pid for child in psutil.Process(s.process.pid).children(recursive=True)
     ]
@@ -280,7 +281,6 @@ def test_sigkill_of_the_front_takes_everything_along(serve, tmp_path):
     s.noted("gil")
     s.process.kill()
     eventually(lambda: not any(map(alive, pids)))
-    ports = "".join(f'{name} = "{address}"\n' for name, address in s.listeners.items())
     again = serve(ONE, folder=s.folder, ports=ports, env=env)
     assert (again.listeners, again.call("one", "echo", 1)) == (s.listeners, 1)
     assert not run_folder.exists()
@@ -308,8 +308,8 @@ def test_killing_a_template_and_its_spare_harms_no_worker(pair):
         return [child for child in s.front.children() if child.pid not in workers]
 
     with s.load("one"):
-        for child in eventually(lambda: len(found := others()) == 3 and found):
-            child.kill()
+        eventually(lambda: len(others()) == 3)
+        s.kill_children(but=workers)
         eventually(lambda: not others())
     failure(s.call, "one", "crash")
     assert s.call("one", "pid") not in workers
@@ -340,8 +340,12 @@ def test_as_pid_1_it_leaves_no_zombies(serve):
     (parent,), front = psutil.Process(s.process.pid).children(), s.front
     s.call("one", "descendants")
     s.restart("one")
-    eventually(lambda: len(front.children(recursive=True)) == 4)  # two templates, a spare and the worker
-    assert all(alive(child.pid) for child in parent.children(recursive=True))
+    eventually(
+        lambda: (
+            len(front.children(recursive=True)) == 4  # two templates, a spare and the worker
+            and all(alive(child.pid) for child in parent.children(recursive=True))
+        )
+    )
     front.kill()
     s.incident("(front)")
     eventually(lambda: len(parent.children(recursive=True)) == 5)
