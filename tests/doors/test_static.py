@@ -273,7 +273,8 @@ def test_a_slow_disk_holds_up_no_other_folder_and_a_token_guards_files(serve, tm
 @pytest.mark.long
 def test_downloads_that_nobody_reads_give_way_and_leave_the_apps_caps_alone(serve, tmp_path):
     (tmp_path / "film").write_bytes(LARGE)
-    s = serve(f'[apps.one]\napp = "sample:app"\ntimeout = 1\nmax_calls = 2\nstatic."/s" = "{tmp_path}"')
+    # The timeout also bounds each read of the disk, and a thousand of those are queued at once.
+    s = serve(f'[apps.one]\napp = "sample:app"\ntimeout = 5\nmax_calls = 2\nstatic."/s" = "{tmp_path}"')
     client = H2Connection()
     client.initiate_connection()
     client.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: 0})

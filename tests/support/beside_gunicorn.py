@@ -12,6 +12,7 @@ def gunicorn(python, target, **process):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
         options = ["--bind", f"fd://{fd}", "--threads", "8", "--log-level", "critical", "--no-control-socket"]
+        options += ["--keep-alive", "600"]  # or it may close a connection just as the client reuses it
         with subprocess.Popen(
             [python, "-m", "gunicorn", *options, target], pass_fds=[fd], **process
         ) as server:

@@ -1,19 +1,19 @@
 """Serve an ASGI app under plain uvicorn, to compare its replies with ours."""
 
 import contextlib
-import socket
 import subprocess
 
 import httpx
+
+from harness import free_address
 
 _VARYING = ("date", "server", "call-id")
 
 
 @contextlib.contextmanager
 def uvicorn(python, target, *options, **process):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-    command = [python, "-m", "uvicorn", target, "--port", str(port), "--log-level", "critical", *options]
+    port = free_address().rpartition(":")[2]
+    command = [python, "-m", "uvicorn", target, "--port", port, "--log-level", "critical", *options]
     transport = httpx.HTTPTransport(retries=8)
     with subprocess.Popen(command, **process) as server:
         try:

@@ -118,7 +118,11 @@ def get(s, path):
 
 
 def temporary_files(pid):
-    return [link for link in Path(f"/proc/{pid}/fd").iterdir() if "/#" in os.path.realpath(link)]
+    targets = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # it has just been closed
+            targets.append(os.readlink(link))
+    return [target for target in targets if "/#" in target]
 
 
 @pytest.mark.parametrize("size", [0, 10, 100_000, len(BIG)])

@@ -150,7 +150,7 @@ def test_a_restart_tells_an_activity_and_lets_it_finish(serve, flows):
 
 def test_a_hung_activity_gets_its_worker_replaced_and_is_retried_there(serve, flows):
     s = hosted(serve, flows)
-    assert s.run("hang_once", heartbeat=1) == 2
+    assert s.run("hang_once", heartbeat=3) == 2  # while the retry waits, the front beats for it each second
     assert "hang_once" in s.incident("one")["summary"]
     eventually(lambda: s.app("one")["pid"] != int(s.notes("hung")[0]))
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from harness import APPS, eventually
+from harness import APPS, eventually, http_client
 from on_the_wire import dial, read_to_end, responses
 
 sys.path.append(str(APPS))
@@ -47,13 +47,17 @@ def slate_bytes(pid):
 
 @pytest.mark.parametrize("path", ["/web/", "/web/reused", "/web/echo", "/site/"])
 def test_bodies_of_many_sizes_come_back_the_same_when_sent_at_once(s, path):
-    def echo(number):
+    def echo(http, number):
         sent = NOISE[number : number + SIZES[number % len(SIZES)]]
-        reply = s.http.post(path, content=sent, headers={"content-type": "application/octet-stream"})
+        reply = http.post(path, content=sent, headers={"content-type": "application/octet-stream"})
         return reply.status_code, reply.content == sent
 
+    def caller(first):
+        with http_client(s.listeners["http"]) as http:  # a shared pool may close another thread's connection
+            return {echo(http, number) for number in range(first, 2 * len(SIZES), 12)}
+
     with ThreadPoolExecutor(12) as callers:
-        assert set(callers.map(echo, range(2 * len(SIZES)))) == {(200, True)}
+        assert list(callers.map(caller, range(12))) == [{(200, True)}] * 12
 
 
 def test_readers_that_have_stopped_hold_up_no_other_call_and_lose_nothing(s):

@@ -215,4 +215,4 @@ def test_readers_that_have_stopped_give_up_their_descriptors(serve):
     with contextlib.ExitStack() as stack:
         for _ in range(120):
             eventually(is_served)
-    assert "at the limit of" in s.log()
+    eventually(lambda: "at the limit of" in s.log())

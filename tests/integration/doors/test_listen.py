@@ -213,8 +213,8 @@ def test_an_address_in_use_fails_that_app_alone_until_it_is_free(serve, tmp_path
 
 
 def test_an_app_takes_over_its_old_servers_address_without_refusing_a_connected_caller(serve):
-    with socket.create_server(("127.0.0.1", 0)) as old_server:
-        address = f"127.0.0.1:{old_server.getsockname()[1]}"
+    address = free_address()
+    with socket.create_server(("127.0.0.1", int(address.rpartition(":")[2]))):
         s = serve(table("a", address, "max_backoff = 60"))
         eventually(lambda: "trying again in 0.8 s" in s.log())
     eventually(lambda: s.app("a")["listen"])

@@ -100,6 +100,17 @@ def head(path, method="GET"):
     return [(":method", method), (":scheme", "http"), (":authority", "localhost"), (":path", path)]
 
 
+def ask_whole(app, size):
+    """Making so large a reply may take longer than TIMEOUT, which is there for its reader."""
+    data = b"%d" % size
+    return request(f"POST /{app}/whole", f"Content-Length: {len(data)}", "Call-Timeout: 60", data=data)
+
+
+def open_whole(client, app, size):
+    """The same, over HTTP/2."""
+    return client.open([*head(f"/{app}/whole", "POST"), ("call-timeout", "60")], b"%d" % size)
+
+
 def reply_of(client, start=b""):
     """The status and body. The body is None if the client could tell that it was cut."""
     data, is_reset = bytearray(start), False
@@ -130,26 +141,26 @@ def open_windows(client):
 
 def test_readers_that_pause_get_all_of_their_replies(s, open_by):
     sizes = (300_000, 2_500_000, 3_500_000, 4_200_000, LARGE)  # their ends wait in different buffers
-    clients = {
-        (transport, version, size): open_by(transport, request(f"GET /?size={size}", version=version))
-        for transport in TRANSPORTS
-        for version in ("1.0", "1.1")
-        for size in sizes
-    }
     at, argument = s.listeners["http"], b"%d" % LARGE
     with (
         dial(at, request(f"GET /site/?size={LARGE}")) as wsgi,
-        dial(at, request("POST /web/whole", "Content-Length: 8", data=argument)) as handler,
+        dial(at, ask_whole("web", LARGE)) as handler,
         Http2(at) as narrow,
         Http2(at) as wide,
         grpc.insecure_channel(s.listeners["grpc"]) as channel,
         connect(f"ws://{at}/web/?size={LARGE}", proxy=None, compression=None, ping_interval=None) as chat,
     ):
-        open_windows(wide)
-        streams = {client: client.open(head(f"/web/?size={LARGE}")) for client in (narrow, wide)}
         rows = channel.unary_stream("/test.Flow/Rows")(argument)
         items = s.stream("web", "rows", LARGE)
-        firsts = next(rows), next(items)
+        firsts = next(rows), next(items)  # which have only TIMEOUT, so they go before the crowd
+        open_windows(wide)
+        streams = {client: client.open(head(f"/web/?size={LARGE}")) for client in (narrow, wide)}
+        clients = {
+            (transport, version, size): open_by(transport, request(f"GET /?size={size}", version=version))
+            for transport in TRANSPORTS
+            for version in ("1.0", "1.1")
+            for size in sizes
+        }
         outwait(3.5)
         expected = body(LARGE)
         assert b"".join(chat.recv() for _ in range(LARGE // PIECE)) == expected
@@ -166,7 +177,7 @@ def test_an_error_in_one_stream_leaves_the_others_on_a_paused_connection(s):
         open_windows(client)
         failing = client.open(head("/few/?size=1&gate=neighbour&fail=1"))
         s.noted("neighbour")
-        download = client.open(head("/web/whole", "POST"), b"%d" % LARGE)
+        download = open_whole(client, "web", LARGE)
         eventually(lambda: s.app("web")["buffered_bytes"] >= LARGE)
         s.open_gate("neighbour")
         eventually(lambda: s.app("few")["buffered_bytes"] == 0)
@@ -184,7 +195,7 @@ def test_the_longest_silent_reader_gives_up_its_place(s):
             assert s.http.get("/few/?size=1").status_code == 200
             assert reply_of(first) == (200, None)
             assert reply_of(second) == (200, body(LARGE))
-    assert "another call needed a place in max_calls" in s.log()
+    eventually(lambda: "another call needed a place in max_calls" in s.log())
 
 
 def test_readers_that_are_only_slow_keep_their_places(s):
@@ -237,15 +248,13 @@ def test_a_stopped_reader_gives_up_its_memory_and_not_its_neighbour(s):
     size = 20_000_000
     with Http2(s.listeners["http"]) as client:
         open_windows(client)
-        stopped = client.open(head("/tight/whole", "POST"), b"%d" % size)
+        stopped = open_whole(client, "tight", size)
         neighbour = client.open(head(f"/web/?size={LARGE}"))
         eventually(lambda: s.app("tight")["buffered_bytes"] >= size)
         assert s.call("tight", "whole", size, timeout=60) == body(size)  # its reply waits for room
         assert client.answer(stopped)[1] is None
         assert client.answer(neighbour)[1] == body(LARGE)
-    with dial(
-        s.listeners["http"], request("POST /tight/whole", "Content-Length: 8", data=b"%d" % size)
-    ) as one:
+    with dial(s.listeners["http"], ask_whole("tight", size)) as one:
         eventually(lambda: s.app("tight")["buffered_bytes"] >= size)
         outwait()
         assert failure(s.call, "tight", "take", bytes(40 << 20)).reason == "overloaded"  # no cut would help
@@ -255,12 +264,11 @@ def test_a_stopped_reader_gives_up_its_memory_and_not_its_neighbour(s):
 
 
 def test_so_does_one_whose_reply_is_larger_than_all_of_max_buffered(s):
-    size = 40_000_000
-    sent = request("POST /tight/whole", "Content-Length: 8", data=b"%d" % size)
-    with dial(s.listeners["http"], sent) as stopped:
+    size, patient = 40_000_000, {"Call-Timeout": "60"}
+    with dial(s.listeners["http"], ask_whole("tight", size)) as stopped:
         eventually(lambda: s.app("tight")["buffered_bytes"] >= size)
         assert eventually(
-            lambda: (reply := s.http.post("/tight/whole", json=size)).is_success and reply
+            lambda: (reply := s.http.post("/tight/whole", json=size, headers=patient)).is_success and reply
         ).content == body(size)
         assert reply_of(stopped) == (200, None)
 

@@ -99,14 +99,14 @@ def test_a_workflow_can_wait_for_a_cancelled_handler_to_stop(polling, flows, que
 
 def test_a_blocking_activity_outlasts_its_heartbeat_timeout_and_ours_and_runs_once(polling, run):
     s = polling("timeout = 1")
-    answer = run("sleep", 5, heartbeat=2)
+    answer = run("sleep", 6, heartbeat=3)
     assert answer["metadata"]["temporal-attempt"] == "1" and 50 < answer["remaining"] < 100
     assert len(s.notes("slept")) == 1
 
 
 def test_so_does_one_that_blocks_the_loop_for_less_than_hang_timeout(polling, run):
     s = polling(app="on_loop")
-    run("block", 5, heartbeat=2)
+    run("block", 6, heartbeat=3)
     assert len(s.notes("blocked")) == 1
 
 
@@ -182,7 +182,9 @@ def test_an_upgrade_lets_an_activity_finish_where_it_started_and_runs_each_once(
         for event in flows.wait(one.fetch_history()).events:
             if (started := event.activity_task_started_event_attributes).attempt > 1:
                 assert started.last_failure.HasField("timeout_failure_info")
-    assert upgrading.result() and run("double", 2, attempts=1) == 4
+    assert upgrading.result()
+    eventually(lambda: len(s.fronts()) == 2)  # the first and the last, so no poll is being cancelled
+    assert run("double", 2, attempts=1) == 4
     assert alive(int(worker)) and s.app("one")["pid"] != int(worker)
     s.open_gate("gate")
     assert (flows.wait(handle.result()), s.notes("gate")) == ("", [worker])

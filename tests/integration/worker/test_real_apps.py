@@ -17,6 +17,15 @@ from comparing import steady
 from programs import OWN_APPS, sh, virtualenv
 
 HOST = {"host": "localhost"}
+# Its pages leave out any row count or facet that takes more than 5 to 200 ms, so those limits are lifted.
+DATASETTE = """
+from datasette import database
+from datasette.app import Datasette
+
+limit = database.sqlite_timelimit
+database.sqlite_timelimit = lambda connection, _: limit(connection, 60_000)
+app = Datasette(["shop.db"], secret="s").app()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +58,8 @@ def both(serve, python):
             else:
                 options = ["--root-path", "/one"] if prefixed else []
                 theirs = stack.enter_context(uvicorn(python, target, *options, cwd=folder))
-            ours = httpx.Client(base_url=s.http.base_url.join("/one" if prefixed else ""), trust_env=False)
+            url = s.http.base_url.join("/one" if prefixed else "")
+            ours = httpx.Client(base_url=url, timeout=60, trust_env=False)
             for client in (stack.enter_context(ours), theirs):
                 client.headers.update(HOST)
                 client.view = beside_gunicorn.view if wsgi else view
@@ -99,8 +109,7 @@ def test_datasette(both, tmp_path):
         database.executemany(
             "insert into items values (?, ?, ?)", [(n, f"é{n % 7}", b"\0") for n in range(5000)]
         )
-    source = "from datasette.app import Datasette\napp = Datasette(['shop.db'], secret='s').app()"
-    (tmp_path / "site_of_data.py").write_text(source)
+    (tmp_path / "site_of_data.py").write_text(DATASETTE)
     clients = both("site_of_data:app", tmp_path)
     for path in (
         *("/", "/shop", "/shop/items", "/shop/items/7", "/shop/items?_facet=name", "/-/static/app.css"),
