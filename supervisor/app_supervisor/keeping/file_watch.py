@@ -1,5 +1,6 @@
 """`serve --watch`: restart the apps whose code changed, and reload when their settings do."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable, Coroutine
@@ -35,7 +36,7 @@ async def watch(apps: Apps, apps_file: str, reload: Callable[[], Coroutine[None,
                     log.info("watching for changes in %s", ", ".join(sorted(watched)))
                     announced = True
                 # This also sees a link above the watched folders, such as a release's `current`.
-                before, stamps = stamps, _stamps(_settings_files(apps, apps_file))
+                before, stamps = stamps, stamps | _stamps(_settings_files(apps, apps_file))
                 if any(before.get(path, stamp) != stamp for path, stamp in stamps.items()):
                     reloads.start_soon(reload)
                 has_moved = _folders(apps, apps_file) != watched
@@ -56,8 +57,12 @@ def _settings_files(apps: Apps, apps_file: str) -> set[str]:
 
 def _stamps(paths: set[str]) -> dict[str, object]:
     """Return a change stamp for each file that exists. An editor may remove a file briefly as it saves."""
-    statuses = {path: os.stat(path) for path in paths if os.path.exists(path)}
-    return {path: (status.st_ino, status.st_mtime_ns, status.st_size) for path, status in statuses.items()}
+    stamps: dict[str, object] = {}
+    for path in paths:
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            stamps[path] = status.st_ino, status.st_mtime_ns, status.st_size
+    return stamps
 
 
 def _folders(apps: Apps, apps_file: str) -> set[str]:
