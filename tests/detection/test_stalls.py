@@ -3,16 +3,17 @@
 import pytest
 
 from harness import alive, background, eventually
-from stalled_apps import ask, kept_its_worker, pids, traffic
+from stalled_apps import kept_its_worker, make_known_as_quick, pids, traffic
 
 
 def test_calls_that_queue_behind_a_stall_are_saved_though_no_new_call_comes(stalling):
     s = stalling("threads = 2")
-    s.call("one", "plain")
+    make_known_as_quick(s, "plain")
+    ran = len(s.notes("running"))
     old = s.call("one", "poison")
     for _ in range(2):
         background(s.call, "one", "plain")
-    s.noted("running", 3)
+    s.noted("running", ran + 2)
     queued = [background(s.call, "one", "plain") for _ in range(6)]
     assert {call.result() for call in queued} == {s.replaced("one", old)["pid"]}
 
@@ -30,7 +31,7 @@ def test_slow_calls_are_not_stalls(stalling):
 
 def test_a_hang_that_polls_is_cured_when_its_callers_give_up(stalling):
     s = stalling()
-    ask(s, "/polling", 10)
+    make_known_as_quick(s, "/polling")
     old = s.call("one", "poison")
     with traffic(s, "/polling", 0.6):
         s.replaced("one", old)

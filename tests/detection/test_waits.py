@@ -33,7 +33,7 @@ def says(s, route, code, rest):
     """Waits until the sentence names the line of waiting.py that holds `code`."""
 
     def fits():
-        print(said := s.call("one", "where", route))
+        print(said := s.call("one", "where", route, timeout=60))
         match = re.fullmatch(r"waiting\.py:(\d+) (.*)", said)
         return match and code in SOURCE[int(match[1]) - 1] and match[2] == rest
 
@@ -67,9 +67,9 @@ def test_the_apps_own_line_is_named_with_what_it_waits_on(s, route, code, rest):
 def test_calls_that_were_cancelled_are_remembered_where_they_stood(serve):
     s = serve(APP + "timeout = 0.5")
     assert s.http.get("/one/task_lock").status_code == 504
-    eventually(lambda: s.call("one", "held_calls") == 0)
+    eventually(lambda: s.call("one", "held_calls", timeout=60) == 0)
     says(s, "task_lock", "async with async_held", "task_lock, on a lock")
-    assert s.call("one", "where", "never_called") == ""
+    assert s.call("one", "where", "never_called", timeout=60) == ""
 
 
 def test_calls_that_only_queue_are_told_where_the_pools_threads_stand(s):

@@ -1,5 +1,6 @@
 """An app is imported as it would be in a shell in its directory, whatever was imported before it."""
 
+import contextlib
 import os
 import re
 import signal
@@ -8,6 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import psutil
 import pytest
 
 from app_protos.process.shared_frameworks import FRAMEWORKS, NUMERIC
@@ -477,7 +479,8 @@ def test_an_app_with_nobody_to_share_with_keeps_no_template(apps, tmp_path):
     s = apps(east=(source, 'env = { TZ = "Asia/Tokyo" }'), west=(source, 'env = { TZ = "America/Lima" }'))
 
     def only_workers_and_sentinel():
-        return sorted(child.name() for child in s.front.children()) == ["east", "sh", "west"]
+        with contextlib.suppress(psutil.NoSuchProcess):  # a template has gone since the listing
+            return sorted(child.name() for child in s.front.children()) == ["east", "sh", "west"]
 
     eventually(only_workers_and_sentinel)
     assert s.app("east")["shared"] == []
@@ -490,9 +493,9 @@ def test_an_app_with_nobody_to_share_with_keeps_no_template(apps, tmp_path):
     eventually(only_workers_and_sentinel)
 
     front = s.front
-    front.suspend()  # so that it does not see its parent die
-    s.process.kill()
+    s.process.send_signal(signal.SIGSTOP)  # so that it does not see the front die
     front.kill()
+    s.process.kill()
     eventually(lambda: not alive(left))
 
 

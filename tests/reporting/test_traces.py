@@ -134,13 +134,13 @@ def test_a_provider_that_a_lifespan_sets_is_kept(traced, collector):
 
 def test_a_request_is_traced_by_its_route(traced, collector):
     s = traced()
-    assert s.http.get("/one/orders/7?card=4111").status_code == 503
+    assert s.http.get("/one/orders/7?card=s3cret").status_code == 503
     spans = exported(s, collector)
     (front, _), (worker, _) = spans["one/GET /orders/{id}"], spans["GET /orders/{id}"]
     assert worker.parent_span_id == front.span_id and front.status.message == "server_error"
     expected = {"http.request.method": "GET", "http.route": "/orders/{id}", "http.response.status_code": 503}
     assert expected.items() <= attributes(front).items()
-    assert "4111" not in str([front, worker])
+    assert "s3cret" not in str([front, worker])
 
 
 @pytest.mark.long

@@ -23,6 +23,12 @@ def ask(s, how, wait, seconds=0):
         return error.reason
 
 
+def make_known_as_quick(s, how):
+    """Three answers, since the slowest of so many is left out of a record. The first is often slow."""
+    for _ in range(3):
+        ask(s, how, 10)
+
+
 @contextlib.contextmanager
 def traffic(s, how, wait, every=0.1, seconds=0):
     """Callers who come whatever befell those before them. Yields their answers, as they come.

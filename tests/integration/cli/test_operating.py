@@ -180,6 +180,7 @@ def test_a_command_shows_progress_while_it_waits(s):
     ) as call:
         assert call.stderr.readline().startswith(b"waiting for two, ")
         s.open_gate("gate")
+        call.communicate()  # a further line must not meet a closed pipe
     assert call.returncode == 0
 
 
@@ -220,7 +221,7 @@ def test_each_line_has_its_app_and_its_call(s):
         s.call("two", "say", "not this one")
         call_id = s.call("one", "say", "hello\nforged \x1b[2J")
         lines = []
-        while not lines or lines[-1]["level"] != "WARNING":
+        while not lines or (lines[-1]["level"], lines[-1]["call_id"]) != ("WARNING", call_id):
             lines.append(json.loads(follower.stdout.readline()))
         follower.terminate()
     assert {line["app"] for line in lines} == {"one"}

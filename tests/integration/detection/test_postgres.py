@@ -41,7 +41,7 @@ def django(serve, database, settings, asgiref=""):
 
 def test_django_views_that_time_out_keep_their_places_and_leave_the_loop_free(serve, database, asgiref):
     s = django(serve, database, "max_calls = 4\ntimeout = 1", asgiref)
-    pid = eventually(lambda: s.http.post("/one/work").text)
+    pid = eventually(lambda: (reply := s.http.post("/one/work")).is_success and reply.text)
     with database.locked("orders"):
         assert [s.http.post("/one/work").status_code for _ in range(3)] == [504] * 3
         assert s.http.post("/one/pid").text == pid

@@ -58,7 +58,7 @@ def test_a_busy_silent_worker_may_finish_while_new_calls_go_elsewhere(pair):
 def test_a_busy_silent_worker_is_killed_once_unwanted_or_out_of_time(pair, timeout, reason):
     s = pair("hang_timeout = 0.7")
     assert failure(s.call, "one", "spin", "never", timeout=timeout).reason == reason
-    assert s.incident("one")["summary"].endswith(("spin", "exists"))
+    assert s.incident("one")["summary"].endswith(("spin", "path"))  # the two functions of its loop
 
 
 @pytest.mark.parametrize(

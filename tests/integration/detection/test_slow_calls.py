@@ -74,8 +74,10 @@ def test_tasks_and_threads_of_each_framework_and_driver(s):
         ("flask", "/query"): place("query") + DATABASE,
         ("django", "/query"): place("query") + DATABASE,
     }
-    calls = {key: background(s.http.get, f"/{key[0]}{key[1]}") for key in expected}
-    assert {call.result().status_code for call in calls.values()} == {200}
+    # The others make samples costly and so rare, and /steps needs several to tell its lines apart.
+    calls = [background(s.http.get, f"/{app}{path}") for app, path in expected if path != "/steps"]
+    assert {call.result().status_code for call in calls} == {200}
+    assert s.http.get("/api/steps").status_code == 200
     assert {key: where(s, key[0], f"GET {key[1]}") for key in expected} == {
         key: f"in {words}" for key, words in expected.items()
     }

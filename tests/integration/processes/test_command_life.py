@@ -51,8 +51,8 @@ def test_a_command_starts_clean_and_nothing_of_ours_stays_with_it(serve):
     env = process.environ()
     assert (env["A"], env["PATH"].split(":")[0]) == ("b c", os.path.dirname(SUPERVISOR))
     assert [name for name in env if name.startswith(("SUPERVISOR", "WATCHDOG"))] == ["SUPERVISOR_MARK"]
-    eventually(lambda: len(s.front.children()) == 2)  # git is asked for the release's commit
-    (sentinel,) = set(s.front.children()) - {process}
+    # git is asked for the release's commit, and is a third child meanwhile.
+    (sentinel,) = set(eventually(lambda: len(children := s.front.children()) == 2 and children)) - {process}
     assert sentinel.memory_full_info().uss < 1 << 20
 
 
@@ -96,6 +96,7 @@ def test_systemds_own_client_is_heard(serve):
 
 def test_a_crash_leaves_an_incident_with_the_last_output_and_no_orphan(serve):
     s = serve(chore("with_helpers"))
+    s.noted("started")  # a second of life makes it ready too, however little it has done
     os.kill(pid := s.app("one")["pid"], signal.SIGKILL)
     s.replaced("one", pid)
     assert not any(map(alive, helpers(s)))
@@ -129,30 +130,33 @@ def test_a_crash_while_the_front_has_no_descriptors_leaves_nothing_beside_the_ne
 
 def test_a_restart_signals_the_program_alone_and_waits_for_it(serve):
     s = serve(chore("finishes_its_job", 'stop_signal = "USR1"'))
+    s.noted("started")
     restart = background(s.restart, "one")
     s.noted("finish")
     time.sleep(0.3)  # for a wrong kill or start to show
     assert (s.notes("signals"), len(s.notes("started"))) == (["SIGUSR1"], 1)
     assert all(map(alive, helpers(s)))
     s.open_gate("finish")
-    assert restart.result()["pid"] == int(s.notes("started")[1])
+    assert restart.result()["pid"] == int(s.noted("started", 2)[1])
     assert not any(map(alive, helpers(s)))
     assert not s.incidents()
 
 
 def test_a_program_that_will_not_stop_is_killed_with_its_tree(serve):
     s = serve(chore("stubborn", "drain_timeout = 0.3"))
+    s.noted("started")
     pid = s.app("one")["pid"]
     assert s.cli("stop", "one").returncode == 0
     assert not any(map(alive, [pid, *helpers(s)]))
-    assert "did not exit in time after SIGTERM" in s.log()
+    eventually(lambda: "did not exit in time after SIGTERM" in s.log())
 
 
 @pytest.mark.parametrize("lost", ["front", "parent", "both"])
 def test_nothing_outlives_a_killed_supervisor(serve, lost):
     s = serve(chore("with_helpers"))
     tree, front, parent = [s.app("one")["pid"], *helpers(s)], s.front.pid, s.process.pid
-    victims = {"front": [front], "parent": [parent], "both": [parent, front]}[lost]
+    # The front goes first, since its parent's death would wake it.
+    victims = {"front": [front], "parent": [parent], "both": [front, parent]}[lost]
     for number in (signal.SIGSTOP, signal.SIGKILL):  # so that neither can clear up after the other
         for pid in victims:
             os.kill(pid, number)
@@ -163,7 +167,7 @@ def test_nothing_outlives_a_killed_supervisor(serve, lost):
 def test_missed_progress_is_a_hang_whose_incident_names_each_process(serve):
     s = serve(chore("hangs", "progress_timeout = 2"))
     pid, child = s.app("one")["pid"], s.noted("child")[0]
-    assert s.notes("watchdog") == ["2000000"]
+    assert s.noted("watchdog") == ["2000000"]
     in_child = place("the child's line", "stuck_in_child")
     assert in_child in s.cli("stacks", "one").stdout
     time.sleep(2.5)

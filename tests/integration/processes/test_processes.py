@@ -1,5 +1,6 @@
 """Workers as processes: what they start, what they use, and the hosts that they run on."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -90,8 +91,9 @@ def test_a_restart_survives_templates_that_die_as_it_begins(serve, settings):
     s = serve(f'[apps.one]\napp = "web:app"\n{settings}')
     worker = s.app("one")["pid"]
     for child in s.front.children():
-        if child.pid != worker:
-            child.suspend()
+        with contextlib.suppress(psutil.NoSuchProcess):  # git, or the brief process of a spare's fork
+            if child.pid != worker:
+                child.suspend()
     restart = background(s.restart, "one")
     eventually(lambda: s.app("one")["state"] == "restarting")
     s.kill_children(but=[worker])

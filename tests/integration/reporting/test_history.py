@@ -4,8 +4,10 @@ import html
 import json
 import re
 import shlex
+import shutil
 
-from harness import eventually, failure, run
+from harness import APPS, eventually, failure, run
+from releases import commit
 
 SHOP = '[apps.shop]\napp = "shop:app"\n'
 ORDERS = "GET /orders/{id}"
@@ -42,13 +44,17 @@ def test_a_problem_that_nobody_looks_at_has_its_route_start_and_end(serve):
 
 def test_it_outlives_each_front_and_an_old_incident_opens_as_pasted(serve, tmp_path):
     (folder := tmp_path / "it's here").mkdir()
-    s = serve(SHOP, folder=folder)
+    (code := tmp_path / "code").mkdir()
+    shutil.copy(APPS / "shop.py", code)
+    head = commit(code)
+    s = serve(SHOP, folder=folder, directory=code)
     s.may_log_front_stacks = True
     failure(s.call, "shop", "crash")
     incident = s.incident("shop")
     s.restart("shop")
     for command in ("stop", "start"):
         s.cli(command, "shop")
+    eventually(lambda: history(s, "start")[-1]["commit"] == head)  # it is added once git has answered
     before = s.json("history", "shop")
     assert {"replacement", "deploy", "stop", "start"} <= {event["kind"] for event in before}
 
@@ -57,7 +63,7 @@ def test_it_outlives_each_front_and_an_old_incident_opens_as_pasted(serve, tmp_p
     s.front.kill()
     s.incident("(front)")
     s.stop()
-    s = serve(SHOP, folder=folder)
+    s = serve(SHOP, folder=folder, directory=code)
     assert s.json("history", "shop")[: len(before)] == before
     (command,) = re.findall("<code>(supervisor incidents .*?)</code>", s.probes.get("/?open=shop").text)
     shown = run(*shlex.split(html.unescape(command))[1:], cwd="/", env=s.env)

@@ -7,7 +7,7 @@ import signal
 import browsers
 import pytest
 
-from harness import background, eventually, failure
+from harness import background, eventually, failure, free_address
 
 LONG = "a-very-long-name-such-as-a-generated-review-app-may-have"
 APPS = "".join(f'[apps.{name}]\napp = "shop:app"\n' for name in ("shop", "billing", "Zebra", LONG))
@@ -166,7 +166,8 @@ def test_the_reader_keeps_their_place_as_rows_are_sorted(serve, page, count):
 
 
 def test_it_says_when_it_is_out_of_date_or_shutting_down_and_recovers(serve, page):
-    page.visit(s := serve(APPS))
+    ports = f'grpc = "127.0.0.1:0"\nhttp = "127.0.0.1:0"\nmetrics = "{free_address()}"\n'
+    page.visit(s := serve(APPS, ports=ports))
     os.kill(front := s.front.pid, signal.SIGSTOP)
     try:
         page.expect("h1", "Out of date since")
@@ -183,7 +184,6 @@ def test_it_says_when_it_is_out_of_date_or_shutting_down_and_recovers(serve, pag
     assert set(page.texts(".state")) == {"shutting down"}
     assert not re.search("supervisor start", *page.texts("main"))
 
-    ports = f'grpc = "127.0.0.1:0"\nhttp = "127.0.0.1:0"\nmetrics = "{s.listeners["metrics"]}"\n'
     s.stop(drain=0)
     page.expect("h1", "Out of date since")
     serve('[apps.fresh]\napp = "shop:app"', ports=ports)

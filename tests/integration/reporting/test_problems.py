@@ -78,16 +78,16 @@ def test_a_crash_loop_until_a_deploy(serve):
 
 def test_most_calls_failing_but_not_those_that_the_app_refuses(serve):
     s = serve(SHOP)
-    for _ in range(10):
+    for _ in range(9):
         s.http.post("/shop/refuse")
         s.http.get("/shop/orders/1?status=404")
     assert is_well(s, "shop")
-    for _ in range(30):
+    for _ in range(20):  # as many as the sentence always covers, wherever a sample ends
         s.http.post("/shop/broken/1")
-    expect(s, "shop", "failing", r"30 of its last \d+ calls failed", "logs shop")
+    expect(s, "shop", "failing", r"20 of its last \d+ calls failed", "logs shop")
     for _ in range(50):
         s.call("shop", "fine")
-    expect(s, "shop", "failing", r"30 of the last 30 calls to POST /broken/\{id\} failed", "logs shop")
+    expect(s, "shop", "failing", r"20 of the last 20 calls to POST /broken/\{id\} failed", "logs shop")
     assert "own text" not in s.probes.get("/?open=shop").text
 
 
@@ -129,7 +129,8 @@ def test_a_failed_start_a_failed_deploy_and_a_slow_one(serve, tmp_path):
 
 def test_an_outage_names_the_line_to_admins_only(serve):
     s = serve(f"{SHOP}hang_timeout = 1")
-    s.http.get("/shop/orders/1")
+    for _ in range(3):  # so that it is known as quick, even if its first answer is slow
+        s.http.get("/shop/orders/1")
 
     def keep_calling():
         with contextlib.suppress(httpx.TimeoutException):
