@@ -148,8 +148,8 @@ database = sqlite3.connect(":memory:")
 def main_thread():
     atexit.register(lambda: note("exited", database.execute("select 8").fetchone()[0]))
     signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
-    signal.setitimer(signal.ITIMER_REAL, 0.01)
     try:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
         time.sleep(100)
     except ZeroDivisionError:
         slept = asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, "slept"))

@@ -235,8 +235,9 @@ class Supervisor:
         def filed():
             try:
                 return self.incidents(name)
-            except grpc.RpcError as error:  # a front that was just killed may still have had this call
-                if (name, error.code()) != ("(front)", grpc.StatusCode.UNAVAILABLE):
+            except grpc.RpcError as error:
+                # A front that was just killed may have had this call, or the next may not know of that yet.
+                if name != "(front)" or error.code().name not in ("UNAVAILABLE", "NOT_FOUND"):
                     raise
 
         return eventually(filed)[0]

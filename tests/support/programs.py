@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 from harness import ROOT, eventually
-from harness import free_port as free_port
 
 OWN_APPS = ROOT / "tests/integration/apps"
 # Debian's: unlike one under a home folder, every user can run it.

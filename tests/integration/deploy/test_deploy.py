@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import certificates
-from harness import ROOT, SUPERVISOR, alive, eventually
-from programs import free_port, server, sh
+from harness import ROOT, SUPERVISOR, alive, eventually, free_port
+from programs import server, sh
 
 DEPLOY = ROOT / "deploy"
 DOCKERFILE = [

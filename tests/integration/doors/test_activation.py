@@ -1,7 +1,6 @@
 """An app takes over the sockets that systemd passed to its old server."""
 
-from harness import SUPERVISOR, http_client
-from programs import free_port
+from harness import SUPERVISOR, free_port, http_client
 
 APP = '[apps.shop]\napp = "addressed:wsgi"\n'
 

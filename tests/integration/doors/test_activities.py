@@ -12,8 +12,8 @@ import pytest
 from temporalio.client import WorkflowFailureError
 from temporalio.exceptions import CancelledError, TimeoutType
 
-from harness import APPS, ROOT, background, eventually, failure
-from programs import OWN_APPS, free_port, sh, virtualenv
+from harness import APPS, ROOT, background, eventually, failure, free_port
+from programs import OWN_APPS, sh, virtualenv
 from workflows import Workflows, cause, temporal_server
 
 sys.path += [str(OWN_APPS), str(APPS)]

@@ -12,8 +12,8 @@ import pytest
 from websockets.sync.client import connect
 
 import certificates
-from harness import ROOT, background, http_client
-from programs import SYSTEM_PYTHON, free_port, server
+from harness import ROOT, background, free_port, http_client
+from programs import SYSTEM_PYTHON, server
 
 SOCKET = "/run/app-supervisor/shop.sock"
 SCRIPT = b"console.log('hello');\n" * 200

@@ -10,8 +10,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from temporalio.client import WorkflowFailureError
 
 import certificates
-from harness import APPS, ROOT, alive, background, eventually
-from programs import OWN_APPS, free_port, server
+from harness import APPS, ROOT, alive, background, eventually, free_port
+from programs import OWN_APPS, server
 from workflows import Workflows, cause, temporal_server
 
 

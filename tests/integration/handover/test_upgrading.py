@@ -8,8 +8,8 @@ import sys
 
 import psutil
 
-from harness import ROOT, SUPERVISOR, eventually
-from programs import free_port, listens, sh, virtualenv
+from harness import ROOT, SUPERVISOR, eventually, free_port
+from programs import listens, sh, virtualenv
 from upgrading import PAIR, on_every_listener
 
 PACKAGED = ("pyproject.toml", "README.md", "LICENSE", "supervisor", "worker", "protos")

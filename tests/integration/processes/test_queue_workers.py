@@ -10,8 +10,8 @@ import rq
 from celery import Celery
 from redis import Redis
 
-from harness import APPS, alive, background, eventually, http_client
-from programs import OWN_APPS, free_port, listens, server
+from harness import APPS, alive, background, eventually, free_port, http_client
+from programs import OWN_APPS, listens, server
 
 # Each one's command, and what it logs once it has been asked to stop.
 WORKERS = {

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import httpx
 import pytest
 
-from harness import ROOT, background, eventually, failure
-from programs import free_port, server, sh
+from harness import ROOT, background, eventually, failure, free_port
+from programs import server, sh
 
 PROMETHEUS = ROOT / "deploy/prometheus"
 
