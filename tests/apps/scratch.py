@@ -17,11 +17,13 @@ def note(name, text=None):
 
 def wait_at(gate):
     note(gate)
-    while not (path(f"{gate}.gate").exists() or time.sleep(0.01)):  # all waiters stand on this line
+    opened = path(f"{gate}.gate")
+    while not (opened.exists() or time.sleep(0.01)):  # all waiters stand on this line
         pass
 
 
 async def await_at(gate):
     note(gate)
-    while not path(f"{gate}.gate").exists():
+    opened = path(f"{gate}.gate")
+    while not opened.exists():
         await asyncio.sleep(0.01)
