@@ -216,7 +216,8 @@ def test_a_websocket_is_told_of_a_restart_once_drain_timeout_has_passed(pair):
 
 @pytest.mark.parametrize(("path", "pool"), [("def", "anyio"), ("private", "library")])
 def test_stuck_endpoints_are_strands(pair, path, pool):
-    s = pair("timeouts = { '/stuck' = 1 }\nhang_timeout = 1", app="web")
+    # Exclusive, or the third call might go to a trial, stick there too, and so show an outage.
+    s = pair("timeouts = { '/stuck' = 1 }\nhang_timeout = 1\nexclusive = true", app="web")
     old = s.http.get("/one/pid").json()
     stuck = [background(s.http.get, f"/one/stuck/{path}") for _ in range(2)]
     assert [request.result().status_code for request in stuck] == [504, 504]
