@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 from collections.abc import AsyncIterator, Mapping
+from functools import partial
 from time import monotonic
 from typing import Self
 
@@ -19,15 +19,13 @@ from app_supervisor.processes.children.child_output import LineSink
 from app_supervisor.processes.children.children import Children
 from app_supervisor.processes.code import Code, Location
 from app_supervisor.processes.programs.program import RunProgram
-from app_supervisor.processes.programs.starter import ProgramStarter
+from app_supervisor.processes.programs.starter import run_program
 from app_supervisor.processes.templates.start_attempt import StartAttempt
 from app_supervisor.processes.templates.template_handle import TemplateHandle
 from app_supervisor.processes.templates.template_tree import TemplateTree
 from app_supervisor.processes.workers.forked import ForkedWorker
 from app_supervisor.processes.workers.links import LinkListener
 from app_supervisor.processes.workers.worker_handle import WorkerHandle
-
-log = logging.getLogger("app_supervisor")
 
 _SPARE_DELAY = 0.05  # so that making the next spare does not slow the start that used the last
 _TURN_SECONDS = 5
@@ -44,24 +42,19 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         self._inherited = inherited
         self._logs = logs
         self._import_only = import_only
-        self._children = Children(folder, logs)
         self._links = LinkListener()
-        self._meter = memory.MemoryMeter(self._children)
         # A forked and linked worker for each template, which takes most of the time out of a recovery.
         self._spares: dict[TemplateHandle, ForkedWorker] = {}
         self._turns = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)) + 2)
 
     @contextlib.asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        runtime = self._folder.copy_runtime()
-        boot = runtime / "app_worker/runtime/boot/script.py"
         listener = await self._links.listen()
         async with background_tasks() as self._tasks:
-            self._templates = TemplateTree(
-                self._tasks, self._children, str(boot), self._inherited, self._links.name
-            )
-            self._starter = ProgramStarter(self._tasks, self._children, runtime, self._inherited, self._logs)
-            self.run_program: RunProgram = self._starter.start
+            self._children = Children(self._tasks, self._folder, self._inherited, self._logs)
+            self._templates = TemplateTree(self._tasks, self._children, self._links.name)
+            self._meter = memory.MemoryMeter(self._children)
+            self.run_program: RunProgram = partial(run_program, self._tasks, self._children)
             try:
                 yield self
             finally:
@@ -186,10 +179,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         if template.app or not self._templates.shares_nothing(start):
             await self._keep_spare(template, start)
         elif self._templates.is_dispensable(template, start):
-            with contextlib.suppress(OSError):
-                # A base template also clears up if the front dies, so another must take that on.
-                if await self._starter.keep_sentinel():
-                    template.retire()
+            template.retire()
 
     async def _keep_spare(self, template: TemplateHandle, start: StartAttempt) -> None:
         """Keep a spare worker until it is taken or dies. A preloaded app's spare is assigned in advance."""
@@ -225,8 +215,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
                 worker.fork_error = str(error)
             worker.forked.set_result(None)
             await asyncio.wait([child.exited])
-        await self._children.clean_up(child)
+        await self._children.clear_up(child)
         if worker.linked.done():
             await asyncio.wait([worker.unlinked], timeout=1)
-        child.close()
         worker.gone.set_result(None)

@@ -308,7 +308,7 @@ def test_killing_a_template_and_its_spare_harms_no_worker(pair):
         return [child for child in s.front.children() if child.pid not in workers]
 
     with s.load("one"):
-        eventually(lambda: len(others()) == 3)
+        eventually(lambda: len(others()) == 4)
         s.kill_children(but=workers)
         eventually(lambda: not others())
     failure(s.call, "one", "crash")
@@ -323,7 +323,7 @@ def test_two_hundred_restarts_leave_the_front_flat(pair):
         for _ in range(times):
             s.restart("one")
             s.call("one", "plain_echo", 1)
-        eventually(lambda: len(front.children()) == 5 and not s.app("one")["draining_pids"])
+        eventually(lambda: len(front.children()) == 6 and not s.app("one")["draining_pids"])
         return front.num_fds(), front.num_threads(), front.memory_info().rss
 
     fds, threads, memory = restart(40)
@@ -342,13 +342,13 @@ def test_as_pid_1_it_leaves_no_zombies(serve):
     s.restart("one")
     eventually(
         lambda: (
-            len(front.children(recursive=True)) == 4  # two templates, a spare and the worker
+            len(front.children(recursive=True)) == 5  # two templates, a spare, the sentinel, the worker
             and all(alive(child.pid) for child in parent.children(recursive=True))
         )
     )
     front.kill()
     s.incident("(front)")
-    eventually(lambda: len(parent.children(recursive=True)) == 5)
+    eventually(lambda: len(parent.children(recursive=True)) == 6)
     parent.terminate()
     assert s.process.wait(60) == 0
 

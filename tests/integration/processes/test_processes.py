@@ -79,7 +79,7 @@ def test_descendants_die_with_a_supervisor_whose_template_was_killed_first(serve
         int(s.call("one", "shell", "env -i setsid sleep 1000 >&- & echo $!")),
         s.call("one", "pid"),
     )
-    eventually(lambda: len(s.front.children()) == 5)
+    eventually(lambda: len(s.front.children()) == 6)
     s.kill_children(but=[worker, orphan])
     eventually(lambda: len(s.front.children()) == 2)
     getattr(s, victim).kill()

@@ -23,7 +23,10 @@ _DUMP_POLL_SECONDS = 0.01  # a dump is polled, since a write to a file wakes nob
 
 
 class Child:
-    """A handle that is made before its process, so that a kill can be asked for at any moment."""
+    """A handle that is made before its process, so that a kill can be asked for at any moment.
+
+    `exited` and `gone` are shared futures: wait for them with `asyncio.wait`, which never cancels them.
+    """
 
     def __init__(self, mark: int, log: LineSink, uid: int, minded: bool) -> None:
         """If `minded`, the process will not be our child, and its parent, the minder, reports its exit."""
@@ -32,6 +35,8 @@ class Child:
         self.uid = uid
         self.pid = 0
         self.exited: asyncio.Future[int] = loop.create_future()
+        # Done once all that it started is dead too, and its last output has been read.
+        self.gone: asyncio.Future[None] = loop.create_future()
         # Figures for the process together with its descendants.
         self.memory = 0
         self.cpu_total = 0.0
@@ -61,7 +66,7 @@ class Child:
                 self.fds.append(theirs.enter_context(far_end).fileno())
             self._ours, self._theirs = ours.pop_all(), theirs.pop_all()
 
-    def spawn(self, words: list[str], stdin: int = subprocess.DEVNULL, **options: Any) -> int:
+    async def spawn(self, words: list[str], stdin: int = subprocess.DEVNULL, **options: Any) -> int:
         """Make the process by running `words`, and return its pid. `options` are for `Popen`."""
         output = self.output.write_end
         # A session of its own, since Ctrl-C is for the front, which then drains.
@@ -93,11 +98,12 @@ class Child:
         self.cpu_of_dead += cpu_seconds
         self.cpu_total = max(self.cpu_total, self.cpu_of_dead)
 
-    def close(self) -> None:
+    def on_gone(self) -> None:
         self._read_dump()
         self._dump_fd = -1
         self._theirs.close()
         self._ours.close()
+        self.gone.set_result(None)
 
     def kill(self) -> None:
         self._kill_requested = True

@@ -5,43 +5,59 @@ import contextlib
 import logging
 import os
 import pwd
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
 
 from anyio import to_thread
+from anyio.abc import TaskGroup
 
 from app_protos.process import marks
 from app_supervisor.host.folders import RunFolder
 from app_supervisor.processes.children.child import Child
 from app_supervisor.processes.children.child_output import LineSink
 from app_supervisor.processes.children.reaper import OnExit, Reaper
+from app_supervisor.processes.environment import passed_on
 
 log = logging.getLogger("app_supervisor")
 
+# The interpreter itself, which is still there once an upgrade has removed our virtualenv.
+BARE_PYTHON = (os.path.realpath(sys.executable), "-S", "-P")
+_SENTINEL = (
+    "import sys; sys.stdin.read(); sys.path.append(sys.argv[1]); from app_protos.process import marks; "
+    "marks.kill_marked(range(*map(int, sys.argv[2:])))"
+)
 _SWEEP_DELAY = 0.015  # so that a crashed worker's replacement has the CPU first
 _SWEEP_RETRY_SECONDS = 0.1
 _SWEEP_TRIES = 100
 
 
 class Children:
-    def __init__(self, folder: RunFolder, output_log: LineSink) -> None:
-        self.marks = marks.new_range()
-        self.by_mark: dict[int, Child] = {}  # a child stays here until `clean_up` has finished with it
-        self._next_marks = iter(self.marks)
+    def __init__(
+        self, tasks: TaskGroup, folder: RunFolder, inherited: Mapping[str, str], output_log: LineSink
+    ) -> None:
+        self.runtime = folder.copy_runtime()
+        self.inherited = inherited
+        self.helper_env = passed_on(inherited, None, None, None)  # it has no tokens
+        self.output_log = output_log
+        self.by_mark: dict[int, Child] = {}  # a child stays here until it is gone
+        self._tasks = tasks
+        self._marks = marks.new_range()
+        self._next_marks = iter(self._marks)
+        self._sentinel: Child | None = None
         self._unswept: set[int] = set()  # the marks of dead children whose descendants may still live
         self._sweeping = asyncio.Lock()
         self._folder = folder
-        self._output_log = output_log
         self._reaper = Reaper(self._find_owner)
 
     def new(self, user: str | None, forked: bool = True, output_log: LineSink | None = None) -> Child:
         """Return the handle for a new process.
 
-        The caller must `clean_up` after it, even if it never starts.
+        The caller must `clear_up` after it, even if it never starts.
         """
         uid = pwd.getpwnam(user).pw_uid if user else os.geteuid()
         minded = forked and not self._reaper.adopts
-        child = Child(next(self._next_marks), output_log or self._output_log, uid, minded)
+        child = Child(next(self._next_marks), output_log or self.output_log, uid, minded)
         self.by_mark[child.mark] = child
         return child
 
@@ -51,6 +67,8 @@ class Children:
         try:
             if overdue := self._unswept - self.by_mark.keys():
                 await self._sweep_if_needed(overdue)
+            if self._sentinel is None or self._sentinel.exited.done():
+                await self._start_sentinel()
             pid = await begin()
         except BaseException:
             child.on_exit(1, 0)
@@ -59,22 +77,38 @@ class Children:
             self._reaper.watch(pid, began, child.on_exit)
         child.on_start(pid)
 
+    async def _start_sentinel(self) -> None:
+        """Start a process that kills all that is marked, should the front and the parent die together.
+
+        It waits for its socket to be closed, and does so as a shell, for a fraction of a Python's memory.
+        """
+        words = [*BARE_PYTHON, "-c", _SENTINEL, *map(str, (self.runtime, self._marks.start, self._marks.stop))]
+        if os.path.exists("/bin/sh"):
+            words = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *words]
+        child = self._sentinel = self.new(None, forked=False)
+        self._tasks.start_soon(self.clear_up, child)
+        await self.start(child, lambda: child.spawn(words, stdin=child.far_end, env=self.helper_env))
+
     def restore_files(self) -> None:
         """Put back what a cleaner of old temporary files has removed."""
         self._folder.restore()
 
-    async def clean_up(self, child: Child) -> None:
-        """Kill what a dead child left running.
+    async def clear_up(self, child: Child) -> None:
+        """Wait for a child to exit, and kill what it left running. It is then `gone`, even if cancelled.
 
         A front with no descriptor to look with keeps trying, but not so long as to hold up its own exit.
         After that, the next `start` must do it first.
         """
-        if self._reaper.may_have_orphans():
-            await asyncio.sleep(_SWEEP_DELAY)
-            self._unswept.add(child.mark)
-            await self._keep_sweeping(child)
-        self._reaper.reap()  # so that their CPU time is counted
-        del self.by_mark[child.mark]
+        try:
+            await asyncio.wait([child.exited])
+            if self._reaper.may_have_orphans():
+                await asyncio.sleep(_SWEEP_DELAY)
+                self._unswept.add(child.mark)
+                await self._keep_sweeping(child)
+            self._reaper.reap()  # so that their CPU time is counted
+            del self.by_mark[child.mark]
+        finally:
+            child.on_gone()
 
     async def _keep_sweeping(self, child: Child) -> None:
         for failures in range(_SWEEP_TRIES):

@@ -10,7 +10,6 @@ from anyio import to_thread
 
 from app_protos.errors import printable, shorten
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.processes.children.child_output import LineSink
 from app_supervisor.processes.code import Code
 from app_supervisor.text.masking import mask
 
@@ -23,20 +22,16 @@ _LAST_LINES = 20
 
 
 class Program:
-    """`exited` and `gone` are shared futures: wait for them with `asyncio.wait`, which never cancels them."""
-
     def __init__(
-        self, children: "Children", user: str | None, code: Code, log: LineSink | None, on_line: OnLine | None
+        self, children: "Children", user: str | None, code: Code, logged: bool, on_line: OnLine | None
     ) -> None:
         self.code = code
         self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._children = children
-        self._log = log
+        self._logged = logged
         self._on_line = on_line
         self.child = children.new(user, forked=False, output_log=self)
-        self.exited = self.child.exited
-        # Done once all that it started is dead too, and its last output has been read.
-        self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.exited, self.gone = self.child.exited, self.child.gone
 
     @property
     def pid(self) -> int:
@@ -81,8 +76,8 @@ class Program:
 
     def add(self, level: str, app: str, pid: int, call_id: str, message: str, /) -> None:
         """Take one line of its output."""
-        if self._log:
-            self._log.add(level, app, pid, call_id, message)
+        if self._logged:
+            self._children.output_log.add(level, app, pid, call_id, message)
         line = mask(printable(message))
         self.last_lines.append(shorten(line, 500))
         if self._on_line:

@@ -115,7 +115,6 @@ class TemplateHandle:
         return pid
 
     def retire(self, why: str = "the template was retired") -> None:
-        """Kill the template. Closing its socket won't do, as it would take that for the front's death."""
         self.failure = self.failure or why
         self.child.kill()
 

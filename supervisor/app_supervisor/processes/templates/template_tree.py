@@ -12,7 +12,7 @@ import asyncio
 import contextlib
 import os
 import pwd
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -36,16 +36,11 @@ _SETUP_SECONDS = 60  # so that one app's short start_timeout does not end a temp
 
 
 class TemplateTree:
-    def __init__(
-        self, tasks: TaskGroup, children: Children, boot: str, inherited: Mapping[str, str], link: str
-    ) -> None:
+    def __init__(self, tasks: TaskGroup, children: Children, link: str) -> None:
         self.living: set[TemplateHandle] = set()
         self._tasks = tasks
         self._children = children
-        self._boot = boot
-        self._inherited = inherited
-        marks = children.marks
-        self._setup = {"link": link, "front": os.getpid(), "marks": [marks.start, marks.stop]}
+        self._setup = {"link": link, "front": os.getpid()}
         self._bases: dict[Recipe, TemplateHandle] = {}  # the newest for each recipe
         self._reads: dict[Recipe, frozenset[str]] = {}  # by the recipe that leaves them out
         self._recipes: dict[str, Recipe] = {}  # each app's at its last start, whichever release it was in
@@ -94,7 +89,7 @@ class TemplateTree:
 
         One that imports its frameworks itself needs its virtualenv to be whole in any case.
         """
-        return start.code in self._unshared and not has_site_hooks(template.recipe, self._inherited)
+        return start.code in self._unshared and not has_site_hooks(template.recipe, self._children.inherited)
 
     def share_less(self, start: StartAttempt) -> bool:
         """Share fewer frameworks with an app that a shared one broke. Returns False if it shared none."""
@@ -135,7 +130,7 @@ class TemplateTree:
     async def _find_base(self, start: StartAttempt) -> TemplateHandle:
         """Return a ready base template. If its libraries read a variable that the app sets, find another."""
         plain = Recipe.of(start.settings, start.code)
-        if start.settings.env and has_site_hooks(plain, self._inherited):
+        if start.settings.env and has_site_hooks(plain, self._children.inherited):
             self._reads[plain] = frozenset({"*"})  # they run before reads can be recorded
         while True:
             recipe = self._recipe(start.settings, start.code)
@@ -174,10 +169,10 @@ class TemplateTree:
 
     async def _spawn(self, child: Child, recipe: Recipe) -> int:
         try:
-            return child.spawn(
-                [recipe.interpreter, self._boot, str(child.far_end)],
+            return await child.spawn(
+                [recipe.interpreter, str(self._children.runtime / "app_worker/runtime/boot/script.py"), str(child.far_end)],
                 cwd=recipe.directory if os.path.isdir(recipe.directory) else None,
-                env=recipe.environment(self._inherited),
+                env=recipe.environment(self._children.inherited),
                 pass_fds=[child.far_end],
                 **_as_user(recipe.user),
             )
@@ -268,8 +263,7 @@ class TemplateTree:
                 del self._bases[template.recipe]
             if template.app:  # its workers may use the files and processes that the app's import made
                 await template.unused.wait()
-            await self._children.clean_up(child)
-            child.close()
+            await self._children.clear_up(child)
         template.code = None  # or `_origins` would keep its own key alive
         template.gone.set_result(None)
 

@@ -82,9 +82,6 @@ class ForkServer:
             self._control.send(json.dumps(reply | {"reads": list(reads)}).encode())
             while not reply.get("error"):
                 self._control.send(json.dumps(self._answer(*self._receive())).encode())
-            return
-        if setup is self._base:  # the kernel kills the workers with the front, but not what they started
-            marks.kill_marked(range(*setup["marks"]))
 
     def _import_frameworks(self, names: list[str], reply: Message) -> None:
         gc.disable()  # as script.py does
