@@ -16,7 +16,6 @@ from app_protos.link_pb2 import END, OPEN, PART, Batch, Frame, Kind
 from app_protos.transport.link_ring import Ring
 
 METHOD = "/app_supervisor.link.Link/Attach"
-TOKEN_HEADER = "worker-token"
 
 # What a DATA frame costs in credit beyond its payload, so that empty items are bounded too.
 FRAME_COST = 64

@@ -6,12 +6,11 @@ grpcio passes each message through three threads, which takes longer than all th
 import asyncio
 import socket
 from collections import deque
-from collections.abc import Callable
 from typing import cast
 
 from app_protos.transport import turns
 from app_protos.transport.http2_session import GRPC_PREFIX, Fields, Session, grpc_message
-from app_protos.transport.link import METHOD, TOKEN_HEADER, Link
+from app_protos.transport.link import METHOD, Link
 
 _STREAM = 1  # the id of a client's first stream, which is a link's only one
 _GRPC = (b"content-type", b"application/grpc")
@@ -138,32 +137,30 @@ class LinkStream(Session, asyncio.Protocol):
 class Dialling(LinkStream):
     """The worker's end."""
 
-    def __init__(self, link: Link, token: str) -> None:
+    def __init__(self, link: Link) -> None:
         super().__init__(dials=True)
-        self._link_to_carry, self._token = link, token
+        self._link_to_carry = link
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         request = {":method": "POST", ":scheme": "http", ":authority": "front", ":path": METHOD}
-        request |= {"te": "trailers", TOKEN_HEADER: self._token}
+        request |= {"te": "trailers"}
         self.send_request([*((name.encode(), value.encode()) for name, value in request.items()), _GRPC])
         self._carry(self._link_to_carry)
 
 
 class Answering(LinkStream):
-    """The front's end. `attach` gives the link that a token stands for, or None to hang up."""
+    """The front's end. The future `attached` resolves once the worker has opened the stream."""
 
-    def __init__(self, attach: Callable[[str, LinkStream], Link | None]) -> None:
+    def __init__(self, link: Link) -> None:
         super().__init__(dials=False)
-        self._attach = attach
+        self._link_to_carry = link
+        self.attached: asyncio.Future[None] = self._loop.create_future()
 
     def on_request(self, stream: int, fields: Fields, ended: bool) -> None:
-        token = dict(fields).get(TOKEN_HEADER.encode(), b"").decode("latin-1")
-        if stream == _STREAM and (link := self._attach(token, self)):
-            self.send(_STREAM, [(b":status", b"200"), _GRPC], b"")
-            self._carry(link)
-        else:
-            self._transport.abort()
+        self.send(_STREAM, [(b":status", b"200"), _GRPC], b"")
+        self._carry(self._link_to_carry)
+        self.attached.set_result(None)
 
     def _deliver(self) -> None:
         turns.take(self._deliver_one, self)

@@ -24,7 +24,6 @@ from app_supervisor.processes.templates.start_attempt import StartAttempt
 from app_supervisor.processes.templates.template_handle import TemplateHandle
 from app_supervisor.processes.templates.template_tree import TemplateTree
 from app_supervisor.processes.workers.forked import ForkedWorker
-from app_supervisor.processes.workers.links import LinkListener
 from app_supervisor.processes.workers.worker_handle import WorkerHandle
 
 _SPARE_DELAY = 0.05  # so that making the next spare does not slow the start that used the last
@@ -42,24 +41,21 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         self._inherited = inherited
         self._logs = logs
         self._import_only = import_only
-        self._links = LinkListener()
         # A forked and linked worker for each template, which takes most of the time out of a recovery.
         self._spares: dict[TemplateHandle, ForkedWorker] = {}
         self._turns = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)) + 2)
 
     @contextlib.asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
-        listener = await self._links.listen()
         async with background_tasks() as self._tasks:
             self._children = Children(self._tasks, self._folder, self._inherited, self._logs)
-            self._templates = TemplateTree(self._tasks, self._children, self._links.name)
+            self._templates = TemplateTree(self._tasks, self._children)
             self._meter = memory.MemoryMeter(self._children)
             self.run_program: RunProgram = partial(run_program, self._tasks, self._children)
             try:
                 yield self
             finally:
                 self.kill_all()
-                listener.close()
 
     def kill_all(self) -> None:
         """Blocks until every template, worker and program is dead, with all that they started."""
@@ -199,23 +195,6 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
             spare.close()
 
     def _fork(self, template: TemplateHandle) -> ForkedWorker:
-        worker = ForkedWorker(self._children.new(template.recipe.user))
-        self._tasks.start_soon(self._run, worker, template)
+        worker = ForkedWorker(self._children, template)
+        self._tasks.start_soon(worker.run)
         return worker
-
-    async def _run(self, worker: ForkedWorker, template: TemplateHandle) -> None:
-        """A worker's process, from its fork until all that it started is gone."""
-        child = worker.child
-        with self._links.expecting(worker):
-            try:
-                await self._children.start(child, lambda: template.fork(child, worker.token))
-                worker.pid = child.pid
-                child.template_memory = memory.resident(template.child.pid)
-            except (StartError, OSError) as error:
-                worker.fork_error = str(error)
-            worker.forked.set_result(None)
-            await asyncio.wait([child.exited])
-        await self._children.clear_up(child)
-        if worker.linked.done():
-            await asyncio.wait([worker.unlinked], timeout=1)
-        worker.gone.set_result(None)

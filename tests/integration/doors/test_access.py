@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 import certificates
-from app_protos.transport.link import METHOD, TOKEN_HEADER
 from app_supervisor import Client
 from harness import ANY_PORTS, eventually, failure, run
 
@@ -169,7 +168,5 @@ def test_an_app_sees_its_own_env_and_no_others(serve):
 def test_a_stranger_cannot_attach_as_a_worker(pair):
     s = pair()
     paths = {connection.laddr for connection in s.front.net_connections("unix")}
-    (name,) = [path[1:] for path in paths if path.startswith("@app-supervisor-")]
-    with grpc.insecure_channel(f"unix-abstract:{name}") as channel, pytest.raises(grpc.RpcError):
-        next(channel.stream_stream(METHOD)(iter([b""]), metadata=[(TOKEN_HEADER, "a guess")], timeout=60))
+    assert {os.path.basename(path) for path in paths if path} == {"admin.sock"}, "links have no address"
     assert s.call("one", "echo", 1) == 1

@@ -104,12 +104,12 @@ class TemplateHandle:
                     self._current_at = asked
         return not self.failure
 
-    async def fork(self, child: Child, token: str = "") -> int:
-        """Fork `child`, and return its pid. With a token it becomes a worker, and otherwise a template."""
+    async def fork(self, child: Child) -> int:
+        """Fork `child`, and return its pid. Its first message makes it a worker, or another template."""
         if not self.setup_ended.done():
             await asyncio.wait([self.setup_ended])
         async with self._lock:
-            pid: int = (await self._ask({"do": "fork", "mark": child.mark, "token": token}, child.fds))["pid"]
+            pid: int = (await self._ask({"do": "fork", "mark": child.mark}, child.fds))["pid"]
         if not pid:
             raise StartError("the system refused to fork: it is out of memory, or at its limit of processes")
         return pid

@@ -36,11 +36,10 @@ _SETUP_SECONDS = 60  # so that one app's short start_timeout does not end a temp
 
 
 class TemplateTree:
-    def __init__(self, tasks: TaskGroup, children: Children, link: str) -> None:
+    def __init__(self, tasks: TaskGroup, children: Children) -> None:
         self.living: set[TemplateHandle] = set()
         self._tasks = tasks
         self._children = children
-        self._setup = {"link": link, "front": os.getpid()}
         self._bases: dict[Recipe, TemplateHandle] = {}  # the newest for each recipe
         self._reads: dict[Recipe, frozenset[str]] = {}  # by the recipe that leaves them out
         self._recipes: dict[str, Recipe] = {}  # each app's at its last start, whichever release it was in
@@ -161,7 +160,8 @@ class TemplateTree:
     def _start_base(self, recipe: Recipe, start: StartAttempt, code: Code | None) -> TemplateHandle:
         self._children.restore_files()
         template = TemplateHandle(self._children.new(recipe.user, forked=False), recipe, None, code)
-        setup = self._setup | {"preload": recipe.preload, "loop": recipe.loop, "pinned": code is start.code}
+        setup: Message = {"front": os.getpid(), "preload": recipe.preload, "loop": recipe.loop}
+        setup["pinned"] = code is start.code
         setup["directory"] = recipe.directory if code else ""
         setup["is_shared"] = start.code not in self._unshared
         spawn = partial(self._spawn, template.child, recipe)

@@ -4,46 +4,74 @@ import asyncio
 import contextlib
 import json
 import os
-import secrets
 import socket
 from pathlib import Path
 
 import psutil
 
 from app_protos.link_pb2 import ASSIGN, Assignment
+from app_protos.transport.link_stream import Answering
 from app_protos.transport.slate import Slate, slate_file
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError, describe_exit
-from app_supervisor.processes.children.child import Child
+from app_supervisor.processes.children import memory
+from app_supervisor.processes.children.children import Children
 from app_supervisor.processes.code import Code
+from app_supervisor.processes.templates.template_handle import TemplateHandle
 from app_supervisor.processes.workers.worker_handle import WorkerHandle, slots_for
 
 
 class ForkedWorker(WorkerHandle):
-    def __init__(self, child: Child) -> None:
+    """Run `run` as a task. Then `wait_until_linked`, `assign`, `begin` and `ready`, in that order."""
+
+    def __init__(self, children: Children, template: TemplateHandle) -> None:
         super().__init__()
-        loop = asyncio.get_running_loop()
-        self.child = child
-        self.exited = child.exited
-        self.token = secrets.token_hex(16)
-        self.fork_error = ""
+        self.child = children.new(template.recipe.user)
+        self.exited = self.child.exited
         self.settings: AppSettings | None = None  # once it is assigned
         self.has_begun = False
-        self.forked: asyncio.Future[None] = loop.create_future()  # done once the fork has succeeded or failed
-        self.linked: asyncio.Future[None] = loop.create_future()
-        self.unlinked: asyncio.Future[None] = loop.create_future()
         self.resources = contextlib.ExitStack()  # what `close` frees
+        self._children = children
+        self._template = template
+        self._stream = Answering(self.link)
+        # Resolves to why the fork failed, or to "".
+        self._forked: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._waits: dict[int, int] = {}  # by thread, in nanoseconds
         self._waited = 0
 
+    async def run(self) -> None:
+        """The worker's process, from its fork until it is `gone`."""
+        # A worker without a link is useless, though it is nearly always dead already.
+        self._stream.closed.add_done_callback(lambda _: self.kill())
+        try:
+            await self._children.start(self.child, self._fork)
+        except (StartError, OSError) as error:
+            self._forked.set_result(str(error))
+        else:
+            self.pid = self.child.pid
+            self.child.template_memory = memory.resident(self._template.child.pid)
+            self._forked.set_result("")
+        await self._children.clear_up(self.child)
+        if self._stream.attached.done():
+            await asyncio.wait([self._stream.closed], timeout=1)
+        self.gone.set_result(None)
+
+    async def _fork(self) -> int:
+        """The fork's first message makes it a worker, and brings its end of the link."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            await asyncio.get_running_loop().create_unix_connection(lambda: self._stream, sock=ours)
+            socket.send_fds(self.child.channel, [b'{"do": "work"}'], [theirs.fileno()])
+        return await self._template.fork(self.child)
+
     async def wait_until_linked(self) -> None:
-        """Wait until the worker has dialled the front and its pid is known, which happen in either order."""
-        for step in (self.forked, self.linked):
+        """Wait until the worker has opened its link and its pid is known, which happen in either order."""
+        for step in (self._forked, self._stream.attached):
             if not step.done():
                 await self._wait_for(step)
         if self.exited.done():
             how = describe_exit(self.exited.result())
-            raise StartError(self.fork_error or f"the new worker {how} before it had reached the front")
+            raise StartError(self._forked.result() or f"the new worker {how} before it had reached the front")
 
     def assign(self, assignment: Assignment, settings: AppSettings, code: Code, pinned: bool) -> None:
         """Give the worker its app, slate and code. It runs none of the app's code until `begin`."""

@@ -16,7 +16,7 @@ import socket
 import sys
 import time
 import traceback
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from app_protos import tracing
 from app_protos.errors import shorten
@@ -25,12 +25,11 @@ from app_protos.process import marks
 from app_worker.app import App
 from app_worker.runtime import patches
 from app_worker.runtime.boot import fork_safety, immortals, minder, template_heap, worker_main
+from app_worker.runtime.boot.control import Message, receive
 from app_worker.runtime.loading.app_loading import AppLoadError, describe_failure
 from app_worker.runtime.patches import imports, stack_dumps, tagged_output
 from app_worker.runtime.routes import route_readers
 from app_worker.threads import forks
-
-Message = dict[str, Any]
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
@@ -49,9 +48,12 @@ class ForkServer:
     def serve(self) -> None:
         """Import what the first message asks for, then answer requests until the front dies.
 
-        If an import fails, this reports the error and returns.
+        If an import fails, this reports the error and returns. A fork may be told to be a worker instead.
         """
-        setup, fds = self._receive()
+        setup, fds = receive(self._control)
+        if setup.get("do") == "work":
+            _reseed()
+            worker_main.run(self._control, fds[0], self._base["loop"], self._preloaded)
         reads: set[str] = set()
         reply: Message = {}
         pid = os.getpid()
@@ -81,7 +83,7 @@ class ForkServer:
         with contextlib.suppress(ConnectionError, EOFError):
             self._control.send(json.dumps(reply | {"reads": list(reads)}).encode())
             while not reply.get("error"):
-                self._control.send(json.dumps(self._answer(*self._receive())).encode())
+                self._control.send(json.dumps(self._answer(*receive(self._control))).encode())
 
     def _import_frameworks(self, names: list[str], reply: Message) -> None:
         gc.disable()  # as script.py does
@@ -95,23 +97,15 @@ class ForkServer:
             # Before the frameworks leave sys.modules.
             self._libraries = imports.library_stamps() | self._libraries
 
-    def _receive(self) -> tuple[Message, list[int]]:
-        data, fds, _, _ = socket.recv_fds(self._control, 1 << 20, 4)
-        if not data:
-            raise EOFError
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        return json.loads(data), fds
-
     def _answer(self, request: Message, fds: list[int]) -> Message:
         if request["do"] == "fork":
-            return {"pid": self._fork(request, fds)}
+            return {"pid": self._fork(request["mark"], fds)}
         if request["do"] == "survey":
             found = imports.frameworks_to_share(request["module"], request["directory"], self._traced)
             return {"frameworks": found}
         return {"stale": any(imports.stamp(path) != stamp for path, stamp in self._libraries.items())}
 
-    def _fork(self, request: Message, fds: list[int]) -> int:
+    def _fork(self, mark: int, fds: list[int]) -> int:
         """Fork twice, so that the new process becomes the child of the front, which is a subreaper.
 
         The front then sees it exit, and losing this template does it no harm. Returns 0 if a fork failed.
@@ -128,7 +122,7 @@ class ForkServer:
                     if (child := os.fork()) == 0:
                         for fd in (reader, writer, *minder_fds):
                             os.close(fd)
-                        self._become(middle, middle if minder_fds else self._base["front"], request, *fds[:3])
+                        self._become(middle, middle if minder_fds else self._base["front"], mark, *fds[:3])
                     os.write(writer, str(child).encode())
                     if minder_fds:
                         minder.run(child, *minder_fds)
@@ -141,10 +135,8 @@ class ForkServer:
         with open(reader, "rb", buffering=0) as pipe:
             return int(pipe.read(32) or 0)
 
-    def _become(
-        self, middle: int, parent: int, request: Message, pipe: int, dump: int, channel: int
-    ) -> NoReturn:
-        """Turn a new fork into a worker, or into another template if the request has no token.
+    def _become(self, middle: int, parent: int, mark: int, pipe: int, dump: int, channel: int) -> NoReturn:
+        """Set a new fork apart from this template, and serve its own control socket.
 
         `middle` is the process that forked this one, and `parent` the one that it must end up a child of.
         """
@@ -152,7 +144,7 @@ class ForkServer:
         try:
             self._control.close()
             self._control = socket.socket(fileno=channel)
-            marks.set_mark(request["mark"])
+            marks.set_mark(mark)
             os.setsid()
             os.dup2(pipe, 1)
             os.dup2(pipe, 2)
@@ -164,34 +156,12 @@ class ForkServer:
                 os._exit(1)
             stack_dumps.report_to(dump)
             fork_safety.reopen_files()
-            if not request["token"]:
-                self.serve()
-            else:
-                _reseed()
-                worker_main.run(
-                    self._base["link"],
-                    request["token"],
-                    self._base["loop"],
-                    self._receive_start_info,
-                    self._preloaded,
-                )
+            self.serve()
         except BaseException as error:
             forks.exit_if_forked(pid, error)
             traceback.print_exc()
         finally:
             os._exit(1)
-
-    def _receive_start_info(self) -> worker_main.StartInfo:
-        """Receive what the front sends a worker just before its assignment."""
-        message, (slate_fd, code_fd) = self._receive()
-        imports.use_pin_file(code_fd)
-        return worker_main.StartInfo(slate_fd, message["pinned"], message["directory"], self._wait_for_go)
-
-    def _wait_for_go(self) -> None:
-        with self._control:
-            self._control.setblocking(True)  # a preloaded app may have set a default timeout
-            self._receive()
-        imports.resume_pinning()
 
 
 def _import_libraries(setup: Message, fds: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""A worker's life: dial the front, be assigned an app, load it, serve it, and exit."""
+"""A worker's life: open the link, be assigned an app, load it, serve it, and exit."""
 
 import asyncio
 import atexit
@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from app_protos.link_pb2 import FAILED, Assignment
 from app_protos.transport.link import Link
@@ -20,6 +20,7 @@ from app_worker.app import App
 from app_worker.runtime import patches
 from app_worker.runtime.adapters.wsgi import wsgi_call
 from app_worker.runtime.boot import fork_guard
+from app_worker.runtime.boot.control import receive
 from app_worker.runtime.loading import app_loading
 from app_worker.runtime.patches import imports, tagged_output
 from app_worker.runtime.routes import route_readers
@@ -29,19 +30,11 @@ from app_worker.threads.loop import Loop, new_loop
 from app_worker.threads.pool import DEFAULT, Pools
 
 
-class StartInfo(NamedTuple):
-    """What a worker needs besides its assignment. It comes over the control socket, not the link."""
+def run(control: socket.socket, link_fd: int, loop_setting: str, app: App | None) -> NoReturn:
+    """Be a worker until exit. `app` is given only if the template imported it, under `preload_app`.
 
-    slate_fd: int
-    pinned: bool  # the worker replaces or joins another of the same deploy
-    directory: str  # as the settings give it
-    wait_for_go: Callable[[], None]  # blocks until the front wants the app's code to run
-
-
-def run(
-    address: str, token: str, loop_setting: str, receive_start_info: Callable[[], StartInfo], app: App | None
-) -> NoReturn:
-    """Be a worker until exit. `app` is given only if the template imported it, under `preload_app`."""
+    Two more messages come on `control`: one with the assignment, and one when the app's code is to run.
+    """
     if app is None:
         tagged_output.capture()
     loop = new_loop(Pools.fallback, loop_setting)
@@ -51,24 +44,26 @@ def run(
     asyncio.set_event_loop(loop)
     assigned: asyncio.Future[bytes] = loop.create_future()
     link = Link(lambda _, payload: assigned.set_result(payload))
-    sock = socket.socket(socket.AF_UNIX)
-    link_fd = sock.fileno()
-    carrying = loop.create_task(_carry(link, sock, address, token), name="link")
+    carrying = loop.create_task(_carry(link, link_fd), name="link")
     assignment = Assignment.FromString(loop.run_until_complete(assigned))
-    slate_fd, pinned, directory, wait_for_go = receive_start_info()
+    start, (slate_fd, code_fd) = receive(control)
+    imports.use_pin_file(code_fd)
     pid, slate = os.getpid(), Slate(slate_fd)
     fork_guard.guard(loop, link, link_fd, slate)
     try:
         # Outside the loop, so that an app may call `asyncio.run` as it is imported.
-        with imports.importing_app(pinned):
+        with imports.importing_app(start["pinned"]):
             if app:  # preloaded, so a spare can do this much before it is needed
                 worker = Worker(app, assignment, loop, link, slate)
                 route_readers.list_routes(app.wsgi or app.asgi)  # fills caches that the first request needs
-            wait_for_go()
+            with control:
+                control.setblocking(True)  # a preloaded app may have set a default timeout
+                receive(control)
+            imports.resume_pinning()
             with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:  # what `top` shows
                 name.write(assignment.name)
             if not app:
-                app = load(assignment, directory, loop)
+                app = load(assignment, start["directory"], loop)
                 forks.exit_if_forked(pid, None)
                 worker = Worker(app, assignment, loop, link, slate)
     except BaseException as error:
@@ -152,12 +147,11 @@ def load(assignment: Assignment, directory: str, loop: Loop | None) -> App:
     return app
 
 
-async def _carry(link: Link, sock: socket.socket, address: str, token: str) -> None:
-    """Dial the front's abstract socket, and carry the link's frames. The worker exits when that ends."""
+async def _carry(link: Link, link_fd: int) -> None:
+    """Carry the link's frames. The worker exits when that ends."""
     try:
-        sock.connect(f"\0{address}")  # uvloop can't dial an abstract name
-        loop = asyncio.get_running_loop()
-        _, stream = await loop.create_unix_connection(lambda: Dialling(link, token), sock=sock)
+        loop, sock = asyncio.get_running_loop(), socket.socket(fileno=link_fd)
+        _, stream = await loop.create_unix_connection(lambda: Dialling(link), sock=sock)
         if broken := await stream.closed:
             raise broken
     except BaseException as error:
