@@ -44,6 +44,8 @@ class Code:
     plain bytes, so that an idle app holds no descriptor.
     """
 
+    imports_own_frameworks = False  # it has frameworks, but had nobody to share them with
+
     def __init__(
         self, directory: str, preloaded: "Code | None" = None, location: Location | None = None
     ) -> None:

@@ -1,9 +1,10 @@
 """What a template is started with, and so which apps can share one."""
 
 import os
+import pwd
 import sys
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes.code import Code, Location
@@ -61,6 +62,16 @@ class Recipe(NamedTuple):
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         return _DEFAULTS | passed_on(inherited, self.python, self.pass_env, self.user) | dict(self.env)
+
+    def spawn_options(self, inherited: Mapping[str, str]) -> dict[str, Any]:
+        """The arguments for `Popen` that give a base template its folder, variables and user."""
+        options: dict[str, Any] = {"env": self.environment(inherited)}
+        if os.path.isdir(self.directory):
+            options["cwd"] = self.directory
+        if self.user and (user := pwd.getpwnam(self.user)).pw_uid != os.geteuid():
+            groups = os.getgrouplist(user.pw_name, user.pw_gid)
+            options.update(user=user.pw_uid, group=user.pw_gid, extra_groups=groups)
+        return options
 
 
 def _lives_in(directory: str, module: str, code: Code | None) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import os
 import socket
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -13,12 +14,15 @@ from typing import Any
 
 from app_supervisor.processes import StartError, describe_exit
 from app_supervisor.processes.children.child import Child
+from app_supervisor.processes.children.children import Children
 from app_supervisor.processes.code import Code
 from app_supervisor.processes.templates.recipe import Recipe
 
 log = logging.getLogger("app_supervisor")
 
 Message = dict[str, Any]
+
+_SCRIPT = "app_worker/runtime/boot/script.py"
 
 
 class TemplateStage(Enum):
@@ -30,47 +34,83 @@ class TemplateStage(Enum):
 
 
 class TemplateHandle:
+    """A base has no `parent`, a preloaded app's template has an `app`, and the others have frameworks."""
+
     def __init__(
-        self, child: Child, recipe: Recipe, parent: "TemplateHandle | None", code: Code | None
+        self, children: Children, recipe: Recipe, parent: "TemplateHandle | None", code: Code | None, app: str
     ) -> None:
         loop = asyncio.get_running_loop()
-        self.child = child
+        self.child = children.new(recipe.user, forked=bool(parent))
+        self.gone = self.child.gone
         self.recipe = recipe
         self.parent = parent  # the template that forked it
         self.base: TemplateHandle = parent.base if parent else self
         self.frameworks: frozenset[str] = parent.frameworks if parent else frozenset()
-        self.stage = TemplateStage.IMPORTING
+        self.stage = TemplateStage.GATHERING if parent and not app else TemplateStage.IMPORTING
         self.unshareable: set[str] = set()  # on a base template: the frameworks that failed to import
         self.code = code  # if it holds modules of an app's own
-        self.app = ""  # the app that it has imported, under `preload_app`
+        self.app = self.child.output.app = app
         self.failure = ""  # why it is of no more use
         self.reads: frozenset[str] = frozenset()  # the variables that its libraries read as they loaded
         self.users = 0  # starts in progress, and workers that are not yet closed
         self.superseded = False  # a later deploy of its app has started
-        self.unused = asyncio.Event()
-        self.unused.set()
+        self._unused = asyncio.Event()
+        self._unused.set()
         self.setup_ended: asyncio.Future[None] = loop.create_future()  # it is ready, or has failed
-        self.gone: asyncio.Future[None] = loop.create_future()
+        self._children = children
         self._current_at = monotonic()  # when its libraries were last known to be those on disk
         self._lock = asyncio.Lock()  # keeps the socket's buffer from filling
         self._replies: deque[asyncio.Future[Message]] = deque()
-        loop.add_reader(child.channel.fileno(), self._receive)
+        loop.add_reader(self.child.channel.fileno(), self._receive)
+        self.child.exited.add_done_callback(self._on_exit)
+
+    async def run(self, setup: Message, seconds: float | None) -> None:
+        """Run it until it is `gone`. `seconds` bounds its set-up, which may outlive the start that asked."""
+        with contextlib.ExitStack() as resources:
+            try:
+                await self._children.start(self.child, self._make_process)
+                fds = [resources.enter_context(self.code.opened())] if self.code else []
+                if self.recipe.cpus:
+                    os.sched_setaffinity(self.child.pid, self.recipe.cpus)
+                async with asyncio.timeout(seconds):
+                    await self._set_up(setup, fds)
+            except TimeoutError:
+                self.retire(f"the template did not start within {seconds:g} s; check `preload`")
+            except (StartError, OSError) as error:
+                self.retire(str(error))
+            self.setup_ended.set_result(None)
+            await asyncio.wait([self.child.exited])
+            if self.app:  # its workers may use the files and processes that the app's import made
+                await self._unused.wait()
+            await self._children.clear_up(self.child)
+        self.code = None  # or the tree's weak table, by code, would keep its own key alive
+
+    async def _make_process(self) -> int:
+        child, recipe, children = self.child, self.recipe, self._children
+        if self.parent:
+            return await self.parent.fork(child)
+        words = [recipe.interpreter, str(children.runtime / _SCRIPT), str(child.far_end)]
+        try:
+            return await child.spawn(words, pass_fds=[child.far_end], **recipe.spawn_options(children.inherited))
+        except OSError as error:
+            who = f" as user {recipe.user}" if recipe.user else ""
+            raise StartError(f"can't run {recipe.interpreter}{who}: {error.strerror}") from None
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Keep the template from being retired as unwanted, for the length of the block."""
         self.users += 1
-        self.unused.clear()
+        self._unused.clear()
         try:
             yield
         finally:
             self.users -= 1
             if not self.users:
-                self.unused.set()
+                self._unused.set()
                 if self.superseded:
                     self.retire()
 
-    async def set_up(self, setup: Message, fds: Sequence[int]) -> None:
+    async def _set_up(self, setup: Message, fds: Sequence[int]) -> None:
         """Have it import what `setup` names."""
         if self.stage is TemplateStage.GATHERING:
             self.frameworks |= self.parent.frameworks if self.parent else self.frameworks
@@ -118,10 +158,10 @@ class TemplateHandle:
         self.failure = self.failure or why
         self.child.kill()
 
-    def on_exit(self) -> None:
+    def _on_exit(self, exited: asyncio.Future[int]) -> None:
         self._receive()  # read any reply that it sent before it exited
         self.failure = (
-            self.failure or f"the template {describe_exit(self.child.exited.result())}; see the log"
+            self.failure or f"the template {describe_exit(exited.result())}; see the log"
         )
         asyncio.get_running_loop().remove_reader(self.child.channel.fileno())
         while self._replies:
@@ -134,7 +174,7 @@ class TemplateHandle:
         """
         if self.failure:
             raise StartError(self.failure)
-        with contextlib.suppress(ConnectionError):  # `on_exit` will fail the request
+        with contextlib.suppress(ConnectionError):  # `_on_exit` will fail the request
             socket.send_fds(self.child.channel, [json.dumps(request).encode()], fds)
         reply: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
         self._replies.append(reply)

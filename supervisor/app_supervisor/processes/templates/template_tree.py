@@ -9,20 +9,13 @@ template of frameworks would share them with nobody, and add two thirds to the a
 """
 
 import asyncio
-import contextlib
 import os
-import pwd
-from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from anyio import to_thread
 from anyio.abc import TaskGroup
 
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.processes import StartError
-from app_supervisor.processes.children.child import Child
 from app_supervisor.processes.children.children import Children
 from app_supervisor.processes.code import Code
 from app_supervisor.processes.templates import template_choice
@@ -37,14 +30,15 @@ _SETUP_SECONDS = 60  # so that one app's short start_timeout does not end a temp
 
 class TemplateTree:
     def __init__(self, tasks: TaskGroup, children: Children) -> None:
-        self.living: set[TemplateHandle] = set()
         self._tasks = tasks
         self._children = children
+        self._templates: set[TemplateHandle] = set()  # until each is gone
         self._bases: dict[Recipe, TemplateHandle] = {}  # the newest for each recipe
         self._reads: dict[Recipe, frozenset[str]] = {}  # by the recipe that leaves them out
         self._recipes: dict[str, Recipe] = {}  # each app's at its last start, whichever release it was in
-        self._origins: WeakKeyDictionary[Code, TemplateHandle] = WeakKeyDictionary()
-        self._unshared: WeakSet[Code] = WeakSet()  # it has frameworks, but nobody to share them with
+        self._origins: WeakKeyDictionary[Code, TemplateHandle] = WeakKeyDictionary()  # where each last started
+
+    # Finding a worker's template.
 
     async def find(self, start: StartAttempt) -> TemplateHandle:
         """Return a ready template, preferring the one that this code last started from."""
@@ -70,9 +64,14 @@ class TemplateTree:
                 await asyncio.wait([older.gone])
         template = self._origins.get(start.code)
         if template is None or not template.app or template.failure:
-            template = self._origins[start.code] = self._fork_for_app(parent, start)
+            setup = {"pinned": start.pinned, "directory": start.settings.directory}
+            setup["assignment"] = start.assignment().SerializeToString().hex()
+            template = self._add(parent.recipe, parent, start.code, setup, None, app=start.name)
+            self._origins[start.code] = template
         await start.wait_for(template)
         return template
+
+    # Which templates to keep.
 
     def shares_nothing(self, start: StartAttempt) -> bool:
         """Whether the app has one worker, and a recipe that no other app has.
@@ -88,38 +87,33 @@ class TemplateTree:
 
         One that imports its frameworks itself needs its virtualenv to be whole in any case.
         """
-        return start.code in self._unshared and not has_site_hooks(template.recipe, self._children.inherited)
-
-    def share_less(self, start: StartAttempt) -> bool:
-        """Share fewer frameworks with an app that a shared one broke. Returns False if it shared none."""
-        shared = frozenset[str](start.code.shared if start.settings.preload is None else ())
-        start.frameworks = template_choice.less(shared)
-        self._origins.pop(start.code, None)
-        return start.frameworks != shared
+        return start.code.imports_own_frameworks and not has_site_hooks(template.recipe, self._children.inherited)
 
     def keep_only(self, apps: list[tuple[AppSettings, Code | None]]) -> None:
-        wanted = {template for template in self.living if template.users}
+        wanted = {template for template in self._templates if template.users}
         bases = set()  # of apps that have no template of their own yet
         for settings, code in apps:
             if code and (origin := self._origins.get(code)) and not origin.failure:
                 wanted.add(origin)
             else:
                 bases.add(self._bases.get(self._recipe(settings, code)))
-        wanted |= {template for template in self.living if template.base in bases and not template.app}
+        wanted |= {template for template in self._templates if template.base in bases and not template.app}
         for template in list(wanted):
             while template.parent:
                 wanted.add(template := template.parent)
-        for template in self.living - wanted:
+        for template in self._templates - wanted:
             template.retire()
 
     def supersede(self, name: str, code: Code | None) -> list[TemplateHandle]:
         """Retire each template that holds another deploy of this app, once its workers are gone."""
-        older = [template for template in self.living if template.app == name and template.code is not code]
+        older = [template for template in self._templates if template.app == name and template.code is not code]
         for template in older:
             template.superseded = True
             if not template.users:
                 template.retire()
         return older
+
+    # Base templates.
 
     def _recipe(self, settings: AppSettings, code: Code | None) -> Recipe:
         plain = Recipe.of(settings, code)
@@ -159,26 +153,24 @@ class TemplateTree:
 
     def _start_base(self, recipe: Recipe, start: StartAttempt, code: Code | None) -> TemplateHandle:
         self._children.restore_files()
-        template = TemplateHandle(self._children.new(recipe.user, forked=False), recipe, None, code)
-        setup: Message = {"front": os.getpid(), "preload": recipe.preload, "loop": recipe.loop}
-        setup["pinned"] = code is start.code
-        setup["directory"] = recipe.directory if code else ""
-        setup["is_shared"] = start.code not in self._unshared
-        spawn = partial(self._spawn, template.child, recipe)
-        return self._adopt(template, spawn, setup, max(start.settings.start_timeout, _SETUP_SECONDS))
+        setup = {
+            "front": os.getpid(),
+            "preload": recipe.preload,
+            "loop": recipe.loop,
+            "directory": recipe.directory if code else "",
+            "pinned": code is start.code,
+            "is_shared": not start.code.imports_own_frameworks,
+        }
+        return self._add(recipe, None, code, setup, max(start.settings.start_timeout, _SETUP_SECONDS))
 
-    async def _spawn(self, child: Child, recipe: Recipe) -> int:
-        try:
-            return await child.spawn(
-                [recipe.interpreter, str(self._children.runtime / "app_worker/runtime/boot/script.py"), str(child.far_end)],
-                cwd=recipe.directory if os.path.isdir(recipe.directory) else None,
-                env=recipe.environment(self._children.inherited),
-                pass_fds=[child.far_end],
-                **_as_user(recipe.user),
-            )
-        except OSError as error:
-            who = f" as user {recipe.user}" if recipe.user else ""
-            raise StartError(f"can't run {recipe.interpreter}{who}: {error.strerror}") from None
+    # Templates of frameworks.
+
+    def share_less(self, start: StartAttempt) -> bool:
+        """Share fewer frameworks with an app that a shared one broke. Returns False if it shared none."""
+        shared = frozenset[str](start.code.shared if start.settings.preload is None else ())
+        start.frameworks = template_choice.less(shared)
+        self._origins.pop(start.code, None)
+        return start.frameworks != shared
 
     async def _find_frameworks(self, base: TemplateHandle, start: StartAttempt) -> TemplateHandle:
         """A template that has the app's frameworks. Apps that start together get one between them."""
@@ -187,8 +179,7 @@ class TemplateTree:
         elif start.frameworks is None:
             start.frameworks = await base.survey(start.settings.app.partition(":")[0], start.code.directory)
             if start.frameworks and self.shares_nothing(start):
-                start.frameworks = frozenset()
-                self._unshared.add(start.code)
+                start.frameworks, start.code.imports_own_frameworks = frozenset(), True
         for _ in range(_SHARING_TRIES):
             start.frameworks -= base.unshareable
             # All steps are asked for before any is waited for, so that each gathers from all apps.
@@ -205,79 +196,34 @@ class TemplateTree:
     def _closest_or_new(
         self, base: TemplateHandle, wanted: frozenset[str], start: StartAttempt
     ) -> TemplateHandle:
-        template = parent = template_choice.closest(base, self.living, wanted)
+        template = parent = template_choice.closest(base, self._templates, wanted)
         if not template_choice.serves(parent, wanted):
-            template = TemplateHandle(self._children.new(base.recipe.user), base.recipe, parent, None)
-            template.stage = TemplateStage.GATHERING
-            self._adopt(template, lambda: parent.fork(template.child), {}, _SETUP_SECONDS)
+            template = self._add(base.recipe, parent, None, {}, _SETUP_SECONDS)
         if template.stage is TemplateStage.GATHERING:
             template.frameworks |= wanted
         start.use(template)
         return template
 
-    def _fork_for_app(self, parent: TemplateHandle, start: StartAttempt) -> TemplateHandle:
-        child = self._children.new(parent.recipe.user)
-        template = TemplateHandle(child, parent.recipe, parent, start.code)
-        template.app = child.output.app = start.name
-        setup = {"pinned": start.pinned, "directory": start.settings.directory}
-        setup["assignment"] = start.assignment().SerializeToString().hex()
-        return self._adopt(template, lambda: parent.fork(child), setup, None)
-
-    def _adopt(
+    def _add(
         self,
-        template: TemplateHandle,
-        begin: Callable[[], Awaitable[int]],
+        recipe: Recipe,
+        parent: TemplateHandle | None,
+        code: Code | None,
         setup: Message,
         seconds: float | None,
+        app: str = "",
     ) -> TemplateHandle:
-        self.living.add(template)
-        self._tasks.start_soon(self._run, template, begin, setup, seconds)
-        return template
+        async def run() -> None:
+            await template.run(setup, seconds)
+            self._templates.remove(template)
+            if self._bases.get(recipe) is template:
+                del self._bases[recipe]
 
-    async def _run(
-        self,
-        template: TemplateHandle,
-        begin: Callable[[], Awaitable[int]],
-        setup: Message,
-        seconds: float | None,
-    ) -> None:
-        """Run a template from start to clean-up. `seconds` bounds its set-up, which may outlive the start."""
-        child = template.child
-        child.exited.add_done_callback(lambda _: template.on_exit())
-        with contextlib.ExitStack() as resources:
-            try:
-                await self._children.start(child, begin)
-                fds = [resources.enter_context(template.code.opened())] if template.code else []
-                if template.recipe.cpus:
-                    os.sched_setaffinity(child.pid, template.recipe.cpus)
-                async with asyncio.timeout(seconds):
-                    await template.set_up(setup, fds)
-            except TimeoutError:
-                template.retire(f"the template did not start within {seconds:g} s; check `preload`")
-            except (StartError, OSError) as error:
-                template.retire(str(error))
-            template.setup_ended.set_result(None)
-            await asyncio.wait([child.exited])
-            self.living.remove(template)
-            if self._bases.get(template.recipe) is template:
-                del self._bases[template.recipe]
-            if template.app:  # its workers may use the files and processes that the app's import made
-                await template.unused.wait()
-            await self._children.clear_up(child)
-        template.code = None  # or `_origins` would keep its own key alive
-        template.gone.set_result(None)
+        template = TemplateHandle(self._children, recipe, parent, code, app)
+        self._templates.add(template)
+        self._tasks.start_soon(run)
+        return template
 
 
 async def _has_old_code(template: TemplateHandle) -> bool:
     return bool(template.code and await to_thread.run_sync(template.code.differs_from_disk))
-
-
-def _as_user(name: str | None) -> dict[str, Any]:
-    user = pwd.getpwnam(name) if name else None
-    if user is None or user.pw_uid == os.geteuid():
-        return {}
-    return {
-        "user": user.pw_uid,
-        "group": user.pw_gid,
-        "extra_groups": os.getgrouplist(user.pw_name, user.pw_gid),
-    }
