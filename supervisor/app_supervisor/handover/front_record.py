@@ -21,10 +21,8 @@ from app_supervisor.keeping.plan.app_state import Past, Release
 from app_supervisor.keeping.view import View
 from app_supervisor.parent.protocol import DROP
 
-_RUN_FOLDER = "run folder"
 _RUN_FOLDER_LOCK = "run folder's lock"
-_SETTINGS = "settings"
-_PATHS = "paths"
+_BASIS = "basis"
 _CREDENTIALS = "credentials"
 _APP = "app "
 _CHECK_SECONDS = 1
@@ -41,6 +39,15 @@ class AppSummary(NamedTuple):
     format: int = 0
 
 
+class Basis(NamedTuple):
+    """What stays the same for all of a front's life, and for that of a front that recovers it."""
+
+    config: Config  # without the apps
+    apps_file: str  # absolute, since the arguments that named these two may not resolve any more
+    state_dir: str
+    run_folder: RunFolder
+
+
 class PreviousRecord:
     """The record that the previous front left with the parent."""
 
@@ -55,23 +62,14 @@ class PreviousRecord:
         }
         self._pickles = {name: parts[name][2] for name in sorted(parts, key=self.apps.__getitem__)}
 
-    def config(self) -> Config:
-        found: Config = pickle.loads(read_all(self._inherited[_SETTINGS]))
+    def basis(self) -> Basis:
+        found: Basis = pickle.loads(read_all(self._inherited[_BASIS]))
         return found
 
     def releases(self) -> dict[str, tuple[Release, Past]]:
         """Each app's release in force and its past, where this front can read them."""
         readable = (name for name in self._pickles if self.apps[name].format == _FORMAT)
         return {name: pickle.loads(self._pickles[name]) for name in readable}
-
-    def paths(self) -> list[str]:
-        """The settings file and the state folder. The arguments that named them may not resolve any more."""
-        found: list[str] = json.loads(read_all(self._inherited[_PATHS]))
-        return found
-
-    def run_folder(self) -> RunFolder:
-        found: RunFolder = pickle.loads(read_all(self._inherited[_RUN_FOLDER]))
-        return found
 
     def credentials(self) -> Credentials:
         found: Credentials = pickle.loads(read_all(self._inherited[_CREDENTIALS]))
@@ -85,17 +83,14 @@ class FrontRecord:
         self._link = link
         self._apps = apps
         self._saved: dict[str, tuple[Any, ...]] = {}
-        self._modules: dict[str, int] = {}  # how many modules each app had loaded when it was last saved
         self._is_open = False
 
-    async def open(self, config: Config, run_folder: RunFolder, *paths: str) -> None:
+    async def open(self, basis: Basis) -> None:
         """Start keeping the record."""
         if not self._link.is_rerun:
             self._link.keep_bytes(packages.PACKAGES, await asyncio.to_thread(packages.archive))
-        self._link.keep_bytes(_PATHS, json.dumps(paths).encode())
-        self._link.keep_bytes(_RUN_FOLDER, pickle.dumps(run_folder))
-        self._link.keep(_RUN_FOLDER_LOCK, run_folder.lock)  # so that the folder outlives this front's crash
-        self._link.keep_bytes(_SETTINGS, pickle.dumps(config.model_copy(update={"apps": {}})))
+        self._link.keep_bytes(_BASIS, pickle.dumps(basis))
+        self._link.keep(_RUN_FOLDER_LOCK, basis.run_folder.lock)  # so that the folder outlives our crash
         self._is_open = True
         self._apps.observers.append(self._on_change)
         self.save()
@@ -124,16 +119,15 @@ class FrontRecord:
 
     def _save_apps(self) -> None:
         for name in self._saved.keys() - self._apps.keepers.keys():
-            del self._saved[name], self._modules[name]
+            del self._saved[name]
             self._link.send(DROP, _APP + name)
         for position, (name, keeper) in enumerate(self._apps.keepers.items()):
             self._save_app(position, name, keeper.view)
 
     def _save_app(self, position: int, name: str, view: View) -> None:
-        if self._saved.get(name) != (
-            now := (position, view.closed, view.release, view.past, view.release.origin.commit)
-        ):
-            modules = len(view.code.files()) if view.code else 0
+        modules = len(view.code.files()) if view.code else 0
+        now = (position, view.closed, view.release, view.past, view.release.origin.commit, modules)
+        if self._saved.get(name) != now:
             summary = AppSummary(
                 position,
                 view.closed,
@@ -144,17 +138,10 @@ class FrontRecord:
             )
             release = pickle.dumps((view.release, view.past))
             self._link.keep_bytes(_APP + name, b"%b\n%b" % (json.dumps(summary).encode(), release))
-            self._saved[name], self._modules[name] = now, modules
+            self._saved[name] = now
 
     async def keep_current(self) -> None:
         """Save periodically, since an app's pinned code grows as its workers import more modules."""
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
-            for name, keeper in self._apps.keepers.items():
-                if (
-                    (code := keeper.view.code)
-                    and name in self._saved
-                    and len(code.files()) != self._modules[name]
-                ):
-                    self._saved[name] = ()
             self.save()

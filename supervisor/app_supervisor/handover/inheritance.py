@@ -7,7 +7,7 @@ from app_supervisor.config.loading import load
 from app_supervisor.doors.sockets.table import Sockets
 from app_supervisor.front import FrontSetup
 from app_supervisor.handover import resuming
-from app_supervisor.handover.front_record import PreviousRecord
+from app_supervisor.handover.front_record import Basis, PreviousRecord
 from app_supervisor.handover.packages import PACKAGES
 from app_supervisor.handover.parent_link import ParentLink
 from app_supervisor.host import folders
@@ -27,14 +27,14 @@ class Inheritance:
         """
         previous = PreviousRecord(link.inherited)
         self.before = previous.apps  # the apps as the previous front had them
-        credentials = None
+        credentials = run_folder = None
         if link.is_rerun:
             link.keep(PACKAGES, link.inherited.pop(PACKAGES))  # it stays open, since we import from it
             credentials = previous.credentials()
             self.states = resuming.as_before(previous)
             apps = {name: state.release.settings for name, state in self.states.items()}
-            self.config = previous.config().model_copy(update={"apps": apps})
-            apps_file, state_dir = previous.paths()
+            config, apps_file, state_dir, run_folder = previous.basis()
+            self.config = config.model_copy(update={"apps": apps})
         else:
             self.config = load(apps_file)
             self.states = resuming.from_disk(self.config.apps, previous)
@@ -45,7 +45,8 @@ class Inheritance:
         self.sockets = Sockets(self.config, state_dir, link.inherited, link)
         self.setup = FrontSetup(apps_file, state_dir, self.sockets, credentials, _shared_file(link, _JOBS))
         self.locks = _open_locks(link)
-        self.run_folder = previous.run_folder() if link.is_rerun else folders.RunFolder(apps_file, state_dir)
+        self.run_folder = run_folder or folders.RunFolder(apps_file, state_dir)
+        self.basis = Basis(self.config.model_copy(update={"apps": {}}), apps_file, state_dir, self.run_folder)
         link.close_inherited()
 
     def claim_state(self, folder: str) -> None:

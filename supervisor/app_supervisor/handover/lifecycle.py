@@ -45,7 +45,7 @@ class FrontLifecycle:
         self._link = link
         self._sockets = inheritance.sockets
         self._states = inheritance.states
-        self._run_folder = inheritance.run_folder
+        self._basis = inheritance.basis
         self._claim_state = inheritance.claim_state
         self._before = inheritance.before
         self._record = FrontRecord(link, front.apps, front.access)
@@ -90,7 +90,7 @@ class FrontLifecycle:
         await front.open()
         for name, sock in self._sockets.named().items():
             link.keep(name, sock.fileno())
-        await self._record.open(front.config, self._run_folder, front.apps_file, front.state_dir)
+        await self._record.open(self._basis)
         link.send(say.HELLO, str(losses.leave_stacks(link)), *packages.recovery_command())
         link.send(say.READY, *{*later, *front.apps.dependencies.locks.blocked})
         await self._reached[self._first_stage].wait()
@@ -199,7 +199,7 @@ class FrontLifecycle:
         for name in self._sockets.named():
             self._link.send(say.DROP, name)
         await self._front.stop()
-        self._run_folder.unlock()
+        self._basis.run_folder.unlock()
 
     def restore_admin_socket(self) -> None:
         """Put back a socket or state folder that was removed, since no command can reach us without it."""
