@@ -195,6 +195,6 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
             spare.close()
 
     def _fork(self, template: TemplateHandle) -> ForkedWorker:
-        worker = ForkedWorker(self._children, template)
+        worker = ForkedWorker(self._children, template.recipe.user, template.fork)
         self._tasks.start_soon(worker.run)
         return worker

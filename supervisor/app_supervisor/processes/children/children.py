@@ -82,7 +82,8 @@ class Children:
 
         It waits for its socket to be closed, and does so as a shell, for a fraction of a Python's memory.
         """
-        words = [*BARE_PYTHON, "-c", _SENTINEL, *map(str, (self.runtime, self._marks.start, self._marks.stop))]
+        own = self._marks
+        words = [*BARE_PYTHON, "-c", _SENTINEL, str(self.runtime), str(own.start), str(own.stop)]
         if os.path.exists("/bin/sh"):
             words = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *words]
         child = self._sentinel = self.new(None, forked=False)

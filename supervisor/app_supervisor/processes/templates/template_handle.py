@@ -13,6 +13,7 @@ from time import monotonic
 from typing import Any
 
 from app_supervisor.processes import StartError, describe_exit
+from app_supervisor.processes.children import memory
 from app_supervisor.processes.children.child import Child
 from app_supervisor.processes.children.children import Children
 from app_supervisor.processes.code import Code
@@ -86,12 +87,13 @@ class TemplateHandle:
         self.code = None  # or the tree's weak table, by code, would keep its own key alive
 
     async def _make_process(self) -> int:
-        child, recipe, children = self.child, self.recipe, self._children
+        child, recipe = self.child, self.recipe
         if self.parent:
             return await self.parent.fork(child)
-        words = [recipe.interpreter, str(children.runtime / _SCRIPT), str(child.far_end)]
+        words = [recipe.interpreter, str(self._children.runtime / _SCRIPT), str(child.far_end)]
         try:
-            return await child.spawn(words, pass_fds=[child.far_end], **recipe.spawn_options(children.inherited))
+            options = recipe.spawn_options(self._children.inherited)
+            return await child.spawn(words, pass_fds=[child.far_end], **options)
         except OSError as error:
             who = f" as user {recipe.user}" if recipe.user else ""
             raise StartError(f"can't run {recipe.interpreter}{who}: {error.strerror}") from None
@@ -152,6 +154,7 @@ class TemplateHandle:
             pid: int = (await self._ask({"do": "fork", "mark": child.mark}, child.fds))["pid"]
         if not pid:
             raise StartError("the system refused to fork: it is out of memory, or at its limit of processes")
+        child.template_memory = memory.resident(self.child.pid)
         return pid
 
     def retire(self, why: str = "the template was retired") -> None:
@@ -160,9 +163,7 @@ class TemplateHandle:
 
     def _on_exit(self, exited: asyncio.Future[int]) -> None:
         self._receive()  # read any reply that it sent before it exited
-        self.failure = (
-            self.failure or f"the template {describe_exit(exited.result())}; see the log"
-        )
+        self.failure = self.failure or f"the template {describe_exit(exited.result())}; see the log"
         asyncio.get_running_loop().remove_reader(self.child.channel.fileno())
         while self._replies:
             self._replies.popleft().set_result({})

@@ -36,7 +36,8 @@ class TemplateTree:
         self._bases: dict[Recipe, TemplateHandle] = {}  # the newest for each recipe
         self._reads: dict[Recipe, frozenset[str]] = {}  # by the recipe that leaves them out
         self._recipes: dict[str, Recipe] = {}  # each app's at its last start, whichever release it was in
-        self._origins: WeakKeyDictionary[Code, TemplateHandle] = WeakKeyDictionary()  # where each last started
+        # The template that each deploy last started from.
+        self._origins: WeakKeyDictionary[Code, TemplateHandle] = WeakKeyDictionary()
 
     # Finding a worker's template.
 
@@ -87,7 +88,8 @@ class TemplateTree:
 
         One that imports its frameworks itself needs its virtualenv to be whole in any case.
         """
-        return start.code.imports_own_frameworks and not has_site_hooks(template.recipe, self._children.inherited)
+        inherited = self._children.inherited
+        return start.code.imports_own_frameworks and not has_site_hooks(template.recipe, inherited)
 
     def keep_only(self, apps: list[tuple[AppSettings, Code | None]]) -> None:
         wanted = {template for template in self._templates if template.users}
@@ -106,7 +108,7 @@ class TemplateTree:
 
     def supersede(self, name: str, code: Code | None) -> list[TemplateHandle]:
         """Retire each template that holds another deploy of this app, once its workers are gone."""
-        older = [template for template in self._templates if template.app == name and template.code is not code]
+        older = [one for one in self._templates if one.app == name and one.code is not code]
         for template in older:
             template.superseded = True
             if not template.users:

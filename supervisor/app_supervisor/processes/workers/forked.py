@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import socket
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import psutil
@@ -14,25 +15,24 @@ from app_protos.transport.link_stream import Answering
 from app_protos.transport.slate import Slate, slate_file
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError, describe_exit
-from app_supervisor.processes.children import memory
+from app_supervisor.processes.children.child import Child
 from app_supervisor.processes.children.children import Children
 from app_supervisor.processes.code import Code
-from app_supervisor.processes.templates.template_handle import TemplateHandle
 from app_supervisor.processes.workers.worker_handle import WorkerHandle, slots_for
 
 
 class ForkedWorker(WorkerHandle):
     """Run `run` as a task. Then `wait_until_linked`, `assign`, `begin` and `ready`, in that order."""
 
-    def __init__(self, children: Children, template: TemplateHandle) -> None:
+    def __init__(self, children: Children, user: str | None, fork: Callable[[Child], Awaitable[int]]) -> None:
         super().__init__()
-        self.child = children.new(template.recipe.user)
+        self.child = children.new(user)
         self.exited = self.child.exited
         self.settings: AppSettings | None = None  # once it is assigned
         self.has_begun = False
         self.resources = contextlib.ExitStack()  # what `close` frees
         self._children = children
-        self._template = template
+        self._fork = fork
         self._stream = Answering(self.link)
         # Resolves to why the fork failed, or to "".
         self._forked: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -44,25 +44,24 @@ class ForkedWorker(WorkerHandle):
         # A worker without a link is useless, though it is nearly always dead already.
         self._stream.closed.add_done_callback(lambda _: self.kill())
         try:
-            await self._children.start(self.child, self._fork)
+            await self._children.start(self.child, self._link_and_fork)
         except (StartError, OSError) as error:
             self._forked.set_result(str(error))
         else:
             self.pid = self.child.pid
-            self.child.template_memory = memory.resident(self._template.child.pid)
             self._forked.set_result("")
         await self._children.clear_up(self.child)
         if self._stream.attached.done():
             await asyncio.wait([self._stream.closed], timeout=1)
         self.gone.set_result(None)
 
-    async def _fork(self) -> int:
+    async def _link_and_fork(self) -> int:
         """The fork's first message makes it a worker, and brings its end of the link."""
         ours, theirs = socket.socketpair()
         with theirs:
             await asyncio.get_running_loop().create_unix_connection(lambda: self._stream, sock=ours)
             socket.send_fds(self.child.channel, [b'{"do": "work"}'], [theirs.fileno()])
-        return await self._template.fork(self.child)
+        return await self._fork(self.child)
 
     async def wait_until_linked(self) -> None:
         """Wait until the worker has opened its link and its pid is known, which happen in either order."""

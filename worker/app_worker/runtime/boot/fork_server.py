@@ -27,7 +27,16 @@ from app_worker.runtime import patches
 from app_worker.runtime.boot import fork_safety, immortals, minder, template_heap, worker_main
 from app_worker.runtime.boot.control import Message, receive
 from app_worker.runtime.loading.app_loading import AppLoadError, describe_failure
-from app_worker.runtime.patches import imports, stack_dumps, tagged_output
+from app_worker.runtime.patches import stack_dumps, tagged_output
+from app_worker.runtime.patches.imports import (
+    env_reads,
+    framework_imports,
+    framework_survey,
+    pinning,
+    sharing,
+)
+from app_worker.runtime.patches.imports.own_files import RUNTIME
+from app_worker.runtime.patches.imports.pin_index import is_pinned
 from app_worker.runtime.routes import route_readers
 from app_worker.threads import forks
 
@@ -63,7 +72,7 @@ class ForkServer:
                 _warm_up()
                 if setup["is_shared"]:  # otherwise this would only make a recovery a quarter slower
                     immortals.immortalize()
-                with imports.recording_env_reads(reads.add):
+                with env_reads.recording(reads.add):
                     self._traced = tracing.wanted()
                     _import_libraries(setup, fds)
             elif "frameworks" in setup:
@@ -75,7 +84,7 @@ class ForkServer:
             forks.exit_if_forked(pid, error)
             reply["error"] = shorten(describe_failure(error), 16_000)
         forks.exit_if_forked(pid, None)
-        self._libraries = imports.library_stamps() | self._libraries
+        self._libraries = _library_stamps() | self._libraries
         template_heap.freeze()
         if not self._preloaded:
             gc.enable()
@@ -88,22 +97,23 @@ class ForkServer:
     def _import_frameworks(self, names: list[str], reply: Message) -> None:
         gc.disable()  # as script.py does
         before = fork_safety.Baseline.now()
-        with imports.importing_frameworks():
+        with framework_imports.importing_frameworks():
             for name in names:
                 reply["last"] = name
-                imports.import_framework(name)
+                framework_imports.import_framework(name)
                 if what := fork_safety.hazard_from_library(before):
                     raise AppLoadError(f"importing it leaves {what}")
             # Before the frameworks leave sys.modules.
-            self._libraries = imports.library_stamps() | self._libraries
+            self._libraries = _library_stamps() | self._libraries
 
     def _answer(self, request: Message, fds: list[int]) -> Message:
         if request["do"] == "fork":
             return {"pid": self._fork(request["mark"], fds)}
         if request["do"] == "survey":
-            found = imports.frameworks_to_share(request["module"], request["directory"], self._traced)
-            return {"frameworks": found}
-        return {"stale": any(imports.stamp(path) != stamp for path, stamp in self._libraries.items())}
+            survey = request["module"], request["directory"], self._traced
+            found = framework_survey.frameworks_of(*survey) if framework_imports.is_possible() else ()
+            return {"frameworks": list(found)}
+        return {"stale": any(sharing.stamp(path) != stamp for path, stamp in self._libraries.items())}
 
     def _fork(self, mark: int, fds: list[int]) -> int:
         """Fork twice, so that the new process becomes the child of the front, which is a subreaper.
@@ -166,10 +176,10 @@ class ForkServer:
 
 def _import_libraries(setup: Message, fds: list[int]) -> None:
     if setup["directory"]:
-        imports.use_pin_file(*fds)
+        pinning.use(*fds)
         sys.path.insert(0, setup["directory"])
     before = fork_safety.Baseline.now()
-    with imports.importing_preloads(setup["pinned"]):
+    with pinning.starting(setup["pinned"]):
         for module in setup["preload"]:
             try:
                 importlib.import_module(module)
@@ -180,7 +190,7 @@ def _import_libraries(setup: Message, fds: list[int]) -> None:
                     f"preload: importing {module} leaves {what}, which is unsafe to fork; take it out"
                 )
     if setup["preload"]:
-        imports.warm_up_pydantic()
+        framework_imports.warm_up_pydantic()
 
 
 def _warm_up() -> None:
@@ -196,10 +206,10 @@ def _warm_up() -> None:
 
 def _import_app(setup: Message, code_fd: int) -> App:
     assignment = Assignment.FromString(bytes.fromhex(setup["assignment"]))
-    imports.use_pin_file(code_fd)
+    pinning.use(code_fd)
     before = fork_safety.Baseline.now()
     tagged_output.capture()
-    with imports.importing_app(setup["pinned"]):
+    with pinning.starting(setup["pinned"]), sharing.loading_app(setup["pinned"]):
         app = worker_main.load(assignment, setup["directory"], None)
         route_readers.import_django_urls()
     if what := fork_safety.hazard_from_app(before):
@@ -210,7 +220,20 @@ def _import_app(setup: Message, code_fd: int) -> App:
     return app
 
 
+def _library_stamps() -> dict[str, object]:
+    """Stamp the loaded libraries' files and the package folders. If one changes, the template is stale."""
+    folders = [path for path in sys.path if path.endswith("-packages")]
+    # Avoid getattr, which would make a lazy module import itself.
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    modules = [
+        path
+        for path in files
+        if isinstance(path, str) and not is_pinned(path) and not path.startswith(RUNTIME)
+    ]
+    return {path: sharing.stamp(path) for path in modules + folders}
+
+
 def _reseed() -> None:
     """Reseed numpy, or every worker would draw the same numbers. Python does this itself for `random`."""
-    if numpy_random := imports.find_module("numpy.random"):
+    if numpy_random := sharing.find_module("numpy.random"):
         numpy_random.seed()

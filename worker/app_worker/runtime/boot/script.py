@@ -63,4 +63,4 @@ def _start() -> None:
 if __name__ == "__main__":
     _start()
 elif __name__ == "__mp_main__":  # multiprocessing runs this script first in each child that it spawns
-    importlib.import_module("app_worker.runtime.patches.imports").use_parents_pin_file()
+    importlib.import_module("app_worker.runtime.patches.imports.pinning").use_parents_file()

@@ -22,7 +22,8 @@ from app_worker.runtime.adapters.wsgi import wsgi_call
 from app_worker.runtime.boot import fork_guard
 from app_worker.runtime.boot.control import receive
 from app_worker.runtime.loading import app_loading
-from app_worker.runtime.patches import imports, tagged_output
+from app_worker.runtime.patches import tagged_output
+from app_worker.runtime.patches.imports import pinning, sharing
 from app_worker.runtime.routes import route_readers
 from app_worker.runtime.worker import Worker
 from app_worker.threads import forks
@@ -47,19 +48,19 @@ def run(control: socket.socket, link_fd: int, loop_setting: str, app: App | None
     carrying = loop.create_task(_carry(link, link_fd), name="link")
     assignment = Assignment.FromString(loop.run_until_complete(assigned))
     start, (slate_fd, code_fd) = receive(control)
-    imports.use_pin_file(code_fd)
+    pinning.use(code_fd)
     pid, slate = os.getpid(), Slate(slate_fd)
     fork_guard.guard(loop, link, link_fd, slate)
     try:
         # Outside the loop, so that an app may call `asyncio.run` as it is imported.
-        with imports.importing_app(start["pinned"]):
+        with pinning.starting(start["pinned"]), sharing.loading_app(start["pinned"]):
             if app:  # preloaded, so a spare can do this much before it is needed
                 worker = Worker(app, assignment, loop, link, slate)
                 route_readers.list_routes(app.wsgi or app.asgi)  # fills caches that the first request needs
             with control:
                 control.setblocking(True)  # a preloaded app may have set a default timeout
                 receive(control)
-            imports.resume_pinning()
+            pinning.resume()
             with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:  # what `top` shows
                 name.write(assignment.name)
             if not app:

@@ -15,9 +15,9 @@ from app_protos.link_pb2 import Assignment
 from app_worker.app import App
 from app_worker.app_parts.signatures import signature_of
 from app_worker.runtime.loading import asgi_or_wsgi, name_clashes
-from app_worker.runtime.patches import imports
+from app_worker.runtime.patches.imports import own_files
 
-_RUNTIME = os.path.join(imports.RUNTIME, "app_worker")
+_RUNTIME = os.path.join(own_files.RUNTIME, "app_worker")
 _CLASH = "the app's module {!r} has the name of one that the worker uses; rename it"
 
 
@@ -104,6 +104,6 @@ def describe_failure(error: BaseException) -> str:
     ):
         trace = trace.tb_next
     lines = traceback.format_exception(type(error), error, trace)
-    machinery = ('  File "<frozen importlib', f'  File "{os.path.dirname(imports.__file__)}/')
+    machinery = ('  File "<frozen importlib', f'  File "{os.path.dirname(own_files.__file__)}/')
     text = "".join(line for line in lines if not line.startswith(machinery))
     return printable(shorten(text.rstrip(), 16_000))

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from app_worker.runtime.patches import imports
+from app_worker.runtime.patches.imports import pin_index
 
 # The names that an app's module can't take over. Other Python servers also import these before any app, so no
 # working app relies on a module of its own with such a name.
@@ -34,7 +34,7 @@ def unload_clashing_modules() -> None:
 def shadowed_modules() -> Iterator[str]:
     """The names of the app's modules that can't be imported, because another of that name has been."""
     seen = set()
-    for folder, name in imports.own_modules():
+    for folder, name in pin_index.own_modules():
         if name in sys.modules and name not in seen:
             seen.add(name)
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
