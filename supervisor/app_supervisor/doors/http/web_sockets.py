@@ -6,6 +6,7 @@ from websockets.exceptions import ProtocolError
 from websockets.frames import CloseCode
 
 from app_protos.errors import CallError
+from app_protos.transport import turns
 from app_supervisor.doors import delivery
 from app_supervisor.doors.delivery import SMALL, Reservation
 from app_supervisor.doors.http import web_requests
@@ -23,6 +24,7 @@ class WebSocketRelay:
 
     _socket: WebSocket | None = None
     _paused = False
+    _is_sending = False  # `_send_some` runs, or waits for its turn
 
     def __init__(self, exchange: Http1Exchange, queue: AppQueue, call: Call) -> None:
         self._exchange, self._queue, self._call = exchange, queue, call
@@ -54,25 +56,52 @@ class WebSocketRelay:
         headers, _ = web_requests.response_headers(exchange, call.head)
         if call.head.subprotocol:
             headers.append((b"sec-websocket-protocol", "".join(call.head.subprotocol.split()).encode()))
-        self._socket = socket = WebSocket(exchange, self._handshake, headers, self._upload, self._make_room)
-        call.on_change = self._resume_if_invited
-        try:
-            while items := await call.items():
-                await socket.send(items)
-            if call.close_code:
+        self._socket = WebSocket(
+            exchange, self._handshake, headers, self._upload, self._make_room, self._on_change
+        )
+        call.on_change = self._on_change
+        self._on_change()
+
+    def _on_change(self) -> None:
+        """Attend to whatever is new: credit to upload, messages to send, room to send them, or the end."""
+        assert self._socket
+        if self._paused and self._call.credit > 0:
+            self._paused = False
+            self._reservation.hold(min(self._reservation.held, self._socket.unfinished))
+            self._socket.resume()
+        if not self._is_sending:
+            self._is_sending = True
+            turns.take(self._send_some, self._queue)
+
+    def _send_some(self) -> bool:
+        call, socket, exchange = self._call, self._socket, self._exchange
+        assert socket
+        self._is_sending = not (exchange.closed or exchange.connection.blocked)
+        if self._is_sending:
+            if not socket.outbox:
+                socket.outbox.extend(call.take_items())
+            socket.send_some()
+            if not (socket.outbox or exchange.closed or exchange.connection.blocked):
+                call.return_credit()
+                self._is_sending = call.has_items
+                if call.done and not call.has_items:
+                    self._close(socket)
+        return self._is_sending
+
+    def _close(self, socket: WebSocket) -> None:
+        call = self._call
+        if call.error:  # "Service restart" tells a client to connect again
+            is_lost = call.error.reason == "worker_lost"
+            socket.close(CloseCode.SERVICE_RESTART if is_lost else CloseCode.INTERNAL_ERROR)
+        elif not call.close_code:  # the app returned without closing
+            self._exchange.cut()
+        else:
+            try:
                 socket.close(call.close_code, call.reply.decode())
-            else:  # the app returned without closing
-                exchange.cut()
-        except CallError as error:
-            # "Service restart" tells a client to connect again.
-            socket.close(
-                CloseCode.SERVICE_RESTART if error.reason == "worker_lost" else CloseCode.INTERNAL_ERROR
-            )
-        except ProtocolError as error:
-            log.error(
-                "call %s closed its WebSocket badly: %s", call.call_id, error, extra={"app": call.queue.name}
-            )
-            socket.close(CloseCode.INTERNAL_ERROR)
+            except ProtocolError as error:
+                message = "call %s closed its WebSocket badly: %s"
+                log.error(message, call.call_id, error, extra={"app": call.queue.name})
+                socket.close(CloseCode.INTERNAL_ERROR)
 
     def _make_room(self, size: int) -> bool:
         """Reserve room for a message.
@@ -92,12 +121,6 @@ class WebSocketRelay:
         if self._call.credit <= 0 and not self._paused and self._socket:
             self._paused = True
             self._socket.pause()
-
-    def _resume_if_invited(self) -> None:
-        if self._paused and self._call.credit > 0 and self._socket:
-            self._paused = False
-            self._reservation.hold(min(self._reservation.held, self._socket.unfinished))
-            self._socket.resume()
 
     def _on_close(self) -> None:
         self._reservation.free()

@@ -85,9 +85,6 @@ class _NoDriver(ProtocolDriver):
 
     on_idle = seal = on_eof
 
-    def is_dispensable(self) -> bool:
-        return True
-
 
 _NO_DRIVER: ProtocolDriver = _NoDriver()
 
@@ -98,17 +95,22 @@ class Connection(Writer):
     addresses: tuple[str, str, str, str]  # the client's host and port, and then ours
 
     def __init__(
-        self, make_driver: Callable[["Connection"], ProtocolDriver], client: tuple[str, int], is_secure: bool
+        self,
+        make_driver: Callable[["Connection"], ProtocolDriver],
+        on_lost: Callable[["Connection"], None],
+        client: tuple[str, int],
+        is_secure: bool,
     ) -> None:
         super().__init__()
         self.driver = _NO_DRIVER
         self.is_made = False
+        self.raw_transport: asyncio.Transport | None = None  # beneath any TLS, so a handshake can be cut
         self.grace: float | None = None  # the grace period of a drain; None until one begins
         # In an upgrade, gives the connection to the next front. It is called only between requests.
         self.mover: Callable[[Connection], None] | None = None
         self.local: Any = None  # our address, as `getsockname` gives it
         self.is_piped = False  # its socket leads to an earlier front, which holds the client's
-        self._make_driver = make_driver
+        self._make_driver, self._on_lost = make_driver, on_lost
         self.loop = asyncio.get_running_loop()
         self.client = client
         self.is_secure = is_secure
@@ -140,7 +142,8 @@ class Connection(Writer):
             self.switch_to(self._make_driver(self), b"")
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.lost.set()
+        self.is_lost = True
+        self._on_lost(self)
         if not self.is_made:  # its TLS handshake failed
             return
         self._stop()
@@ -261,10 +264,10 @@ class Connection(Writer):
 
     def is_dispensable(self) -> bool:
         """Whether to close this connection if another needs its descriptor."""
+        if not self.is_made or self.is_lost:
+            return self.raw_transport is not None
         if not self.driver.is_dispensable():
             return False
-        if not self.is_made or self.lost.is_set():
-            return True
         would_lose_output = self._resets_on_close or self.transport.get_write_buffer_size()
         return not would_lose_output or monotonic() - self.took_at() >= limits.PATIENCE_SECONDS
 
@@ -334,12 +337,13 @@ class Connection(Writer):
 
     def abort(self, reset: bool = False) -> None:
         """Close now. With `reset`, the peer sees an error, and what the kernel holds for it is dropped."""
-        if self.lost.is_set():
-            return
-        self._stop()
-        if reset:
-            self.reset_on_close(True)
-        self.transport.abort()
+        if self.is_made and not self.is_lost:
+            self._stop()
+            if reset:
+                self.reset_on_close(True)
+            self.transport.abort()
+        elif self.raw_transport and not self.is_lost:
+            self.raw_transport.abort()
 
     def _stop(self) -> None:
         self.closing = True

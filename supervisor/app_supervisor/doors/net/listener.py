@@ -31,7 +31,7 @@ class Capacity:
     """A limit on connections that several listeners share. At the limit, idle connections are closed."""
 
     def __init__(self, limit: Callable[[], int]) -> None:
-        self.connections: dict[Connection, asyncio.Task[None]] = {}
+        self.connections: set[Connection] = set()
         self.open_files = 0  # that are being sent, and take descriptors as connections do
         self._limit = limit
         self._idlest: list[Connection] = []
@@ -57,8 +57,9 @@ class Capacity:
             self._search_again_at = 0 if self._idlest else now + 0.1
         while self._idlest:
             connection = self._idlest.pop()
-            if connection.is_dispensable() and (task := self.connections.pop(connection, None)):
-                task.cancel()
+            if connection.is_dispensable() and connection in self.connections:
+                self.connections.remove(connection)
+                connection.abort()
                 return True
         return now > self._search_again_at and self.make_room()
 
@@ -92,14 +93,17 @@ class Listener:
         self._make_driver = make_driver
         self._capacity = capacity
         self._tls = tls
-        self._tasks: dict[Connection, asyncio.Task[None]] = {}
+        self._connections: set[Connection] = set()
+        self._one_has_closed = asyncio.Event()
         self._accepting: asyncio.Task[None] | None = None
         self._keeps_alive = True
         self._mover: Callable[[Connection], None] | None = None
         self._adopted: asyncio.Queue[tuple[socket.socket, Moved]] = asyncio.Queue()
         sock.setblocking(False)
-        if sock.family != socket.AF_UNIX:  # its connections inherit this
+        if sock.family != socket.AF_UNIX:  # its connections inherit these
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # Finds a peer that vanished while it waited for a reply, or in a quiet stream.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
     async def serve(self) -> None:
         """Accept until `drain`, and then wait to be cancelled, which cuts any connections that are left."""
@@ -111,6 +115,9 @@ class Listener:
                     await self._take_adopted(group)
         finally:
             self._socket.close()
+            for connection in list(self._connections):
+                connection.abort()
+                self._forget(connection)
 
     def adopt(self, sock: socket.socket, moved: Moved) -> bool:
         """Adopt a connection from another front. Returns False if it is for another address or scheme."""
@@ -170,35 +177,32 @@ class Listener:
         self, group: asyncio.TaskGroup, sock: socket.socket, peer: Any, tls: ssl.SSLContext | None
     ) -> Connection:
         client = peer[:2] if isinstance(peer, tuple) else ("", 0)  # a Unix socket's peer has no address
-        connection = Connection(self._make_driver, client, is_secure=tls is not None)
+        connection = Connection(self._make_driver, self._forget, client, is_secure=tls is not None)
         connection.keeps_alive, connection.mover = self._keeps_alive, self._mover
-        task = group.create_task(self._hold(connection, sock, tls))
-        self._tasks[connection] = self._capacity.connections[connection] = task
-
-        def forget(_: object) -> None:
-            del self._tasks[connection]
-            self._capacity.connections.pop(connection, None)
-            if not connection.is_made:
-                sock.close()
-
-        task.add_done_callback(forget)
+        self._connections.add(connection)
+        self._capacity.connections.add(connection)
+        group.create_task(self._connect(connection, sock, tls))
         return connection
 
-    async def _hold(self, connection: Connection, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
-        with contextlib.suppress(OSError):  # its client may have gone
-            # Finds a peer that vanished while it waited for a reply, or in a quiet stream.
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    async def _connect(self, connection: Connection, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+        try:
             protocol = Tls(tls, connection) if tls else connection
             transport, _ = await connection.loop.connect_accepted_socket(lambda: protocol, sock)
-            try:
-                await connection.lost.wait()
-            finally:
-                (connection if connection.is_made else transport).abort()
+        except OSError:  # its client has gone
+            sock.close()
+            self._forget(connection)
+        else:
+            connection.raw_transport = transport
+
+    def _forget(self, connection: Connection) -> None:
+        self._connections.discard(connection)
+        self._capacity.connections.discard(connection)
+        self._one_has_closed.set()
 
     def stop_keeping_alive(self) -> None:
         """Make each HTTP/1.1 reply its connection's last. New connections are still accepted."""
         self._keeps_alive = False
-        for connection in self._tasks:
+        for connection in self._connections:
             connection.keeps_alive = False
 
     async def drain(self, grace: float = 0, successor: Successor | None = None) -> None:
@@ -215,11 +219,12 @@ class Listener:
         self.stop_keeping_alive()
         self._mover = partial(move, successor=successor) if successor else None
         give_up = monotonic() + (_UPGRADE_DRAIN_SECONDS if successor else _SHORTEST_DRAIN_SECONDS)
-        for connection in list(self._tasks):
+        for connection in list(self._connections):
             connection.mover = self._mover
             connection.warn(grace)
         # One that is in its TLS handshake will go straight to the successor, so nothing waits for it.
-        staying = waiting = [one for one in self._tasks if one.is_made or not (successor and one.is_secure)]
+        staying = [one for one in self._connections if one.is_made or not (successor and one.is_secure)]
+        waiting = staying
         while waiting and monotonic() < give_up:
             for connection in waiting:
                 connection.move_if_idle()
@@ -233,20 +238,21 @@ class Listener:
         for connection in staying:
             if connection.is_made:
                 connection.driver.seal()
-            elif task := self._tasks.get(connection):
-                task.cancel()
+            else:
+                connection.abort()
 
     def pending_apps(self) -> set[str]:
-        return {app for one in self._tasks if not one.closing for app in one.driver.pending_apps()}
+        return {app for one in self._connections if not one.closing for app in one.driver.pending_apps()}
 
     def has_clients_since(self, since: float) -> bool:
         """Whether any client has taken output since then, or is piped to the next front."""
         return any(
             one.is_made and (one.took_at() > since or (isinstance(one.driver, Pipe) and not one.closing))
-            for one in self._tasks
+            for one in self._connections
         )
 
     async def wait_closed(self) -> None:
         """After `drain`, wait until the last reply has been delivered."""
-        if self._tasks:
-            await asyncio.wait(self._tasks.values())
+        while self._connections:
+            self._one_has_closed.clear()
+            await self._one_has_closed.wait()

@@ -12,7 +12,6 @@ from websockets.protocol import Protocol, Side, State
 from websockets.server import ServerProtocol
 
 from app_protos.formats.headers import Headers
-from app_protos.transport import turns
 from app_supervisor.doors.net import limits
 from app_supervisor.doors.net.connection import ProtocolDriver
 from app_supervisor.doors.net.http1 import Http1Exchange
@@ -50,9 +49,10 @@ class Handshake:
 
 
 class WebSocket(ProtocolDriver):
-    """Takes over an exchange's connection. The exchange still owns the tasks, and closes with the socket.
+    """Takes over an exchange's connection. The exchange closes with the socket.
 
     `on_size` is told how much of an unfinished message is held, and returns False to refuse the rest.
+    `on_drained` is called when the client, having fallen behind, can take more.
     """
 
     largest_slice = 16 << 10
@@ -64,11 +64,14 @@ class WebSocket(ProtocolDriver):
         headers: Headers,
         on_message: Callable[[bytes, bool], None],
         on_size: Callable[[int], bool],
+        on_drained: Callable[[], None],
     ) -> None:
         super().__init__(exchange.connection)
         self.ending: tuple[int, str] = (CloseCode.NO_STATUS_RCVD, "")  # the code and reason for the app
+        self.outbox: deque[bytes | str] = deque()
+        self._sent = 0  # how much of the first message there
         self._exchange = exchange
-        self._on_message, self._on_size = on_message, on_size
+        self._on_message, self._on_size, self._on_drained = on_message, on_size, on_drained
         self._protocol = Protocol(Side.SERVER, max_size=limits.WEBSOCKET_MESSAGE_BYTES, logger=_QUIET)
         self._protocol.extensions = handshake.extensions
         self._fragment = _COMPRESSED_FRAGMENT if handshake.extensions else _FRAGMENT
@@ -159,29 +162,25 @@ class WebSocket(ProtocolDriver):
 
     # To the client.
 
-    async def send(self, messages: list[bytes | str]) -> None:
-        """Send messages, and wait until they have left. Empties the list, so that each is freed once sent."""
-        protocol, queue = self._protocol, deque(messages)
-        messages.clear()
-        count = size = 0
-        while queue:
-            message = queue.popleft()
-            send_first = protocol.send_text if isinstance(message, str) else protocol.send_binary
-            data = message.encode() if isinstance(message, str) else message
-            del message
-            for at in range(0, len(data) or 1, self._fragment):
-                if not self._is_open:
-                    return
-                send = protocol.send_continuation if at else send_first
-                send(piece := data[at : at + self._fragment], at + self._fragment >= len(data))
-                count, size = count + 1, size + len(piece)
-                if count >= _MESSAGES_A_STEP or size >= self._fragment:
-                    count = size = 0
-                    self._flush()
-                    await self._exchange.drained()
-                    await turns.wait(self.connection.group)
+    def send_some(self) -> None:
+        """Write one step's worth of the `outbox`."""
+        protocol, outbox, room = self._protocol, self.outbox, self._fragment
+        if not self._is_open:
+            outbox.clear()
+        while outbox and room > 0:
+            message, at = outbox[0], self._sent
+            if isinstance(message, str):
+                send, message = protocol.send_text, message.encode()
+                outbox[0] = message
+            else:
+                send = protocol.send_continuation if at else protocol.send_binary
+            self._sent += self._fragment
+            if is_last := self._sent >= len(message):
+                self._sent = 0
+                outbox.popleft()
+            send(piece := message[at : at + self._fragment], is_last)
+            room -= max(len(piece), self._fragment // _MESSAGES_A_STEP)
         self._flush()
-        await self._exchange.drained()
 
     def close(self, code: int, reason: str = "") -> None:
         """Raises websockets' ProtocolError for a code or a reason that a close frame can't carry."""
@@ -210,6 +209,7 @@ class WebSocket(ProtocolDriver):
         self._exchange.check_output()
         if not self._paused:
             self.connection.release()
+        self._on_drained()
 
     def _ping(self) -> None:
         if not self._is_open:
@@ -234,6 +234,7 @@ class WebSocket(ProtocolDriver):
                 timer.cancel()
         # These are large, and would otherwise wait for the garbage collector.
         self._message.clear()
+        self.outbox.clear()
         self._protocol.receive_eof()
         self._protocol.extensions.clear()
         self._exchange.finish()

@@ -206,7 +206,7 @@ class Call(Holder):
         """Whether the call is waiting for its client, to send more of the body or to read the response."""
         if self.granted or (self.more_body and self.credit > 0):
             return True
-        return bool(self._flow and (self._flow.unread.size or self._flow.writing.size))
+        return bool(self._flow and (self._flow.unread_size or self._flow.taken_size))
 
     @property
     def is_wanted(self) -> bool:
@@ -243,7 +243,7 @@ class Call(Holder):
 
     @property
     def has_items(self) -> bool:
-        return bool(self._flow and self._flow.unread.values)
+        return bool(self._flow and self._flow.unread)
 
     def take_items(self) -> list[bytes | str]:
         """Return the items that have arrived, without waiting. Call `return_credit` once they are written."""
@@ -252,13 +252,13 @@ class Call(Holder):
     def return_credit(self) -> None:
         if (flow := self._flow) is None:
             return
-        written = flow.finish_writing()
-        granted = self.granted if written.has_large else 0
+        size, granted = flow.taken_size, self.granted if flow.is_large_taken else 0
+        flow.finish_writing()
         if self.held:
-            self.queue.buffer.release(self, written.size + granted, granted)
-        if flow.owed > self.window // 4 and self.lane and not self.done:
-            self.lane.link.send(self.number, wire.CREDIT, size=flow.owed)
-            flow.owed = 0
+            self.queue.buffer.release(self, size + granted, granted)
+        if flow.written_size > self.window // 4 and self.lane and not self.done:
+            self.lane.link.send(self.number, wire.CREDIT, size=flow.written_size)
+            flow.written_size = 0
 
     async def invited(self) -> bool:
         """Wait until the app wants more from its client. Returns False if the call has ended."""
@@ -287,9 +287,8 @@ class Call(Holder):
             self.more_body = more_body
             if self.kind is not Kind.WEBSOCKET:  # its client may go on sending to an app that is stuck
                 self.sent_at = self.heard_at
-            self.lane.link.send(
-                self.number, wire.DATA, payload, deadline=self.deadline.at, more_body=more_body, text=text
-            )
+            frame = self.lane.link.send(self.number, wire.DATA, payload)
+            frame.deadline, frame.more_body, frame.text = self.deadline.at, more_body, text
 
     def disconnect(self, code: int = 0, reason: str = "") -> None:
         """Tell a hosted app that its client has gone.
@@ -317,7 +316,7 @@ class Call(Holder):
     def add_item(self, item: bytes | str, size: int) -> None:
         flow = self._open_flow()
         self.queue.buffer.hold(self, flow.add(item, size, self.window))
-        if len(flow.unread.values) == 1:
+        if len(flow.unread) == 1:
             self.wake()
 
     def add_credit(self, size: int) -> None:

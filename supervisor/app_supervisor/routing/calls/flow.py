@@ -6,43 +6,37 @@ from dataclasses import dataclass, field
 from app_protos.transport.link import FRAME_COST
 
 
-@dataclass(slots=True)
-class Items:
-    """Some of a stream's items, with what they take of its window."""
-
-    values: list[bytes | str] = field(default_factory=list)
-    size: int = 0
-    has_large: bool = False  # one is larger than the window, so it has a grant and is not in `size`
-
-
+@dataclass(slots=True, eq=False)
 class Flow:
-    __slots__ = ("credit", "owed", "unread", "uploader", "writing")
+    # From the client to the worker.
+    credit: int = 0  # how many more bytes the client may upload
+    uploader: asyncio.Future[None] | None = None  # waits for credit
 
-    def __init__(self) -> None:
-        # From the client to the worker.
-        self.credit = 0  # how many more bytes the client may upload
-        self.uploader: asyncio.Future[None] | None = None  # waits for credit
-        # From the worker to the client.
-        self.unread = Items()  # the door has yet to take these
-        self.writing = Items()  # the door has taken these, and is writing them
-        self.owed = 0  # credit that has yet to be returned to the worker
+    # From the worker to the client. An item is unread, then taken by the door, and then written.
+    unread: list[bytes | str] = field(default_factory=list)
+    # The bytes of the window that the items in each stage take. The worker is owed the last as credit.
+    unread_size: int = 0
+    taken_size: int = 0
+    written_size: int = 0
+    # An item that is larger than the window has a grant, and takes none of the window.
+    is_large_unread: bool = False
+    is_large_taken: bool = False
 
     def add(self, item: bytes | str, size: int, window: int) -> int:
         """Keep an item for the door. Returns how many bytes of the window it takes."""
-        self.unread.values.append(item)
+        self.unread.append(item)
         if size > window:
-            self.unread.has_large = True
+            self.is_large_unread = True
             return 0
-        self.unread.size += size + FRAME_COST
+        self.unread_size += size + FRAME_COST
         return size + FRAME_COST
 
     def take(self) -> list[bytes | str]:
-        taken, self.unread = self.unread, Items()
-        self.writing.size += taken.size
-        self.writing.has_large |= taken.has_large
-        return taken.values
+        self.taken_size += self.unread_size
+        self.is_large_taken |= self.is_large_unread
+        items, self.unread, self.unread_size, self.is_large_unread = self.unread, [], 0, False
+        return items
 
-    def finish_writing(self) -> Items:
-        written, self.writing = self.writing, Items()
-        self.owed += written.size
-        return written
+    def finish_writing(self) -> None:
+        self.written_size += self.taken_size
+        self.taken_size, self.is_large_taken = 0, False

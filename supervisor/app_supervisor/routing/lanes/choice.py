@@ -31,7 +31,7 @@ class LaneChoice:
             return self._home(call.real_client or call.client, lane, now)
         # Under the usual servers a connection belongs to one process, so keep to it while that is no busier.
         if (last_pids := call.last_pids) is not None and (pid := last_pids.get(call.queue.name)) != lane.pid:
-            last = self._lane_of(pid)
+            last = pid and self._lane_of(pid)
             if last and last.load <= lane.load and last.is_open(now):
                 return last
             last_pids[call.queue.name] = lane.pid

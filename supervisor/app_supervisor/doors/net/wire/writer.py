@@ -24,7 +24,7 @@ class Writer(asyncio.Protocol):
     def __init__(self) -> None:
         self.group: object = None  # the group whose turns it shares: the app that it last called
         self.closing = False
-        self.lost = asyncio.Event()
+        self.is_lost = False
         self.blocked = False  # it has output that the peer has yet to take
         self.written = 0  # bytes given to the transport
         self.confirmed = 0  # how many of those the peer has shown that it read, by answering a ping
@@ -118,7 +118,7 @@ class Writer(asyncio.Protocol):
         return self.written - self.confirmed > limits.FAR_BEHIND_BYTES
 
     def _in_transit(self) -> int:
-        if self.lost.is_set():
+        if self.is_lost:
             return 0
         return kernel.undelivered(self._socket) + self.transport.get_write_buffer_size()
 
