@@ -71,7 +71,12 @@ class WebSocketRelay:
             self._socket.resume()
         if not self._is_sending:
             self._is_sending = True
-            turns.take(self._send_some, self._queue)
+            self._exchange.connection.loop.call_soon(self._send)  # after the rest of the link's batch
+
+    def _send(self) -> None:
+        """The first step takes no turn, since the batch that brought its messages already did."""
+        if self._send_some():
+            turns.later(self._send_some, self._queue)
 
     def _send_some(self) -> bool:
         call, socket, exchange = self._call, self._socket, self._exchange
