@@ -130,6 +130,8 @@ class WebSocketRelay:
     def _on_close(self) -> None:
         self._reservation.free()
         self._call.on_change = None
-        web_requests.leave(
-            self._call, *(self._socket.ending if self._socket else (CloseCode.ABNORMAL_CLOSURE, ""))
-        )
+        if self._socket:
+            self._socket.outbox.clear()
+            web_requests.leave(self._call, *self._socket.ending)
+        else:
+            web_requests.leave(self._call, CloseCode.ABNORMAL_CLOSURE)

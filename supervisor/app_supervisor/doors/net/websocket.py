@@ -69,7 +69,7 @@ class WebSocket(ProtocolDriver):
         super().__init__(exchange.connection)
         self.ending: tuple[int, str] = (CloseCode.NO_STATUS_RCVD, "")  # the code and reason for the app
         self.outbox: deque[bytes | str] = deque()
-        self._sent = 0  # how much of the first message there
+        self._sent = 0  # how many bytes of its first message have been written
         self._exchange = exchange
         self._on_message, self._on_size, self._on_drained = on_message, on_size, on_drained
         self._protocol = Protocol(Side.SERVER, max_size=limits.WEBSOCKET_MESSAGE_BYTES, logger=_QUIET)
@@ -169,16 +169,13 @@ class WebSocket(ProtocolDriver):
             outbox.clear()
         while outbox and room > 0:
             message, at = outbox[0], self._sent
-            if isinstance(message, str):
-                send, message = protocol.send_text, message.encode()
-                outbox[0] = message
-            else:
-                send = protocol.send_continuation if at else protocol.send_binary
-            self._sent += self._fragment
-            if is_last := self._sent >= len(message):
-                self._sent = 0
+            send_first = protocol.send_text if isinstance(message, str) else protocol.send_binary
+            data = outbox[0] = message.encode() if isinstance(message, str) else message
+            piece, is_last = data[at : at + self._fragment], at + self._fragment >= len(data)
+            (protocol.send_continuation if at else send_first)(piece, is_last)
+            self._sent = 0 if is_last else at + len(piece)
+            if is_last:
                 outbox.popleft()
-            send(piece := message[at : at + self._fragment], is_last)
             room -= max(len(piece), self._fragment // _MESSAGES_A_STEP)
         self._flush()
 
@@ -234,7 +231,6 @@ class WebSocket(ProtocolDriver):
                 timer.cancel()
         # These are large, and would otherwise wait for the garbage collector.
         self._message.clear()
-        self.outbox.clear()
         self._protocol.receive_eof()
         self._protocol.extensions.clear()
         self._exchange.finish()
