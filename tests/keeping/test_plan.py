@@ -6,9 +6,17 @@ import pytest
 
 from app_supervisor.config.kinds import AppKind
 from app_supervisor.keeping.checks.scaling import Load, Scaler
-from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan.app_state import Canary, Mode, State, WorkerPhase, backoff
-from app_supervisor.keeping.plan.decide import next_timer
+from app_supervisor.keeping.plan import (
+    actions,
+    deploy_requests,
+    deploys,
+    following,
+    modes,
+    runs,
+    worker_events,
+)
+from app_supervisor.keeping.plan.app_state import Canary, Deploy, Mode, Release, State, WorkerPhase, backoff
+from app_supervisor.keeping.plan.decide import next_timer, on_timer
 from harness import ROOT
 from planning import COMMAND, JOB, MIGRATING, Run, ready, settings
 
@@ -16,7 +24,7 @@ from planning import COMMAND, JOB, MIGRATING, Run, ready, settings
 def test_a_recovery_runs_the_code_that_was_serving_even_while_a_deploy_fails():
     run = ready()
     reply = run.restart(threads=3)
-    run.tell(ev.Lost(1, "crashed"))
+    run.tell(worker_events.on_lost, 1, "crashed")
     deploy, recovery = run.app.in_phase(WorkerPhase.STARTING)
     assert (deploy.release.code, recovery.release.code) == (None, "code of 1")
     run.failed(deploy.number)
@@ -46,16 +54,16 @@ def test_force_belongs_to_its_own_restart():
 
 def test_waking_does_not_undo_a_stop():
     run = ready()
-    reply = run.ask(ev.Stop, "is stopped")
-    run.ask(ev.Wake)
+    reply = run.ask(modes.on_stop, "is stopped")
+    run.ask(modes.on_wake)
     assert (run.settle().app.state, run.answers[reply]) == (State.STOPPED, "")
 
 
 def test_a_trial_becomes_the_replacement():
     run = ready()
-    run.tell(ev.SetWorkerCount(1, trial=True))
+    run.tell(modes.on_worker_count, 1, trial=True)
     run.started(2)
-    run.tell(ev.Unfit(1, "stalled"))
+    run.tell(worker_events.on_unfit, 1, "stalled")
     assert (run.numbers(WorkerPhase.SERVING), run.numbers(WorkerPhase.DRAINING), run.app.launched) == (
         [2],
         [1],
@@ -67,14 +75,14 @@ def test_a_trial_becomes_the_replacement():
 def test_recoveries_wait_for_room_rather_than_end_a_drain():
     run = ready()
     for number in range(1, 5):
-        run.tell(ev.Unfit(number, "stranded"))
+        run.tell(worker_events.on_unfit, number, "stranded")
         run.started(number + 1)
-    run.tell(ev.Unfit(5, "stranded"))
+    run.tell(worker_events.on_unfit, 5, "stranded")
     assert (run.numbers(WorkerPhase.DRAINING), run.numbers(WorkerPhase.STARTING, WorkerPhase.ENDING)) == (
         [1, 2, 3, 4],
         [],
     )
-    run.tell(ev.Lost(5, "crashed"))
+    run.tell(worker_events.on_lost, 5, "crashed")
     assert run.numbers(WorkerPhase.STARTING) == [6]
 
 
@@ -96,33 +104,47 @@ def random_step(run, dice, versions):
     is_part, is_job = run.app.release.settings.part_of, run.app.release.is_job
     place = None if force and not run.app.followed else f"release {run.now}"
     killing = [
-        (2, True, lambda: run.ask(ev.Restart, "operator", settings(**keys), force)),
-        (0.7, True, lambda: run.ask(ev.Stop, "is stopped", force, either, patient=not (error or force))),
-        (2, living, lambda: run.tell(ev.Lost(pick(living), "crashed"))),
+        (
+            2,
+            True,
+            lambda: run.ask(deploy_requests.on_restart, Deploy(Release(settings(**keys)), "operator", force)),
+        ),
+        (
+            0.7,
+            True,
+            lambda: run.ask(modes.on_stop, "is stopped", force, either, patient=not (error or force)),
+        ),
+        (2, living, lambda: run.tell(worker_events.on_lost, pick(living), "crashed")),
     ]
     steps = [
         *killing,
-        (2, True, lambda: run.ask(ev.Start, lazily=force and not is_job)),
-        (1, True, lambda: run.ask(ev.Wake)),
-        (1, True, lambda: run.ask(ev.Restart, "config", settings(**keys), only_if_started=True)),
-        (1, not is_job, lambda: run.tell(ev.IdleTimeout())),
-        (1, not is_job, lambda: run.tell(ev.AddressFreed())),
-        (1, True, lambda: run.tell(pick([ev.AllStarted(), ev.Timer()]))),
-        (2, True, lambda: run.tell(ev.SetWorkerCount(dice.randint(1, 4), either))),
+        (2, True, lambda: run.ask(modes.on_start, lazily=force and not is_job)),
+        (1, True, lambda: run.ask(modes.on_wake)),
+        (
+            1,
+            True,
+            lambda: run.ask(
+                deploy_requests.on_restart, Deploy(Release(settings(**keys)), "config"), only_if_started=True
+            ),
+        ),
+        (1, not is_job, lambda: run.tell(modes.on_idle_timeout)),
+        (1, not is_job, lambda: run.tell(modes.on_address_freed)),
+        (1, True, lambda: run.tell(pick([modes.on_all_started, on_timer]))),
+        (2, True, lambda: run.tell(modes.on_worker_count, dice.randint(1, 4), either)),
         (8, starting, lambda: run.started(pick(starting))),
-        (1, starting, lambda: run.tell(ev.SameCode(pick(starting)))),
+        (1, starting, lambda: run.tell(worker_events.on_same_code, pick(starting))),
         (3, starting, lambda: run.failed(pick(starting))),
-        (2, serving, lambda: run.tell(ev.Unfit(pick(serving), "stalled", urgent=force))),
-        (1, serving and not is_job, lambda: run.tell(ev.Unfit(pick(serving), "recycled", sick=False))),
-        (5, ending, lambda: run.tell(ev.Gone(pick(ending)))),
+        (2, serving, lambda: run.tell(worker_events.on_unfit, pick(serving), "stalled", urgent=force)),
+        (1, serving and not is_job, lambda: run.tell(worker_events.on_unfit, pick(serving), "recycled")),
+        (5, ending, lambda: run.tell(worker_events.on_gone, pick(ending))),
         (6, run.app.preparing, lambda: run.prepared(error)),
         (4, run.app.state is State.READY, lambda: run.restart(canary=Canary(pick([10, 60]), 120), **keys)),
-        (2, run.app.canary, lambda: run.tell(ev.CanaryEnded(error))),
-        (0.5, True, lambda: run.ask(ev.CallOffCanary)),
-        (2, True, lambda: run.ask(ev.RollBack, with_app=bool(is_part))),
-        (4, is_job, lambda: run.ask(ev.RunJob)),
-        (1, True, lambda: run.tell(ev.Follow(place, "" if place else error))),
-        (1, is_part, lambda: run.tell(ev.KeepForRollback())),
+        (2, run.app.canary, lambda: run.tell(deploys.on_canary_ended, error)),
+        (0.5, True, lambda: run.ask(deploy_requests.on_call_off_canary)),
+        (2, True, lambda: run.ask(deploy_requests.on_roll_back, with_app=bool(is_part))),
+        (4, is_job, lambda: run.ask(runs.on_run)),
+        (1, True, lambda: run.tell(following.on_follow, place, "" if place else error)),
+        (1, is_part, lambda: run.tell(following.on_app_deployed)),
     ]
     weights = [weight * bool(possible) for weight, possible, _ in steps]
     (index,) = dice.choices(range(len(steps)), weights)
@@ -157,11 +179,13 @@ def check_workers(before, app, may_kill):
 def check_deploys(run, before):
     """Deploys never overlap, and only one that succeeds changes the code that serves."""
     app = run.app
-    marks = [type(one) for one in run.actions if isinstance(one, ev.DeployBegan | ev.DeployEnded)]
-    assert marks == [ev.DeployBegan, ev.DeployEnded] * (len(marks) // 2) + [ev.DeployBegan] * bool(app.deploy)
+    marks = [type(one) for one in run.actions if isinstance(one, actions.DeployBegan | actions.DeployEnded)]
+    assert marks == [actions.DeployBegan, actions.DeployEnded] * (len(marks) // 2) + [
+        actions.DeployBegan
+    ] * bool(app.deploy)
     assert all(worker in app.canary_workers for worker in app.in_phase(WorkerPhase.CANARY))
     if before.release.code and app.mode is Mode.RUNNING and app.release.code != before.release.code:
-        assert not run.did(ev.DeployEnded)[-1].error
+        assert not run.did(actions.DeployEnded)[-1].error
     assert not (app.preparing and app.preparing.code)
 
 
@@ -188,8 +212,8 @@ def test_the_rules_hold_through_any_commands_exits_and_failed_starts(seed):
         if app.mode is Mode.RUNNING and not is_waiting:  # it never gives up
             assert next_timer(app, run.now) < float("inf")
 
-    run.tell(ev.Follow("last release"))
-    run.tell(ev.SetWorkerCount(run.app.count, trial=False))
+    run.tell(following.on_follow, "last release")
+    run.tell(modes.on_worker_count, run.app.count, trial=False)
     app = run.settle().app
     assert len(run.answers) == run.asked
     assert app.state in (State.READY, State.IDLE, State.STOPPED, State.SCHEDULED)

@@ -14,7 +14,7 @@ from app_supervisor.host.services import Services
 from app_supervisor.keeping.history import Entry, Kind
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.parts import Parts
-from app_supervisor.keeping.plan.app_state import AppState, Canary, Release, Reply
+from app_supervisor.keeping.plan.app_state import AppState, Canary, Deploy, Release, Reply
 from app_supervisor.keeping.retiring import hurry_earlier_fronts
 from app_supervisor.keeping.view import View
 from app_supervisor.keeping.workers.dependencies import Dependencies
@@ -112,7 +112,7 @@ class Apps:
         settings = on_disk.get(name) or keeper.view.newest_settings
         self._parts.introduce(keeper, settings.part_of)
         self._hurry(keeper, force)
-        reply = keeper.restart(reason, settings, force, only_if_started, canary)
+        reply = keeper.restart(Deploy(Release(settings), reason, force, canary), only_if_started)
         return reply if settings.part_of else self._restart_parts_after(keeper, reply, reason, on_disk)
 
     def start(self, name: str) -> Reply:
@@ -157,7 +157,8 @@ class Apps:
                 if settings.part_of == whole.name and self.keepers.get(part.name) is part:
                     self._parts.introduce(part, whole.name)
                     self._hurry(part, force=False)
-                    replies[part.name] = part.restart(reason, settings, only_if_started=True, with_app=True)
+                    deploy = Deploy(Release(settings), reason, with_app=True)
+                    replies[part.name] = part.restart(deploy, only_if_started=True)
             return replies
 
         return self._parts.after(whole, deployed, follow)
@@ -192,7 +193,7 @@ class Apps:
     def _add(self, name: str, settings: AppSettings) -> Reply:
         if keeper := self.leaving.pop(name, None):
             self.keepers[name] = keeper
-            return keeper.restart("config", settings)
+            return keeper.restart(Deploy(Release(settings), "config"))
         return _start(self._new_keeper(name, AppState(Release(settings))))
 
     def _new_keeper(self, name: str, state: AppState) -> Keeper:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
 from functools import partial
 from typing import assert_never
 
@@ -15,8 +14,9 @@ from app_supervisor.keeping.deploys.canary import Canary
 from app_supervisor.keeping.deploys.commits import git_commit
 from app_supervisor.keeping.deploys.judge import Ending
 from app_supervisor.keeping.history import Entry, Kind
-from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan import actions, deploys
 from app_supervisor.keeping.plan.app_state import Deploy, Failure, Release
+from app_supervisor.keeping.plan.decide import Tell
 from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.processes.code import Code
 from app_supervisor.routing.app_queue import AppQueue
@@ -32,7 +32,7 @@ class DeploySteps:
         self,
         queue: AppQueue,
         dependencies: Dependencies,
-        tell: Callable[[ev.Event], None],
+        tell: Tell,
         start_task: StartTask,
     ) -> None:
         self.canary: Canary | None = None
@@ -46,23 +46,26 @@ class DeploySteps:
         self._comparing = anyio.CancelScope()
         self._entry = Entry(Kind.DEPLOY)  # of the latest deploy
 
-    def act(self, action: ev.DeployAction) -> None:
+    def act(self, action: actions.DeployAction) -> None:
         match action:
-            case ev.DeployBegan():
+            case actions.DeployBegan():
                 self._begin(action.deploy)
-            case ev.Prepare():
+            case actions.Prepare():
                 self._preparing = anyio.CancelScope()
                 self._start_task(partial(self._prepare, action.release, self._preparing))
-            case ev.CancelPreparing():
+            case actions.CancelPreparing():
                 self._preparing.cancel()
-            case ev.CanaryBegan():
+            case actions.CanaryBegan():
                 assert action.deploy.canary
                 self.canary = Canary(self._queue, action.deploy.release.settings, *action.deploy.canary)
                 self._comparing = anyio.CancelScope()
                 self._start_task(partial(self._compare, self.canary, self._comparing))
-            case ev.DeployEnded():
+            case actions.CountLoss():
+                if self.canary:
+                    self.canary.note_loss(action.is_canary, action.reason)
+            case actions.DeployEnded():
                 self._end(action.deploy, action.error)
-            case ev.Loaded():
+            case actions.Loaded():
                 self._record(
                     Entry(Kind.START, "on the code on disk", result="succeeded"), action.release, is_new=True
                 )
@@ -88,7 +91,7 @@ class DeploySteps:
                 error = failure
         except Exception:  # a fault of ours must not cost the app its workers
             log.exception("the front failed to run before_deploy", extra={"app": self._name})
-        self._tell(ev.Prepared(code.location, succeeded, error))
+        self._tell(deploys.on_prepared, code.location, succeeded, error)
 
     def _show_line(self, line: LogLine) -> None:
         self._show(DeployProgress(output=line))
@@ -108,7 +111,7 @@ class DeploySteps:
                 canary.call_off("the front failed to judge it")
             is_rejected = ending in (None, Ending.TURNED_DOWN)
             why = f"the canary was turned down: {canary.why(for_admin=True)}"
-            self._tell(ev.CanaryEnded(why if is_rejected else ""))
+            self._tell(deploys.on_canary_ended, why if is_rejected else "")
 
     # The history.
 

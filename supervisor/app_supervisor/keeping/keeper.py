@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from time import monotonic
+from typing import Concatenate, ParamSpec
 
 import anyio
 from anyio.abc import TaskGroup
@@ -19,9 +20,9 @@ from app_supervisor.keeping.checks.app_checks import AppChecks
 from app_supervisor.keeping.commands.kept_program import KeptProgram
 from app_supervisor.keeping.deploying import DeploySteps
 from app_supervisor.keeping.lives import run_worker
-from app_supervisor.keeping.plan import decide
-from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan.app_state import AppState, Canary, Mode, Reply, WorkerPhase
+from app_supervisor.keeping.plan import actions, decide, deploy_requests, modes, runs
+from app_supervisor.keeping.plan.app_state import AppState, Deploy, Mode, Reply, WorkerPhase
+from app_supervisor.keeping.plan.draft import Draft
 from app_supervisor.keeping.view import View, WorkerView
 from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.keeping.workers.kept_process import RestartSummary, WorkerContext, WorkerStage
@@ -30,6 +31,7 @@ from app_supervisor.keeping.workers.recycling import Recycler
 from app_supervisor.routing.app_queue import AppQueue
 
 log = logging.getLogger("app_supervisor")
+P = ParamSpec("P")
 
 _ARRIVALS = {
     WorkerPhase.SERVING: "is ready",
@@ -58,7 +60,7 @@ class Keeper:
         self._dependencies = dependencies
         self._why_not_admit = why_not_admit
         self._on_change = on_change
-        self._inbox: asyncio.Queue[ev.Event] = asyncio.Queue()
+        self._inbox: asyncio.Queue[decide.Event] = asyncio.Queue()
         self._contexts: dict[int, WorkerContext] = {}
         self._summaries: dict[int, RestartSummary] = {}  # by worker, until its restart has been counted
         self._failing_before_deploy = frozenset[str]()  # background tasks, by name
@@ -72,55 +74,45 @@ class Keeper:
     # Commands. The keeper's task does the work, so cancelling the wait for a reply does not cancel it.
 
     def start(self, lazily: bool = False) -> Reply:
-        return self._command(lambda reply: ev.Start(reply, lazily))
+        return self._ask(modes.on_start, lazily)
 
     def wake(self) -> Reply:
-        return self._command(ev.Wake)
+        return self._ask(modes.on_wake)
 
-    def restart(
-        self,
-        reason: str,
-        settings: AppSettings,
-        force: bool = False,
-        only_if_started: bool = False,
-        canary: Canary | None = None,
-        with_app: bool = False,
-    ) -> Reply:
+    def restart(self, deploy: Deploy, only_if_started: bool = False) -> Reply:
         if self.view.serving:
             self._failing_before_deploy = frozenset(task.name for task in self.view.failing_tasks)
-        return self._command(
-            lambda reply: ev.Restart(reply, reason, settings, force, only_if_started, canary, with_app)
-        )
+        return self._ask(deploy_requests.on_restart, deploy, only_if_started)
 
     def roll_back(self, with_app: bool = False) -> Reply:
         previous = self.view.past.previous
         is_gone = bool(previous and previous.code and not os.path.isdir(previous.code.directory))
-        return self._command(lambda reply: ev.RollBack(reply, with_app, is_gone))
+        return self._ask(deploy_requests.on_roll_back, with_app, is_gone)
 
     def call_off_canary(self) -> Reply:
-        return self._command(ev.CallOffCanary)
+        return self._ask(deploy_requests.on_call_off_canary)
 
     def run_job(self) -> Reply:
         """The reply comes when the run is over, and says how it failed in words that anyone may see."""
-        return self._command(ev.RunJob)
+        return self._ask(runs.on_run)
 
     def stop(
         self, why: str = "is stopped", force: bool = False, bounded: bool = False, patient: bool = False
     ) -> Reply:
         """Calls already admitted are served first. If `bounded`, it all takes at most drain_timeout."""
-        return self._command(lambda reply: ev.Stop(reply, why, force, bounded, patient))
+        return self._ask(modes.on_stop, why, force, bounded, patient)
 
-    def tell(self, event: ev.Event) -> None:
-        self._inbox.put_nowait(event)
+    def tell(self, event: Callable[Concatenate[Draft, P], None], /, *a: P.args, **k: P.kwargs) -> None:
+        self._inbox.put_nowait(lambda draft: event(draft, *a, **k))
 
-    def _command(self, make: Callable[[Reply], ev.Command]) -> Reply:
+    def _ask(self, command: Callable[Concatenate[Draft, Reply, P], None], *a: P.args, **k: P.kwargs) -> Reply:
         reply: Reply = asyncio.get_running_loop().create_future()
-        self._inbox.put_nowait(make(reply))
+        self.tell(command, reply, *a, **k)
         return reply
 
     def _on_demand(self) -> None:
         if self._app.mode is Mode.IDLE:
-            self._inbox.put_nowait(ev.Wake())
+            self.tell(modes.on_wake)
 
     async def next_view(self) -> None:
         """Wait for a new view. One follows each answer to a command."""
@@ -143,14 +135,14 @@ class Keeper:
         async with anyio.create_task_group() as self._tasks:
             timer_at = math.inf
             while True:
-                event: ev.Event = ev.Timer()
+                event: decide.Event = decide.on_timer
                 with anyio.move_on_after(timer_at - monotonic()):
                     event = await self._inbox.get()
                 now = monotonic()
                 try:
                     self._handle(event, now)
                 except Exception:  # a fault of ours must not cost the app its workers
-                    log.exception("the keeper failed on %s", type(event).__name__, extra={"app": self.name})
+                    log.exception("the keeper failed on an event", extra={"app": self.name})
                 timer_at = decide.next_timer(self._app, now)
 
     def check(self, clock: Clock) -> None:
@@ -163,13 +155,11 @@ class Keeper:
         if troubles != self.view.troubles:
             self._publish(replace(self.view, troubles=troubles))
 
-    def _handle(self, event: ev.Event, now: float) -> None:
-        if isinstance(event, ev.Lost | ev.Unfit):
-            self._tell_canary_of(event)
-        self._app, actions = decide.decide(self._app, event, now)
-        if isinstance(event, ev.Gone):
-            self._forget(self._contexts.pop(event.worker))
-        for action in actions:
+    def _handle(self, event: decide.Event, now: float) -> None:
+        self._app, to_do = decide.decide(self._app, event, now)
+        for number in self._contexts.keys() - self._app.workers.keys():
+            self._forget(self._contexts.pop(number))
+        for action in to_do:
             self._act(action)
         for number, context in self._contexts.items():
             self._direct(context, number)
@@ -177,20 +167,12 @@ class Keeper:
         if self.queue.dispatcher.waiting:
             self._on_demand()  # a call may have come back from a worker as the app went idle
         self._publish(self._new_view())
-        if isinstance(event, ev.Stop):
+        if self._app.mode is Mode.STOPPING:
             self._checks.tell_if_all_started()
 
-    def _tell_canary_of(self, event: ev.Lost | ev.Unfit) -> None:
-        """Count a worker's first fault against its release."""
-        canary, worker = self._steps.canary, self._app.workers.get(event.worker)
-        is_fault = isinstance(event, ev.Lost) or event.sick
-        is_judged = worker and worker.phase in (WorkerPhase.CANARY, WorkerPhase.SERVING)
-        if canary and worker and is_judged and is_fault and not worker.sick_since:
-            canary.note_loss(worker.phase is WorkerPhase.CANARY, event.reason)
-
-    def _act(self, action: ev.Action) -> None:
+    def _act(self, action: actions.Action) -> None:
         match action:
-            case ev.Launch():
+            case actions.Launch():
                 context = self._contexts[action.worker] = WorkerContext(
                     self._app.workers[action.worker],
                     self.queue,
@@ -201,14 +183,14 @@ class Keeper:
                     self._failing_before_deploy,
                 )
                 self._tasks.start_soon(run_worker, context, action, name=f"worker of {self.name}")
-            case ev.AnswerCommand():
+            case actions.AnswerCommand():
                 if not action.reply.done():  # a cancelled reply is already done
                     action.reply.set_result(action.error)
-            case ev.CountRestart():
+            case actions.CountRestart():
                 if summary := self._summaries.get(action.replaced or 0):
                     summary.note_replaced(action.reason)
                 self.queue.figures.count_restart(action.reason)
-            case ev.ReportFailure():
+            case actions.ReportFailure():
                 detail = " (the same error)" if action.repeated else f"\n{action.error}"
                 log.error("%s; %s%s", action.what, action.next_step, detail, extra={"app": self.name})
             case _:

@@ -11,7 +11,8 @@ from anyio import to_thread
 from app_supervisor.config.kinds import AppKind
 from app_supervisor.keeping.commands.job_run import JobRun
 from app_supervisor.keeping.commands.kept_command import KeptCommand
-from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan import worker_events
+from app_supervisor.keeping.plan.actions import Launch
 from app_supervisor.keeping.plan.app_state import Failure
 from app_supervisor.keeping.workers.kept_process import KeptProcess, WorkerContext
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
@@ -22,7 +23,7 @@ from app_supervisor.text.masking import mask
 log = logging.getLogger("app_supervisor")
 
 
-async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
+async def run_worker(context: WorkerContext, launch: Launch) -> None:
     """Start a worker and keep it until it and its descendants are dead. Cancellation kills the worker."""
     number, failure = launch.worker, "the job was stopped before it had started"
     held = contextlib.ExitStack()
@@ -31,23 +32,23 @@ async def run_worker(context: WorkerContext, launch: ev.Launch) -> None:
             if not context.state.run:  # a job's scheduler keeps its runs apart
                 await _take_turn(context, held)
             if launch.compare_with and await _is_still_on_disk(launch.compare_with):
-                context.tell(ev.SameCode(number))
+                context.tell(worker_events.on_same_code, number)
             context.worker = await _start(context, launch)
         if context.worker:
             await context.worker.run(launch.must_be_healthy)
     except StartError as error:
         failure = Failure.COULD_NOT_START
-        context.tell(ev.StartFailed(number, mask(str(error))))
+        context.tell(worker_events.on_start_failed, number, mask(str(error)))
     except Exception:  # a fault of ours must not leave the app starting for ever
         failure = "the front failed to keep the job"
         log.exception("the front failed to keep a worker", extra={"app": context.queue.name})
-        context.tell(ev.StartFailed(number, f"the front failed:\n{traceback.format_exc()}"))
-        context.tell(ev.Lost(number, "crashed"))
+        context.tell(worker_events.on_start_failed, number, f"the front failed:\n{traceback.format_exc()}")
+        context.tell(worker_events.on_lost, number, "crashed")
     finally:
         held.close()
         if isinstance(context.worker, JobRun) and context.worker.failure is not None:
             failure = context.worker.failure
-        context.tell(ev.Gone(number, failure if context.state.run else ""))
+        context.tell(worker_events.on_gone, number, failure if context.state.run else "")
 
 
 async def _take_turn(context: WorkerContext, held: contextlib.ExitStack) -> None:
@@ -67,7 +68,7 @@ async def _is_still_on_disk(code: Code) -> bool:
     return not await to_thread.run_sync(code.differs_from_disk, abandon_on_cancel=True)
 
 
-async def _start(context: WorkerContext, launch: ev.Launch) -> KeptProcess:
+async def _start(context: WorkerContext, launch: Launch) -> KeptProcess:
     release, settings, began = launch.release, launch.release.settings, monotonic()
     if settings.kind is not AppKind.APP:
         kept = JobRun if release.is_job else KeptCommand

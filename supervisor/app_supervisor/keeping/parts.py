@@ -3,11 +3,12 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from app_supervisor.host.services import Services
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan.app_state import Reply
+from app_supervisor.keeping.plan import following
+from app_supervisor.keeping.plan.app_state import Deploy, Release, Reply
 from app_supervisor.keeping.view import View
 from app_supervisor.processes.code import Location
 
@@ -16,13 +17,18 @@ class PartsFailure(str):
     """A result that says that the app's own deploy succeeded, and only its parts failed."""
 
 
+class _Place(NamedTuple):
+    location: Location | None
+    error: str = ""  # why there is none yet
+
+
 class Parts:
     """A "whole" is the app that a part's `part_of` names."""
 
     def __init__(self, keepers: Callable[[], Mapping[str, Keeper]], services: Services) -> None:
         self._keepers = keepers
         self._services = services
-        self._places: dict[str, ev.Follow] = {}  # what each app's parts were last told
+        self._places: dict[str, _Place] = {}  # what each app's parts were last told
         self._deploying = Counter[str]()  # by whole: the deploys that its parts are to follow
 
     def of(self, whole: str) -> list[Keeper]:
@@ -31,7 +37,7 @@ class Parts:
     def introduce(self, part: Keeper, whole: str | None) -> None:
         """Tell a part where its app's release is. If that is not known yet, it is told later."""
         if whole:
-            part.tell(self._places.get(whole) or ev.Follow(None))
+            part.tell(following.on_follow, *self._places.get(whole, _Place(None)))
 
     def forget(self, whole: str) -> None:
         self._places.pop(whole, None)
@@ -68,22 +74,23 @@ class Parts:
         self._announce(view, place, is_news=place != known)
         if view.past.previous and view.past.previous is not before.past.previous:
             for part in self.of(view.name):
-                part.tell(ev.KeepForRollback())
+                part.tell(following.on_app_deployed)
         # No command brings the parts along after a first start, which may come long after theirs.
         if view.code and view.has_been_ready and not (before.has_been_ready or self._deploying[view.name]):
             for part in self.of(view.name):
                 if part.view.location not in (None, place.location) and not part.view.deploys:
-                    part.restart("config", part.view.newest_settings, only_if_started=True, with_app=True)
+                    deploy = Deploy(Release(part.view.newest_settings), "config", with_app=True)
+                    part.restart(deploy, only_if_started=True)
 
-    def _announce(self, whole: View, place: ev.Follow, is_news: bool) -> None:
+    def _announce(self, whole: View, place: _Place, is_news: bool) -> None:
         self._places[whole.name] = place
         for part in self.of(whole.name) if is_news else ():
-            part.tell(place)
+            part.tell(following.on_follow, *place)
 
 
-def _find(whole: View, known: Location | None) -> ev.Follow:
+def _find(whole: View, known: Location | None) -> _Place:
     """Where an app's release is. Its parts must not run on new code before its `before_deploy` has."""
     if whole.release.needs_preparing and not whole.closed:
         error = f"it waits for {whole.name}, whose before_deploy has failed" if whole.start_error else ""
-        return ev.Follow(known, "" if known else error)
-    return ev.Follow(whole.location or known or Location.of(whole.settings.directory))
+        return _Place(known, "" if known else error)
+    return _Place(whole.location or known or Location.of(whole.settings.directory))

@@ -23,7 +23,7 @@ from app_supervisor.host.folders import InUseError
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.plan.app_state import State
-from app_supervisor.keeping.plan.events import AddressFreed
+from app_supervisor.keeping.plan.modes import on_address_freed
 from app_supervisor.processes import StartError
 
 log = logging.getLogger("app_supervisor")
@@ -121,7 +121,7 @@ class AppListeners:
                         problems[name] = str(error)
                         self._report(keeper, str(error))
         for name in (self._problems.keys() - problems.keys()) & self._apps.keepers.keys():
-            self._apps.keepers[name].tell(AddressFreed())
+            self._apps.keepers[name].tell(on_address_freed)
         self._problems = problems
         if self._tasks:  # until then, another front may be serving, and may go on doing so
             self._start_and_stop(self._tasks, {use: known[use] for use in known.keys() - self._in_use.keys()})

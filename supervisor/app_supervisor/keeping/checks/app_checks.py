@@ -1,7 +1,6 @@
 """Look at one app's workers, several times a second, and tell its keeper what that shows."""
 
 import logging
-from collections.abc import Callable
 
 from app_supervisor.detection.clock import Clock
 from app_supervisor.detection.orders import Trouble, TroubleKind
@@ -13,8 +12,9 @@ from app_supervisor.keeping.checks.slow_calls import SlowCalls
 from app_supervisor.keeping.checks.trials import Trials
 from app_supervisor.keeping.checks.vitals import Vitals
 from app_supervisor.keeping.history import History
-from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan import modes
 from app_supervisor.keeping.plan.app_state import AppState, Mode, State, WorkerPhase
+from app_supervisor.keeping.plan.decide import Tell
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.calls.deadlines import describe_holder
@@ -23,9 +23,7 @@ log = logging.getLogger("app_supervisor")
 
 
 class AppChecks:
-    def __init__(
-        self, queue: AppQueue, tell: Callable[[ev.Event], None], start_task: StartTask, history: History
-    ) -> None:
+    def __init__(self, queue: AppQueue, tell: Tell, start_task: StartTask, history: History) -> None:
         self._queue = queue
         self._tell = tell
         self.trials = Trials(queue, start_task, history)
@@ -51,7 +49,7 @@ class AppChecks:
         self._routes.review(clock)
         count = self._count(app, well, clock.now)
         if (count, wants_trial) != (app.count, app.wants_trial) and well:
-            self._tell(ev.SetWorkerCount(count, wants_trial))
+            self._tell(modes.on_worker_count, count, wants_trial)
         if app.mode is Mode.STOPPING:
             self.tell_if_all_started()
         elif idle_timeout := self._queue.settings.idle_timeout:
@@ -67,7 +65,7 @@ class AppChecks:
 
     def tell_if_all_started(self) -> None:
         if self._queue.all_calls_started():
-            self._tell(ev.AllStarted())
+            self._tell(modes.on_all_started)
 
     def _judge(self, worker: KeptWorker, clock: Clock) -> None:
         facts = self._vitals[worker].read(clock)
@@ -111,7 +109,7 @@ class AppChecks:
             queue.last_active = now
         elif now - max(queue.last_active, well[-1].started_at) > timeout:
             self._log("idle for %g s; stopping until the next call", timeout)
-            self._tell(ev.IdleTimeout())
+            self._tell(modes.on_idle_timeout)
 
     def _blocked_keys(self) -> list[Trouble]:
         for worker in self._vitals:

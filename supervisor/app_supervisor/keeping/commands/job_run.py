@@ -7,7 +7,7 @@ from typing import Self
 from app_protos.report_pb2 import Incident
 from app_supervisor.detection.verdicts import Verdict
 from app_supervisor.keeping.commands.kept_program import KeptProgram
-from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan import worker_events
 from app_supervisor.keeping.workers.kept_process import WorkerContext, WorkerStage
 from app_supervisor.processes import StartError, describe_exit
 from app_supervisor.processes.code import Code
@@ -38,7 +38,7 @@ class JobRun(KeptProgram):
 
     async def _work(self) -> None:
         self.stage = WorkerStage.RUNNING
-        self._context.tell(ev.Started(self.number, self.process.code))
+        self._context.tell(worker_events.on_started, self.number, self.process.code)
         await self._wait_until_unwanted(self.started_at + self.settings.timeout)
         if self._is_wanted:
             summary = f"the job ran past its timeout of {duration(self.settings.timeout)}"

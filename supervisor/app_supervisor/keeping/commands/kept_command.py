@@ -12,7 +12,7 @@ from app_supervisor.detection.verdicts import Verdict
 from app_supervisor.host.services import background_tasks
 from app_supervisor.keeping.commands.command_health import CommandHealth
 from app_supervisor.keeping.commands.kept_program import KeptProgram
-from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan import worker_events
 from app_supervisor.keeping.workers.kept_process import WorkerContext, WorkerStage
 from app_supervisor.processes import StartError, describe_exit
 from app_supervisor.processes.code import Code
@@ -63,7 +63,7 @@ class KeptCommand(KeptProgram):
             watchers.start_soon(self._watch, watchers.cancel_scope)
             await self._wait_until_unwanted()
         if self.verdict and self._ready_at:
-            self._context.tell(ev.Unfit(self.number, self.verdict.reason))
+            self._context.tell(worker_events.on_unfit, self.number, self.verdict.reason)
 
     async def _watch(self, working: anyio.CancelScope) -> None:
         """See the program start, and then watch its health. If it does not start, cancel `working`."""
@@ -72,7 +72,7 @@ class KeptCommand(KeptProgram):
             working.cancel()
             return
         self.stage, self._ready_at = WorkerStage.RUNNING, monotonic()
-        self._context.tell(ev.Started(self.number, self.process.code))
+        self._context.tell(worker_events.on_started, self.number, self.process.code)
         if self.settings.health:
             self.mark_for_replacement(await self._health.wait_to_fail())
 

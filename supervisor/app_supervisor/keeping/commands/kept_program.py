@@ -14,7 +14,7 @@ from app_protos.report_pb2 import Incident
 from app_supervisor.detection.clock import Clock
 from app_supervisor.detection.verdicts import Facts, Verdict, judge
 from app_supervisor.keeping.commands.program_evidence import add_stacks
-from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan import worker_events
 from app_supervisor.keeping.plan.app_state import WorkerPhase
 from app_supervisor.keeping.workers.kept_process import KeptProcess, WorkerContext, WorkerStage
 from app_supervisor.processes.programs.program import Program
@@ -54,7 +54,9 @@ class KeptProgram(KeptProcess):
                 process.kill()
             if self.stage is WorkerStage.RUNNING:
                 self.stage = WorkerStage.STOPPING
-                self._context.tell(ev.Lost(self.number, self.verdict.reason if self.verdict else "crashed"))
+                self._context.tell(
+                    worker_events.on_lost, self.number, self.verdict.reason if self.verdict else "crashed"
+                )
             await asyncio.wait([process.gone])
         self._conclude()
 

@@ -11,6 +11,7 @@ from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes.code import Code, Location
 
 Reply = asyncio.Future[str]  # a command's result: why it failed, or "" for success
+RECYCLED = "recycled"  # the one reason to replace a worker that is no fault
 
 
 class Failure(StrEnum):
@@ -70,12 +71,12 @@ class Deploy:
 
     release: Release
     reason: str
-    asked_at: float
-    replies: tuple[Reply, ...]
     force: bool = False
     canary: Canary | None = None
     is_rollback: bool = False
     with_app: bool = False  # a part is following its app
+    asked_at: float = 0
+    replies: tuple[Reply, ...] = ()
     is_same_code: bool = False  # as that of the release in force; known once a canary has started
 
 

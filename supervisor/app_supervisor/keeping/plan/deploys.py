@@ -9,8 +9,7 @@ force, so a failure changes nothing. A rollback is a deploy of a release that ha
 import math
 from dataclasses import replace
 
-from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan import following, room
+from app_supervisor.keeping.plan import actions, following, room
 from app_supervisor.keeping.plan.app_state import (
     AppState,
     Deploy,
@@ -23,6 +22,7 @@ from app_supervisor.keeping.plan.app_state import (
     WorkerState,
 )
 from app_supervisor.keeping.plan.draft import STAYING, Draft
+from app_supervisor.processes.code import Location
 
 # Steps.
 
@@ -44,7 +44,7 @@ def advance(draft: Draft) -> None:
         return
     if not app.begun_deploy:
         app.next_deploy = None
-        draft.actions.append(ev.DeployBegan(deploy))
+        draft.actions.append(actions.DeployBegan(deploy))
     app.begun_deploy = None
     if release.needs_preparing:
         app.begun_deploy = deploy
@@ -70,22 +70,23 @@ def _has_room(draft: Draft, deploy: Deploy) -> bool:
 
 def prepare(draft: Draft, release: Release) -> None:
     draft.app.preparing = release
-    draft.actions.append(ev.Prepare(release))
+    draft.actions.append(actions.Prepare(release))
 
 
-def prepared(draft: Draft, event: ev.Prepared) -> None:
+def on_prepared(draft: Draft, location: Location, succeeded: int, error: str) -> None:
+    """Each `Prepare` ends with this, even if cancelled. `succeeded` counts earlier tries' commands too."""
     app = draft.app
     assert app.preparing
     before, app.preparing = app.preparing, None
-    release = replace(before, location=event.location, prepared=event.succeeded)
+    release = replace(before, location=location, prepared=succeeded)
     if app.begun_deploy:
         app.begun_deploy = replace(app.begun_deploy, release=release)
-        if event.error:
-            fail(draft, event.error)
+        if error:
+            fail(draft, error)
     elif before is app.release:
         app.release = release
-        if event.error:
-            draft.back_off(event.error)
+        if error:
+            draft.back_off(error)
 
 
 def worker_started(draft: Draft, worker: WorkerState) -> None:
@@ -95,21 +96,22 @@ def worker_started(draft: Draft, worker: WorkerState) -> None:
     worker = draft.change(worker, deploy=None, release=release)
     if deploy and deploy.canary:
         draft.app.begun_deploy = replace(deploy, release=release, is_same_code=is_same_code)
-        draft.actions.append(ev.CanaryBegan(draft.app.begun_deploy))
+        draft.actions.append(actions.CanaryBegan(draft.app.begun_deploy))
         draft.move(worker, WorkerPhase.CANARY)
         return
     if deploy:
         _succeed(draft, deploy, release, is_same_code)
     else:
         _put_in_force(draft.app, release, is_same_code)
-        draft.actions.append(ev.Loaded(release))
+        draft.actions.append(actions.Loaded(release))
     draft.serve(worker)
 
 
-def canary_ended(draft: Draft, event: ev.CanaryEnded) -> None:
+def on_canary_ended(draft: Draft, error: str = "") -> None:
+    """With no `error`, the canary takes over."""
     app, deploy = draft.app, draft.app.canary
-    if deploy and event.error:
-        fail(draft, event.error)
+    if deploy and error:
+        fail(draft, error)
     elif deploy:
         app.begun_deploy = None
         _succeed(draft, deploy, deploy.release, deploy.is_same_code)
@@ -122,10 +124,10 @@ def canary_ended(draft: Draft, event: ev.CanaryEnded) -> None:
 
 def _succeed(draft: Draft, deploy: Deploy, release: Release, is_same_code: bool) -> None:
     app = draft.app
-    draft.actions += [ev.CountRestart(reason, number) for number, reason in app.unreplaced]
+    draft.actions += [actions.CountRestart(reason, number) for number, reason in app.unreplaced]
     if not release.is_job:
-        draft.actions.append(ev.CountRestart(deploy.reason, None))
-    draft.actions.append(ev.DeployEnded(deploy))
+        draft.actions.append(actions.CountRestart(deploy.reason, None))
+    draft.actions.append(actions.DeployEnded(deploy))
     app.awaiting_start += deploy.replies
     app.unreplaced, app.wants_trial = (), False
     for old in app.in_phase(WorkerPhase.SERVING, WorkerPhase.TRIAL):
@@ -174,5 +176,5 @@ def abandon(draft: Draft, why: str) -> tuple[Reply, ...]:
         worker = draft.change(worker, deploy=None)
         if worker.phase in STAYING:
             draft.retire(worker)
-    draft.actions.append(ev.DeployEnded(deploy, why))
+    draft.actions.append(actions.DeployEnded(deploy, why))
     return deploy.replies

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan import actions
 from app_supervisor.keeping.plan.app_state import (
     AppState,
     Deploy,
@@ -34,7 +34,7 @@ class Draft:
     def __init__(self, app: AppState, now: float) -> None:
         self.app = replace(app, workers=dict(app.workers))
         self.now = now
-        self.actions: list[ev.Action] = []
+        self.actions: list[actions.Action] = []
 
     def launch(
         self,
@@ -53,7 +53,7 @@ class Draft:
         may_be_same = not release.code and served and served.settings == release.settings
         compare_with = served.code if served and may_be_same else None
         must_be_healthy = bool(deploy and app.release.code)
-        self.actions.append(ev.Launch(number, release, fresh_after, must_be_healthy, compare_with))
+        self.actions.append(actions.Launch(number, release, fresh_after, must_be_healthy, compare_with))
 
     def serve(self, worker: WorkerState) -> None:
         """Let a worker serve. If it has loaded code of its own, all workers are to run that."""
@@ -65,7 +65,7 @@ class Draft:
         app.has_been_ready, app.start_error, app.failures, app.retry_at = True, "", 0, 0
         if app.unreplaced:
             (number, reason), app.unreplaced = app.unreplaced[0], app.unreplaced[1:]
-            self.actions.append(ev.CountRestart(reason, number))
+            self.actions.append(actions.CountRestart(reason, number))
 
     def retire(self, worker: WorkerState) -> None:
         """Have a worker leave gracefully. A program may be at work even before it counts as started."""
@@ -95,7 +95,9 @@ class Draft:
         app.mode, app.awaiting_stop, app.stop_cutoff = Mode.RUNNING, (), math.inf
 
     def report_failure(self, error: str, next_step: str, what: str = "failed to start") -> None:
-        self.actions.append(ev.ReportFailure(what, error, next_step, repeated=error == self.app.start_error))
+        self.actions.append(
+            actions.ReportFailure(what, error, next_step, repeated=error == self.app.start_error)
+        )
 
     def move(self, worker: WorkerState, phase: WorkerPhase) -> None:
         if phase not in _NEXT_PHASES[before := self.app.workers[worker.number].phase]:
@@ -108,4 +110,4 @@ class Draft:
         return workers[worker.number]
 
     def answer(self, replies: Iterable[Reply], error: str = "") -> None:
-        self.actions += [ev.AnswerCommand(reply, error) for reply in replies]
+        self.actions += [actions.AnswerCommand(reply, error) for reply in replies]

@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 
-from app_supervisor.keeping.plan import events as ev
 from app_supervisor.keeping.plan.app_state import AppState, Release
 from app_supervisor.keeping.plan.draft import Draft
+from app_supervisor.processes.code import Location
 
 
-def follow(draft: Draft, event: ev.Follow) -> None:
-    draft.app.followed, draft.app.cannot_follow = event.location, event.error
+def on_follow(draft: Draft, location: Location | None, error: str = "") -> None:
+    """The part's next deploy loads from its app's `location`. `error` says why there is none yet."""
+    draft.app.followed, draft.app.cannot_follow = location, error
 
 
-def keep_for_rollback(draft: Draft) -> None:
+def on_app_deployed(draft: Draft) -> None:
+    """If its app's new release is rolled back, the part returns to the one that it has now."""
     app = draft.app
     app.past = app.past._replace(previous=app.release if app.release is app.past.served else None)
 

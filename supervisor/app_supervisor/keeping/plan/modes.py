@@ -1,35 +1,36 @@
 """Starting and stopping an app. What `status` shows is derived from its mode and its workers' phases.
 
-any      -> RUNNING   Start, Restart or RollBack
-STOPPED  -> IDLE      a lazy Start
-IDLE     -> RUNNING   Wake
-RUNNING  -> IDLE      IdleTimeout, unless a worker is missing or a deploy is under way
-RUNNING  -> STOPPING  Stop; from IDLE too
-STOPPING -> STOPPED   AllStarted, or drain_timeout has passed; at once if forced or idle
+any      -> RUNNING   a start, a restart or a rollback
+STOPPED  -> IDLE      a lazy start
+IDLE     -> RUNNING   a wake
+RUNNING  -> IDLE      idle_timeout, unless a worker is missing or a deploy is under way
+RUNNING  -> STOPPING  a stop; from IDLE too
+STOPPING -> STOPPED   all calls have started, or drain_timeout has passed; at once if forced or idle
 """
 
 from app_supervisor.keeping.plan import deploy_requests, deploys
-from app_supervisor.keeping.plan import events as ev
 from app_supervisor.keeping.plan.app_state import Mode, Release, Reply, WorkerPhase
 from app_supervisor.keeping.plan.draft import STAYING, Draft
 
 
-def start(draft: Draft, command: ev.Start) -> None:
+def on_start(draft: Draft, reply: Reply, lazily: bool = False) -> None:
+    """A lazy start only goes idle, and leaves the rest to the first call."""
     app = draft.app
-    if command.lazily and app.mode is Mode.STOPPED:
+    if lazily and app.mode is Mode.STOPPED:
         app.mode = Mode.IDLE
-        draft.answer([command.reply])
+        draft.answer([reply])
         return
     draft.set_running()
     app.retry_at = 0
-    _await_worker(draft, command.reply)
+    _await_worker(draft, reply)
 
 
-def wake(draft: Draft, command: ev.Wake) -> None:
+def on_wake(draft: Draft, reply: Reply | None = None) -> None:
+    """Start an idle app, but leave a stopped one stopped."""
     if draft.app.mode is Mode.IDLE:
         draft.app.mode = Mode.RUNNING
-    if command.reply:
-        _await_worker(draft, command.reply)
+    if reply:
+        _await_worker(draft, reply)
 
 
 def _await_worker(draft: Draft, reply: Reply) -> None:
@@ -39,32 +40,51 @@ def _await_worker(draft: Draft, reply: Reply) -> None:
         draft.app.awaiting_start += (reply,)
 
 
-def start_afresh(draft: Draft) -> None:
-    """Forget the failed starts of an app that has never run, so that it starts now and its calls wait."""
+def on_address_freed(draft: Draft) -> None:
+    """An address that the app could not listen on is now its own.
+
+    If it has never run, forget its failed starts, so that it starts now and its calls wait.
+    """
     if not draft.app.release.code:
         draft.app.failures, draft.app.retry_at, draft.app.start_error = 0, 0, ""
 
 
-def go_idle(draft: Draft) -> None:
+def on_idle_timeout(draft: Draft) -> None:
     app = draft.app
     if app.mode is Mode.RUNNING and len(app.fit) >= app.count and not app.has_deploy:
         app.mode = Mode.IDLE
 
 
-def stop(draft: Draft, command: ev.Stop) -> None:
+def on_worker_count(draft: Draft, count: int, trial: bool) -> None:
+    """The app needs `count` serving workers, and a trial worker if `trial`."""
+    draft.app.count, draft.app.wants_trial = count, trial
+
+
+def on_stop(
+    draft: Draft, reply: Reply, why: str, force: bool = False, bounded: bool = False, patient: bool = False
+) -> None:
+    """`why` completes the refusal "APP ...". A `bounded` stop takes at most drain_timeout in all.
+
+    In a `patient` one, a job's run goes on to its end, and a command has as long as it needs to exit.
+    """
     app = draft.app
     cutoff = draft.now + app.release.settings.drain_timeout
     if app.mode in (Mode.RUNNING, Mode.IDLE):
         app.mode, app.stop_at = Mode.STOPPING, cutoff if app.mode is Mode.RUNNING else draft.now
-    app.closed, app.stop_is_patient = command.why, command.patient
-    app.awaiting_stop += (command.reply,)
-    if command.bounded:
+    app.closed, app.stop_is_patient = why, patient
+    app.awaiting_stop += (reply,)
+    if bounded:
         app.stop_cutoff = min(app.stop_cutoff, cutoff)
-    if command.force:
+    if force:
         app.stop_at = draft.now
         deploy_requests.kill_programs(draft)
         for worker in app.in_phase(*STAYING):
             draft.move(worker, WorkerPhase.ENDING)
+
+
+def on_all_started(draft: Draft) -> None:
+    """Every call that was admitted before a stop has started."""
+    draft.app.stop_at = draft.now
 
 
 def finish_stopping(draft: Draft) -> None:

@@ -2,7 +2,7 @@
 
 from app_supervisor.config.kinds import AppKind
 from app_supervisor.keeping.plan import deploys, following, modes, room, runs
-from app_supervisor.keeping.plan.app_state import AppState, Mode, WorkerPhase
+from app_supervisor.keeping.plan.app_state import RECYCLED, AppState, Mode, WorkerPhase
 from app_supervisor.keeping.plan.draft import Draft
 
 
@@ -64,7 +64,7 @@ def _fill(draft: Draft) -> None:
     serving = app.in_phase(WorkerPhase.SERVING)
     while app.missing > 0 and (app.release.code or not app.is_loading_from_disk):
         if len(serving) + len(app.replacements) >= app.release.settings.workers[0]:
-            recycling = {worker.unfit for worker in serving} - {""} == {"recycled"}
+            recycling = {worker.unfit for worker in serving} - {""} == {RECYCLED}
             most = room.DRAINING_FOR_A_RESTART if recycling else room.DRAINING_FOR_A_RECOVERY
             if not room.few_are_draining(draft, most):
                 return

@@ -1,17 +1,17 @@
 """A job's runs. Each is started once, when it is asked for, and is never replaced or tried again."""
 
-from app_supervisor.keeping.plan import events as ev
 from app_supervisor.keeping.plan import following
-from app_supervisor.keeping.plan.app_state import Mode
+from app_supervisor.keeping.plan.app_state import Mode, Reply
 from app_supervisor.keeping.plan.draft import STAYING, Draft
 
 
-def ask(draft: Draft, command: ev.RunJob) -> None:
+def on_run(draft: Draft, reply: Reply) -> None:
+    """Run the job once. The reply comes when the run is over."""
     app = draft.app
     if app.next_run or any(worker.run for worker in app.workers.values()):
-        draft.answer([command.reply], "was not run, since the run before it had not ended")
+        draft.answer([reply], "was not run, since the run before it had not ended")
     else:
-        app.next_run = command.reply
+        app.next_run = reply
 
 
 def drop_unwanted(draft: Draft) -> None:

@@ -16,8 +16,8 @@ from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.verdicts import Verdict
 from app_supervisor.keeping.history import Entry, History, Kind
-from app_supervisor.keeping.plan import events as ev
 from app_supervisor.keeping.plan.app_state import WorkerState
+from app_supervisor.keeping.plan.decide import Tell
 from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.processes.programs.program import Program
 from app_supervisor.processes.workers.worker_handle import WorkerHandle
@@ -39,7 +39,7 @@ class WorkerContext:
     state: WorkerState
     queue: AppQueue
     dependencies: Dependencies
-    tell: Callable[[ev.Event], None]
+    tell: Tell
     why_not_admit: Callable[[AppSettings, Manifest], str]
     starting: anyio.CancelScope  # cancelled once the plan no longer wants this worker to start
     already_failing: frozenset[str]  # background tasks whose failure is not a deploy's fault

@@ -12,7 +12,7 @@ from app_protos.report_pb2 import Incident
 from app_supervisor.detection.observations import Fate
 from app_supervisor.detection.orders import Stuck
 from app_supervisor.detection.verdicts import Verdict
-from app_supervisor.keeping.plan import events as ev
+from app_supervisor.keeping.plan import worker_events
 from app_supervisor.keeping.plan.app_state import WorkerPhase
 from app_supervisor.keeping.workers.background_tasks import wait_until_steady
 from app_supervisor.keeping.workers.health_check import HealthChecker
@@ -68,18 +68,13 @@ class KeptWorker(KeptProcess):
         if first or verdict.kill:
             self.verdict = verdict
         if verdict.kill:
-            self._context.tell(ev.Lost(self.number, verdict.reason))
+            self._context.tell(worker_events.on_lost, self.number, verdict.reason)
         elif first:
             log.warning("worker %d: %s; it will drain", self.pid, verdict.summary, extra=self._for_log)
             if verdict.reason != "unresponsive":  # a silent worker's stacks are dumped only when it is killed
                 self._report(verdict)
             self._context.tell(
-                ev.Unfit(
-                    self.number,
-                    verdict.reason,
-                    urgent=verdict.urgent,
-                    skip_stalled_calls=verdict.must_exit_soon,
-                )
+                worker_events.on_unfit, self.number, verdict.reason, verdict.urgent, verdict.must_exit_soon
             )
         self.wake()
 
@@ -110,7 +105,7 @@ class KeptWorker(KeptProcess):
                 if self.state.phase is WorkerPhase.STARTING and (error := await self._check_deploy()):
                     return f"the new worker started, but {error}"
         self.stage = WorkerStage.RUNNING
-        self._context.tell(ev.Started(self.number, self.process.code))
+        self._context.tell(worker_events.on_started, self.number, self.process.code)
         return ""
 
     async def _check_deploy(self) -> str:
@@ -202,7 +197,7 @@ class KeptWorker(KeptProcess):
             verdict = Verdict("crashed", f"the worker {how}", kill=True)
         incident = self.inspector.begin(verdict.reason) if verdict and self._incident is None else None
         if self.stage is not WorkerStage.PROVING:
-            self._context.tell(ev.Lost(self.number, "crashed"))
+            self._context.tell(worker_events.on_lost, self.number, "crashed")
         self.lane.requeue_unstarted()
         await asyncio.wait([process.gone])
         self.lane.fail_started(how)

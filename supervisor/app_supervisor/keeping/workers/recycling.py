@@ -1,10 +1,11 @@
 """Choose a worker or command to replace because it is past recycle_after or recycle_memory."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from app_supervisor.keeping.plan import events as ev
-from app_supervisor.keeping.plan.app_state import AppState, Mode, State, backoff
+from app_supervisor.keeping.plan import worker_events
+from app_supervisor.keeping.plan.app_state import RECYCLED, AppState, Mode, State, backoff
+from app_supervisor.keeping.plan.decide import Tell
 from app_supervisor.keeping.workers.kept_process import KeptProcess
 from app_supervisor.text.units import duration, size
 
@@ -15,7 +16,7 @@ _LONGEST_PAUSE_SECONDS = 60
 
 
 class Recycler:
-    def __init__(self, name: str, tell: Callable[[ev.Event], None]) -> None:
+    def __init__(self, name: str, tell: Tell) -> None:
         self._name = name
         self._tell = tell
         self._quick_recyclings = 0
@@ -40,5 +41,5 @@ class Recycler:
             else:
                 continue
             log.info("recycling worker %d: %s", worker.pid, worker.summary.text, extra={"app": self._name})
-            self._tell(ev.Unfit(worker.number, "recycled", sick=False))
+            self._tell(worker_events.on_unfit, worker.number, RECYCLED)
             return
