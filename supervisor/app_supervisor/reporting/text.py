@@ -2,14 +2,18 @@
 
 import re
 import time
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from app_protos.admin_pb2 import AppStatus, RouteStatus
-from app_protos.report_pb2 import Incident, PoolFigures
-from app_supervisor.text.units import duration, timestamp
+from app_protos.report_pb2 import Incident, PoolFigures, StackFrame
+from app_supervisor.text.units import counted, duration, timestamp
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _RUNTIME = re.compile(r"/app_(worker|protos)/|/(threading|asyncio/\w+|concurrent/futures/thread)\.py$")
+_LIBRARY = re.compile(r".*/(?:site|dist)-packages/([^/.]+)")
+_LONGEST_UNFOLDED = 3
 
 
 def escape(text: str) -> str:
@@ -52,7 +56,7 @@ def format_pool(pool: PoolFigures) -> str:
     return f"pool {pool.name}: {counts}; work has waited {duration(pool.wait_seconds)} in all"
 
 
-def format_evidence(incident: Incident) -> str:
+def format_evidence(incident: Incident, in_full: bool = True) -> str:
     """Format an incident's pools, calls and stacks, without its summary and its log."""
     lines = [format_pool(pool) for pool in incident.pools if pool.busy or pool.queued]
     for call in incident.calls[:10]:
@@ -63,10 +67,23 @@ def format_evidence(incident: Incident) -> str:
         lines.append(f"and {len(incident.calls) - 10} more calls")
     for stack in incident.stacks:
         if frames := [frame for frame in stack.frames if not _RUNTIME.search(frame.file)]:
-            what = (
-                "the loop" if stack.kind == "loop" else f"{stack.count} {stack.kind}{'s' * (stack.count > 1)}"
-            )
+            what = "the loop" if stack.kind == "loop" else counted(stack.count, stack.kind)
             names = ", ".join(dict.fromkeys(stack.names[:3])) + ", ..." * (stack.count > 3)
             lines.append(f"{what}{', stranded' * stack.stranded} ({names}):")
-            lines += [f"    {frame.file}:{frame.line} {frame.function}" for frame in frames]
+            lines += _format_frames(frames, in_full)
     return "\n".join(lines + [f"missing: {what}" for what in incident.missing])
+
+
+def _format_frames(frames: list[StackFrame], in_full: bool) -> Iterator[str]:
+    """Unless `in_full`, fold each long run of libraries' frames, so that the app's own stand out."""
+    for in_library, group in groupby(frames, lambda frame: bool(_library(frame))):
+        run = list(group)
+        if in_library and len(run) > _LONGEST_UNFOLDED and not in_full:
+            outer, run = run[:-1], run[-1:]
+            yield f"    ... {len(outer)} frames in {', '.join(dict.fromkeys(map(_library, outer)))}"
+        yield from (f"    {frame.file}:{frame.line} {frame.function}" for frame in run)
+
+
+def _library(frame: StackFrame) -> str:
+    match = _LIBRARY.match(frame.file)
+    return match[1] if match else ""

@@ -1,10 +1,14 @@
-"""Sizes, durations and times, as people read them."""
+"""Counts, sizes, durations and times, as people read them."""
 
 import time
 
 
 def timestamp(seconds: float) -> str:
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{int(seconds % 1 * 1000):03d}Z"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def size(count: float) -> str:

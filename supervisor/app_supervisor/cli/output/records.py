@@ -1,24 +1,20 @@
 """Stacks, incidents and history."""
 
-import re
 import textwrap
 from datetime import datetime
-from itertools import groupby
 
 from app_protos.admin_pb2 import Event
 from app_protos.report_pb2 import Incident
 from app_supervisor.cli.output import table
 from app_supervisor.reporting.text import format_evidence
-from app_supervisor.text.units import duration
+from app_supervisor.text.units import counted, duration
 
 _HISTORY_COLUMNS = ("TIME", "APP", "KIND", "RESULT", "COMMIT", "WHAT")
-_LIBRARY_FRAME = re.compile(r"    .*/(?:site|dist)-packages/([^/.]+)")
-_LONGEST_UNFOLDED = 3
 
 
 def stacks(snapshot: Incident, in_full: bool) -> str:
     heading = f"{snapshot.app}, pid {snapshot.pid}: {snapshot.summary}"
-    return "\n".join([heading, *_evidence(snapshot, in_full)])
+    return "\n".join([heading, *format_evidence(snapshot, in_full).splitlines()])
 
 
 def incidents(found: list[Incident], in_full: bool) -> str:
@@ -29,7 +25,7 @@ def incidents(found: list[Incident], in_full: bool) -> str:
             f"{incident.time}  {incident.app}[{incident.pid}]  {incident.reason}: {incident.summary}"
         )
         if in_full or incident is found[0]:
-            details = _evidence(incident, in_full)
+            details = format_evidence(incident, in_full).splitlines()
             if incident.log:
                 log = incident.log[-50:] if in_full else map(_first_line, incident.log[-10:])
                 details += ["last log lines:", *log]
@@ -40,30 +36,9 @@ def incidents(found: list[Incident], in_full: bool) -> str:
     return "\n".join(lines) or "no incidents"
 
 
-def _evidence(incident: Incident, in_full: bool) -> list[str]:
-    """Unless `in_full`, fold each long run of libraries' frames, so that the app's own stand out."""
-    lines = format_evidence(incident).splitlines()
-    if in_full:
-        return lines
-    folded = []
-    for in_library, group in groupby(lines, lambda line: bool(_library(line))):
-        run = list(group)
-        if in_library and len(run) > _LONGEST_UNFOLDED:
-            *outer, innermost = run
-            libraries = ", ".join(dict.fromkeys(map(_library, outer)))
-            run = [f"    ... {len(outer)} frames in {libraries}", innermost]
-        folded += run
-    return folded
-
-
 def _first_line(record: str) -> str:
     first, *rest = record.split("\n")
-    return f"{first} (and {len(rest)} more line{'s' * (len(rest) > 1)})" if rest else first
-
-
-def _library(line: str) -> str:
-    match = _LIBRARY_FRAME.match(line)
-    return match[1] if match else ""
+    return f"{first} (and {counted(len(rest), 'more line')})" if rest else first
 
 
 def history(events: list[Event]) -> str:

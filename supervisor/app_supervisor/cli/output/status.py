@@ -10,7 +10,7 @@ from app_protos.admin_pb2 import AppStatus, JobStatus, ListAppsResponse, RouteSt
 from app_supervisor.cli.output import ago, table
 from app_supervisor.cli.output.deploys import canary_table
 from app_supervisor.reporting.text import escape, format_pool, last_minute, rate
-from app_supervisor.text.units import duration, size
+from app_supervisor.text.units import counted, duration, size
 
 _TRIALS_SHOWN = 3
 _COLUMNS = (
@@ -76,7 +76,7 @@ def _route_row(route: RouteStatus) -> tuple[str, ...]:
 
 def _slow_places(route: RouteStatus) -> list[str]:
     return [
-        f"{route.name} was slow, mostly {one.place}: {one.calls} call{'s' * (one.calls != 1)}, "
+        f"{route.name} was slow, mostly {one.place}: {counted(one.calls, 'call')}, "
         f"{duration(one.mean_seconds)} on average, the last {ago(one.last_time)}"
         for one in route.slow_places
     ]

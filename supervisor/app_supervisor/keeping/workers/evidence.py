@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from app_protos.report_pb2 import Incident, Stack, StackFrame
 from app_protos.stack_reading.blame import blame, find_culprit, is_own, is_suspect
+from app_supervisor.text.units import counted
 
 _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]+).*|Stack \(most recent call first\):")
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
@@ -63,7 +64,7 @@ def _summarise_strands(incident: Incident, directory: str) -> str:
     count = sum(o.count for o in alike if o.pool == stack.pool and blame(o.frames, directory) == place)
     verb = "are" if count > 1 else "is"
     if stack.kind == "task":
-        return f"{count} cancelled call{'s' * (count > 1)} {verb} still running in {place}"
+        return f"{counted(count, 'cancelled call')} {verb} still running in {place}"
     plural = "processes" if stack.kind == "process" else "threads"
     if not stack.pool:
         return f"{count} {plural if count > 1 else stack.kind} {verb} stranded in {place}"

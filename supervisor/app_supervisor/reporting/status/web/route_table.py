@@ -11,7 +11,7 @@ from app_supervisor.reporting.status.problems.problem import Diagnosis
 from app_supervisor.reporting.status.web import markup
 from app_supervisor.reporting.status.web.plots import Mark, plots
 from app_supervisor.reporting.text import clock, last_minute, rate
-from app_supervisor.text.units import duration
+from app_supervisor.text.units import counted, duration
 
 PLOT_SECONDS = 3600
 _HEADS = ("Route", "Calls", "Failing", "Median", "Slowest 1%", "In flight")
@@ -51,7 +51,7 @@ def _route(view: View, route: RouteStatus, in_flight: int, marks: list[Mark]) ->
     more = f'<p class="warning">{escape(route.problem)}</p>' if route.problem else ""
     if tally := figures.tallies.get(name):
         for place in tally.slow_places[:_MOST_PLACES]:
-            calls = f"{place.calls:,} slow call{'s' * (place.calls > 1)}"
+            calls = counted(place.calls, "slow call")
             times = f"{duration(place.seconds / place.calls)} on average, the last at {clock(place.last_at)}"
             more += f'<p>{calls}, mostly {escape(place.where)} <span class="quiet">({times})</span></p>'
         more += plots(figures.points(PLOT_SECONDS, name), figures.sampled_at, marks)
