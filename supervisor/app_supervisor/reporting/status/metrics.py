@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric
@@ -15,31 +16,42 @@ from app_supervisor.reporting.status.problems.problem import Diagnosis
 from app_supervisor.reporting.status.problems.rules import diagnose
 from app_supervisor.routing.figures import BUCKETS
 
-# A sample's suffix, its labels apart from `app`, and its value.
-Samples = Iterable[tuple[str, dict[str, str], float]]
-Read = Callable[[View, AppStatus], Samples]
-
 _BOUNDS = [*map(str, map(float, BUCKETS)), "+Inf"]
 _WORKER_STATES = ("serving", "sick", "trial", "canary", "draining")
 _SAMPLES_A_TURN = 100  # samples to format before yielding the loop to calls
 
 
+class _App(NamedTuple):
+    view: View
+    status: AppStatus
+    diagnosis: Diagnosis | None
+
+
+# A sample's suffix if it is a histogram's, its labels apart from `app`, and its value.
+Samples = Iterable[tuple[str, dict[str, str], float]]
+Read = Callable[[_App], Samples]
+
+
 def _field(name: str) -> Read:
-    return lambda _, app: [("", {}, getattr(app, name))]
+    return lambda app: [("", {}, getattr(app.status, name))]
 
 
-def _pool_field(name: str, suffix: str = "") -> Read:
-    return lambda _, app: [(suffix, {"pool": pool.name}, getattr(pool, name)) for pool in app.pools]
+def _pool_field(name: str) -> Read:
+    return lambda app: [("", {"pool": pool.name}, getattr(pool, name)) for pool in app.status.pools]
 
 
-def _calls(view: View, _: AppStatus) -> Samples:
-    for handler, tally in list(view.figures.tallies.items()):
+def _job_time(name: str) -> Read:
+    return lambda app: [("", {}, getattr(app.view.job, name))] if app.view.release.is_job else []
+
+
+def _calls(app: _App) -> Samples:
+    for handler, tally in list(app.view.figures.tallies.items()):
         for code, count in list(tally.codes.items()):
-            yield "_total", {"handler": handler, "code": code}, count
+            yield "", {"handler": handler, "code": code}, count
 
 
-def _durations(view: View, _: AppStatus) -> Samples:
-    for handler, tally in list(view.figures.tallies.items()):
+def _durations(app: _App) -> Samples:
+    for handler, tally in list(app.view.figures.tallies.items()):
         # Copy, since calls may end while the scrape yields.
         buckets, seconds = list(tally.buckets), tally.seconds
         if count := sum(buckets):
@@ -49,55 +61,49 @@ def _durations(view: View, _: AppStatus) -> Samples:
             yield "_sum", {"handler": handler}, seconds
 
 
-def _slowest(view: View, _: AppStatus) -> Samples:
-    for handler, tally in list(view.figures.tallies.items()):
+def _slowest(app: _App) -> Samples:
+    for handler, tally in list(app.view.figures.tallies.items()):
         if any(tally.buckets):
             yield "", {"handler": handler}, tally.latest().slowest
 
 
-def _restarts(view: View, _: AppStatus) -> Samples:
-    return [("_total", {"reason": reason}, count) for reason, count in view.figures.restarts.items()]
+def _restarts(app: _App) -> Samples:
+    return [("", {"reason": reason}, count) for reason, count in app.view.figures.restarts.items()]
 
 
-def _workers(_: View, app: AppStatus) -> Samples:
-    states = [worker.state for worker in app.workers]
+def _workers(app: _App) -> Samples:
+    states = [worker.state for worker in app.status.workers]
     return [("", {"state": state}, states.count(state)) for state in _WORKER_STATES]
 
 
-def _cpu(_: View, app: AppStatus) -> Samples:
-    return [("_total", {}, app.cpu_seconds)]
+def _app_problem(app: _App) -> Samples:
+    return [("", {"kind": app.diagnosis.first.kind if app.diagnosis else "none"}, bool(app.diagnosis))]
 
 
-def _job_time(name: str) -> Read:
-    return lambda view, _: [("", {}, getattr(view.job, name))] if view.release.is_job else []
+def _problem_since(app: _App) -> Samples:
+    return [("", {}, app.diagnosis.since if app.diagnosis else 0)]
 
 
-def _app_problem(_: View, found: Diagnosis | None) -> Samples:
-    return [("", {"kind": found.first.kind if found else "none"}, bool(found))]
-
-
-def _problem_since(_: View, found: Diagnosis | None) -> Samples:
-    return [("", {}, found.since if found else 0)]
-
-
-def _route_problems(view: View, found: Diagnosis | None) -> Samples:
-    pairs = {(route, one.kind) for one in (found.problems if found else ()) for route in one.routes}
-    pairs |= {(route, "none") for route in view.figures.tallies.keys() - {route for route, _ in pairs}}
+def _route_problems(app: _App) -> Samples:
+    problems = app.diagnosis.problems if app.diagnosis else ()
+    pairs = {(route, one.kind) for one in problems for route in one.routes}
+    pairs |= {(route, "none") for route in app.view.figures.tallies.keys() - {route for route, _ in pairs}}
     return [("", {"handler": route, "kind": kind}, kind != "none") for route, kind in sorted(pairs)]
 
 
-PROBLEM_GAUGES: list[tuple[str, str, Callable[[View, Diagnosis | None], Samples]]] = [
-    ("app_problem", "Whether the app has a problem.", _app_problem),
-    ("app_problem_start_timestamp_seconds", "When its problem began.", _problem_since),
-    ("route_problem", "Whether a route fails, is slow or has stalled.", _route_problems),
-]
+def _is_up(app: _App) -> Samples:
+    return [("", {}, app.view.is_up)]
+
+
+def _draining(app: _App) -> Samples:
+    return [("", {}, len(app.status.draining_pids))]
+
+
 FAMILIES: list[tuple[str, str, str, Read]] = [
-    (
-        "app_up",
-        "gauge",
-        "Whether a healthy worker serves, or a call would start one.",
-        lambda view, _: [("", {}, view.is_up)],
-    ),
+    ("app_problem", "gauge", "Whether the app has a problem.", _app_problem),
+    ("app_problem_start_timestamp_seconds", "gauge", "When its problem began.", _problem_since),
+    ("route_problem", "gauge", "Whether a route fails, is slow or has stalled.", _route_problems),
+    ("app_up", "gauge", "Whether a healthy worker serves, or a call would start one.", _is_up),
     ("calls", "counter", "Calls answered, by outcome.", _calls),
     ("call_duration_seconds", "histogram", "From arrival to the answer, or to its first part.", _durations),
     ("call_slowest_seconds", "gauge", "The slowest call of the last minute.", _slowest),
@@ -105,28 +111,18 @@ FAMILIES: list[tuple[str, str, str, Read]] = [
     ("calls_waiting", "gauge", "Calls that wait for a worker or a key.", _field("calls_waiting")),
     ("buffered_bytes", "gauge", "Bytes that the front holds.", _field("buffered_bytes")),
     ("restarts", "counter", "Workers replaced, by reason.", _restarts),
-    (
-        "workers_draining",
-        "gauge",
-        "Replaced workers not yet gone.",
-        lambda _, app: [("", {}, len(app.draining_pids))],
-    ),
+    ("workers_draining", "gauge", "Replaced workers not yet gone.", _draining),
     ("workers", "gauge", "Workers, by state.", _workers),
     ("job_last_success_timestamp_seconds", "gauge", "When a run last succeeded.", _job_time("last_success")),
     ("job_next_run_timestamp_seconds", "gauge", "When the next run is due.", _job_time("next_run")),
-    ("cpu_seconds", "counter", "CPU time of workers and their children.", _cpu),
+    ("cpu_seconds", "counter", "CPU time of workers and their children.", _field("cpu_seconds")),
     ("worker_memory_bytes", "gauge", "What counts against max_memory.", _field("memory_bytes")),
     ("loop_silent_seconds", "gauge", "How late the worker's beat is.", _field("silent_seconds")),
     ("offload_threads", "gauge", "A pool's width.", _pool_field("threads")),
     ("offload_busy_threads", "gauge", "Threads at work, strands included.", _pool_field("busy")),
     ("offload_stranded_threads", "gauge", "Threads whose callers gave up.", _pool_field("stranded")),
     ("offload_queued", "gauge", "Offloads that wait for a thread.", _pool_field("queued")),
-    (
-        "offload_wait_seconds",
-        "counter",
-        "Time that offloads spent queued.",
-        _pool_field("wait_seconds", "_total"),
-    ),
+    ("offload_wait_seconds", "counter", "Time that offloads spent queued.", _pool_field("wait_seconds")),
 ]
 
 
@@ -143,24 +139,20 @@ class _OneMetric(Collector):
 async def exposition(views: Iterable[View]) -> bytes:
     apps = []
     for view in views:
-        apps.append((view, measure(view), diagnose(view)))
+        apps.append(_App(view, measure(view), diagnose(view)))
         await turns.wait(turns.REPORTS)
     parts = [generate_latest(ProcessCollector(registry=None))]
-    for name, about, of_diagnosis in PROBLEM_GAUGES:
-        parts += await _format(
-            name, about, "gauge", ((app.name, of_diagnosis(view, one)) for view, app, one in apps)
-        )
     for name, kind, about, read in FAMILIES:
-        parts += await _format(name, about, kind, ((app.name, read(view, app)) for view, app, _ in apps))
+        parts += await _format(Metric(f"supervisor_{name}", about, kind), read, apps)
     return b"".join(parts)
 
 
-async def _format(name: str, about: str, kind: str, by_app: Iterable[tuple[str, Samples]]) -> list[bytes]:
-    metric = Metric(f"supervisor_{name}", about, kind)
+async def _format(metric: Metric, read: Read, apps: list[_App]) -> list[bytes]:
+    name = f"{metric.name}_total" if metric.type == "counter" else metric.name
     parts = [heading := generate_latest(_OneMetric(metric))]
-    for app, samples in by_app:
-        for suffix, labels, value in samples:
-            metric.add_sample(metric.name + suffix, {"app": app, **labels}, value)
+    for app in apps:
+        for suffix, labels, value in read(app):
+            metric.add_sample(name + suffix, {"app": app.view.name, **labels}, value)
             if len(metric.samples) > _SAMPLES_A_TURN:
                 parts.append(generate_latest(_OneMetric(metric)).removeprefix(heading))
                 metric.samples = []
