@@ -28,9 +28,9 @@ from app_supervisor.keeping import periodic
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.history import Histories
 from app_supervisor.keeping.jobs.ledger import Ledger
-from app_supervisor.keeping.jobs.scheduler import Scheduler
 from app_supervisor.keeping.plan.app_state import Canary, Failure, Reply
 from app_supervisor.keeping.retiring import retire
+from app_supervisor.keeping.scheduler import Scheduler
 from app_supervisor.keeping.view import View
 from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.processes.workers.worker_handle import Launcher

@@ -11,7 +11,7 @@ from app_protos.errors import CallError
 from app_protos.process.memory_files import memory_file
 from app_supervisor.keeping.history import Histories
 from app_supervisor.keeping.jobs.ledger import Ledger
-from app_supervisor.keeping.jobs.scheduler import Scheduler
+from app_supervisor.keeping.scheduler import Scheduler
 from app_supervisor.routing.admission.locks import Locks
 
 pytestmark = pytest.mark.anyio

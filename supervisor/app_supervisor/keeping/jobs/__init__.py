@@ -1,1 +1,1 @@
-"""Jobs: when each one is due, the record of its runs that all fronts share, and the task that starts them."""
+"""Jobs: when each one is due, and the record of its runs that all fronts share."""

@@ -10,17 +10,16 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Protocol
 
 import anyio
 
 from app_protos.errors import CallError
 from app_protos.report_pb2 import Incident
-from app_supervisor.config.settings import AppSettings
 from app_supervisor.keeping.history import Entry, Histories, Kind
 from app_supervisor.keeping.jobs.ledger import Ledger, LedgerBusyError
 from app_supervisor.keeping.jobs.record import LARGEST_STEP_SECONDS, JobRecord, advance
 from app_supervisor.keeping.jobs.schedule import Schedule
+from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.routing.admission.locks import POLL_SECONDS
 from app_supervisor.text.units import duration, timestamp
 
@@ -30,25 +29,11 @@ _TICK_SECONDS = 1  # how soon a step of the clock, or another front's change, is
 _LOST = "the job was killed when the supervisor's front was lost, and is not run again"
 
 
-class JobView(Protocol):
-    @property
-    def settings(self) -> AppSettings: ...
-    @property
-    def closed(self) -> bool: ...
-
-
-class JobKeeper(Protocol):
-    @property
-    def view(self) -> JobView: ...
-    def run_job(self) -> asyncio.Future[str]: ...
-    def stop(self) -> asyncio.Future[str]: ...
-
-
 class Scheduler:
     def __init__(
         self,
         ledger: Ledger,
-        keepers: Callable[[], Mapping[str, JobKeeper]],
+        keepers: Callable[[], Mapping[str, Keeper]],
         add_incident: Callable[[Incident], None],
         histories: Histories,
         clock: Callable[[], float] = time.time,
