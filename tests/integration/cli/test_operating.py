@@ -103,6 +103,7 @@ def test_watch_restarts_only_the_app_whose_files_changed(serve, tmp_path):
     eventually(lambda: "watching for changes" in s.log())
     (tmp_path / "a_version.py").write_text("V = (")
     eventually(lambda: s.app("a")["start_error"])
+    s.file.unlink()  # as an editor may before it saves; the next restart shows that the watch has looked
     (tmp_path / "a_version.py").write_text("V = 2")
     eventually(lambda: s.call("a", "version") == 2)
     s.write(text + '[apps.c]\napp = "b:app"')
