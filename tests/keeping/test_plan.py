@@ -1,6 +1,7 @@
 """A keeper's decisions, with no process and no clock: examples, then random runs that check every step."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -103,30 +104,17 @@ def random_step(run, dice, versions):
     either, keys, error = pick([True, False]), pick(versions), pick(["", "", "no"])
     is_part, is_job = run.app.release.settings.part_of, run.app.release.is_job
     place = None if force and not run.app.followed else f"release {run.now}"
+    deploy, is_patient = Deploy(Release(settings(**keys)), "operator"), not (error or force)
     killing = [
-        (
-            2,
-            True,
-            lambda: run.ask(deploy_requests.on_restart, Deploy(Release(settings(**keys)), "operator", force)),
-        ),
-        (
-            0.7,
-            True,
-            lambda: run.ask(modes.on_stop, "is stopped", force, either, patient=not (error or force)),
-        ),
+        (2, True, lambda: run.ask(deploy_requests.on_restart, replace(deploy, force=force))),
+        (0.7, True, lambda: run.ask(modes.on_stop, "is stopped", force, either, patient=is_patient)),
         (2, living, lambda: run.tell(worker_events.on_lost, pick(living), "crashed")),
     ]
     steps = [
         *killing,
         (2, True, lambda: run.ask(modes.on_start, lazily=force and not is_job)),
         (1, True, lambda: run.ask(modes.on_wake)),
-        (
-            1,
-            True,
-            lambda: run.ask(
-                deploy_requests.on_restart, Deploy(Release(settings(**keys)), "config"), only_if_started=True
-            ),
-        ),
+        (1, True, lambda: run.ask(deploy_requests.on_restart, deploy, only_if_started=True)),
         (1, not is_job, lambda: run.tell(modes.on_idle_timeout)),
         (1, not is_job, lambda: run.tell(modes.on_address_freed)),
         (1, True, lambda: run.tell(pick([modes.on_all_started, on_timer]))),
@@ -180,9 +168,8 @@ def check_deploys(run, before):
     """Deploys never overlap, and only one that succeeds changes the code that serves."""
     app = run.app
     marks = [type(one) for one in run.actions if isinstance(one, actions.DeployBegan | actions.DeployEnded)]
-    assert marks == [actions.DeployBegan, actions.DeployEnded] * (len(marks) // 2) + [
-        actions.DeployBegan
-    ] * bool(app.deploy)
+    began, ended = actions.DeployBegan, actions.DeployEnded
+    assert marks == [began, ended] * (len(marks) // 2) + [began] * bool(app.deploy)
     assert all(worker in app.canary_workers for worker in app.in_phase(WorkerPhase.CANARY))
     if before.release.code and app.mode is Mode.RUNNING and app.release.code != before.release.code:
         assert not run.did(actions.DeployEnded)[-1].error

@@ -139,12 +139,9 @@ def _resolve(given: str) -> list[tuple[str, str]]:
 
 
 def _token(arguments: Namespace) -> str:
-    text = (_read(arguments.token_file) or b"").decode("utf-8-sig", "replace") or os.environ.get(
-        "SUPERVISOR_ADMIN_TOKEN", ""
-    )
-    token = next(
-        (line.strip() for line in text.splitlines() if line.strip() and not line.startswith("#")), ""
-    )
+    in_file = (_read(arguments.token_file) or b"").decode("utf-8-sig", "replace")
+    lines = (in_file or os.environ.get("SUPERVISOR_ADMIN_TOKEN", "")).splitlines()
+    token = next((line.strip() for line in lines if line.strip() and not line.startswith("#")), "")
     if not (token.isascii() and token.isprintable()):
         raise CommandError("a token may hold only printable ASCII", 2)
     return token

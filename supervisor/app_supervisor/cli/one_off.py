@@ -21,9 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
             f"name a program, as in: supervisor run {arguments.app} -- python manage.py shell", 2
         )
     request = exec_request(settings, words, Code(settings.directory), INHERITED)
-    request["env"] = {name: os.environ[name] for name in _OF_THE_TERMINAL if name in os.environ} | request[
-        "env"
-    ]
+    terminal = {name: os.environ[name] for name in _OF_THE_TERMINAL if name in os.environ}
+    request["env"] = terminal | request["env"]
     try:
         program_exec.become(**request)
     except program_exec.CannotRunError as error:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from app_supervisor.config.kinds import AppKind
-from app_supervisor.keeping.deploys.canary import Canary
+from app_supervisor.keeping.deploys.canary import RunningCanary
 from app_supervisor.keeping.deploys.static_folders import static_folders
 from app_supervisor.keeping.plan.app_state import AppState, Mode, State, WorkerPhase, WorkerState
 from app_supervisor.keeping.workers.kept_process import WorkerContext
@@ -19,7 +19,7 @@ _REFUSALS = {
 
 
 def direct_calls(
-    queue: AppQueue, app: AppState, contexts: Mapping[int, WorkerContext], canary: Canary | None
+    queue: AppQueue, app: AppState, contexts: Mapping[int, WorkerContext], canary: RunningCanary | None
 ) -> None:
     """Give the app's queue the lanes that should take calls now, or the reason to refuse calls."""
 

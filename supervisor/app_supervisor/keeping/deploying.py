@@ -10,7 +10,7 @@ import anyio
 from app_protos.admin_pb2 import DeployProgress, LogLine
 from app_supervisor.host.services import StartTask
 from app_supervisor.keeping.deploys.before_deploy import run_before_deploy
-from app_supervisor.keeping.deploys.canary import Canary
+from app_supervisor.keeping.deploys.canary import RunningCanary
 from app_supervisor.keeping.deploys.commits import git_commit
 from app_supervisor.keeping.deploys.judge import Ending
 from app_supervisor.keeping.history import Entry, Kind
@@ -35,7 +35,7 @@ class DeploySteps:
         tell: Tell,
         start_task: StartTask,
     ) -> None:
-        self.canary: Canary | None = None
+        self.canary: RunningCanary | None = None
         self._name = queue.name
         self._queue = queue
         self._dependencies = dependencies
@@ -57,7 +57,9 @@ class DeploySteps:
                 self._preparing.cancel()
             case actions.CanaryBegan():
                 assert action.deploy.canary
-                self.canary = Canary(self._queue, action.deploy.release.settings, *action.deploy.canary)
+                self.canary = RunningCanary(
+                    self._queue, action.deploy.release.settings, *action.deploy.canary
+                )
                 self._comparing = anyio.CancelScope()
                 self._start_task(partial(self._compare, self.canary, self._comparing))
             case actions.CountLoss():
@@ -98,7 +100,7 @@ class DeploySteps:
 
     # A canary.
 
-    async def _compare(self, canary: Canary, scope: anyio.CancelScope) -> None:
+    async def _compare(self, canary: RunningCanary, scope: anyio.CancelScope) -> None:
         with scope:
             ending = None
             try:

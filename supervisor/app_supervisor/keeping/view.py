@@ -11,13 +11,12 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
-from app_protos.admin_pb2 import CanaryStatus, WorkerStatus
+from app_protos.admin_pb2 import CanaryStatus, Trial, WorkerStatus
 from app_protos.link_pb2 import BackgroundTask
 from app_protos.report_pb2 import CallInFlight, PoolFigures
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.orders import Trouble
-from app_supervisor.keeping.checks.trials import TrialRecord
-from app_supervisor.keeping.deploys.canary import Canary
+from app_supervisor.keeping.deploys.canary import RunningCanary
 from app_supervisor.keeping.history import History
 from app_supervisor.keeping.jobs.ledger import Ledger
 from app_supervisor.keeping.jobs.record import JobRecord
@@ -92,9 +91,9 @@ class View:
     start_error: str = ""  # why the last start failed, until one succeeds
     deploy_error: str = ""  # why the last deploy failed, if the earlier code is in force
     deploys: tuple[Deploy, ...] = ()  # the one that is under way, and the one that waits
-    running_canary: Canary | None = None
+    running_canary: RunningCanary | None = None
     troubles: tuple[Trouble, ...] = ()
-    trials: Sequence[TrialRecord] = ()  # the last few, oldest first; it changes in place
+    trials: Sequence[Trial] = ()  # the last few, oldest first; it changes in place
     past_cpu_seconds: float = 0  # of the workers that are gone
 
     @property

@@ -3,8 +3,9 @@
 import logging
 import math
 from collections import deque
-from dataclasses import dataclass
 
+from app_protos.admin_pb2 import Trial
+from app_protos.errors import printable
 from app_supervisor.detection.clock import Clock
 from app_supervisor.detection.detector import Detector
 from app_supervisor.detection.observations import (
@@ -28,6 +29,7 @@ from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.calls.call import Call
 from app_supervisor.routing.lanes.detours import Detour
 from app_supervisor.routing.lanes.outcomes import describe
+from app_supervisor.text.units import timestamp
 
 log = logging.getLogger("app_supervisor")
 
@@ -36,18 +38,11 @@ _REPORT_SECONDS = 1  # a worker reports its pools at least this often, when they
 _CALM_REVIEW = 0.02  # of hang_timeout: how often to review while nothing is wrong
 
 
-@dataclass
-class TrialRecord:
-    entry: Entry  # in the app's history
-    why: str
-    pid: int = 0  # once it has started
-    ending: str = ""
-
-
 class Trials:
     def __init__(self, queue: AppQueue, start_task: StartTask, history: History) -> None:
         self.orders = Orders()
-        self.records: deque[TrialRecord] = deque(maxlen=_TRIALS_KEPT)
+        self.records: deque[Trial] = deque(maxlen=_TRIALS_KEPT)
+        self._entry = Entry(Kind.TRIAL)  # the latest one's, in the history
         self._queue = queue
         self._start_task = start_task
         self._history = history
@@ -180,16 +175,17 @@ class Trials:
         if orders.trial_began:
             why = orders.trial_began
             routes = tuple(dict.fromkeys(route for one in orders.troubles for route in one.routes))
-            entry = Entry(Kind.TRIAL, "a fresh worker was tried", why, ended=None, routes=routes)
-            self.records.append(TrialRecord(self._history.record(entry), why))
+            self._entry = Entry(Kind.TRIAL, "a fresh worker was tried", why, ended=None, routes=routes)
+            self._history.record(self._entry)
+            self.records.append(Trial(time=timestamp(self._entry.time), why=printable(why)))
             log.warning("a trial begins: %s", why, extra=app)
         if self.records and not (record := self.records[-1]).ending:
             record.pid, record.ending = trial.pid if trial else record.pid, orders.trial_ended
             if record.ending:
                 log.warning("the trial has ended: %s", record.ending, extra=app)
-                record.entry.end("old worker replaced" if orders.replacements else "old worker kept")
-                record.entry.detail += f"; {record.ending}"
-                self._history.record(record.entry)
+                self._entry.end("old worker replaced" if orders.replacements else "old worker kept")
+                self._entry.detail += f"; {record.ending}"
+                self._history.record(self._entry)
 
 
 def _has_news(worker: KeptWorker) -> bool:

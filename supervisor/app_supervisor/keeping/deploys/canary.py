@@ -36,7 +36,7 @@ class _Placement:
     ticket: Ticket | None = None  # while a worker has the call, until it is counted
 
 
-class Canary:
+class RunningCanary:
     """Give it its lanes with `serve`, and its calls with the queue's `set_split`."""
 
     sees_all = True

@@ -24,11 +24,8 @@ _RETRY_SECONDS = 0.2
 def why_not_checkable(settings: AppSettings, manifest: Manifest) -> str:
     if not isinstance(health := settings.health, str):
         return ""
-    if (
-        manifest.has_web_app
-        if health.startswith("/")
-        else any(one.name == health for one in manifest.handlers)
-    ):
+    handlers = [handler.name for handler in manifest.handlers]
+    if manifest.has_web_app if health.startswith("/") else health in handlers:
         return ""
     return f"`health` names {health}, which is neither a handler nor a web app's path"
 

@@ -33,9 +33,7 @@ class Incidents:
         # One thread, so that a slow disk delays no recovery, and a listing sees every earlier report.
         self._disk = ThreadPoolExecutor(1, "incidents")
         self._unwritten: dict[Path, str] = {}  # the reports that the disk refused; only that thread uses it
-        self.apps = {
-            path.parent.name for path in self._paths("")
-        }  # the apps that have incidents, including removed ones
+        self.apps = {path.parent.name for path in self._paths("")}  # those with incidents, even if removed
 
     def add(self, incident: Incident) -> None:
         incident.format = FORMAT

@@ -102,6 +102,8 @@ def measure(view: View) -> AppStatus:
         draining_pids=view.draining_pids,
         start_error=view.start_error or view.deploy_error,
         workers=[one.status() for one in view.workers],
+        progress=[call for one in view.workers for call in one.progress()],
+        trials=view.trials,
         shared=view.code.shared if view.code else (),
         code_loaded=timestamp(view.code.loaded_at) if view.code else "",
     )
@@ -111,10 +113,6 @@ def measure(view: View) -> AppStatus:
         found.uptime_seconds = serving[0].uptime_seconds
         found.memory_bytes = sum(worker.memory_bytes for worker in serving)
         found.silent_seconds = max(worker.silent_seconds for worker in serving)
-    for one in view.workers:
-        found.progress.extend(one.progress())
-    for trial in view.trials:
-        found.trials.add(time=timestamp(trial.entry.time), pid=trial.pid, why=trial.why, ending=trial.ending)
     if restart := view.history.last_restart:
         found.last_restart.CopyFrom(
             Restart(time=timestamp(restart.time), reason=restart.reason, summary=restart.detail)
