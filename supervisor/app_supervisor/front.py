@@ -28,7 +28,7 @@ from app_supervisor.keeping import periodic
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.history import Histories
 from app_supervisor.keeping.jobs.ledger import Ledger
-from app_supervisor.keeping.plan.app_state import Canary, Failure, Reply
+from app_supervisor.keeping.plan.app_state import COULD_NOT_START, Canary, Reply
 from app_supervisor.keeping.retiring import retire
 from app_supervisor.keeping.scheduler import Scheduler
 from app_supervisor.keeping.view import View
@@ -211,7 +211,7 @@ class Front:
             run = await self._scheduler.run_now(name)
             while not (run.done() or keeper.view.serving):
                 await keeper.next_view()
-            if run.done() and run.result() is Failure.COULD_NOT_START:
+            if run.done() and run.result() == COULD_NOT_START:
                 return run
         return reply
 

@@ -15,7 +15,7 @@ from app_supervisor.keeping.deploys.commits import git_commit
 from app_supervisor.keeping.deploys.judge import Ending
 from app_supervisor.keeping.history import Entry, Kind
 from app_supervisor.keeping.plan import actions, deploys
-from app_supervisor.keeping.plan.app_state import Deploy, Failure, Release
+from app_supervisor.keeping.plan.app_state import CALLED_OFF, Deploy, Release
 from app_supervisor.keeping.plan.decide import Tell
 from app_supervisor.keeping.workers.dependencies import Dependencies
 from app_supervisor.processes.code import Code
@@ -129,7 +129,7 @@ class DeploySteps:
 
     def _end(self, deploy: Deploy, error: str) -> None:
         entry, canary, self.canary = self._entry, self.canary, None
-        is_called_off = error is Failure.CALLED_OFF
+        is_called_off = error == CALLED_OFF
         entry.end("called off" if is_called_off else "failed" if error else "succeeded")
         entry.reason = "" if error or deploy.release.is_job else deploy.reason  # if it counts as a restart
         entry.detail = "" if is_called_off else _gist(error)

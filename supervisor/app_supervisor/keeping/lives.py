@@ -13,7 +13,7 @@ from app_supervisor.keeping.commands.job_run import JobRun
 from app_supervisor.keeping.commands.kept_command import KeptCommand
 from app_supervisor.keeping.plan import worker_events
 from app_supervisor.keeping.plan.actions import Launch
-from app_supervisor.keeping.plan.app_state import Failure
+from app_supervisor.keeping.plan.app_state import COULD_NOT_START
 from app_supervisor.keeping.workers.kept_process import KeptProcess, WorkerContext
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.processes import StartError
@@ -37,7 +37,7 @@ async def run_worker(context: WorkerContext, launch: Launch) -> None:
         if context.worker:
             await context.worker.run(launch.must_be_healthy)
     except StartError as error:
-        failure = Failure.COULD_NOT_START
+        failure = COULD_NOT_START
         context.tell(worker_events.on_start_failed, number, mask(str(error)))
     except Exception:  # a fault of ours must not leave the app starting for ever
         failure = "the front failed to keep the job"

@@ -8,13 +8,9 @@ from typing import NamedTuple
 from app_supervisor.host.services import Services
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.plan import following
-from app_supervisor.keeping.plan.app_state import Deploy, Release, Reply
+from app_supervisor.keeping.plan.app_state import PART_FAILED, Deploy, Release, Reply
 from app_supervisor.keeping.view import View
 from app_supervisor.processes.code import Location
-
-
-class PartsFailure(str):
-    """A result that says that the app's own deploy succeeded, and only its parts failed."""
 
 
 class _Place(NamedTuple):
@@ -55,13 +51,12 @@ class Parts:
             # A release is in force once its first worker serves, even if a later one fails to start.
             is_in_force = whole.view.code not in (None, code_before) and not whole.view.deploy_error
             errors = [error] if error else []
-            lead = "also, its part" if error else "the app itself succeeded, but its part"
+            lead = "also, its part" if error else PART_FAILED
             for name, start in (follow() if is_in_force or not error else {}).items():
                 if failure := await start:
                     errors.append(f"{lead} {name} did not follow:\n{failure}")
             if not reply.done():
-                text = "\n".join(errors)
-                reply.set_result(PartsFailure(text) if errors and not error else text)
+                reply.set_result("\n".join(errors))
 
         self._services.start(f"parts of {whole.name}", finish)
         return reply

@@ -23,8 +23,7 @@ from app_supervisor.doors.sockets.app_listeners import AppListeners
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.history import Histories
 from app_supervisor.keeping.keeper import Keeper
-from app_supervisor.keeping.parts import PartsFailure
-from app_supervisor.keeping.plan.app_state import Canary, Reply, State
+from app_supervisor.keeping.plan.app_state import PART_FAILED, Canary, Reply, State
 from app_supervisor.reporting.events import events
 from app_supervisor.reporting.incidents.store import Incidents
 from app_supervisor.reporting.log.logs import Line, Logs
@@ -104,7 +103,7 @@ class Admin:
         if not (error := await asyncio.shield(reply)):  # others may wait for the same reply
             return status(keeper.view)
         kept = ", and its old worker goes on serving" if keeper.view.serving else ""
-        lead = f"{app}: " if isinstance(error, PartsFailure) else f"{app} {failure}{kept}:\n"
+        lead = f"{app}: " if error.startswith(PART_FAILED) else f"{app} {failure}{kept}:\n"
         raise CallError("start_failed", lead + error, code="FAILED_PRECONDITION")
 
     async def CallOffCanary(self, request: api.AppRequest, rpc: Rpc) -> api.AppStatus:

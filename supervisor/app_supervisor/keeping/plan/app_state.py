@@ -11,14 +11,12 @@ from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes.code import Code, Location
 
 Reply = asyncio.Future[str]  # a command's result: why it failed, or "" for success
+# The results that code acts on. Any other is only text for the operator.
+CALLED_OFF = "the canary was called off"
+COULD_NOT_START = "the job could not start; its incident says why"
+PART_FAILED = "the app itself succeeded, but its part"  # the rest of the result says which, and why
+
 RECYCLED = "recycled"  # the one reason to replace a worker that is no fault
-
-
-class Failure(StrEnum):
-    """The results that code acts on. Any other is only text for the operator."""
-
-    CALLED_OFF = "the canary was called off"
-    COULD_NOT_START = "the job could not start; its incident says why"
 
 
 @dataclass

@@ -4,7 +4,15 @@ from dataclasses import replace
 
 from app_supervisor.config.kinds import AppKind
 from app_supervisor.keeping.plan import actions, deploys
-from app_supervisor.keeping.plan.app_state import AppState, Deploy, Failure, Mode, Release, Reply, WorkerPhase
+from app_supervisor.keeping.plan.app_state import (
+    CALLED_OFF,
+    AppState,
+    Deploy,
+    Mode,
+    Release,
+    Reply,
+    WorkerPhase,
+)
 from app_supervisor.keeping.plan.draft import STAYING, Draft
 
 _BUSY = "a deploy is under way; try again when it has ended"
@@ -72,7 +80,7 @@ def _ask(draft: Draft, reply: Reply, deploy: Deploy, only_if_started: bool) -> N
         replies = ()
     if waiting := app.next_deploy:
         if waiting.canary:
-            draft.answer(waiting.replies, Failure.CALLED_OFF)
+            draft.answer(waiting.replies, CALLED_OFF)
         else:
             replies, force = replies + waiting.replies, force or waiting.force
     # Abandon the starts that this deploy supersedes. One that is already loading from disk could miss the
@@ -83,7 +91,7 @@ def _ask(draft: Draft, reply: Reply, deploy: Deploy, only_if_started: bool) -> N
             draft.retire(draft.change(worker, forced=deploy.force))
     if deploy.force:
         if app.deploy and app.deploy.canary:
-            deploys.fail(draft, Failure.CALLED_OFF)
+            deploys.fail(draft, CALLED_OFF)
         replies += deploys.abandon(draft, "a forced restart took its place")
         kill_programs(draft)
     app.next_deploy = replace(deploy, asked_at=draft.now, replies=replies, force=force)
@@ -102,9 +110,9 @@ def on_call_off_canary(draft: Draft, reply: Reply) -> None:
     """A `before_deploy` that is running goes on to its end, since a migration may not survive a kill."""
     app, error = draft.app, ""
     if app.deploy and app.deploy.canary:
-        deploys.fail(draft, Failure.CALLED_OFF)
+        deploys.fail(draft, CALLED_OFF)
     elif app.next_deploy and app.next_deploy.canary:
-        draft.answer(app.next_deploy.replies, Failure.CALLED_OFF)
+        draft.answer(app.next_deploy.replies, CALLED_OFF)
         app.next_deploy = None
     else:
         error = "no canary is under way"

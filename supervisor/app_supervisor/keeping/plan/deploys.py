@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from app_supervisor.keeping.plan import actions, following, room
 from app_supervisor.keeping.plan.app_state import (
+    CALLED_OFF,
     AppState,
     Deploy,
-    Failure,
     Mode,
     Past,
     Release,
@@ -157,7 +157,7 @@ def fail(draft: Draft, error: str) -> None:
     if not app.release.is_settled:  # no earlier release has ever started, so keep trying this one
         app.release = deploy.release
         draft.back_off(error)
-    elif error is not Failure.CALLED_OFF:
+    elif error != CALLED_OFF:
         app.deploy_error = error
         serving = app.in_phase(WorkerPhase.SERVING)
         next_step = "the old worker goes on serving" if serving else "going back to the code that it ran"
