@@ -110,3 +110,12 @@ def test_parts_stay_on_the_release_that_their_app_serves(s):
     s.may_log_front_stacks = True
     s.front.kill()
     assert (newest(s, "mailer", 4)["release"], run_report(s)) == ("first", "first")
+
+
+def test_a_deploy_that_fails_only_in_a_part_says_so(s):
+    newest(s, "mailer", 1)
+    link(s, "second")
+    (s.folder / "second/errand.py").write_text("raise SystemExit(3)")
+    result = s.cli("restart", "shop")
+    assert result.returncode == 1
+    assert "supervisor: shop: the app itself succeeded, but its part mailer did not follow" in result.stderr
