@@ -11,13 +11,12 @@ from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes.code import Code, Location
 
 Reply = asyncio.Future[str]  # a command's result: why it failed, or "" for success
+# The results that code acts on. Any other is only text for the operator.
+CALLED_OFF = "the canary was called off"
+COULD_NOT_START = "the job could not start; its incident says why"
+PART_FAILED = "the app itself succeeded, but its part"  # the rest of the result says which, and why
 
-
-class Failure(StrEnum):
-    """The results that code acts on. Any other is only text for the operator."""
-
-    CALLED_OFF = "the canary was called off"
-    COULD_NOT_START = "the job could not start; its incident says why"
+RECYCLED = "recycled"  # the one reason to replace a worker that is no fault
 
 
 @dataclass
@@ -70,12 +69,12 @@ class Deploy:
 
     release: Release
     reason: str
-    asked_at: float
-    replies: tuple[Reply, ...]
     force: bool = False
     canary: Canary | None = None
     is_rollback: bool = False
     with_app: bool = False  # a part is following its app
+    asked_at: float = 0
+    replies: tuple[Reply, ...] = ()
     is_same_code: bool = False  # as that of the release in force; known once a canary has started
 
 
