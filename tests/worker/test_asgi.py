@@ -173,7 +173,7 @@ def test_a_disconnect_is_a_message_and_not_a_cancellation(s):
 def test_websockets(s):
     with websocket(s, "/one/socket", subprotocols=["chat"]) as chat:
         assert (chat.subprotocol, chat.response.headers["x-greeting"]) == ("chat", "hello")
-        messages = ["é", b"", "", b"\xff", os.urandom(3 << 20), *map(str, range(2000))]
+        messages = ["é", b"", "", b"\xff", os.urandom(3 << 20), "é" * 99_999, *map(str, range(2000))]
         sending = background(lambda: [chat.send(message) for message in messages])
         assert [chat.recv() for _ in messages] == messages
         sending.result()

@@ -2,12 +2,15 @@
 
 import contextlib
 import http.client
+import ssl
 import time
+from pathlib import Path
 
 import grpc
 import h2.events
 import pytest
 
+import certificates
 from app_protos.gateway_pb2 import CallRequest
 from harness import SUPERVISOR, altered_front, background, eventually, failure
 from on_the_wire import WEBSOCKET, Http2, dial, frame, grpc_head, grpc_message, read_to_end, read_until
@@ -192,6 +195,33 @@ def test_a_crowd_of_connections_leaves_descriptors_for_recovery(serve):
         assert s.probes.get("/healthz").status_code == 200
         assert s.front.num_fds() < 260
     assert "idle ones are closed" in s.log()
+
+
+def test_unfinished_tls_handshakes_give_up_their_descriptors(serve):
+    s = serve(
+        '[apps.one]\napp = "sample:app"', server='tls_cert = "cert.pem"\ntls_key = "key.pem"', start=False
+    )
+    certificates.make(s.folder)
+    s.start(command=with_descriptors(200))
+    trusting = ssl.create_default_context(cafile=s.folder / "ca.pem")
+    with contextlib.ExitStack() as stack:
+        for _ in range(300):
+            stack.enter_context(dial(s.listeners["http"], b"\x16\x03\x01"))
+        with trusting.wrap_socket(dial(s.listeners["http"]), server_hostname="localhost") as client:
+            client.sendall(post("/one/pid", 0))
+            assert client.recv(100).startswith(b"HTTP/1.1 200")
+        assert s.front.num_fds() < 180
+
+
+def test_the_kernel_probes_a_quiet_connection(s):
+    with dial(s.listeners["http"]) as client:
+        ends = [f"0100007F:{port:04X}" for _, port in (client.getpeername(), client.getsockname())]
+
+        def has_keepalive_timer():
+            rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+            return any(row[1:3] == ends and row[5].startswith("02:") for row in rows)
+
+        assert eventually(has_keepalive_timer)
 
 
 def test_readers_that_have_stopped_give_up_their_descriptors(serve):
