@@ -86,6 +86,34 @@ def test_descendants_die_with_a_supervisor_whose_template_was_killed_first(serve
     eventually(lambda: not alive(orphan) and not alive(worker))
 
 
+def test_descendants_die_when_the_front_and_the_parent_are_killed_together(serve):
+    s = serve(ONE)
+    orphan, worker = int(s.call("one", "shell", "setsid sleep 1000 >&- & echo $!")), s.call("one", "pid")
+    victims = [s.front.pid, s.process.pid]
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # so that neither can clear up after the other
+        for pid in victims:
+            os.kill(pid, number)
+    eventually(lambda: not alive(orphan) and not alive(worker))
+
+
+@pytest.mark.parametrize("settings", ["", "preload_app = true"])
+def test_no_other_process_holds_a_workers_link(serve, settings):
+    s = serve(ONE + settings + "\n" + TWO)
+    s.restart("one")
+    assert "socket:" not in s.call("one", "shell", "ls -l /proc/self/fd")
+
+    def sockets(process):
+        with contextlib.suppress(FileNotFoundError):  # it has just exited, or closed one
+            targets = map(os.readlink, Path(f"/proc/{process.pid}/fd").iterdir())
+            return {target for target in targets if target.startswith("socket:")}
+
+    def each_socket_has_one_holder():
+        held = list(map(sockets, [s.front, *s.front.children(recursive=True)]))
+        return None not in held and sum(map(len, held)) == len(set().union(*held))
+
+    eventually(each_socket_has_one_holder)
+
+
 @pytest.mark.parametrize("settings", ["", "preload_app = true"])
 def test_a_restart_survives_templates_that_die_as_it_begins(serve, settings):
     s = serve(f'[apps.one]\napp = "web:app"\n{settings}')

@@ -84,11 +84,16 @@ class Children:
         """
         own = self._marks
         words = [*BARE_PYTHON, "-c", _SENTINEL, str(self.runtime), str(own.start), str(own.stop)]
-        if os.path.exists("/bin/sh"):
+        if os.access("/bin/sh", os.X_OK):
             words = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *words]
         child = self._sentinel = self.new(None, forked=False)
         self._tasks.start_soon(self.clear_up, child)
-        await self.start(child, lambda: child.spawn(words, stdin=child.far_end, env=self.helper_env))
+        try:
+            await self.start(child, lambda: child.spawn(words, stdin=child.far_end, env=self.helper_env))
+        except OSError as error:  # as where a security policy forbids shells
+            log.warning(
+                "can't run %s, so apps' children may outlive a killed supervisor: %s", words[0], error
+            )
 
     def restore_files(self) -> None:
         """Put back what a cleaner of old temporary files has removed."""
