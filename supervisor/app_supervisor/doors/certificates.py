@@ -42,19 +42,15 @@ class Certificates:
         except ConfigError:
             if last is None:
                 raise
-            self.current = _identity_from_memory(last)
+            self.current = _identity(last)
 
     def read(self) -> Identity:
         """Read and check the TLS files. Raises ConfigError."""
-        while True:
-            pem = self._read_pem()
-            try:
-                identity = _identity(pem, self._chain, self._key, self._authority)
-            except OSError as error:
-                message = f"server: the TLS files must be PEM, and the key the certificate's own: {error}"
-                raise ConfigError(message) from None
-            if self._read_pem() == pem:  # OpenSSL reads the files itself, and they may have changed between
-                return identity
+        try:
+            return _identity(self._read_pem())
+        except OSError as error:
+            message = f"server: the TLS files must be PEM, and the key the certificate's own: {error}"
+            raise ConfigError(message) from None
 
     def _read_pem(self) -> Pem:
         try:
@@ -84,28 +80,24 @@ class Certificates:
                     log.error("keeping the old TLS certificate: %s", problem)
 
 
-def _identity(pem: Pem, chain: str, key: str, authority: str | None = None) -> Identity:
-    """Build the TLS contexts from the given paths, whose contents must be `pem`."""
+def _identity(pem: Pem) -> Identity:
+    return Identity(pem, _context(pem, "h2"), _context(pem, "h2", "http/1.1"))
 
-    def context(*protocols: str) -> ssl.SSLContext:
+
+def _context(pem: Pem, *protocols: str) -> ssl.SSLContext:
+    with contextlib.ExitStack() as files:
+
+        def path_of(contents: bytes) -> str:
+            """`ssl` loads a key only from a path, and the file on disk may have changed since it was read."""
+            file = files.enter_context(open(memory_file("tls"), "wb", buffering=0))
+            file.write(contents)
+            return f"/proc/self/fd/{file.fileno()}"
+
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.options |= ssl.OP_NO_RENEGOTIATION  # which HTTP/2 forbids
         context.set_alpn_protocols(protocols)
-        context.load_cert_chain(chain, key, password="")
-        if authority:
-            context.load_verify_locations(authority)
+        context.load_cert_chain(path_of(pem.chain), path_of(pem.key), password="")
+        if pem.authority is not None:
+            context.load_verify_locations(path_of(pem.authority))
             context.verify_mode = ssl.CERT_REQUIRED
         return context
-
-    return Identity(pem, context("h2"), context("h2", "http/1.1"))
-
-
-def _identity_from_memory(pem: Pem) -> Identity:
-    """Build the TLS contexts through in-memory files, since `ssl` loads a key only from a path."""
-    with contextlib.ExitStack() as files:
-        paths = []
-        for contents in filter(None, pem):
-            file = files.enter_context(open(memory_file("tls"), "wb", buffering=0))
-            file.write(contents)
-            paths.append(f"/proc/self/fd/{file.fileno()}")
-        return _identity(pem, *paths)
