@@ -111,7 +111,6 @@ class Front:
         self._receive_limit = _receive_limit(config)
         self._reading = asyncio.Lock()
         self._temporal: TemporalDoor | None = None
-        self._temporal_ended = asyncio.Event()
 
     def _view_of(self, name: str) -> View | None:
         keeper = self.apps.keepers.get(name)
@@ -142,7 +141,7 @@ class Front:
         for admin in self._admins:
             self.services.start("admin listener", admin.serve)
         if self._temporal:
-            self.services.start("Temporal door", self._poll_temporal)
+            self.services.start("Temporal door", self._temporal.run)
 
     def replace_admin_socket(self) -> None:
         """Raises InUseError."""
@@ -161,12 +160,7 @@ class Front:
 
             self._temporal = TemporalDoor(self.apps, self.config.temporal)
             if self._is_accepting:
-                self.services.start("Temporal door", self._poll_temporal)
-
-    async def _poll_temporal(self) -> None:
-        assert self._temporal
-        await self._temporal.run()
-        self._temporal_ended.set()
+                self.services.start("Temporal door", self._temporal.run)
 
     def check_can_change(self) -> None:
         if self.stopping:
@@ -292,7 +286,7 @@ class Front:
         on_sealed()
         if self._temporal:  # a poll that was open may yet bring an activity
             with anyio.move_on_after(0.5):
-                await self._temporal_ended.wait()
+                await self._temporal.ended.wait()
         await retire(self.apps.everyone(), self.apps.dependencies.locks, urgent, self._doors.pending_apps)
         while True:  # an upgrade is in no hurry, so it cuts only clients that have stopped reading
             since = monotonic()
@@ -309,7 +303,7 @@ class Front:
             with anyio.move_on_after(seconds):
                 await self._doors.wait_closed()
                 if self._temporal:
-                    await self._temporal_ended.wait()
+                    await self._temporal.ended.wait()
 
     async def close(self, patience: float = 0.05) -> None:
         """Flush reports, once the operators' open commands have had `patience` seconds to finish."""

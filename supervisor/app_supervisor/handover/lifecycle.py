@@ -43,10 +43,8 @@ class FrontLifecycle:
     def __init__(self, front: Front, link: ParentLink, inheritance: Inheritance) -> None:
         self._front = front
         self._link = link
-        self._sockets = inheritance.sockets
+        self._inheritance = inheritance
         self._states = inheritance.states
-        self._basis = inheritance.basis
-        self._claim_state = inheritance.claim_state
         self._before = inheritance.before
         self._record = FrontRecord(link, front.apps, front.access)
         self._starts: dict[str, Reply] = {}
@@ -75,7 +73,7 @@ class FrontLifecycle:
         stopped = {name for name, app in self._before.items() if app.stopped}
         later = [name for name in self._states if link.has_predecessor and self._must_take_turns(name)]
         if not link.has_predecessor:
-            self._sockets.listen()  # every port is taken before any app runs
+            front.sockets.listen()  # every port is taken before any app runs
         first = {name: state for name, state in self._states.items() if name not in later}
         self._starts = front.apps.resume(first, stopped)
         if link.has_predecessor:
@@ -84,13 +82,13 @@ class FrontLifecycle:
                 self._starts = {}
             else:
                 await self._wait_for_unblocked_starts()
-            self._sockets.listen()
+            front.sockets.listen()
             self._starts |= front.apps.resume({name: self._states[name] for name in later}, stopped)
             front.apps.put_in_order(self._states)
         await front.open()
-        for name, sock in self._sockets.named().items():
+        for name, sock in front.sockets.named().items():
             link.keep(name, sock.fileno())
-        await self._record.open(self._basis)
+        await self._record.open(self._inheritance.basis)
         link.send(say.HELLO, str(losses.leave_stacks(link)), *packages.recovery_command())
         link.send(say.READY, *{*later, *front.apps.dependencies.locks.blocked})
         await self._reached[self._first_stage].wait()
@@ -196,17 +194,17 @@ class FrontLifecycle:
         """
         self._record.close()
         self._link.send(say.STOPPING)
-        for name in self._sockets.named():
+        for name in self._front.sockets.named():
             self._link.send(say.DROP, name)
         await self._front.stop()
-        self._basis.run_folder.unlock()
+        self._inheritance.run_folder.unlock()
 
     def restore_admin_socket(self) -> None:
         """Put back a socket or state folder that was removed, since no command can reach us without it."""
         front = self._front
         if not (front.stopping or folders.has_admin_socket(front.state_dir)):
             try:
-                self._claim_state(front.state_dir)
+                self._inheritance.claim_state(front.state_dir)
                 front.replace_admin_socket()
             except (ConfigError, folders.InUseError) as error:
                 log.error("the admin socket is gone, and can't be put back: %s", error)

@@ -111,7 +111,7 @@ class RunFolder:
         return self.path / "lib"
 
     def restore(self) -> None:
-        """Recreate whatever is missing from the folder. Raises OSError."""
+        """Put back whatever a cleaner of old temporary files has removed. Raises OSError."""
         self._restore_top()
         for name, (contents, changed_at) in self._files.items():
             if not os.path.exists(f"{self.path}/{name}"):

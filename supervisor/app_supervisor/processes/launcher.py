@@ -72,14 +72,8 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         location: Location | None = None,
     ) -> WorkerHandle:
         pinned = code is not None
-        start = StartAttempt(
-            name,
-            settings,
-            fresh_after,
-            code or Code(settings.directory, location=location),
-            pinned,
-            self._import_only,
-        )
+        code = code or Code(settings.directory, location=location)
+        start = StartAttempt(name, settings, fresh_after, code, pinned, self._import_only)
         while True:
             try:
                 worker = await self._try(start)
@@ -101,7 +95,7 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
     def keep_only(self, apps: list[tuple[AppSettings, Code | None]]) -> None:
         self._templates.keep_only(apps)
         with contextlib.suppress(OSError):  # the next start that needs the files says what is wrong
-            self._children.restore_files()
+            self._folder.restore()
 
     def _may_try_again(self, start: StartAttempt) -> bool:
         if start.could_not_share:
@@ -143,12 +137,10 @@ class ForkingLauncher(anyio.AsyncContextManagerMixin):
         """
 
         async def hold() -> None:
-            give_up = monotonic() + _TURN_SECONDS
-            # Poll, since nothing signals that a process has blocked.
-            while monotonic() < give_up and (not start.importer or start.importer.is_runnable()):
-                await asyncio.wait([ended], timeout=0.1)
-                if ended.done():
-                    break
+            with anyio.move_on_after(_TURN_SECONDS):
+                # Poll, since nothing signals that a process has blocked.
+                while not ended.done() and (not start.importer or start.importer.is_runnable()):
+                    await asyncio.wait([ended], timeout=0.1)
             self._turns.release()
 
         ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -25,6 +25,7 @@ _THROTTLE = timedelta(seconds=1)  # cancellation arrives only in the reply to a 
 class TemporalDoor:
     def __init__(self, apps: Apps, settings: TemporalSettings) -> None:
         self.connection = ServerConnection(settings)
+        self.ended = asyncio.Event()  # `run` has returned
         self._apps = apps
         self._changed = asyncio.Event()
         self._closed = False
@@ -55,6 +56,7 @@ class TemporalDoor:
                     pollers.start_soon(self._poll, *key, stops[key])
                 if not self._closed:
                     await self._changed.wait()
+        self.ended.set()
 
     async def _poll(self, keeper: Keeper, queue: str, stop: asyncio.Event) -> None:
         failures = 0

@@ -36,6 +36,7 @@ class Children:
     def __init__(
         self, tasks: TaskGroup, folder: RunFolder, inherited: Mapping[str, str], output_log: LineSink
     ) -> None:
+        self.folder = folder
         self.runtime = folder.copy_runtime()
         self.inherited = inherited
         self.helper_env = passed_on(inherited, None, None, None)  # it has no tokens
@@ -47,7 +48,6 @@ class Children:
         self._sentinel: Child | None = None
         self._unswept: set[int] = set()  # the marks of dead children whose descendants may still live
         self._sweeping = asyncio.Lock()
-        self._folder = folder
         self._reaper = Reaper(self._find_owner)
 
     def new(self, user: str | None, forked: bool = True, output_log: LineSink | None = None) -> Child:
@@ -94,10 +94,6 @@ class Children:
             log.warning(
                 "can't run %s, so apps' children may outlive a killed supervisor: %s", words[0], error
             )
-
-    def restore_files(self) -> None:
-        """Put back what a cleaner of old temporary files has removed."""
-        self._folder.restore()
 
     async def clear_up(self, child: Child) -> None:
         """Wait for a child to exit, and kill what it left running. It is then `gone`, even if cancelled.

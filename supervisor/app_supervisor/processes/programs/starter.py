@@ -32,7 +32,7 @@ async def run_program(
 ) -> Program:
     """See `RunProgram`."""
     try:
-        children.restore_files()
+        children.folder.restore()
         request = exec_request(settings, words, code, children.inherited)
         program = Program(children, settings.user, code, logged, on_line)
     except (OSError, KeyError) as error:  # KeyError: the user has been removed

@@ -1,1 +1,1 @@
-"""TemplateTree: the fork servers that workers start from."""
+"""Templates: the fork servers that workers start from."""

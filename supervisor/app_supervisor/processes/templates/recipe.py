@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from app_protos.process.shared_frameworks import NUMERIC_VARIABLES
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes.code import Code, Location
 from app_supervisor.processes.environment import passed_on
@@ -13,8 +14,8 @@ from app_supervisor.processes.environment import passed_on
 # Native code reads these as a process or a library starts, so setting one after the fork would do nothing.
 _AT_START = (
     *("PYTHON", "LD_", "TZ", "LANG", "LC_", "GRPC_", "PROTOCOL_BUFFERS_", "MALLOC_", "GLIBC_", "OPENSSL_"),
-    *("OMP_", "MKL_", "OPENBLAS_", "NUMEXPR_", "BLIS_", "POLARS_", "RAYON_", "UV_THREADPOOL_"),
-    *("GOMP_", "GOTO_", "KMP_", "NPY_", "NUMPY_", "ARROW_", "CUDA_", "TF_", "TORCH_", "PYTORCH_", "XLA_"),
+    *("POLARS_", "RAYON_", "UV_THREADPOOL_", "CUDA_", "TF_", "TORCH_", "PYTORCH_", "XLA_"),
+    *NUMERIC_VARIABLES,
 )
 _DEFAULTS = {
     # With fork support, a child that the app forks while a channel is live can fail at random.

@@ -114,8 +114,8 @@ class TemplateHandle:
 
     async def _set_up(self, setup: Message, fds: Sequence[int]) -> None:
         """Have it import what `setup` names."""
-        if self.stage is TemplateStage.GATHERING:
-            self.frameworks |= self.parent.frameworks if self.parent else self.frameworks
+        if self.parent and self.stage is TemplateStage.GATHERING:
+            self.frameworks |= self.parent.frameworks  # which may have gathered more meanwhile
             self.stage, setup["frameworks"] = TemplateStage.IMPORTING, sorted(self.frameworks)
         reply = await self._ask(setup, fds)
         self.reads = frozenset(reply.get("reads", ()))

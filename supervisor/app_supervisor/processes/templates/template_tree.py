@@ -154,7 +154,7 @@ class TemplateTree:
         return template
 
     def _start_base(self, recipe: Recipe, start: StartAttempt, code: Code | None) -> TemplateHandle:
-        self._children.restore_files()
+        self._children.folder.restore()
         setup = {
             "front": os.getpid(),
             "preload": recipe.preload,
