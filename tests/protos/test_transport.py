@@ -44,8 +44,11 @@ def linked(file):
 
 
 def settle(front, worker):
-    while worker.carry_to(front) + front.carry_to(worker):
-        pass
+    """Returns the size of each batch."""
+    sizes = []
+    while more := worker.carry_to(front) + front.carry_to(worker):
+        sizes += more
+    return sizes
 
 
 def on_a_loop(step):
@@ -60,31 +63,19 @@ def test_each_calls_frames_cross_the_link_whole_and_in_order(file, seed):
     dice = random.Random(seed)
     sent = [(dice.randrange(1, 4), number, dice.randbytes(dice.choice(SIZES))) for number in range(40)]
 
-    async def main():
-        ends = linked(file)
-        wires, batches, tasks = (asyncio.Queue(), asyncio.Queue()), [], []
-        for end, inbound, outbound in zip(ends, wires, reversed(wires), strict=True):
-
-            async def write(batch, wire=outbound):
-                batches.append(len(batch))
-                wire.put_nowait(batch)
-
-            tasks.append(asyncio.create_task(end.link.run(inbound.get, write)))
+    def check():
+        ends, batches = linked(file), []
         for call, number, payload in sent:
-            for end in ends:
+            for end, other in (ends, ends[::-1]):
                 end.link.send(call, DATA, dice.choice([bytes, memoryview])(payload), size=number)
-            if dice.random() < 0.3:
-                await asyncio.sleep(0)
-        async with asyncio.timeout(60):
-            while any(len(end.received) < len(sent) for end in ends):
-                await asyncio.sleep(0)
-        for task in tasks:
-            task.cancel()
+                if dice.random() < 0.3:
+                    batches += end.carry_to(other)
+        batches += settle(*ends)
         assert max(batches) < 3.1 * BATCH_BYTES
-        return ends
+        for end in ends:
+            assert sorted(end.received, key=lambda frame: frame[0]) == sorted(sent)
 
-    for end in asyncio.run(main()):
-        assert sorted(end.received, key=lambda frame: frame[0]) == sorted(sent)
+    on_a_loop(check)
 
 
 def test_a_large_frame_of_no_call_needs_no_ring():

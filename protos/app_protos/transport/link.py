@@ -5,17 +5,14 @@ all the frames that have gathered since its last write, with no timer. A lone ca
 link sends large batches. Large payloads go beside the stream, through a ring of shared memory each way.
 """
 
-import asyncio
 import functools
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from io import BytesIO
 from typing import Any
 
 from app_protos.link_pb2 import END, OPEN, PART, Batch, Frame, Kind
 from app_protos.transport.link_ring import Ring
-
-METHOD = "/app_supervisor.link.Link/Attach"
 
 # What a DATA frame costs in credit beyond its payload, so that empty items are bounded too.
 FRAME_COST = 64
@@ -32,8 +29,6 @@ _CALL_WORK = 10
 _WHOLE_CALL = (OPEN, END)
 
 Payload = bytes | memoryview  # a view must be of bytes that will not change
-Read = Callable[[], Awaitable[Any]]
-Write = Callable[[bytes], Awaitable[Any]]
 Receiver = Callable[[Frame, bytes], None]
 
 
@@ -54,7 +49,7 @@ class Link:
 
     def __init__(self, receiver: Receiver) -> None:
         self.receiver = receiver
-        self.flush: Callable[[], None] | None = None  # set by a carrier that can write without awaiting
+        self.flush: Callable[[], None] = lambda: None  # the carrier sets this, to write what is queued
         self._batch = Batch()
         self._add_frame = self._batch.frames.add
         self._work = 0
@@ -77,8 +72,7 @@ class Link:
         weight = size // _RING_DISCOUNT if by_ring else size
         if self._work >= _BATCH_WORK or (self._room < weight and size <= BATCH_BYTES and self._work):
             self._full.append(self._seal())
-            if self.flush:
-                self.flush()
+            self.flush()
         if self._on_more:
             self._wake_carrier()
         if weight > self._room or call in self._backlog or (by_ring and not self._add_whole(call, payload)):
@@ -165,22 +159,6 @@ class Link:
         batch, self._batch, self._work = self._batch, Batch(), 0
         self._add_frame, self._last = self._batch.frames.add, None
         return batch.SerializeToString()
-
-    async def run(self, read: Read, write: Write) -> None:
-        """Carry frames until the stream ends. Depending on `read`, this then returns or raises."""
-        writer = asyncio.create_task(self._write(write), name="link writer")
-        try:
-            while isinstance(batch := await read(), bytes):
-                self.deliver(batch)
-        finally:
-            writer.cancel()
-            await asyncio.gather(writer, return_exceptions=True)
-
-    async def _write(self, write: Write) -> None:
-        while True:
-            more = asyncio.Event()
-            batch = self.take(more.set)
-            await (write(batch) if batch else more.wait())
 
     def _take_from_backlog(self) -> None:
         room, most_work = BATCH_BYTES, self._work + _BATCH_WORK

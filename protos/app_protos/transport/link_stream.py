@@ -10,10 +10,14 @@ from typing import cast
 
 from app_protos.transport import turns
 from app_protos.transport.http2_session import GRPC_PREFIX, Fields, Session, grpc_message
-from app_protos.transport.link import METHOD, Link
+from app_protos.transport.link import Link
 
 _STREAM = 1  # the id of a client's first stream, which is a link's only one
 _GRPC = (b"content-type", b"application/grpc")
+_REQUEST = [
+    *((b":method", b"POST"), (b":scheme", b"http"), (b":authority", b"front")),
+    *((b":path", b"/app_supervisor.link.Link/Attach"), (b"te", b"trailers"), _GRPC),
+]
 _WRITE_SIZE = 1 << 20
 
 
@@ -24,11 +28,11 @@ class LinkStream(Session, asyncio.Protocol):
     exception that ended it, or to None.
     """
 
-    def __init__(self, dials: bool) -> None:
+    def __init__(self, link: Link, dials: bool) -> None:
         super().__init__(dials=dials)
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[Exception | None] = self._loop.create_future()
-        self._link: Link | None = None
+        self._link = link
         # The state of the parser. `_pieces` are of a batch if `_in_batch`, and otherwise of the prefix that
         # gives a batch's length. `_missing` more bytes will complete it.
         self._in_batch = False
@@ -99,7 +103,7 @@ class LinkStream(Session, asyncio.Protocol):
 
     def _deliver_one(self) -> bool:
         """Deliver the oldest received batch, and return whether more are waiting."""
-        if self._batches and self._link:
+        if self._batches:
             try:
                 self._link.deliver(self._batches.popleft())
             except Exception:
@@ -108,8 +112,8 @@ class LinkStream(Session, asyncio.Protocol):
             return bool(self._batches)
         return False
 
-    def _carry(self, link: Link) -> None:
-        self._link, link.flush = link, self._flush
+    def _start_carrying(self) -> None:
+        self._link.flush = self._flush
         self._write()
         self._flush()
 
@@ -117,7 +121,7 @@ class LinkStream(Session, asyncio.Protocol):
         self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
-        while self._link and not self._paused and not self._transport.is_closing():
+        while not self._paused and not self._transport.is_closing():
             if not self._stalled:
                 if not (batch := self._link.take(self._flush_soon)):
                     return
@@ -138,28 +142,24 @@ class Dialling(LinkStream):
     """The worker's end."""
 
     def __init__(self, link: Link) -> None:
-        super().__init__(dials=True)
-        self._link_to_carry = link
+        super().__init__(link, dials=True)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        request = {":method": "POST", ":scheme": "http", ":authority": "front", ":path": METHOD}
-        request |= {"te": "trailers"}
-        self.send_request([*((name.encode(), value.encode()) for name, value in request.items()), _GRPC])
-        self._carry(self._link_to_carry)
+        self.send_request(_REQUEST)
+        self._start_carrying()
 
 
 class Answering(LinkStream):
     """The front's end. The future `attached` resolves once the worker has opened the stream."""
 
     def __init__(self, link: Link) -> None:
-        super().__init__(dials=False)
-        self._link_to_carry = link
+        super().__init__(link, dials=False)
         self.attached: asyncio.Future[None] = self._loop.create_future()
 
     def on_request(self, stream: int, fields: Fields, ended: bool) -> None:
         self.send(_STREAM, [(b":status", b"200"), _GRPC], b"")
-        self._carry(self._link_to_carry)
+        self._start_carrying()
         self.attached.set_result(None)
 
     def _deliver(self) -> None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import os
+import socket
 from importlib.metadata import entry_points
-from typing import Any
 
+from app_protos.transport.link_stream import Answering, Dialling
 from app_protos.transport.slate import Slate, slate_file
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.processes import StartError
@@ -15,7 +16,7 @@ from app_supervisor.processes.workers.worker_handle import WorkerHandle, assignm
 
 class _EmbeddedWorker(WorkerHandle):
     judged = False
-    tasks: list[asyncio.Task[Any]]  # when one ends, so does the worker
+    serving: asyncio.Task[bool]
 
     def kill(self) -> None:
         if not self.exited.done():
@@ -57,16 +58,14 @@ class EmbeddedLauncher:
         worker = _EmbeddedWorker()
         worker.pid, worker.slate, worker.code = os.getpid(), self._slate, self._code
         worker.link.use_rings(self._slate.to_worker, self._slate.to_front)
-        down, up = asyncio.Queue[bytes](), asyncio.Queue[bytes]()
-        # Plain tasks, as in a real worker: an anyio scope would change how the app is cancelled.
-        worker.tasks = [
-            asyncio.create_task(worker.link.run(up.get, down.put), name="link"),
-            asyncio.create_task(self._link.run(down.get, up.put), name="link"),
-            asyncio.create_task(self._serve()),
-        ]
+        ours, theirs = socket.socketpair()
+        _, stream = await self.loop.create_unix_connection(lambda: Answering(worker.link), sock=ours)
+        await self.loop.create_unix_connection(lambda: Dialling(self._link), sock=theirs)
+        # A plain task, as in a real worker: an anyio scope would change how the app is cancelled.
+        worker.serving = asyncio.create_task(self._serve())
         await worker.ready()
-        for task in worker.tasks:
-            task.add_done_callback(lambda _: worker.kill())
+        for ending in (worker.serving, stream.closed):
+            ending.add_done_callback(lambda _: worker.kill())
         return worker
 
     async def measure(self, exactly: bool = False) -> int:
