@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from app_protos.formats.web_request import Request
 from app_worker.app_errors import CallEndedError
-from app_worker.runtime.adapters.streaming import DuplexCall
+from app_worker.runtime.adapters.threaded import ThreadedCall
 from app_worker.runtime.adapters.wsgi.file_wrapper import FileWrapper
 
 _HOST = re.compile(r"(.*?)(?::(\d+))?$")
@@ -27,7 +27,7 @@ class ClientGoneError(ConnectionResetError):
     """Raised by `wsgi.input` and by `write`. Frameworks expect an OSError there."""
 
 
-def make_environ(call: DuplexCall, request: Request) -> dict[str, Any]:
+def make_environ(call: ThreadedCall, request: Request) -> dict[str, Any]:
     uri, path = request.raw_path, unquote(request.raw_path, "latin-1")
     query, root = request.query, request.root_path
     body, call.payload = call.payload, b""
@@ -75,7 +75,7 @@ def _environ_key(name: str) -> str:
 class _Upload(io.RawIOBase):
     """A large request body, which the front has whole and sends on demand."""
 
-    def __init__(self, call: DuplexCall, start: bytes) -> None:
+    def __init__(self, call: ThreadedCall, start: bytes) -> None:
         self._call = call
         self._rest = memoryview(start)
 

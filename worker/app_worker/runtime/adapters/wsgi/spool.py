@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 
 from app_protos.transport.link import BATCH_BYTES
 from app_worker.app_errors import CallEndedError
-from app_worker.runtime.adapters.streaming import DuplexCall
+from app_worker.runtime.adapters.threaded import ThreadedCall
 
 BLOCK = BATCH_BYTES
 _REPLY_SHARE = 8  # one reply may fill this fraction of the spool, so that an endless one leaves room
@@ -78,7 +78,7 @@ class Backlog:
     and the rest in the spool. Once that is full, the thread waits for the client.
     """
 
-    def __init__(self, call: DuplexCall, spool: Spool) -> None:
+    def __init__(self, call: ThreadedCall, spool: Spool) -> None:
         self._call = call
         self._spool = spool
         self._blocks: deque[bytes | _Stored] = deque()
