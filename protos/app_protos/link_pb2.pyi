@@ -232,14 +232,14 @@ class BackgroundTask(_message.Message):
     def __init__(self, name: _Optional[str] = ..., state: _Optional[_Union[BackgroundTask.State, str]] = ..., error: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("report", "stacks", "waits")
+    __slots__ = ("report", "stacks", "place")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
-    WAITS_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
     report: Report
     stacks: _containers.RepeatedCompositeFieldContainer[_report_pb2.Stack]
-    waits: _containers.RepeatedCompositeFieldContainer[Wait]
-    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., stacks: _Optional[_Iterable[_Union[_report_pb2.Stack, _Mapping]]] = ..., waits: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ...) -> None: ...
+    place: str
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., stacks: _Optional[_Iterable[_Union[_report_pb2.Stack, _Mapping]]] = ..., place: _Optional[str] = ...) -> None: ...
 
 class Queue(_message.Message):
     __slots__ = ("waiting_calls", "holding_calls")
@@ -248,20 +248,6 @@ class Queue(_message.Message):
     waiting_calls: _containers.RepeatedScalarFieldContainer[int]
     holding_calls: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, waiting_calls: _Optional[_Iterable[int]] = ..., holding_calls: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class Wait(_message.Message):
-    __slots__ = ("stack", "calls", "depth", "queued", "builtin")
-    STACK_FIELD_NUMBER: _ClassVar[int]
-    CALLS_FIELD_NUMBER: _ClassVar[int]
-    DEPTH_FIELD_NUMBER: _ClassVar[int]
-    QUEUED_FIELD_NUMBER: _ClassVar[int]
-    BUILTIN_FIELD_NUMBER: _ClassVar[int]
-    stack: _report_pb2.Stack
-    calls: _containers.RepeatedScalarFieldContainer[int]
-    depth: int
-    queued: bool
-    builtin: str
-    def __init__(self, stack: _Optional[_Union[_report_pb2.Stack, _Mapping]] = ..., calls: _Optional[_Iterable[int]] = ..., depth: _Optional[int] = ..., queued: bool = ..., builtin: _Optional[str] = ...) -> None: ...
 
 class LookRequest(_message.Message):
     __slots__ = ("calls", "whole")

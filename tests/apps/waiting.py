@@ -17,7 +17,6 @@ from fastapi import BackgroundTasks, FastAPI
 from fastapi.responses import StreamingResponse
 from scratch import note, wait_at
 
-from app_protos.stack_reading.waits import where_calls_wait
 from app_worker import App, context, run_in_process
 from app_worker.app_call import current_call
 
@@ -41,7 +40,7 @@ async def count(request, call_next):
 @app.handler
 async def where(route: str) -> str:
     host = current_call.get().host
-    return where_calls_wait(host.stacks.snapshot(host.calls.values()), seen.get(route, []), host.directory)
+    return host.stacks.snapshot(host.calls.values(), seen.get(route, [])).place
 
 
 @app.handler

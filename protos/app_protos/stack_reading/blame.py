@@ -27,15 +27,6 @@ def is_own(file: str, directory: str) -> bool:
     return file.startswith(directory) and "-packages/" not in file and is_suspect(file)
 
 
-def start_of_job(functions: Sequence[str]) -> int:
-    """The index of the frame at which a thread's current job starts.
-
-    This is 0 except under asgiref, which runs a view's blocking calls on top of the frames of the middleware
-    that waits for that view.
-    """
-    return max((at for at, name in enumerate(functions) if name == "run_until_future"), default=0)
-
-
 def find_culprit(frames: Sequence[StackFrame], directory: str) -> tuple[int, int]:
     """Choose the frame to blame. Returns how likely it is to be the app's, from 0 to 3, and its index.
 

@@ -1,14 +1,10 @@
-"""Say in a phrase where calls wait, and on what, from a worker's snapshot."""
+"""Name what a stack waits on."""
 
 import functools
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from app_protos.link_pb2 import Snapshot, Wait
 from app_protos.report_pb2 import StackFrame
-from app_protos.stack_reading.blame import blame, find_culprit, start_of_job
 
 LOCK, POOL, SOCKET, PIPE, CHILD = "a lock", "a pool", "a socket", "a file or pipe", "a child process"
 EVENT, QUEUE, THREAD, FUTURE = "an event", "a queue", "a thread", "a future"
@@ -57,96 +53,7 @@ _BUILTINS = {
 }
 
 
-class WaitReading(NamedTuple):
-    """What one `Wait` shows."""
-
-    wait: Wait
-    likelihood: int  # how likely `place` is to be the app's own line, from 0 to 3
-    place: str
-    cause: str
-
-    def __str__(self) -> str:
-        return f"{self.place}, on {self.cause}" if self.cause else self.place
-
-    def rank(self) -> tuple[int, bool, bool, int]:
-        # Of a call's parts, one that sleeps or listens for the client is seldom what holds it up.
-        informative = self.cause not in ("", SLEEP, CLIENT)
-        return self.likelihood, informative, self.wait.stack.kind != "cancelled", self.wait.depth
-
-
-class _Spot(NamedTuple):
-    """A place and a cause, by which calls are counted."""
-
-    likelihood: int
-    words: str
-    cause: str
-
-
-def where_calls_wait(snapshot: Snapshot, calls: Iterable[int], directory: str) -> str:
-    """Where most of the calls with these numbers wait, such as "orders.py:41 list_orders, on a lock".
-
-    Empty if the snapshot knows none of them. `directory` is the app's.
-    """
-    wanted = set(calls)
-    readings = [examine(wait, directory) for wait in snapshot.waits]
-    parts: defaultdict[int, list[int]] = defaultdict(list)
-    for index, wait in enumerate(snapshot.waits):
-        for call in wanted.intersection(wait.calls):
-            parts[call].append(index)
-    votes: Counter[_Spot] = Counter()
-    queues: defaultdict[_Spot, set[str]] = defaultdict(set)
-    for indexes, count in Counter(map(tuple, parts.values())).items():
-        reading, queue = explain([readings[index] for index in indexes], readings)
-        spot = _Spot(reading.likelihood, str(reading), reading.cause)
-        votes[spot] += count
-        queues[spot].add(queue)
-    if not votes:
-        return ""
-    most, *others = sorted(votes, key=lambda spot: (spot.likelihood, votes[spot]), reverse=True)
-    if "" not in queues[most]:
-        return f"{most.words}, which fills the pool {min(queues[most])} that they queue for"
-    # Many may wait for a lock or a pool that a few hold while they wait for something else.
-    holder = next((spot for spot in others if spot.cause in (*OUTSIDE, CHILD)), None)
-    if holder and most.cause in (LOCK, POOL):
-        return f"{most.words} (and {votes[holder]} in {holder.words})"
-    return most.words
-
-
-def explain(parts: Sequence[WaitReading], everything: Sequence[WaitReading]) -> tuple[WaitReading, str]:
-    """Choose the reading that best explains one call, from those for its tasks and threads.
-
-    If the call only queues for a pool, this returns the reading for the threads that fill the pool, and the
-    pool's name. Otherwise the name is empty.
-    """
-    best = max(parts, key=WaitReading.rank)
-    queue = next((part.wait.stack.pool for part in parts if part.wait.queued), "")
-    if queue and not (_is_running(best.wait) and best.cause):
-        holders = [
-            found for found in everything if found.wait.stack.pool == queue and _is_running(found.wait)
-        ]
-        if holders:
-            return max(holders, key=lambda found: (found.likelihood, found.wait.stack.count)), queue
-        return best._replace(cause=POOL), ""
-    if not best.cause:  # the app's line may await a task or thread that runs only a library's code
-        inner = [part for part in parts if part.wait.depth > best.wait.depth or _is_running(part.wait)]
-        causes = (part.cause for part in inner if part.cause not in ("", CLIENT))
-        best = best._replace(cause=next(causes, ""))
-    return best, ""
-
-
-def _is_running(wait: Wait) -> bool:
-    return wait.stack.kind in ("thread", "process") and not wait.queued
-
-
-def examine(wait: Wait, directory: str) -> WaitReading:
-    frames = wait.stack.frames[start_of_job([frame.function for frame in wait.stack.frames]) :]
-    likelihood, at = find_culprit(frames, directory)
-    # Look for the cause from the app's own line inwards, since the frames above that only led to it.
-    cause = CHILD if wait.stack.kind == "process" else _cause(frames[at * (likelihood > 1) :], wait.builtin)
-    return WaitReading(wait, likelihood, blame(frames, directory), cause)
-
-
-def _cause(frames: Sequence[StackFrame], builtin: str) -> str:
+def cause_of(frames: Sequence[StackFrame], builtin: str) -> str:
     """Name what a stack waits on, or return "". `builtin` is the C function that it is in, if any."""
     general = next((cause for cause, names in _BUILTINS.items() if re.fullmatch(names, builtin)), "")
     for frame in reversed(frames):

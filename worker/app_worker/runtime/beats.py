@@ -7,10 +7,9 @@ import time
 from app_protos import link_pb2 as wire
 from app_protos.errors import printable
 from app_protos.link_pb2 import BackgroundTask, Report
-from app_protos.stack_reading.waits import where_calls_wait
 from app_worker.app_parts.background import BackgroundCall
-from app_worker.runtime.diagnostics.loop_watch import LoopWatch
 from app_worker.runtime.link_call import CallHost
+from app_worker.runtime.loop_watch import LoopWatch
 from app_worker.runtime.slow_calls.sampler import Sampler
 
 _BUSY_SECONDS = 0.1
@@ -37,10 +36,10 @@ class Beats:
         self._due = time.monotonic()
         self._beat()
         if self.report_blocking:
-            watch = LoopWatch(self._host.slate, self._host.directory, self._hang_timeout)
+            watch = LoopWatch(
+                self._host, self._hang_timeout, self._sampler.loop_runs if self._sampler else None
+            )
             self._host.loop.call_soon(watch.start)  # once READY has left, since a thread is slow to start
-            if self._sampler:
-                self._host.loop.call_soon(self._sampler.loop_runs.start)
 
     def speed_up(self) -> None:
         """Switch to the busy interval, because a call has come to an idle worker."""
@@ -101,6 +100,5 @@ class Beats:
             self._ledger.changed = True
 
     def _describe_overdue(self, call: BackgroundCall) -> str:
-        place = where_calls_wait(self._host.stacks.snapshot_of(call), [call.number], self._host.directory)
         missed = f"missed its progress_timeout of {call.progress_timeout:g} s"
-        return f"background task {call.handler} {missed} in {place}"
+        return f"background task {call.handler} {missed} in {self._host.stacks.place_of(call)}"

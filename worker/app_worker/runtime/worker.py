@@ -146,7 +146,8 @@ class Worker(CallHost):
             self._kill_deadline = frame.deadline or math.inf
             self._stop.set()
         elif kind == wire.INSPECT:
-            snapshot = self.stacks.snapshot([*self.calls.values(), *self.background.calls])
+            wanted = LookRequest.FromString(payload).calls
+            snapshot = self.stacks.snapshot([*self.calls.values(), *self.background.calls], wanted)
             snapshot.report.CopyFrom(self.beats.report())
             self.link.send(frame.call, wire.ANSWER, snapshot.SerializeToString())
         elif kind == wire.LOOK:

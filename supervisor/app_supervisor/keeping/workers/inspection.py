@@ -4,9 +4,8 @@ import time
 from time import monotonic
 
 from app_protos.formats import headers
-from app_protos.link_pb2 import INSPECT, Snapshot
+from app_protos.link_pb2 import INSPECT, LookRequest, Snapshot
 from app_protos.report_pb2 import CallInFlight, Incident
-from app_protos.stack_reading.waits import where_calls_wait
 from app_supervisor.detection.verdicts import Verdict
 from app_supervisor.keeping.workers import evidence
 from app_supervisor.keeping.workers.dependencies import AppLogs
@@ -57,7 +56,7 @@ class Inspector:
         process, lead, snapshot = self._process, verdict.summary, None
         directory = process.code.directory
         if not (verdict.kill and self._lane.is_late(monotonic())):
-            snapshot = await self._snapshot(_BEFORE_A_KILL_SECONDS if verdict.kill else _HARMLESS_SECONDS)
+            snapshot = await self._snapshot(verdict)
         if snapshot is None:
             self._add_dump(
                 incident, await process.dump_stacks(_BEFORE_A_KILL_SECONDS) if verdict.kill else ""
@@ -65,8 +64,8 @@ class Inspector:
         else:
             incident.stacks.extend(sorted(snapshot.stacks, key=lambda stack: evidence.rank(stack, directory)))
             incident.pools.extend(snapshot.report.pools)
-            if verdict.calls and (place := where_calls_wait(snapshot, verdict.calls, directory)):
-                lead += f"; they wait in {place}"
+            if snapshot.place:
+                lead += f"; they wait in {snapshot.place}"
         process.catch_up()
         incident.log.extend(self._logs.last_lines(self._app, process.pid))
         incident.summary = evidence.summarise(incident, lead, directory)
@@ -81,8 +80,10 @@ class Inspector:
             )
         return incident
 
-    async def _snapshot(self, seconds: float) -> Snapshot | None:
-        answer = None if self._process.exited.done() else await self._process.ask(INSPECT, seconds)
+    async def _snapshot(self, verdict: Verdict) -> Snapshot | None:
+        seconds = _BEFORE_A_KILL_SECONDS if verdict.kill else _HARMLESS_SECONDS
+        request = LookRequest(calls=verdict.calls).SerializeToString()
+        answer = None if self._process.exited.done() else await self._process.ask(INSPECT, seconds, request)
         return None if answer is None else Snapshot.FromString(answer)
 
     def _add_dump(self, incident: Incident, dump: str) -> None:

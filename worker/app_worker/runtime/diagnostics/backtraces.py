@@ -52,6 +52,17 @@ def of_task(task: asyncio.Task[Any]) -> Backtrace:
     return tuple((frame.f_code, frame.f_lineno) for frame in _follow_awaits(task.get_coro()))[-_DEPTH:]
 
 
+def start_of_job(backtrace: Backtrace) -> int:
+    """The index of the frame at which a thread's current job starts.
+
+    This is 0 except under asgiref, which runs a view's blocking calls on top of the frames of the middleware
+    that waits for that view.
+    """
+    return max(
+        (at for at, (code, _) in enumerate(backtrace) if code.co_name == "run_until_future"), default=0
+    )
+
+
 def frames_of(source: asyncio.Task[Any] | FrameType | None) -> list[FrameType]:
     """All frames, outermost first, of a suspended task, or of the thread whose innermost frame is given."""
     if isinstance(source, FrameType):

@@ -12,7 +12,7 @@ from app_worker.runtime.diagnostics.backtraces import Backtrace
 from app_worker.runtime.diagnostics.library_state import pool_fails_to_connect, timeout_of_thread
 from app_worker.runtime.diagnostics.own_code import OwnCode
 from app_worker.runtime.diagnostics.places import Places
-from app_worker.runtime.diagnostics.stacks import Part
+from app_worker.runtime.diagnostics.positions import Part
 
 
 class Bystanders:

@@ -5,7 +5,7 @@ from types import FrameType
 from typing import Any
 
 from app_worker.runtime.diagnostics import backtraces
-from app_worker.runtime.diagnostics.stacks import Part
+from app_worker.runtime.diagnostics.positions import Part
 
 
 def timeout_of_thread(part: Part) -> float:

@@ -28,11 +28,9 @@ class Looker:
     def look(self, request: LookRequest, calls: Iterable[AppCall]) -> Look:
         began, wanted = time.thread_time(), set(request.calls)
         chosen = [call for call in calls if request.whole or call.number in wanted]
-        parts = (
-            list(self._stacks.all_parts(chosen)) if request.whole else self._stacks.parts_and_holders(chosen)
-        )
-        places = Places(self._own_code, parts, self._stacks.cancelled_waits())
-        look = Look(places=places.of_calls(wanted))
+        parts = self._stacks.all_parts(chosen) if request.whole else self._stacks.parts_and_holders(chosen)
+        places = Places(self._own_code, parts)
+        look = Look(places=places.of_calls(self._stacks.cancelled_at(wanted)))
         if request.whole:
             look.bystanders.extend(Bystanders(self._own_code, places, self._from_start_up))
         look.seconds = time.thread_time() - began

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from app_protos.link_pb2 import Look, Wait
+from app_protos.link_pb2 import Look
 from app_protos.stack_reading import waits
 from app_protos.stack_reading.blame import is_suspect
 from app_worker.app_call import AppCall
@@ -17,7 +17,7 @@ from app_worker.runtime.diagnostics import holding, references
 from app_worker.runtime.diagnostics.backtraces import Backtrace
 from app_worker.runtime.diagnostics.library_state import timeout_of_thread, waits_for_own_pool
 from app_worker.runtime.diagnostics.own_code import OwnCode
-from app_worker.runtime.diagnostics.stacks import Part, Position, as_waits, examine_all
+from app_worker.runtime.diagnostics.positions import Part, Position, Reading, explain, read
 
 # The files between the app's line and a lock, if the app takes that lock itself.
 _LOCK_FILES = re.compile(r"/(threading|contextlib|asyncio/(locks|tasks|timeouts)|anyio/.*)\.py$")
@@ -28,14 +28,12 @@ _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 
 class Places:
-    """The tasks and threads that one look found, and where recently cancelled calls stood."""
+    """The tasks and threads that one look found."""
 
-    def __init__(self, own_code: OwnCode, parts: list[Part], cancelled: dict[Position, Wait]) -> None:
+    def __init__(self, own_code: OwnCode, parts: list[Part]) -> None:
         self._own_code = own_code
+        self._directory = own_code.directory
         self.parts = parts
-        self._cancelled = cancelled
-        self._readings = examine_all(as_waits(parts) | cancelled, own_code.directory)
-        self._positions = {id(reading.wait): position for position, reading in self._readings.items()}
         self.samples = {part.position: part for part in parts}
         self.by_call: defaultdict[AppCall, list[Part]] = defaultdict(list)
         for part in parts:
@@ -43,18 +41,15 @@ class Places:
                 self.by_call[part.call].append(part)
         self._explained: dict[tuple[Position, ...], Look.Place] = {}
 
-    def of_calls(self, wanted: set[int]) -> Iterable[Look.Place]:
+    def of_calls(self, cancelled: dict[int, tuple[Position, ...]]) -> Iterable[Look.Place]:
+        """`cancelled` has where calls stood, by number, which counts for those that have no part left."""
         groups: defaultdict[tuple[tuple[Position, ...], bool], list[int]] = defaultdict(list)
         for call, parts in self.by_call.items():
             positions = tuple(part.position for part in parts)
             has_timer = self._explain(positions).waits == Look.SIGNAL and self._has_timer(call, parts)
             groups[positions, has_timer].append(call.number)
-        gone: defaultdict[int, list[Position]] = defaultdict(list)
-        for position, wait in self._cancelled.items():
-            for number in wanted.intersection(wait.calls).difference(call.number for call in self.by_call):
-                gone[number].append(position)
-        for number, stood in gone.items():
-            groups[tuple(stood), False].append(number)
+        for number in cancelled.keys() - {call.number for call in self.by_call}:
+            groups[cancelled[number], False].append(number)
         for (positions, has_timer), numbers in groups.items():
             found = Look.Place(calls=numbers, has_timer=has_timer)
             found.MergeFrom(self._explain(positions))
@@ -64,29 +59,27 @@ class Places:
         return self._explain(tuple(part.position for part in parts)).waits
 
     def kind_of_part(self, part: Part) -> "Look.Waits":
-        return self._kind(self._readings[part.position].cause, part.position, part.position)
+        return self._kind(read(part.position, self._directory).cause, part.position, part.position)
 
     def _explain(self, positions: tuple[Position, ...]) -> Look.Place:
         """Where one call waits, whose tasks and threads stand at `positions`."""
         if known := self._explained.get(positions):
             return known
-        reading, queue = waits.explain(
-            [self._readings[one] for one in positions], list(self._readings.values())
-        )
-        position = self._positions[id(reading.wait)]
+        reading = explain(positions, self.parts, self._directory)
+        position = reading.position
         # The app's line may await a task that runs only a library's code.
         inner = [
-            one for one in positions if self._readings[one].cause == reading.cause and one is not position
+            one for one in positions if read(one, self._directory).cause == reading.cause and one != position
         ]
-        innermost = position if self._readings[position].cause or not inner else inner[0]
+        innermost = position if read(position, self._directory).cause or not inner else inner[0]
         kind = self._kind(reading.cause, position, innermost)
         own = self._own_code.lines_in(position.backtrace)
-        found = Look.Place(waits=kind, is_queued=bool(queue), words=str(reading))
+        found = Look.Place(waits=kind, is_queued=bool(reading.queue), words=str(reading))
         found.hides_holder = bool(own and own[-1][0].co_flags & _GENERATOR)
         found.key = self._key(kind, reading, innermost)
         return self._explained.setdefault(positions, found)
 
-    def _key(self, kind: int, reading: waits.WaitReading, innermost: Position) -> str:
+    def _key(self, kind: int, reading: Reading, innermost: Position) -> str:
         """Many lines may use one pool or one service, so those waits are told apart by library alone."""
         if kind == Look.OWN_LOCK:
             return "its own lock"

@@ -4,20 +4,19 @@ import asyncio
 import sys
 import threading
 import time
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Container, Iterable, Iterator, Sequence
 from types import FrameType
-from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 from app_protos.errors import format_call_id, printable
-from app_protos.link_pb2 import Snapshot, Wait
+from app_protos.link_pb2 import Snapshot
 from app_protos.report_pb2 import Stack
-from app_protos.stack_reading.blame import is_own, start_of_job
-from app_protos.stack_reading.waits import WaitReading, examine
+from app_protos.stack_reading.blame import is_own
 from app_worker.app_call import AppCall, Work
 from app_worker.runtime.diagnostics import backtraces
 from app_worker.runtime.diagnostics.backtraces import Backtrace
+from app_worker.runtime.diagnostics.positions import Part, Position, by_call, where_most_wait
 from app_worker.threads.ledger import Ledger, Offload, unwrap
 
 WATCH_THREAD = "loop-watch"
@@ -25,34 +24,6 @@ WATCH_THREAD = "loop-watch"
 _EXAMPLES = 8  # names and call ids that a reader is shown for each stack
 # Limits on the record of cancelled calls: how many positions, how many calls in each, and for how long.
 _MAX_POSITIONS, _MAX_CALLS_EACH, _MEMORY_SECONDS = 64, 1024, 300
-
-
-class Position(NamedTuple):
-    """Where a task, thread or child process is. Those with equal positions are reported as one group."""
-
-    kind: str
-    backtrace: Backtrace
-    pool: str = ""
-    stranded: bool = False
-    queued: bool = False
-    builtin: str = ""
-    depth: int = 0
-
-    @classmethod
-    def of_thread(cls, frame: FrameType, pool: str = "", stranded: bool = False) -> Self:
-        """Where the thread is whose innermost frame is `frame`."""
-        builtin = backtraces.callee(frame.f_code, frame.f_lasti)
-        return cls("thread", backtraces.of_thread(frame), pool, stranded, builtin=builtin)
-
-
-class Part(NamedTuple):
-    """One task, thread or child process."""
-
-    position: Position
-    name: str
-    call: AppCall | None
-    source: asyncio.Task[Any] | FrameType | None = None  # the task, or the thread's innermost frame
-    thread: int = 0  # the id of a thread that is in no pool
 
 
 class Stacks:
@@ -69,7 +40,7 @@ class Stacks:
         for work in list(call.offloads):
             if work.thread:
                 self._remember_waiter(work, call)
-        for part in self.parts_of(call, {}):
+        for part in self._parts_of(call, {}):
             if part.position.kind == "task" or part.position.queued:
                 position = part.position._replace(kind="cancelled", stranded=False)
                 _, numbers = self._cancelled.pop(position, None) or (0, deque(maxlen=_MAX_CALLS_EACH))
@@ -92,75 +63,70 @@ class Stacks:
     def _app_frames(self, backtrace: Backtrace) -> Backtrace:
         return tuple(entry for entry in backtrace if is_own(entry[0].co_filename, self._directory))
 
-    def snapshot(self, calls: Iterable[AppCall]) -> Snapshot:
-        """A snapshot of the whole worker, including the calls that were recently cancelled."""
-        parts = list(self.all_parts(list(calls)))
-        waits = [*as_waits(parts).values(), *self.cancelled_waits().values()]
-        return Snapshot(stacks=_as_stacks(parts), waits=waits)
+    def snapshot(self, calls: Iterable[AppCall], wanted: Iterable[int]) -> Snapshot:
+        """The whole worker's stacks, and where the calls numbered `wanted` wait, or did until cancelled."""
+        parts, numbers = self.all_parts(calls), set(wanted)
+        found = by_call(part for part in parts if part.call and part.call.number in numbers)
+        for number, positions in self.cancelled_at(numbers).items():
+            found[number] += positions
+        return Snapshot(
+            stacks=_as_stacks(parts), place=where_most_wait(found.values(), parts, self._directory)
+        )
 
-    def snapshot_of(self, call: AppCall) -> Snapshot:
-        return Snapshot(waits=as_waits(self.parts_of(call, backtraces.current_frames())).values())
+    def place_of(self, call: AppCall) -> str:
+        parts = list(self._parts_of(call, backtraces.current_frames()))
+        return where_most_wait(by_call(parts).values(), parts, self._directory)
 
-    def cancelled_waits(self) -> dict[Position, Wait]:
-        """Where the calls that were recently cancelled stood."""
-        return {
-            position: _wait(position, list(numbers), len(numbers))
-            for position, (at, numbers) in self._cancelled.items()
-            if at > time.monotonic() - _MEMORY_SECONDS
-        }
+    def cancelled_at(self, numbers: set[int]) -> dict[int, tuple[Position, ...]]:
+        """Where each of these calls stood, if it was recently cancelled."""
+        found: defaultdict[int, tuple[Position, ...]] = defaultdict(tuple)
+        for position, (at, cancelled) in self._cancelled.items():
+            if at > time.monotonic() - _MEMORY_SECONDS:
+                for number in numbers.intersection(cancelled):
+                    found[number] += (position,)
+        return found
 
-    def all_parts(self, calls: list[AppCall]) -> Iterator[Part]:
+    def all_parts(self, calls: Iterable[AppCall]) -> list[Part]:
         frames = backtraces.current_frames()
-        names = {thread.ident: thread.name for thread in threading.enumerate()}
-        threads, tasks = set(frames), asyncio.all_tasks()
-        running = self._ledger.running()
         # A strand can outlive the release of its call.
-        for call in dict.fromkeys([*calls, *(offload.call for offload in running if offload.call)]):
-            tasks.difference_update(task for task, _ in call.live_tasks())
-            threads.difference_update(work.thread for work in list(call.offloads))
-            yield from self.parts_of(call, frames, names)
-        threads.difference_update(offload.thread for offload in running)
-        yield from self.pool_threads(frames, [offload.call for offload in running if offload.call], names)
-        for ident in threads:
-            if (name := names.get(ident, str(ident))) != WATCH_THREAD:
-                yield Part(Position.of_thread(frames[ident]), name, None, frames[ident], ident)
-        for task in tasks:
+        owners = dict.fromkeys([*calls, *(work.call for work in self._ledger.running() if work.call)])
+        parts = [part for call in owners for part in self._parts_of(call, frames)]
+        parts += self._pool_threads(frames, besides=owners)
+        watch = {thread.ident for thread in threading.enumerate() if thread.name == WATCH_THREAD}
+        for ident in frames.keys() - watch - {part.thread for part in parts}:
+            parts.append(Part(Position.of_thread(frames[ident]), None, frames[ident], ident))
+        for task in asyncio.all_tasks().difference(part.source for part in parts):
             backtrace, name = backtraces.of_task(task), task.get_name()
             if backtrace and not name.startswith("link") and "/_cygrpc/" not in backtrace[0][0].co_filename:
-                yield Part(Position("task", backtrace), name, None, task)
+                parts.append(Part(Position("task", backtrace), None, task))
+        return parts
 
     def parts_and_holders(self, calls: Sequence[AppCall]) -> list[Part]:
         """The calls' tasks and threads, and the threads that they may be queueing for."""
         frames = backtraces.current_frames()
-        parts = [part for call in calls for part in self.parts_of(call, frames)]
+        parts = [part for call in calls for part in self._parts_of(call, frames)]
         if any(part.position.queued for part in parts):
-            parts += self.pool_threads(frames, besides=calls)
+            parts += self._pool_threads(frames, besides=set(calls))
         return parts
 
-    def pool_threads(
-        self, frames: dict[int, FrameType], besides: Iterable[AppCall], names: dict[Any, str] | None = None
-    ) -> Iterator[Part]:
+    def _pool_threads(self, frames: dict[int, FrameType], besides: Container[AppCall]) -> Iterator[Part]:
         """The work that runs in any pool, apart from that of the calls `besides`."""
-        others = set(besides)
         for offload in self._ledger.running():
-            if offload.call not in others and (position := self._position_of(offload, frames)):
-                name = (names or {}).get(offload.thread, offload.tally.name)
-                yield Part(position, name, None, frames.get(offload.thread))
+            if offload.call not in besides and (position := self._position_of(offload, frames)):
+                yield Part(position, None, frames.get(offload.thread), offload.thread)
 
-    def parts_of(
-        self, call: AppCall, frames: dict[int, FrameType], names: dict[Any, str] | None = None
-    ) -> Iterator[Part]:
-        found: list[tuple[float, Position, str, Any]] = [
-            (since, Position("task", backtraces.of_task(task), stranded=call.cancelled), call.name, task)
+    def _parts_of(self, call: AppCall, frames: dict[int, FrameType]) -> Iterator[Part]:
+        found = [
+            (since, Part(Position("task", backtraces.of_task(task), stranded=call.cancelled), call, task))
             for task, since in call.live_tasks()
         ]
         for work in list(call.offloads):
             if position := self._position_of(work, frames):
-                name = (names or {}).get(work.thread, position.pool)
-                found.append((work.since, position, name, frames.get(work.thread)))
+                found.append((work.since, Part(position, call, frames.get(work.thread), work.thread)))
         depths: dict[Position, int] = {}
-        for _, position, name, source in sorted(found, key=lambda entry: entry[0]):
-            yield Part(position._replace(depth=depths.setdefault(position, len(depths))), name, call, source)
+        for _, part in sorted(found, key=lambda entry: entry[0]):
+            depth = depths.setdefault(part.position, len(depths))
+            yield part._replace(position=part.position._replace(depth=depth))
 
     def _position_of(self, work: Work, frames: dict[int, FrameType]) -> Position | None:
         pool, stranded, func = "", work.unwanted, None
@@ -175,7 +141,7 @@ class Stacks:
             position = Position.of_thread(frame, pool, stranded)
         else:
             return None
-        at = start_of_job([code.co_name for code, _ in position.backtrace])
+        at = backtraces.start_of_job(position.backtrace)
         if self._app_frames(position.backtrace[at:]):
             return position
         at += bool(at)
@@ -184,45 +150,21 @@ class Stacks:
         )
 
 
-def _as_stacks(parts: Iterable[Part]) -> Iterable[Stack]:
+def _as_stacks(parts: Iterable[Part]) -> Iterator[Stack]:
     """The stacks that people are shown, with identical ones grouped."""
-    groups: dict[Position, Stack] = {}
-    for position, name, call, *_ in parts:
-        if position.backtrace:
-            position = position._replace(depth=0, builtin="")
-            if position not in groups:
-                groups[position] = _stack(position, 0)
-            stack = groups[position]
-            stack.count += 1
-            if stack.count <= _EXAMPLES:
-                stack.names.append(printable(name))
-                stack.call_ids.extend([format_call_id(call.number)] if call and call.number else [])
-    return groups.values()
-
-
-def as_waits(parts: Iterable[Part]) -> dict[Position, Wait]:
-    groups: dict[Position, list[AppCall | None]] = {}
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    groups: defaultdict[Position, list[Part]] = defaultdict(list)
     for part in parts:
-        groups.setdefault(part.position, []).append(part.call)
-    return {
-        position: _wait(position, [call.number for call in calls if call], len(calls))
-        for position, calls in groups.items()
-    }
-
-
-def examine_all(waits: dict[Position, Wait], directory: str) -> dict[Position, WaitReading]:
-    return {position: examine(wait, directory) for position, wait in waits.items()}
-
-
-def _wait(position: Position, numbers: list[int], count: int) -> Wait:
-    stack = _stack(position, count)
-    return Wait(
-        stack=stack, calls=numbers, depth=position.depth, queued=position.queued, builtin=position.builtin
-    )
-
-
-def _stack(position: Position, count: int) -> Stack:
-    frames = backtraces.describe(position.backtrace)
-    return Stack(
-        kind=position.kind, count=count, frames=frames, pool=position.pool, stranded=position.stranded
-    )
+        if part.position.backtrace:
+            groups[part.position._replace(depth=0, builtin="")].append(part)
+    for at, group in groups.items():
+        frames = backtraces.describe(at.backtrace)
+        stack = Stack(kind=at.kind, count=len(group), frames=frames, pool=at.pool, stranded=at.stranded)
+        for _, call, source, thread in group[:_EXAMPLES]:
+            if isinstance(source, asyncio.Task):
+                name = call.name if call else source.get_name()
+            else:
+                name = names.get(thread, at.pool or str(thread or ""))
+            stack.names.append(printable(name))
+            stack.call_ids.extend([format_call_id(call.number)] if call and call.number else [])
+        yield stack

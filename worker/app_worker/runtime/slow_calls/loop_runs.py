@@ -1,4 +1,4 @@
-"""A thread that samples what the event loop is running, which the loop can't see for itself."""
+"""Samples of what the event loop is running. `LoopWatch`'s thread takes them, and the loop reads them."""
 
 import asyncio
 import threading
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from app_protos.stack_reading.blame import is_suspect
 from app_worker.runtime.diagnostics import backtraces
-from app_worker.runtime.diagnostics.stacks import WATCH_THREAD, Position
+from app_worker.runtime.diagnostics.positions import Position
 from app_worker.runtime.link_call import CallHost
 
 _RUNS_KEPT = 512
@@ -38,13 +38,8 @@ class LoopRuns:
         self._is_busy = threading.Event()
         self._since = 0.0
 
-    def start(self) -> None:
-        """Call this on the loop's thread, which under a WSGI app may not be the main one."""
-        self._loop_thread = threading.get_ident()
-        threading.Thread(target=self._watch, name=WATCH_THREAD, daemon=True).start()
-
     def set_busy(self, is_busy: bool) -> None:
-        """The thread sleeps for as long as the worker has no calls."""
+        """Nothing is sampled while the worker has no calls."""
         self._since = time.monotonic()
         (self._is_busy.set if is_busy else self._is_busy.clear)()
 
@@ -61,19 +56,22 @@ class LoopRuns:
             runs[blocking[-1] :] = [runs[blocking[-1]]._replace(ended=self.unblocked_at)]
         return runs
 
-    def _watch(self) -> None:
-        """The front leaves this thread out of its stack dumps by this function's name, so keep the name."""
-        while self._is_busy.wait():
-            time.sleep(self._interval)
-            now = time.monotonic()
+    def sample_within(self, seconds: float, loop_thread: int) -> None:
+        """Sleep for at most `seconds`, and then take a sample if one is due."""
+        if not self._is_busy.is_set():
+            if not self._is_busy.wait(seconds):
+                return
+        elif (left := self._since + self._interval - time.monotonic()) > 0:
+            time.sleep(min(seconds, left))
+        if (now := time.monotonic()) >= self._since + self._interval:
             blocks = now > self._host.slate.beat_due() + _LATE_SECONDS
             if blocks or (self.has_slow_calls and asyncio.current_task(self._host.loop)):
-                self._sample(now, blocks)
+                self._sample(now, blocks, loop_thread)
             self._since = now
 
-    def _sample(self, now: float, blocks: bool) -> None:
+    def _sample(self, now: float, blocks: bool, loop_thread: int) -> None:
         task = asyncio.current_task(self._host.loop)
-        position = Position.of_thread(backtraces.current_frames()[self._loop_thread])
+        position = Position.of_thread(backtraces.current_frames()[loop_thread])
         # With no frame of the app's or a library's, the loop was only short of the GIL.
         is_at_work = any(is_suspect(code.co_filename) for code, _ in position.backtrace)
         if is_at_work and task is asyncio.current_task(self._host.loop):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from app_protos.link_pb2 import Assignment, Explanation, Explanations, SlowCalls
 from app_worker.runtime.diagnostics.own_code import OwnCode
-from app_worker.runtime.diagnostics.stacks import Part, as_waits, examine_all
+from app_worker.runtime.diagnostics.positions import read
 from app_worker.runtime.link_call import CallHost, LinkCall
 from app_worker.runtime.slow_calls.loop_runs import LoopRuns
 from app_worker.runtime.slow_calls.spots import Spot, spots_of_calls
@@ -134,11 +134,8 @@ class Sampler:
 
     def _read_runs(self) -> None:
         """Count what the loop was seen to run."""
-        runs = self.loop_runs.read()
-        parts = (Part(run.position, "", None) for run in runs)
-        readings = examine_all(as_waits(parts), self._own_code.directory)
-        for run in runs:
-            reading = readings[run.position]
+        for run in self.loop_runs.read():
+            reading = read(run.position, self._own_code.directory)
             if run.call:
                 account = self._accounts.get(run.call) or self._closed.pop(run.call, None)
                 account = self._accounts[run.call] = account or _Account(run.began, run.began)

@@ -2,14 +2,13 @@
 
 import dis
 import functools
-from collections import defaultdict
 from types import CodeType
 from typing import NamedTuple
 
 from app_protos.stack_reading import waits
 from app_protos.stack_reading.blame import is_suspect
 from app_worker.runtime.diagnostics.own_code import OwnCode
-from app_worker.runtime.diagnostics.stacks import Part, Position, as_waits, examine_all
+from app_worker.runtime.diagnostics.positions import Part, Position, by_call, explain
 
 # How apps wait for news from Redis or PostgreSQL.
 _SUBSCRIBES = frozenset(
@@ -28,20 +27,16 @@ class Spot(NamedTuple):
 
 def spots_of_calls(parts: list[Part], own_code: OwnCode) -> dict[int, Spot]:
     """Say where each call that has one of these parts waits, by its number."""
-    readings = examine_all(as_waits(parts), own_code.directory)
-    by_call: defaultdict[int, tuple[Position, ...]] = defaultdict(tuple)
-    for part in parts:
-        if part.call:
-            by_call[part.call.number] += (part.position,)
-    spots = {positions: _spot(positions, readings, own_code) for positions in set(by_call.values())}
-    return {number: spots[positions] for number, positions in by_call.items()}
+    calls = by_call(parts)
+    spots = {positions: _spot(positions, parts, own_code) for positions in set(calls.values())}
+    return {number: spots[positions] for number, positions in calls.items()}
 
 
-def _spot(positions: tuple[Position, ...], readings: dict[Position, waits.WaitReading], own: OwnCode) -> Spot:
-    reading, pool = waits.explain([readings[one] for one in positions], list(readings.values()))
-    if pool:
-        return Spot(f"queued for the pool {pool}, whose threads were in {reading}", waits.POOL)
-    position = next(one for one in positions if readings[one].wait is reading.wait)
+def _spot(positions: tuple[Position, ...], parts: list[Part], own: OwnCode) -> Spot:
+    reading = explain(positions, parts, own.directory)
+    if reading.queue:
+        return Spot(f"queued for the pool {reading.queue}, whose threads were in {reading}", waits.POOL)
+    position = reading.position
     if position.backtrace and position.backtrace[-1][0].co_name == "__sleep0":  # it only yields the loop
         return Spot(f"in {reading.place}")
     return Spot(f"in {reading}", reading.cause, _is_poll(reading.cause, position, positions, own))

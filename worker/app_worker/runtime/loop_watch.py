@@ -1,4 +1,8 @@
-"""A thread that looks at the event loop whenever its beat is late."""
+"""The thread that watches the event loop, which can't see for itself what holds it up.
+
+It must be the only one. Native code that holds the GIL lets just one waiting thread in as it returns, and
+that is the only chance to see whose code it was.
+"""
 
 import logging
 import threading
@@ -6,9 +10,10 @@ import time
 from types import FrameType
 
 from app_protos.stack_reading.blame import blame, is_suspect
-from app_protos.transport.slate import Slate
 from app_worker.runtime.diagnostics import backtraces
 from app_worker.runtime.diagnostics.stacks import WATCH_THREAD
+from app_worker.runtime.link_call import CallHost
+from app_worker.runtime.slow_calls.loop_runs import LoopRuns
 
 log = logging.getLogger("app_worker")
 
@@ -20,12 +25,17 @@ _TURNS = 16
 
 
 class LoopWatch:
-    """Tells the front whether a silent loop is stuck or only short of the GIL, and logs what blocks it."""
+    """Tells the front whether a silent loop is stuck or only short of the GIL, and logs what blocks it.
 
-    def __init__(self, slate: Slate, directory: str, hang_timeout: float) -> None:
-        self._slate = slate
-        self._directory = directory
+    While the worker has calls, it also takes the samples for `runs`.
+    """
+
+    def __init__(self, host: CallHost, hang_timeout: float, runs: LoopRuns | None) -> None:
+        """Call this on the loop's thread, which under a WSGI app may not be the main one."""
+        self._slate = host.slate
+        self._directory = host.directory
         self._hang_timeout = hang_timeout
+        self._runs = runs
         self._loop_thread = threading.get_ident()
         self._logged: set[str] = set()
 
@@ -36,9 +46,17 @@ class LoopWatch:
         """The front leaves this thread out of its stack dumps by this function's name, so keep the name."""
         while True:
             due = self._slate.beat_due()
-            time.sleep(max(0.25, due + min(_BLOCKED_SECONDS, self._hang_timeout / 4) - time.monotonic()))
-            if self._slate.beat_due() == due:
+            silent_at = due + min(_BLOCKED_SECONDS, self._hang_timeout / 4)
+            self._pause(max(_LOOK_SECONDS, silent_at - time.monotonic()))
+            if self._slate.beat_due() == due and time.monotonic() >= silent_at:
                 self._follow_silence(due)
+
+    def _pause(self, seconds: float) -> None:
+        """Sleep for at most this long."""
+        if self._runs:
+            self._runs.sample_within(seconds, self._loop_thread)
+        else:
+            time.sleep(seconds)
 
     def _follow_silence(self, due: float) -> None:
         work, since, turns = None, due, 0
@@ -50,7 +68,7 @@ class LoopWatch:
             self._slate.note_loop(now, stuck=turns > _TURNS and now - since > self._hang_timeout / 2)
             if turns > _TURNS and now - since > _BLOCKED_SECONDS:
                 self._log_once(frame)
-            time.sleep(_LOOK_SECONDS if turns <= _TURNS else 5 * _LOOK_SECONDS)
+            self._pause(_LOOK_SECONDS if turns <= _TURNS else 5 * _LOOK_SECONDS)
         self._slate.note_loop(time.monotonic(), stuck=False)
 
     def _log_once(self, frame: FrameType) -> None:
