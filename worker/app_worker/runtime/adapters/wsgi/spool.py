@@ -18,6 +18,9 @@ _REPLY_SHARE = 8  # one reply may fill this fraction of the spool, so that an en
 # client is `_PATIENCE_SECONDS` behind that pace.
 _QUICK_BYTES_A_SECOND = 50e6
 _PATIENCE_SECONDS = 0.05
+# A long download queues more blocks in memory, so that its thread and the loop take turns less often. Its
+# client must first have read this much, so that clients who read nothing don't cost that memory.
+_LONG_BYTES, _LONG_BLOCKS = 8 << 20, 3
 
 
 class _Stored(NamedTuple):
@@ -74,7 +77,7 @@ class Spool:
 class Backlog:
     """The part of one reply's body that its thread has made and the loop has yet to send.
 
-    The loop sends each byte as soon as the client has room. The backlog holds up to two blocks in memory,
+    The loop sends each byte as soon as the client has room. The backlog holds a few blocks in memory,
     and the rest in the spool. Once that is full, the thread waits for the client.
     """
 
@@ -84,6 +87,7 @@ class Backlog:
         self._blocks: deque[bytes | _Stored] = deque()
         self._pieces: list[bytes] = []  # the newest bytes, which make less than a block
         self._pieces_size = 0
+        self._sent_size = 0
         self._patience = _PATIENCE_SECONDS
         self._sending = False
         self._closed = False
@@ -105,19 +109,19 @@ class Backlog:
     def make_room(self) -> None:
         """Turn the newest bytes into a block. `waits.py` matches this method's name."""
         with self._changed:
-            while self._blocks and self._patience > 0:
+            while not self._has_room() and self._patience > 0:
                 began = time.monotonic()
                 self._changed.wait(self._patience)
                 self._patience = max(self._patience - (time.monotonic() - began), 0)
             block = self._take_pieces()
-            if not self._blocks or not block:
+            if self._has_room() or not block:
                 self._queue(block)
                 return
         while True:
             has_share = len(self._blocks) <= self._spool.slots // _REPLY_SHARE
             stored = self._spool.put(block) if has_share else None  # unlocked, since a disk can be slow
             with self._changed:
-                if stored or not self._blocks:
+                if stored or self._has_room():
                     self._queue(stored or block)
                     return
                 self._changed.wait()
@@ -131,6 +135,10 @@ class Backlog:
                 if isinstance(block := self._blocks.pop(), _Stored):
                     self._spool.discard(block)
             self._changed.notify_all()
+
+    def _has_room(self) -> bool:
+        """Whether another block may be queued in memory."""
+        return len(self._blocks) < (_LONG_BLOCKS if self._sent_size > _LONG_BYTES else 1)
 
     def _queue(self, block: bytes | _Stored) -> None:
         if not self._closed:
@@ -156,6 +164,7 @@ class Backlog:
                     return
                 block = self._blocks.popleft() if self._blocks else self._take_pieces()
                 size = block.size if isinstance(block, _Stored) else len(block)
+                self._sent_size += size
                 self._patience = min(self._patience + size / _QUICK_BYTES_A_SECOND, _PATIENCE_SECONDS)
                 self._changed.notify_all()
             try:
