@@ -68,8 +68,7 @@ class AppCall:
     cancelled: bool = False
     answered: bool = False  # the answer has been sent, so whatever still runs is background work
     completed: bool = False  # one of the call's strands went on to return without an error
-    # The call's task, or its thread's future if it needs no task. None once that has finished.
-    task: asyncio.Future[Any] | None = None
+    task: asyncio.Task[Any] | None = None  # None once it has finished
     # The tasks that the call has started and that still run, each with its start time.
     subtasks: dict[asyncio.Task[Any], float] | None = None
     progressed_at: float = 0.0
@@ -87,7 +86,7 @@ class AppCall:
 
     def live_tasks(self) -> list[tuple[asyncio.Task[Any], float]]:
         """The call's own task and its subtasks, oldest first, each with its start time."""
-        own = [(self.task, 0.0)] if isinstance(self.task, asyncio.Task) else []
+        own = [(self.task, 0.0)] if self.task else []
         return [*own, *(self.subtasks or {}).copy().items()]
 
     def forget_ended_work(self) -> None:

@@ -1,7 +1,4 @@
-"""Calls that run on one thread of the default pool, and the input and output of that thread.
-
-A small call needs no task: it is handed to the thread, and a callback on the loop sends its answer.
-"""
+"""The base class for calls whose app code runs on a thread, and the input and output of that thread."""
 
 import asyncio
 import functools
@@ -9,15 +6,14 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from app_protos import link_pb2 as wire
 from app_protos.link_pb2 import Frame
 from app_protos.transport.link import FRAME_COST
-from app_worker.app_call import current_call
 from app_worker.app_errors import CallEndedError
 from app_worker.runtime.adapters.streaming import ReceivingCall
-from app_worker.runtime.link_call import CallHost, LinkCall
+from app_worker.runtime.link_call import CallHost
 from app_worker.threads.pool import DEFAULT
 
 T = TypeVar("T")
@@ -31,58 +27,17 @@ class ThreadedCall(ReceivingCall):
     notices_end = False  # the call's thread streams or polls, so it will notice when the call ends
     _inbox: list[tuple[bytes, bool]] | None = None  # each payload, and whether more follows
     _outbox: "_Outbox | None" = None
-    _job: asyncio.Future[bytes] | None = None
 
     def __init__(self, host: CallHost, frame: Frame, payload: bytes, route: str = "") -> None:
         super().__init__(host, frame, payload, route)
         self.input_ended = not frame.more_body
         self.threads = host.loop.pools.threads_of(DEFAULT)
 
-    def run_app(self) -> bytes:
-        """Run the app's code, on the pool's thread. An override must call `begin` first."""
-        raise NotImplementedError
-
-    def try_to_finish(self, reply: bytes) -> bool:
-        """Answer with what `run_app` returned. False if that could wait or fail, and so needs `finish`."""
-        return True
-
-    async def finish(self, reply: bytes) -> None:
-        """Answer with what `run_app` returned."""
-
-    async def serve(self) -> None:
-        try:
-            reply = await self.outcome()
-        finally:
-            if self.notices_end:
-                await self.flush()
-        await self.finish(reply)
-
-    def outcome(self) -> Awaitable[bytes]:
-        """An awaitable for the result of `run_app`, which this submits to the pool unless it has run."""
-        job, self._job = self._job, None  # an exception in the job would form a cycle with this call
-        if job is None:
-            self.withdraw_if_draining()
-            self.own_offload = offload = self.threads.submit(self.name, self.run_app, ())
-            job = offload.result
-        return job
-
-    def start(self, wrap: Callable[[LinkCall], Coroutine[Any, Any, None]] | None = None) -> None:
-        if self.is_threaded and not (wrap or self.host.draining or self.threads.ledger.cap):
-            current_call.set(self)
-            self._entered = True
-            self.task = job = cast("asyncio.Future[bytes]", self.outcome())
-            job.add_done_callback(self._on_return)
-        else:
-            super().start(wrap)
-
-    def _on_return(self, job: asyncio.Future[bytes]) -> None:
-        """Send a small reply at once. For anything else, start a task that takes over the job's outcome."""
-        error = None if job.cancelled() else job.exception()
-        if self.ended or (error is None and not self.notices_end and self.try_to_finish(job.result())):
-            self._end()
-        else:
-            self._job, self._entered = job, False
-            super().start()
+    def submit(self, run_app: Callable[[], T]) -> Awaitable[T]:
+        """Run the whole call on the default pool. `run_app` must call `begin` first."""
+        self.withdraw_if_draining()
+        job = self.own_offload = self.threads.submit(self.name, run_app, ())
+        return job.result
 
     def receive(self, frame: Frame, payload: bytes) -> None:
         if frame.kind == wire.DATA and not self.answered:

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-from collections.abc import Awaitable
 from typing import Any
 
 import grpc
@@ -32,12 +31,12 @@ class ServicerCall(RpcState):
         self.streams = method.streams
         self.is_threaded = not (method.is_async or servicers.async_interceptors)
 
-    def outcome(self) -> Awaitable[bytes]:
-        if self.is_threaded:
-            return super().outcome()
-        self.withdraw_if_draining()
-        self.begin()
-        return self._run_async(self._method)
+    async def serve(self) -> None:
+        try:
+            reply = await (self.submit(self._run_plain) if self.is_threaded else self._run_async())
+        finally:
+            await self.flush()
+        await self.finish(reply)
 
     def fail(self, error: CallError, working: bool = False) -> None:
         if self._raised:
@@ -66,7 +65,10 @@ class ServicerCall(RpcState):
 
     # On the loop.
 
-    async def _run_async(self, method: Method) -> bytes:
+    async def _run_async(self) -> bytes:
+        self.withdraw_if_draining()
+        self.begin()
+        method = self._method
         try:
             if self.host.app.servicers.interceptors:
                 if (handler := await self._intercept()) is None:
@@ -102,7 +104,7 @@ class ServicerCall(RpcState):
 
     # On a thread.
 
-    def run_app(self) -> bytes:
+    def _run_plain(self) -> bytes:
         self.begin()
         method = self._method
         if self.host.app.servicers.interceptors:

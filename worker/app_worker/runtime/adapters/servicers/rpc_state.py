@@ -100,12 +100,6 @@ class RpcState(ThreadedCall):
                 self.deadline = 0
             self.host.link.send(self.number, wire.DATA, status=status, headers=packed)
 
-    def try_to_finish(self, reply: bytes) -> bool:
-        is_plain = self.code is None and not (self.trailing_metadata or self.status_text)
-        if can := is_plain and self.fits(reply):
-            self.answer(reply)
-        return can
-
     async def finish(self, reply: bytes, working: bool = False) -> None:
         """Send the status that the servicer has set. `working` means that its method has yet to return."""
         if self.answered:

@@ -61,6 +61,12 @@ class WsgiCall(ThreadedCall):
         self._complete = False
         self._client_gone = False
 
+    async def serve(self) -> None:
+        try:
+            await self.submit(self._run_app)
+        finally:
+            await self.flush()
+
     def receive(self, frame: Frame, payload: bytes) -> None:
         if frame.kind == wire.DISCONNECT:
             self._client_gone = True
@@ -102,11 +108,10 @@ class WsgiCall(ThreadedCall):
 
     # The rest runs on the request's thread.
 
-    def run_app(self) -> bytes:
+    def _run_app(self) -> None:
         """Call the app in a context that lasts as long as the thread. Django keeps its caches there."""
         self.begin()
         _this_thread.context.run(self._call_app, contextvars.copy_context())
-        return b""
 
     def _call_app(self, own_variables: contextvars.Context) -> None:
         app = self.host.app.wsgi
