@@ -316,14 +316,16 @@ class Look(_message.Message):
 class SlowCalls(_message.Message):
     __slots__ = ("calls",)
     class Call(_message.Message):
-        __slots__ = ("number", "began", "ended")
+        __slots__ = ("number", "began", "ended", "streams")
         NUMBER_FIELD_NUMBER: _ClassVar[int]
         BEGAN_FIELD_NUMBER: _ClassVar[int]
         ENDED_FIELD_NUMBER: _ClassVar[int]
+        STREAMS_FIELD_NUMBER: _ClassVar[int]
         number: int
         began: float
         ended: float
-        def __init__(self, number: _Optional[int] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ...) -> None: ...
+        streams: bool
+        def __init__(self, number: _Optional[int] = ..., began: _Optional[float] = ..., ended: _Optional[float] = ..., streams: bool = ...) -> None: ...
     CALLS_FIELD_NUMBER: _ClassVar[int]
     calls: _containers.RepeatedCompositeFieldContainer[SlowCalls.Call]
     def __init__(self, calls: _Optional[_Iterable[_Union[SlowCalls.Call, _Mapping]]] = ...) -> None: ...

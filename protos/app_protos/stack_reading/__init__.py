@@ -1,1 +1,1 @@
-"""Say what a stack shows: which line is the app's, and what it waits on."""
+"""Say which line of a stack is the app's. The front reads dumps with this, and a worker its own stacks."""

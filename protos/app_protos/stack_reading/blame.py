@@ -22,7 +22,7 @@ def is_suspect(file: str) -> bool:
     return not _NOT_AT_FAULT.search(file)
 
 
-def is_own(file: str, directory: str) -> bool:
+def is_in_folder(file: str, directory: str) -> bool:
     """Whether the file is in the app's folder, and not in a virtualenv inside that folder."""
     return file.startswith(directory) and "-packages/" not in file and is_suspect(file)
 
@@ -37,7 +37,7 @@ def find_culprit(frames: Sequence[StackFrame], directory: str) -> tuple[int, int
     packages = {at: match[1] for at, file in suspects.items() if (match := _PACKAGE.match(file))}
     called = next((name for name in packages.values() if not _CALLERS.fullmatch(name)), None)
     for likelihood, found in (
-        (3, [at for at, file in suspects.items() if is_own(file, directory)]),
+        (3, [at for at, file in suspects.items() if is_in_folder(file, directory)]),
         (2, [at for at in suspects if at not in packages]),
         (1, [at for at, name in packages.items() if name == called]),
     ):

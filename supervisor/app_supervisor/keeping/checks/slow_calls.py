@@ -10,7 +10,6 @@ from typing import NamedTuple
 from app_protos import link_pb2 as wire
 from app_protos.errors import format_call_id
 from app_protos.link_pb2 import Explanation
-from app_protos.stack_reading.waits import SLEEP
 from app_supervisor.detection.routes.findings import with_slow_call
 from app_supervisor.host.services import StartTask
 from app_supervisor.keeping.plan.app_state import WorkerPhase
@@ -92,7 +91,7 @@ class SlowCalls:
     async def _ask(self, worker: KeptWorker, ended: list[_Slow], running: list[_Slow]) -> None:
         request = wire.SlowCalls()
         for one in (*ended, *running):
-            request.calls.add(number=one.number, began=one.began, ended=one.ended)
+            request.calls.add(number=one.number, began=one.began, ended=one.ended, streams=one.is_stream)
         known = self._so_far[worker.pid]
         try:
             answer = await worker.process.ask(wire.EXPLAIN, _ANSWER_SECONDS, request.SerializeToString())
@@ -114,9 +113,9 @@ class SlowCalls:
             self._report(one, self._so_far.get(pid, {}).get(one.number))
 
     def _note_if_poll(self, call: _Slow, found: Explanation) -> bool:
-        if is_poll := found.is_poll or (call.is_stream and found.cause == SLEEP):
+        if found.is_poll:
             self._queue.figures.tally(call.route).polled_at = time.monotonic()
-        return is_poll
+        return found.is_poll
 
     def _report(self, call: _Slow, found: Explanation | None) -> None:
         tally, seconds = self._queue.figures.tally(call.route), call.ended - call.began

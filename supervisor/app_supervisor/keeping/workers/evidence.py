@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from app_protos.report_pb2 import Incident, Stack, StackFrame
-from app_protos.stack_reading.blame import blame, find_culprit, is_own, is_suspect
+from app_protos.stack_reading.blame import blame, find_culprit, is_in_folder, is_suspect
 
 _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]+).*|Stack \(most recent call first\):")
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
@@ -35,7 +35,7 @@ def parse_dump(dump: str, names: Mapping[int, str], fatal: bool) -> list[Stack]:
 
 def rank(stack: Stack, directory: str) -> tuple[bool, bool, bool, int]:
     """A sort key that puts strands first, then stacks in the app's own code, then the most common."""
-    has_own = any(is_own(frame.file, directory) for frame in stack.frames)
+    has_own = any(is_in_folder(frame.file, directory) for frame in stack.frames)
     return not stack.stranded, not has_own, not _has_suspect(stack), -stack.count
 
 

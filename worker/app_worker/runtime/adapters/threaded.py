@@ -25,13 +25,13 @@ _NOTICE_SECONDS = 0.1  # for a streaming thread to see that its call has ended, 
 
 class ThreadedCall(ReceivingCall):
     notices_end = False  # the call's thread streams or polls, so it will notice when the call ends
-    _inbox: list[tuple[bytes, bool]] | None = None  # each payload, and whether more follows
     _outbox: "_Outbox | None" = None
 
     def __init__(self, host: CallHost, frame: Frame, payload: bytes, route: str = "") -> None:
         super().__init__(host, frame, payload, route)
         self.input_ended = not frame.more_body
         self.threads = host.loop.pools.threads_of(DEFAULT)
+        self._inbox: list[tuple[bytes, bool]] = []  # each payload, and whether more follows
 
     def submit(self, run_app: Callable[[], T]) -> Awaitable[T]:
         """Run the whole call on the default pool. `run_app` must call `begin` first."""
@@ -41,8 +41,6 @@ class ThreadedCall(ReceivingCall):
 
     def receive(self, frame: Frame, payload: bytes) -> None:
         if frame.kind == wire.DATA and not self.answered:
-            if self._inbox is None:
-                self._inbox = []
             self._inbox.append((payload, frame.more_body))
             self.deadline = self.deadline and frame.deadline  # each piece starts the timeout again
         super().receive(frame, payload)
@@ -54,7 +52,7 @@ class ThreadedCall(ReceivingCall):
                 raise CallEndedError(f"call {self.call_id} has ended")
             self.request_input()
             await self.wait_for_change()
-        frames, self._inbox = self._inbox, None
+        frames, self._inbox = self._inbox, []
         self.input_ended = not frames[-1][1]
         self.consumed(sum(len(payload) + FRAME_COST for payload, _ in frames))
         return [payload for payload, _ in frames]

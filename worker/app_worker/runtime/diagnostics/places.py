@@ -10,10 +10,9 @@ from functools import cached_property
 from typing import Any
 
 from app_protos.link_pb2 import Look
-from app_protos.stack_reading import waits
 from app_protos.stack_reading.blame import is_suspect
 from app_worker.app_call import AppCall
-from app_worker.runtime.diagnostics import holding, references
+from app_worker.runtime.diagnostics import holding, references, waits
 from app_worker.runtime.diagnostics.backtraces import Backtrace
 from app_worker.runtime.diagnostics.library_state import timeout_of_thread, waits_for_own_pool
 from app_worker.runtime.diagnostics.own_code import OwnCode

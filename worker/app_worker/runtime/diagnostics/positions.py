@@ -10,10 +10,9 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, Self
 
-from app_protos.stack_reading import waits
 from app_protos.stack_reading.blame import blame, find_culprit
 from app_worker.app_call import AppCall
-from app_worker.runtime.diagnostics import backtraces
+from app_worker.runtime.diagnostics import backtraces, waits
 from app_worker.runtime.diagnostics.backtraces import Backtrace
 
 
@@ -66,9 +65,14 @@ class Reading(NamedTuple):
         return self.likelihood, informative, self.position.kind != "cancelled", self.position.depth
 
 
-@functools.lru_cache(128)
 def read(position: Position, directory: str) -> Reading:
     """`directory` is the app's."""
+    return _read(position, directory, tuple(code.co_filename for code, _ in position.backtrace))
+
+
+@functools.lru_cache(128)
+def _read(position: Position, directory: str, files: tuple[str, ...]) -> Reading:
+    """`files` is only for the cache's key, since the same code compares equal whatever its file."""
     frames = backtraces.describe(position.backtrace[backtraces.start_of_job(position.backtrace) :])
     likelihood, at = find_culprit(frames, directory)
     # Look for the cause from the app's own line inwards, since the frames above that only led to it.

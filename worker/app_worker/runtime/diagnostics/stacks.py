@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from app_protos.errors import format_call_id, printable
 from app_protos.link_pb2 import Snapshot
 from app_protos.report_pb2 import Stack
-from app_protos.stack_reading.blame import is_own
+from app_protos.stack_reading.blame import is_in_folder
 from app_worker.app_call import AppCall, Work
 from app_worker.runtime.diagnostics import backtraces
 from app_worker.runtime.diagnostics.backtraces import Backtrace
@@ -61,7 +61,7 @@ class Stacks:
                     return
 
     def _app_frames(self, backtrace: Backtrace) -> Backtrace:
-        return tuple(entry for entry in backtrace if is_own(entry[0].co_filename, self._directory))
+        return tuple(entry for entry in backtrace if is_in_folder(entry[0].co_filename, self._directory))
 
     def snapshot(self, calls: Iterable[AppCall], wanted: Iterable[int]) -> Snapshot:
         """The whole worker's stacks, and where the calls numbered `wanted` wait, or did until cancelled."""

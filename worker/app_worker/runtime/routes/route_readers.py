@@ -21,7 +21,7 @@ from app_worker.runtime.routes import path_templates
 log = logging.getLogger("app_worker")
 
 # Path templates, each with its HTTP methods. None means any method.
-Routes = Iterator[tuple[str, Iterable[str] | None]]
+Routes = Iterable[tuple[str, Iterable[str] | None]]
 
 _MAX_OBJECTS = 2000  # the most objects to examine in the search for a framework
 _ANGLED = re.compile(r"<(?:(\w+)(\(.*?\))?:)?(\w+)>")  # Django's and Flask's parameters
@@ -74,7 +74,7 @@ def _nearest_framework(app: object) -> tuple[Any, Callable[[Any], Routes]]:
             if id(inner) not in seen and (callable(inner) or type(inner) is dict):
                 seen.add(id(inner))
                 queue.append(inner)
-    return None, lambda _: iter(())
+    return None, lambda _: ()
 
 
 def _classes(value: object) -> list[str]:
@@ -110,7 +110,7 @@ def _with_prefix(prefix: str, routes: Routes) -> Routes:
 
 def _mounted(prefix: str, app: object) -> Routes:
     inner = list(_find(app))
-    yield from _with_prefix(prefix, iter(inner))
+    yield from _with_prefix(prefix, inner)
     if not inner:
         yield f"{prefix}/{{path:path}}", None
 
@@ -119,7 +119,7 @@ def _starlette(app: Any) -> Routes:
     routes = list(_starlette_routes(app))
     yield from routes
     if root := getattr(app, "root_path", ""):  # FastAPI serves its routes with and without this prefix
-        yield from _with_prefix(root.rstrip("/"), iter(routes))
+        yield from _with_prefix(root.rstrip("/"), routes)
 
 
 def _starlette_routes(app: Any) -> Routes:
@@ -150,7 +150,7 @@ def _django_routes(entries: Iterable[Any]) -> Routes:
         included = getattr(entry, "url_patterns", None)
         inner = [("", None)] if included is None else list(_django_routes(included))
         for prefix in _django_templates(entry.pattern, included is None):
-            yield from _with_prefix(prefix, iter(inner))
+            yield from _with_prefix(prefix, inner)
 
 
 def _django_templates(pattern: Any, is_endpoint: bool) -> list[str]:

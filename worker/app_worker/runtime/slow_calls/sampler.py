@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from app_protos.link_pb2 import Assignment, Explanation, Explanations, SlowCalls
+from app_worker.runtime.diagnostics import waits
 from app_worker.runtime.diagnostics.own_code import OwnCode
 from app_worker.runtime.diagnostics.positions import read
 from app_worker.runtime.link_call import CallHost, LinkCall
@@ -100,7 +101,11 @@ class Sampler:
             if total := sum(seconds.values()):
                 is_poll = sum(spent for spot, spent in seconds.items() if spot.is_poll) > total / 2
                 most = max((one for one in seconds if one.is_poll == is_poll), key=seconds.__getitem__)
-                answer.calls[call.number].CopyFrom(Explanation(**most._asdict(), seconds=seconds[most]))
+                is_poll |= call.streams and most.cause == waits.SLEEP
+                found = Explanation(
+                    where=most.where, cause=most.cause, seconds=seconds[most], is_poll=is_poll
+                )
+                answer.calls[call.number].CopyFrom(found)
         return answer
 
     def _open_accounts(self, now: float) -> list[LinkCall]:

@@ -5,8 +5,8 @@ import functools
 from types import CodeType
 from typing import NamedTuple
 
-from app_protos.stack_reading import waits
 from app_protos.stack_reading.blame import is_suspect
+from app_worker.runtime.diagnostics import waits
 from app_worker.runtime.diagnostics.own_code import OwnCode
 from app_worker.runtime.diagnostics.positions import Part, Position, by_call, explain
 
@@ -18,7 +18,7 @@ _ENDS_FLOW = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_
 
 
 class Spot(NamedTuple):
-    """Where a call's time went. The fields are those of an `Explanation`."""
+    """Where a call's time went."""
 
     where: str
     cause: str = ""

@@ -50,12 +50,12 @@ class RpcState(ThreadedCall):
     aborted = False
     metadata_sent = False
     streams = False  # whether the called method streams, even if an interceptor replaces it
-    _on_end: list[Callable[[], object]] | None = None
 
     def __init__(self, host: CallHost, frame: Frame, payload: bytes) -> None:
         super().__init__(host, frame, b"")
         self.caller = frame.rpc
         self.requests = deque([payload] if self.input_ended else ())
+        self._on_end: list[Callable[[], object]] = []
 
     @property
     def is_over(self) -> bool:
@@ -127,14 +127,12 @@ class RpcState(ThreadedCall):
         if self.is_over:
             step()
         else:
-            self._on_end = [*(self._on_end or ()), step]
+            self._on_end.append(step)
 
     def wake(self) -> None:
         super().wake()
-        if self._on_end and self.is_over:
-            steps, self._on_end = self._on_end, None
-            for step in steps:
-                self.host.loop.call_soon(step)
+        while self._on_end and self.is_over:
+            self.host.loop.call_soon(self._on_end.pop(0))
 
 
 def _pack(metadata: Metadata | None) -> bytes:

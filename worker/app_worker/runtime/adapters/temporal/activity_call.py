@@ -17,11 +17,7 @@ from typing import Any
 from temporalio import activity, common, converter, exceptions
 from temporalio.api.common.v1 import Payload
 from temporalio.testing import ActivityEnvironment
-from temporalio.worker import (
-    ActivityInboundInterceptor,
-    ActivityOutboundInterceptor,
-    ExecuteActivityInput,
-)
+from temporalio.worker import ActivityInboundInterceptor, ActivityOutboundInterceptor, ExecuteActivityInput
 
 from app_protos import link_pb2
 from app_protos.activity_pb2 import ActivityTask

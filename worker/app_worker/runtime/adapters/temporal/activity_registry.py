@@ -6,9 +6,7 @@ from typing import Any
 
 from temporalio import activity
 from temporalio.client import Client
-from temporalio.worker import (
-    Interceptor,
-)
+from temporalio.worker import Interceptor
 
 from app_protos.formats import activity_info
 from app_worker.app import App
