@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from app_protos.link_pb2 import Assignment, Explanation, Explanations, SlowCalls
+from app_worker.runtime.diagnostics import waits
 from app_worker.runtime.diagnostics.own_code import OwnCode
-from app_worker.runtime.diagnostics.stacks import Part, as_waits, examine_all
+from app_worker.runtime.diagnostics.positions import read
 from app_worker.runtime.link_call import CallHost, LinkCall
 from app_worker.runtime.slow_calls.loop_runs import LoopRuns
 from app_worker.runtime.slow_calls.spots import Spot, spots_of_calls
@@ -100,7 +101,11 @@ class Sampler:
             if total := sum(seconds.values()):
                 is_poll = sum(spent for spot, spent in seconds.items() if spot.is_poll) > total / 2
                 most = max((one for one in seconds if one.is_poll == is_poll), key=seconds.__getitem__)
-                answer.calls[call.number].CopyFrom(Explanation(**most._asdict(), seconds=seconds[most]))
+                is_poll |= call.streams and most.cause == waits.SLEEP
+                found = Explanation(
+                    where=most.where, cause=most.cause, seconds=seconds[most], is_poll=is_poll
+                )
+                answer.calls[call.number].CopyFrom(found)
         return answer
 
     def _open_accounts(self, now: float) -> list[LinkCall]:
@@ -134,11 +139,8 @@ class Sampler:
 
     def _read_runs(self) -> None:
         """Count what the loop was seen to run."""
-        runs = self.loop_runs.read()
-        parts = (Part(run.position, "", None) for run in runs)
-        readings = examine_all(as_waits(parts), self._own_code.directory)
-        for run in runs:
-            reading = readings[run.position]
+        for run in self.loop_runs.read():
+            reading = read(run.position, self._own_code.directory)
             if run.call:
                 account = self._accounts.get(run.call) or self._closed.pop(run.call, None)
                 account = self._accounts[run.call] = account or _Account(run.began, run.began)
