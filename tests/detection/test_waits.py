@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
+from app_protos.blame import blame
 from app_protos.report_pb2 import StackFrame
-from app_protos.stack_reading.blame import blame
 from harness import APPS, background, eventually, failure
 
 APP = '[apps.one]\napp = "waiting:app"\nhang_timeout = 300\n'

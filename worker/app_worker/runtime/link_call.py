@@ -129,13 +129,10 @@ class LinkCall(AppCall):
             if not (self.ended and isinstance(error, asyncio.CancelledError | CallEndedError)):
                 self._report_crash(error)
         finally:
-            self._end()
-
-    def _end(self) -> None:
-        self.task = self.own_offload = None
-        self.ended = True
-        if not self.released:
-            self._release_or_linger()
+            self.task = self.own_offload = None
+            self.ended = True
+            if not self.released:
+                self._release_or_linger()
 
     def _report_crash(self, error: BaseException) -> None:
         if isinstance(error, CallEndedError):  # it saw its deadline pass; the front's CANCEL is on its way

@@ -9,7 +9,7 @@ import threading
 import time
 from types import FrameType
 
-from app_protos.stack_reading.blame import blame, is_suspect
+from app_protos.blame import blame, is_suspect
 from app_worker.runtime.diagnostics import backtraces
 from app_worker.runtime.diagnostics.stacks import WATCH_THREAD
 from app_worker.runtime.link_call import CallHost

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import anyio
 
+from app_protos.blame import blame, find_culprit
 from app_protos.report_pb2 import Incident, Stack
-from app_protos.stack_reading.blame import blame, find_culprit
 from app_supervisor.processes.programs import python_stacks
 from app_supervisor.processes.programs.program import Program
 from app_supervisor.processes.programs.python_stacks import NoStacksError, Threads

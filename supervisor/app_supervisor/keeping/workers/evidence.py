@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from app_protos.blame import blame, find_culprit, is_in_folder, is_suspect
 from app_protos.report_pb2 import Incident, Stack, StackFrame
-from app_protos.stack_reading.blame import blame, find_culprit, is_in_folder, is_suspect
 from app_supervisor.text.units import counted
 
 _THREAD = re.compile(r"(Current thread|Thread) 0x([0-9a-f]+).*|Stack \(most recent call first\):")

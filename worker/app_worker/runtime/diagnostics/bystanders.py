@@ -5,8 +5,8 @@ import threading
 from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
 
+from app_protos.blame import is_suspect
 from app_protos.link_pb2 import Look
-from app_protos.stack_reading.blame import is_suspect
 from app_worker.runtime.diagnostics import backtraces, holding, references
 from app_worker.runtime.diagnostics.backtraces import Backtrace
 from app_worker.runtime.diagnostics.library_state import pool_fails_to_connect, timeout_of_thread

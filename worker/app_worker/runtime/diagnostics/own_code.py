@@ -2,7 +2,7 @@
 
 import re
 
-from app_protos.stack_reading.blame import is_suspect
+from app_protos.blame import is_suspect
 from app_worker.runtime.diagnostics.backtraces import Backtrace
 
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from app_protos.blame import is_suspect
 from app_protos.link_pb2 import Look
-from app_protos.stack_reading.blame import is_suspect
 from app_worker.app_call import AppCall
 from app_worker.runtime.diagnostics import holding, references, waits
 from app_worker.runtime.diagnostics.backtraces import Backtrace

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, Self
 
-from app_protos.stack_reading.blame import blame, find_culprit
+from app_protos.blame import blame, find_culprit
 from app_worker.app_call import AppCall
 from app_worker.runtime.diagnostics import backtraces, waits
 from app_worker.runtime.diagnostics.backtraces import Backtrace

@@ -9,10 +9,10 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from types import FrameType
 from weakref import WeakKeyDictionary
 
+from app_protos.blame import is_in_folder
 from app_protos.errors import format_call_id, printable
 from app_protos.link_pb2 import Snapshot
 from app_protos.report_pb2 import Stack
-from app_protos.stack_reading.blame import is_in_folder
 from app_worker.app_call import AppCall, Work
 from app_worker.runtime.diagnostics import backtraces
 from app_worker.runtime.diagnostics.backtraces import Backtrace

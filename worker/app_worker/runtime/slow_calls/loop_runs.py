@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from app_protos.stack_reading.blame import is_suspect
+from app_protos.blame import is_suspect
 from app_worker.runtime.diagnostics import backtraces
 from app_worker.runtime.diagnostics.positions import Position
 from app_worker.runtime.link_call import CallHost

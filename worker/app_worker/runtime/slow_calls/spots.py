@@ -5,7 +5,7 @@ import functools
 from types import CodeType
 from typing import NamedTuple
 
-from app_protos.stack_reading.blame import is_suspect
+from app_protos.blame import is_suspect
 from app_worker.runtime.diagnostics import waits
 from app_worker.runtime.diagnostics.own_code import OwnCode
 from app_worker.runtime.diagnostics.positions import Part, Position, by_call, explain

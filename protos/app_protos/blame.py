@@ -1,4 +1,7 @@
-"""Pick the line of a stack that the app's author is most likely able to fix."""
+"""Pick the line of a stack that the app's author is most likely able to fix.
+
+The front reads stack dumps with this, and a worker its own stacks.
+"""
 
 import os
 import re
