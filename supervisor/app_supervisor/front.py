@@ -27,7 +27,7 @@ from app_supervisor.host.services import Services
 from app_supervisor.keeping import periodic
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.history import Histories
-from app_supervisor.keeping.jobs.ledger import Ledger
+from app_supervisor.keeping.jobs.job_ledger import JobLedger
 from app_supervisor.keeping.plan.app_state import COULD_NOT_START, Canary, Reply
 from app_supervisor.keeping.retiring import retire
 from app_supervisor.keeping.scheduler import Scheduler
@@ -80,7 +80,7 @@ class Front:
         self.services = Services()
         self._observers = Observers(config.server, logs)
         self.histories = Histories(state_dir)
-        ledger = Ledger(jobs_file, locks, state_dir)
+        ledger = JobLedger(jobs_file, locks, state_dir)
         self.apps = Apps(
             Dependencies(
                 launcher,

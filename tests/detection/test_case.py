@@ -1,29 +1,29 @@
-"""The state machine, step by step, and then under random readings."""
+"""The state machine, step by step, and then under random situations."""
 
 import random
 
 import pytest
 
-from app_supervisor.detection.case import Case, Helper, Probe, Reading, Result, Stage
+from app_supervisor.detection.case import Case, Helper, HelperResult, Probe, Situation, Stage
 from app_supervisor.detection.clock import Clock
 from app_supervisor.detection.rules import Evidence
 
-GROUNDS = Reading(Evidence.GROUNDS)
+GROUNDS = Situation(Evidence.GROUNDS)
 CALLED = GROUNDS._replace(is_called=True)
 ON_TRIAL = GROUNDS._replace(helper=Helper.TRIAL)
-BETTER = ON_TRIAL._replace(result=Result.BETTER, successes=1)
+BETTER = ON_TRIAL._replace(result=HelperResult.BETTER, successes=1)
 TO_TESTING = [(0, CALLED), (0, ON_TRIAL)]
-TO_RESTING = [*TO_TESTING, (5, ON_TRIAL._replace(result=Result.FAILED))]
+TO_RESTING = [*TO_TESTING, (5, ON_TRIAL._replace(result=HelperResult.FAILED))]
 TO_CONFIRMING = [*TO_TESTING, (0, BETTER)]
 
 
 def play(steps):
-    """Each step is the seconds that pass, and the reading that follows."""
+    """Each step is the seconds that pass, and the situation that follows."""
     clock = Clock(1)
     case = Case(10, clock.now)
-    for seconds, reading in steps:
+    for seconds, situation in steps:
         clock.advance(clock.now + seconds, expected=seconds)
-        case.advance(reading, clock)
+        case.advance(situation, clock)
     return case
 
 
@@ -32,20 +32,23 @@ def play(steps):
     [
         ([(100, CALLED._replace(evidence=Evidence.SUSPECT))], Stage.WATCHING),
         ([(0, GROUNDS), (100, GROUNDS)], Stage.READY),
-        ([(0, Reading(Evidence.PROOF))], Stage.REPLACED),
+        ([(0, Situation(Evidence.PROOF))], Stage.REPLACED),
         ([(0, GROUNDS._replace(helper=Helper.PEER))], Stage.TESTING),
         ([(0, CALLED), (1, GROUNDS)], Stage.RESTING),
         ([*TO_TESTING, (31, ON_TRIAL)], Stage.READY),
-        ([*TO_TESTING, (5, ON_TRIAL._replace(result=Result.LATE)), (9, BETTER)], Stage.CONFIRMING),
+        ([*TO_TESTING, (5, ON_TRIAL._replace(result=HelperResult.LATE)), (9, BETTER)], Stage.CONFIRMING),
         ([*TO_RESTING, (9, CALLED)], Stage.RESTING),
         ([*TO_RESTING, (10, CALLED)], Stage.READY),
         ([*TO_RESTING, (10, GROUNDS), *TO_RESTING, (19, CALLED)], Stage.RESTING),
         ([*TO_RESTING, (0, GROUNDS._replace(may_replace_anyway=True))], Stage.REPLACED),
-        ([*TO_CONFIRMING, (1, Reading(Evidence.NONE))], Stage.WATCHING),
+        ([*TO_CONFIRMING, (1, Situation(Evidence.NONE))], Stage.WATCHING),
         ([*TO_CONFIRMING, (2, BETTER._replace(probe=Probe.LOST))], Stage.REPLACED),
         ([*TO_CONFIRMING, (2, BETTER._replace(probe=Probe.LATE))], Stage.CONFIRMING),
         ([*TO_CONFIRMING, (2, BETTER._replace(probe=Probe.LATE, successes=3))], Stage.REPLACED),
-        ([*TO_CONFIRMING, (2, BETTER._replace(probe=Probe.LOST, result=Result.UNEVEN))], Stage.CONFIRMING),
+        (
+            [*TO_CONFIRMING, (2, BETTER._replace(probe=Probe.LOST, result=HelperResult.UNEVEN))],
+            Stage.CONFIRMING,
+        ),
         ([*TO_CONFIRMING, (31, BETTER), (100, GROUNDS._replace(probe=Probe.LOST))], Stage.REPLACED),
     ],
 )
@@ -61,14 +64,14 @@ def test_short_of_proof_a_worker_is_replaced_only_after_another_did_better_and_i
         seconds = pick.choice([0.1, 1, 12, 40])
         clock.advance(clock.now + seconds, expected=seconds)
         evidence = pick.choices([Evidence.NONE, Evidence.SUSPECT, Evidence.GROUNDS], [1, 1, 20])[0]
-        helper, result, probe = (pick.choice(list(kind)) for kind in (Helper, Result, Probe))
-        reading = Reading(evidence, pick.random() < 0.5, helper, result, pick.randrange(4), probe)
+        helper, result, probe = (pick.choice(list(kind)) for kind in (Helper, HelperResult, Probe))
+        situation = Situation(evidence, pick.random() < 0.5, helper, result, pick.randrange(4), probe)
         had_trial = case.needs_helper
-        step = case.advance(reading, clock)
+        step = case.advance(situation, clock)
         if had_trial and not case.needs_helper:
             assert step.why
         if case.stage is Stage.STARTING and not had_trial:
-            assert evidence is Evidence.GROUNDS and reading.is_called
+            assert evidence is Evidence.GROUNDS and situation.is_called
         if case.stage is Stage.REPLACED:
             assert did_better and probe in (Probe.LATE, Probe.LOST)
             case = Case(10, clock.now)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from app_supervisor.detection.routes.findings import Symptom, with_slow_call
-from app_supervisor.detection.routes.judge import RouteJudge, Seen
+from app_supervisor.detection.routes.route_judge import RouteJudge, Seen
 from app_supervisor.routing.figures import BUCKETS
 
 FAILING, SLOW = Symptom.FAILING, Symptom.SLOW

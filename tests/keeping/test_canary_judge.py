@@ -2,8 +2,8 @@
 
 import pytest
 
-from app_supervisor.keeping.deploys.evidence import Counts, Result, Side
-from app_supervisor.keeping.deploys.judge import Ending, Judge
+from app_supervisor.keeping.deploys.canary_judge import CanaryJudge, Ending
+from app_supervisor.keeping.deploys.regressions import CallResult, Counts, Side
 from canaries import BROKEN, BUSY, FAILS, GOOD, HANGS, on_the_new, play
 
 
@@ -23,14 +23,14 @@ def test_a_release_that_breaks_a_busy_route_costs_at_most_ten_calls(case):
 
 @pytest.mark.parametrize("seconds", [4, 120])
 def test_a_release_that_is_several_times_slower_is_turned_down(seconds):
-    played = play(1, on_the_new((Result.OK, 0.1)), seconds=seconds, routes=1)
+    played = play(1, on_the_new((CallResult.OK, 0.1)), seconds=seconds, routes=1)
     assert played.is_turned_down and played.seconds < 20
     assert "were slow on the new release (a median of 100 ms, up from" in played.verdict.evidence
 
 
 @pytest.mark.parametrize(("old", "new"), [(0.1, 0.18), (0.001, 0.008)])
 def test_a_slowdown_that_is_small_by_either_measure_passes(old, new):
-    played = play(1, lambda sent: (Result.OK, new if sent.is_new else old), seconds=20)
+    played = play(1, lambda sent: (CallResult.OK, new if sent.is_new else old), seconds=20)
     assert played.verdict.ending is Ending.PASSED
 
 
@@ -57,7 +57,7 @@ def test_too_few_successes_are_not_a_pass(arguments):
 
 
 def test_calls_that_outlast_hang_timeout_on_both_sides_are_successes():
-    verdict = play(1, lambda sent: (Result.OK, 15), rate=10, percent=30, seconds=60).verdict
+    verdict = play(1, lambda sent: (CallResult.OK, 15), rate=10, percent=30, seconds=60).verdict
     assert verdict.ending is Ending.PASSED and verdict.evidence.startswith("0 of ")
 
 
@@ -67,9 +67,9 @@ def answer(judge, side, route, result, count):
 
 
 def test_a_few_calls_that_all_failed_are_enough_once_time_is_up():
-    judge = Judge(ends_at=60, hang_timeout=10)
-    answer(judge, Side.OLD, BUSY, Result.OK, 20)
-    answer(judge, Side.NEW, BUSY, Result.FAILED, 3)
+    judge = CanaryJudge(ends_at=60, hang_timeout=10)
+    answer(judge, Side.OLD, BUSY, CallResult.OK, 20)
+    answer(judge, Side.NEW, BUSY, CallResult.FAILED, 3)
     assert judge.review(59) is None
     assert judge.review(60).describe() == (
         "GET /0: 3 of 3 calls failed on the new release (status 500), against 0 of 20 on the old"
@@ -77,10 +77,10 @@ def test_a_few_calls_that_all_failed_are_enough_once_time_is_up():
 
 
 def test_a_pass_names_the_routes_that_it_did_not_see():
-    judge = Judge(ends_at=60, hang_timeout=10)
-    answer(judge, Side.OLD, "GET /rare", Result.OK, 2)
+    judge = CanaryJudge(ends_at=60, hang_timeout=10)
+    answer(judge, Side.OLD, "GET /rare", CallResult.OK, 2)
     for side in Side:
-        answer(judge, side, BUSY, Result.OK, 20)
+        answer(judge, side, BUSY, CallResult.OK, 20)
     verdict = judge.review(60)
     assert verdict.ending is Ending.PASSED and verdict.describe().endswith("it had no calls to GET /rare")
 
@@ -90,9 +90,9 @@ def test_a_pass_names_the_routes_that_it_did_not_see():
     [(0, 1, False, True), (0, 2, True, True), (1, 2, False, False), (9, 1, False, False), (1, 5, True, True)],
 )
 def test_crashes_count_only_if_the_new_release_has_clearly_more(old, new, at_once, in_the_end):
-    judge = Judge(ends_at=60, hang_timeout=10)
-    answer(judge, Side.OLD, BUSY, Result.OK, 100)
-    answer(judge, Side.NEW, BUSY, Result.LOST, 30)
+    judge = CanaryJudge(ends_at=60, hang_timeout=10)
+    answer(judge, Side.OLD, BUSY, CallResult.OK, 100)
+    answer(judge, Side.NEW, BUSY, CallResult.LOST, 30)
     for side in [Side.OLD] * old + [Side.NEW] * new:
         judge.note_loss(side, "crashed")
     assert bool(judge.review(2)) == at_once

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import pytest
 
-from app_supervisor.keeping.deploys.evidence import Side
-from app_supervisor.keeping.deploys.sides import Caller, Sides
+from app_supervisor.keeping.deploys.regressions import Side
+from app_supervisor.keeping.deploys.sides import ClientAddress, Sides
 
 
 def share_of(placed):
@@ -16,9 +16,11 @@ def share_of(placed):
 @pytest.mark.parametrize(
     "caller",
     [
-        pytest.param(lambda client, call: Caller(f"10.0.{client}", call), id="addresses"),
-        pytest.param(lambda client, call: Caller(f"10.0.{client}", 1, is_forwarded=True), id="forwarded"),
-        pytest.param(lambda client, call: Caller("127.0.0.1", client), id="local connections"),
+        pytest.param(lambda client, call: ClientAddress(f"10.0.{client}", call), id="addresses"),
+        pytest.param(
+            lambda client, call: ClientAddress(f"10.0.{client}", 1, is_forwarded=True), id="forwarded"
+        ),
+        pytest.param(lambda client, call: ClientAddress("127.0.0.1", client), id="local connections"),
     ],
 )
 def test_many_clients_are_shared_out_and_each_stays_on_its_side(share, caller):
@@ -34,13 +36,13 @@ def test_many_clients_are_shared_out_and_each_stays_on_its_side(share, caller):
 @pytest.mark.parametrize("address", ["127.0.0.1", "", "10.0.0.5"])
 def test_one_address_that_makes_all_the_calls_still_gives_the_canary_its_share(share, connections, address):
     sides = Sides(share, whole_addresses=False)
-    placed = [sides.place(Caller(address, call % connections)) for call in range(1500)]
+    placed = [sides.place(ClientAddress(address, call % connections)) for call in range(1500)]
     assert share_of(placed[500:]) == pytest.approx(share, rel=0.25)
 
 
 @pytest.mark.parametrize(
     ("caller", "whole_addresses"),
-    [(Caller("10.0.0.5", 1, is_forwarded=True), False), (Caller("::1", 1), True)],
+    [(ClientAddress("10.0.0.5", 1, is_forwarded=True), False), (ClientAddress("::1", 1), True)],
 )
 def test_an_address_stays_whole_if_a_proxy_names_it_or_the_app_has_affinity(caller, whole_addresses):
     sides = Sides(0.1, whole_addresses)

@@ -10,7 +10,7 @@ import pytest
 from app_protos.errors import CallError
 from app_protos.process.memory_files import memory_file
 from app_supervisor.keeping.history import Histories
-from app_supervisor.keeping.jobs.ledger import Ledger
+from app_supervisor.keeping.jobs.job_ledger import JobLedger
 from app_supervisor.keeping.scheduler import Scheduler
 from app_supervisor.routing.admission.locks import Locks
 
@@ -44,7 +44,7 @@ class Front:
         self.view = SimpleNamespace(
             closed=False, settings=SimpleNamespace(schedule="* * * * *", timezone="UTC")
         )
-        self.ledger = Ledger(host.records, Locks(self._locks), host.state_dir)
+        self.ledger = JobLedger(host.records, Locks(self._locks), host.state_dir)
         self.scheduler = Scheduler(
             self.ledger, lambda: {"job": self}, host.incidents.append, host.histories, lambda: host.now
         )

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from app_supervisor.keeping.jobs.record import JobRecord, advance
+from app_supervisor.keeping.jobs.job_record import JobRecord, advance
 from app_supervisor.keeping.jobs.schedule import Schedule, next_time
 
 NIGHTLY = Schedule("0 3 * * *", "UTC")

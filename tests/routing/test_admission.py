@@ -2,7 +2,7 @@
 
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.routing.app_queue import AppQueue
-from app_supervisor.routing.calls.call import Call, Kind
+from app_supervisor.routing.calls.call import Call, CallKind
 
 
 def test_refusals_come_at_once_until_they_are_a_flood():
@@ -10,7 +10,7 @@ def test_refusals_come_at_once_until_they_are_a_flood():
     route.admission.closed = "is stopped"
 
     def pauses(count, now):
-        calls = [Call(Kind.UNARY, "handler", b"", b"") for _ in range(count)]
+        calls = [Call(CallKind.UNARY, "handler", b"", b"") for _ in range(count)]
         for call in calls:
             call.arrived = now
             route.submit(call)

@@ -6,12 +6,12 @@ import math
 import random
 from typing import NamedTuple
 
-from app_supervisor.keeping.deploys.evidence import Result, Side
-from app_supervisor.keeping.deploys.judge import Ending, Judge, Verdict
-from app_supervisor.keeping.deploys.sides import Caller, Sides
+from app_supervisor.keeping.deploys.canary_judge import CanaryJudge, CanaryVerdict, Ending
+from app_supervisor.keeping.deploys.regressions import CallResult, Side
+from app_supervisor.keeping.deploys.sides import ClientAddress, Sides
 
 BUSY = "GET /0"
-FAILS, REFUSES, HANGS = (Result.FAILED, 0.005), (Result.REFUSED, 0.002), (Result.OK, math.inf)
+FAILS, REFUSES, HANGS = (CallResult.FAILED, 0.005), (CallResult.REFUSED, 0.002), (CallResult.OK, math.inf)
 
 
 class Sent(NamedTuple):
@@ -25,7 +25,7 @@ class Sent(NamedTuple):
 
 
 class Played(NamedTuple):
-    verdict: Verdict
+    verdict: CanaryVerdict
     seconds: float
     harmed: int  # calls that `fault` spoiled on the new release
 
@@ -47,7 +47,7 @@ def play(
 ):
     """Half of the calls are for the BUSY route. A client sends `burst` calls at once."""
     dice, order = random.Random(seed), itertools.count()
-    judge, sides = Judge(seconds, hang_timeout=10), Sides(percent / 100, whole_addresses=False)
+    judge, sides = CanaryJudge(seconds, hang_timeout=10), Sides(percent / 100, whole_addresses=False)
     running, harmed, arrives = [], 0, 0
     for tick in itertools.count(1):
         now = tick / 10
@@ -60,12 +60,14 @@ def play(
             client = dice.randrange(clients)
             for _ in range(burst):
                 route = BUSY if routes == 1 or dice.random() < 0.5 else f"GET /{dice.randrange(1, routes)}"
-                side, who = sides.place(Caller(client, 0, is_forwarded=True))  # a number's hash is repeatable
+                side, who = sides.place(
+                    ClientAddress(client, 0, is_forwarded=True)
+                )  # a number's hash is repeatable
                 if who in judge.moved or judge.holds(route, at) or judge.verdict:
                     side = Side.OLD
                 spoiled = fault(Sent(side is Side.NEW, route, client, at, dice))
                 harmed += bool(spoiled) and side is Side.NEW
-                usual = FAILS if dice.random() < errors else (Result.OK, dice.lognormvariate(-4, 0.8))
+                usual = FAILS if dice.random() < errors else (CallResult.OK, dice.lognormvariate(-4, 0.8))
                 result, takes = spoiled or usual
                 heapq.heappush(running, (at + takes, next(order), judge.begin(side, route, who, at), result))
         if verdict := judge.review(now):
@@ -85,11 +87,11 @@ def _between(start, end, outcome, share=1):
 
 
 def _long_polls(sent):
-    return sent.route == "GET /1" and (Result.OK, min(25, sent.dice.expovariate(0.1)))
+    return sent.route == "GET /1" and (CallResult.OK, min(25, sent.dice.expovariate(0.1)))
 
 
 def _hit_or_miss(sent):
-    return Result.OK, sent.dice.choice([0.001, 0.3])
+    return CallResult.OK, sent.dice.choice([0.001, 0.3])
 
 
 # Releases that are as good as the old one, as arguments for `play`.
@@ -105,21 +107,24 @@ GOOD = {
     "an outage from the start": {"fault": _between(-1, 6, FAILS), "percent": 50},
     "a partial outage": {"fault": _between(8, 14, FAILS, share=0.4)},
     "a blip among bursts": {"fault": _between(8, 8.3, FAILS), "burst": 12},
-    "an outage that hangs": {"fault": _between(4, 9, (Result.FAILED, 12))},
-    "an outage that slows": {"fault": _between(4, math.inf, (Result.OK, 1))},
+    "an outage that hangs": {"fault": _between(4, 9, (CallResult.FAILED, 12))},
+    "an outage that slows": {"fault": _between(4, math.inf, (CallResult.OK, 1))},
     "a client that always errs": {"fault": lambda sent: sent.client == 0 and FAILS, "clients": 10},
     "a client that often errs": {
         "fault": lambda sent: sent.client == 0 and sent.dice.random() < 0.3 and FAILS,
         "clients": 10,
     },
     "a client that is always refused": {"fault": lambda sent: sent.client == 0 and REFUSES, "clients": 10},
-    "a client with slow queries": {"fault": lambda sent: sent.client == 0 and (Result.OK, 1), "clients": 10},
+    "a client with slow queries": {
+        "fault": lambda sent: sent.client == 0 and (CallResult.OK, 1),
+        "clients": 10,
+    },
     "a route that fails on both": {"fault": lambda sent: sent.route == "GET /1" and FAILS},
     "a route that only the new has": {
         "fault": lambda sent: not sent.is_new and sent.route == BUSY and REFUSES
     },
-    "a slow start": {"fault": lambda sent: sent.is_new and sent.now < 4 and (Result.OK, 4.1 - sent.now)},
-    "cold caches": {"fault": lambda sent: sent.is_new and sent.now < 6 and (Result.OK, 0.2)},
+    "a slow start": {"fault": lambda sent: sent.is_new and sent.now < 4 and (CallResult.OK, 4.1 - sent.now)},
+    "cold caches": {"fault": lambda sent: sent.is_new and sent.now < 6 and (CallResult.OK, 0.2)},
     "long polls": {"fault": _long_polls},
     "cache hits and misses": {"fault": _hit_or_miss},
 }
@@ -136,5 +141,5 @@ BROKEN = {
     "is gone": ("refused", {"fault": on_the_new(REFUSES)}),
     "hangs": ("hung", {"fault": on_the_new(HANGS)}),
     "hangs, and is the only route": ("hung", {"fault": on_the_new(HANGS), "routes": 1}),
-    "hangs until callers give up": ("hung", {"fault": on_the_new((Result.LEFT, 2)), "routes": 1}),
+    "hangs until callers give up": ("hung", {"fault": on_the_new((CallResult.LEFT, 2)), "routes": 1}),
 }

@@ -23,7 +23,7 @@ from app_supervisor.detection.observations import (
     SeenWorker,
 )
 from app_supervisor.detection.orders import Orders
-from app_supervisor.detection.record import Record
+from app_supervisor.detection.track_record import TrackRecord
 
 HANG_TIMEOUT, TIMEOUT, START_SECONDS, TICK = 10, 60, 0.3, 0.1
 TROUBLE_AT = 120.0  # the clock starts 20 s before this
@@ -33,7 +33,7 @@ FIRST_PID = 1
 @dataclass(eq=False)
 class Call:
     number: int
-    record: Record
+    record: TrackRecord
     arrived: float
     luck: float  # from 0 to 1, for the pattern to use
     patience: float
@@ -91,7 +91,7 @@ class Simulation:
         self.patience, self.leaving = patience, leaving
         self.limits = Limits(HANG_TIMEOUT, **limits)
         self.clock, self.detector, self.orders = Clock(TROUBLE_AT - 20), Detector(), Orders()
-        self.records = [Record(f"GET /{number}") for number in range(pattern.routes)]
+        self.records = [TrackRecord(f"GET /{number}") for number in range(pattern.routes)]
         self.pids, self.numbers = itertools.count(FIRST_PID), itertools.count(1)
         self.serving = [Worker(next(self.pids), 1) for _ in range(workers)]
         self.trial = None

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from app_worker.runtime.slow_calls.loop_runs import LoopRuns, Run
+from app_worker.runtime.slow_calls.loop_runs import LoopRun, LoopRuns
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def runs():
 
 
 def see(runs, place, began, ended, blocks):
-    runs.unread.append(Run(began, ended, place, 1, blocks))
+    runs.unread.append(LoopRun(began, ended, place, 1, blocks))
 
 
 @pytest.mark.parametrize("saw_what_came_next", [False, True])
@@ -37,9 +37,9 @@ def test_a_late_look_gets_none_of_a_block_that_has_been_read(runs):
     ended = runs.unblocked_at
     see(runs, "regex", now - 2, now - 1, blocks=True)
     see(runs, "middleware", now - 1, ended + 0.01, blocks=False)
-    assert runs.read() == [Run(ended, ended + 0.01, "middleware", 1, False)]
+    assert runs.read() == [LoopRun(ended, ended + 0.01, "middleware", 1, False)]
 
 
 def test_runs_that_block_nothing_keep_their_own_times(runs):
     see(runs, "compute", 1, 2, blocks=False)
-    assert (runs.read(), runs.read(), runs.unblocked_at) == ([Run(1, 2, "compute", 1, False)], [], 0)
+    assert (runs.read(), runs.read(), runs.unblocked_at) == ([LoopRun(1, 2, "compute", 1, False)], [], 0)

@@ -22,7 +22,7 @@ class PinKind(IntEnum):
     ON_DISK = 3  # a module that was written while the app ran, so every worker reads it from disk
 
 
-class Entry(NamedTuple):
+class Pin(NamedTuple):
     kind: PinKind
     path: str
     start: int  # the offset of the source; the bytecode follows that
@@ -47,7 +47,7 @@ def append(fd: int, kind: PinKind, path: str, source: bytes, bytecode: bytes = b
     os.writev(fd, [head, *parts, head])
 
 
-def read(fd: int, position: int) -> Iterator[Entry]:
+def read(fd: int, position: int) -> Iterator[Pin]:
     """Yield the complete entries from `position` on."""
     while len(head := os.pread(fd, _HEAD.size, position)) == _HEAD.size:
         kind, path_size, source_size, bytecode_size = _HEAD.unpack(head)
@@ -55,5 +55,5 @@ def read(fd: int, position: int) -> Iterator[Entry]:
         if not path_size or os.pread(fd, _HEAD.size, start + source_size + bytecode_size) != head:
             return
         path = os.fsdecode(os.pread(fd, path_size, start - path_size))
-        yield (entry := Entry(PinKind(kind), path, start, source_size, bytecode_size))
+        yield (entry := Pin(PinKind(kind), path, start, source_size, bytecode_size))
         position = entry.end

@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--apps", metavar="FILE", default="apps.toml", help="default: ./apps.toml")
         own.add_argument("--state-dir", metavar="FOLDER", help="in place of the file's state_dir")
         own.add_argument("--json", action="store_true", help="write JSON")
-        if module in ("asking", "deploying"):
+        if module in ("asking", "changing"):
             remote = own.add_argument_group("another host's supervisor")
             remote.add_argument(
                 "--admin", metavar="ADDRESS", action="append", help="host:port, or a socket's path"
@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     call.add_argument("--key", default="", help="calls with one key never overlap")
     call.add_argument("--metadata", metavar="NAME=VALUE", action="append", default=[])
     force = "kill the old worker rather than drain it"
-    restart = command("restart", "deploying", "deploy the code on disk, losing no call", None)
+    restart = command("restart", "changing", "deploy the code on disk, losing no call", None)
     either = restart.add_mutually_exclusive_group()
     flag(either, "--force", about=force)
     either.add_argument(
@@ -80,13 +80,13 @@ def _parser() -> argparse.ArgumentParser:
     restart.add_argument(
         "--for", dest="seconds", metavar="DURATION", type=_duration, help="how long to try it; default: 2m"
     )
-    command("rollback", "deploying", "go back to the release before, losing no call", None)
-    flag(command("stop", "deploying", "drain an app, and leave it stopped", None), "--force", about=force)
-    command("start", "deploying", "start a stopped app, or run a job now", None)
+    command("rollback", "changing", "go back to the release before, losing no call", None)
+    flag(command("stop", "changing", "drain an app, and leave it stopped", None), "--force", about=force)
+    command("start", "changing", "start a stopped app, or run a job now", None)
     flag(
-        command("reload", "deploying", "apply the file as it is now"), "--dry-run", about="only show the plan"
+        command("reload", "changing", "apply the file as it is now"), "--dry-run", about="only show the plan"
     )
-    command("upgrade", "deploying", "replace the front with the code and settings on disk, losing no call")
+    command("upgrade", "changing", "replace the front with the code and settings on disk, losing no call")
     stacks = command("stacks", "asking", "show where a worker's threads and tasks stand", None)
     flag(stacks, "--all", about="show every frame of libraries too")
     incidents = command("incidents", "asking", "show why workers were replaced", "?")

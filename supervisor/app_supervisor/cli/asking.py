@@ -15,7 +15,7 @@ from app_protos.admin_pb2 import ListAppsResponse
 from app_protos.gateway_pb2 import JSON
 from app_supervisor.cli import CommandError
 from app_supervisor.cli.admin_client import AdminClient, connect, connect_to_all
-from app_supervisor.cli.output import handlers, records
+from app_supervisor.cli.output import offers, records
 from app_supervisor.cli.output.status import fleet_status
 from app_supervisor.cli.terminal import Progress, print_json, show
 from app_supervisor.reporting.plain import plain
@@ -121,7 +121,7 @@ def call(arguments: Namespace) -> None:
     client = connect(arguments)
     if not arguments.handler:
         manifest = client.ask("DescribeApp", app=arguments.app)
-        show(arguments, handlers.handlers_as_json(manifest), handlers.handlers(arguments.app, manifest))
+        show(arguments, offers.handlers_as_json(manifest), offers.handlers(arguments.app, manifest))
         return
     metadata = [("call-timeout", str(arguments.timeout))] if arguments.timeout is not None else []
     for pair in arguments.metadata:

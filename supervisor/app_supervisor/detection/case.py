@@ -46,7 +46,7 @@ class Helper(Enum):
     PEER = auto()
 
 
-class Result(Enum):
+class HelperResult(Enum):
     """How the other worker fares."""
 
     UNTRIED = auto()  # it has had no call that could show anything
@@ -66,13 +66,13 @@ class Probe(Enum):
     LOST = auto()
 
 
-class Reading(NamedTuple):
+class Situation(NamedTuple):
     """All that the machine is told."""
 
     evidence: Evidence
     is_called: bool = False  # a call waits for a trial
     helper: Helper = Helper.NONE
-    result: Result = Result.UNTRIED
+    result: HelperResult = HelperResult.UNTRIED
     successes: int = 0
     probe: Probe = Probe.NONE
     abandoned: int = 0  # calls that are still stuck in this worker, though their callers have gone
@@ -106,19 +106,19 @@ class Case:
         has_cure = self.stage in (Stage.CONFIRMING, Stage.LAST_PROBE)
         return self.stage is Stage.NO_BETTER or (self.failures > 0 and not has_cure)
 
-    def advance(self, reading: Reading, clock: Clock) -> Step | None:
-        """Take the step that `reading` calls for, if any, and return it."""
-        step = self._next(reading, clock.since(self.entered_at) / self._hang_timeout)
+    def advance(self, situation: Situation, clock: Clock) -> Step | None:
+        """Take the step that `situation` calls for, if any, and return it."""
+        step = self._next(situation, clock.since(self.entered_at) / self._hang_timeout)
         if step is None or step.stage is self.stage:
             return None
         self.stage, self.entered_at = step.stage, clock.now
         if step.stage is Stage.RESTING:
             self.failures += 1
-        elif reading.evidence is Evidence.NONE:
+        elif situation.evidence is Evidence.NONE:
             self.failures = 0
         return step
 
-    def _next(self, seen: Reading, stayed: float) -> Step | None:
+    def _next(self, seen: Situation, stayed: float) -> Step | None:
         """`stayed` is the time in this stage, in multiples of hang_timeout."""
         if self.stage is Stage.REPLACED:
             return None
@@ -130,7 +130,7 @@ class Case:
             return Step(Stage.REPLACED, "it did no better, but took over in case the old worker held a lock")
         if self.needs_helper and seen.helper is Helper.NONE:
             return _DIED
-        has_succeeded = seen.result in (Result.BETTER, Result.UNEVEN)
+        has_succeeded = seen.result in (HelperResult.BETTER, HelperResult.UNEVEN)
         match self.stage:
             case Stage.WATCHING | Stage.READY if seen.evidence is not Evidence.GROUNDS:
                 return Step(Stage.WATCHING)
@@ -142,12 +142,12 @@ class Case:
                 return None if seen.helper is Helper.STARTING else Step(Stage.TESTING)
             case Stage.TESTING | Stage.NO_BETTER if has_succeeded:
                 return Step(Stage.CONFIRMING)
-            case Stage.TESTING | Stage.NO_BETTER | Stage.CONFIRMING if seen.result is Result.FAILED:
+            case Stage.TESTING | Stage.NO_BETTER | Stage.CONFIRMING if seen.result is HelperResult.FAILED:
                 return Step(Stage.RESTING, "it did no better")
-            case Stage.TESTING | Stage.NO_BETTER | Stage.CONFIRMING if seen.result is Result.LATE:
+            case Stage.TESTING | Stage.NO_BETTER | Stage.CONFIRMING if seen.result is HelperResult.LATE:
                 return Step(Stage.NO_BETTER)
             case Stage.TESTING | Stage.NO_BETTER:
-                is_unused = seen.result is Result.UNTRIED and stayed > _UNCALLED
+                is_unused = seen.result is HelperResult.UNTRIED and stayed > _UNCALLED
                 return Step(Stage.READY, "no call came that could test it") if is_unused else None
             case Stage.RESTING:
                 rest = min(_LONGEST_REST_SECONDS, self._hang_timeout * 2 ** min(self.failures - 1, 20))
@@ -160,8 +160,8 @@ class Case:
                 assert_never(self.stage)
 
 
-def _confirm(seen: Reading, stayed: float) -> Step | None:
-    if seen.result is Result.BETTER or stayed > _UNEVEN:
+def _confirm(seen: Situation, stayed: float) -> Step | None:
+    if seen.result is HelperResult.BETTER or stayed > _UNEVEN:
         if seen.probe is Probe.LOST:
             return _TOOK_OVER
         if seen.probe is Probe.LATE and (seen.successes >= _CONVINCING or stayed > 1):

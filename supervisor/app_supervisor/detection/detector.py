@@ -6,16 +6,16 @@ from app_supervisor.detection.case import Helper, Stage
 from app_supervisor.detection.clock import Clock
 from app_supervisor.detection.observations import HEALTH, CaseKey, SeenApp
 from app_supervisor.detection.orders import Orders
-from app_supervisor.detection.record import Record
 from app_supervisor.detection.rules import Evidence
 from app_supervisor.detection.stalls import Stalls
 from app_supervisor.detection.subjects import HealthSubject, StallSubject, Subject
+from app_supervisor.detection.track_record import TrackRecord
 
 
 class _Outage(NamedTuple):
     """A stall for which a worker was replaced, though another did no better."""
 
-    records: frozenset[Record]
+    records: frozenset[TrackRecord]
     replaced_at: float
     pids: frozenset[int]  # the workers that served then, any of which may hold the lock
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from app_supervisor.detection.record import Record
+from app_supervisor.detection.track_record import TrackRecord
 
 
 class Limits(NamedTuple):
@@ -37,7 +37,7 @@ LOSSES = frozenset({Fate.LEFT, Fate.EXPIRED, Fate.FAILED, Fate.TIMED_OUT})
 
 class SeenCall(NamedTuple):
     number: int
-    record: Record
+    record: TrackRecord
     arrived: float
     since: float  # when it last made progress
     fate: Fate = Fate.WAITING
@@ -127,7 +127,7 @@ class SeenDetour(NamedTuple):
 class SeenApp:
     limits: Limits
     serving: Sequence[SeenWorker]
-    records: Collection[Record] = ()
+    records: Collection[TrackRecord] = ()
     trial: SeenWorker | None = None  # once it is ready
     trial_is_granted: bool = False  # the keeper runs, or still means to start, the trial that was asked for
     refused_at: float = 0  # when a call was last refused for want of room

@@ -5,15 +5,15 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from app_supervisor.detection.observations import CaseKey
-from app_supervisor.detection.record import Record
+from app_supervisor.detection.track_record import TrackRecord
 
 
 class Diversion(NamedTuple):
     """Where new calls to stuck handlers and routes go."""
 
-    stuck: frozenset[Record]
+    stuck: frozenset[TrackRecord]
     # If nearly all routes are stuck, those that are not. Calls to the untried rest are then diverted too.
-    working: frozenset[Record] | None = None
+    working: frozenset[TrackRecord] | None = None
     to: tuple[int, ...] = ()  # pids
     room: float = 0  # how many more calls those may be given
     holds: bool = False  # a call that they can't take waits, instead of going to the stalled worker
@@ -23,7 +23,7 @@ class Diversion(NamedTuple):
 class Stuck(NamedTuple):
     """The calls that a worker is not expected to finish."""
 
-    records: frozenset[Record] = frozenset()  # all unanswered calls to these
+    records: frozenset[TrackRecord] = frozenset()  # all unanswered calls to these
     calls: frozenset[int] = frozenset()
 
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from app_supervisor.detection.clock import Clock
 from app_supervisor.detection.holders import possible_holders
 from app_supervisor.detection.observations import LOSSES, Bystander, Fate, Limits, SeenCall, SeenHealth, Waits
-from app_supervisor.detection.record import Record
 from app_supervisor.detection.stalls import Stall, Waiter
+from app_supervisor.detection.track_record import TrackRecord
 from app_supervisor.text.units import duration
 
 # These are multiples of hang_timeout.
@@ -210,7 +210,7 @@ def _is_quick(stall: Stall, limits: Limits) -> bool:
     """Whether one of the stuck handlers or routes has a record of quick answers."""
     least = _QUICK_SIGNALS if stall.place.waits is Waits.SIGNAL else 1
 
-    def is_quick(record: Record) -> bool:
+    def is_quick(record: TrackRecord) -> bool:
         return len(record.samples) >= least and record.too_long < _QUICK * limits.hang_timeout
 
     return any(map(is_quick, {waiter.call.record for waiter in stall.stuck}))

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from app_supervisor.detection.observations import Bystander, Fate, Look, Place, SeenCall, SeenWorker, Waits
-from app_supervisor.detection.record import Record
+from app_supervisor.detection.track_record import TrackRecord
 
 _LOSSES_KEPT = 256
 _LOSS_MEMORY_SECONDS = 3600
@@ -36,7 +36,7 @@ class Stall:
     pid: int
     waiters: list[Waiter]  # oldest first
     calls: Mapping[int, SeenCall]  # all that the worker has, wherever they wait
-    records: Collection[Record]  # all of the app's
+    records: Collection[TrackRecord]  # all of the app's
     # The last look at the whole worker, if one was taken since these calls began to wait.
     looked_at: float = 0
     bystanders: Sequence[Bystander] = field(default_factory=tuple)
@@ -69,11 +69,11 @@ class Stall:
         numbers = {waiter.call.number for waiter in ignored}
         return [waiter for waiter in found if waiter.call.number not in numbers]
 
-    def working_records(self) -> frozenset[Record]:
+    def working_records(self) -> frozenset[TrackRecord]:
         """The handlers and routes that have had a success in this worker since the stall began."""
         return frozenset(one for one in self.records if self._succeeded_at(one) > self.stuck[0].since)
 
-    def _succeeded_at(self, record: Record) -> float:
+    def _succeeded_at(self, record: TrackRecord) -> float:
         return record.succeeded_at.get(self.pid, 0)
 
 
@@ -88,7 +88,7 @@ class Stalls:
 
     def __init__(self) -> None:
         self._sightings: dict[int, _Sighting] = {}
-        self._usual_places: dict[Record, Place] = {}  # for lost calls that no look found
+        self._usual_places: dict[TrackRecord, Place] = {}  # for lost calls that no look found
         self._lost: dict[int, SeenCall] = {}  # in the order of their loss
         self._passed_at: dict[str, float] = {}  # when a call last got past each of the app's own locks
         self._whole_look = Look(0, {})
@@ -97,7 +97,7 @@ class Stalls:
     def is_empty(self) -> bool:
         return not (self._sightings or self._lost or self._usual_places)
 
-    def update(self, worker: SeenWorker, records: Collection[Record], now: float) -> dict[str, Stall]:
+    def update(self, worker: SeenWorker, records: Collection[TrackRecord], now: float) -> dict[str, Stall]:
         """Take in an observation, and return the worker's stalls by their places' keys."""
         calls = {call.number: call for call in worker.calls}
         self._lost.update((call.number, call) for call in worker.lost)

@@ -1,19 +1,19 @@
 """The two things that a case can be about: a stall, and a failing health check.
 
-Each turns observations into the state machine's reading, and the machine's stage into orders.
+Each turns observations into the state machine's situation, and the machine's stage into orders.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from app_supervisor.detection.case import Case, Helper, Probe, Reading, Result, Stage
+from app_supervisor.detection.case import Case, Helper, HelperResult, Probe, Situation, Stage
 from app_supervisor.detection.clock import Clock
 from app_supervisor.detection.observations import LOSSES, CaseKey, SeenApp, SeenDetour, SeenWorker
 from app_supervisor.detection.orders import Diversion, Orders, Replacement, Stuck, Trouble, TroubleKind
-from app_supervisor.detection.record import Record
 from app_supervisor.detection.rules import Evidence, Finding, StallRules, judge_health, needs_whole_look
 from app_supervisor.detection.stalls import Stall, Waiter
+from app_supervisor.detection.track_record import TrackRecord
 from app_supervisor.detection.trial_tally import TrialTally, judge_probe
 from app_supervisor.text.units import duration
 
@@ -42,7 +42,7 @@ class Subject(ABC):
         """Whether `other` shows that its worker has the same trouble, and so can't serve as a peer."""
 
     @abstractmethod
-    def read(self, worker: SeenWorker, helper: Helper, app: SeenApp, clock: Clock) -> Reading: ...
+    def read(self, worker: SeenWorker, helper: Helper, app: SeenApp, clock: Clock) -> Situation: ...
 
     @abstractmethod
     def order(self, orders: Orders, worker: SeenWorker, app: SeenApp, clock: Clock) -> None: ...
@@ -58,7 +58,9 @@ class StallSubject(Subject):
 
     def __init__(self, key: CaseKey, hang_timeout: float, now: float) -> None:
         super().__init__(key, hang_timeout, now)
-        self.records = frozenset[Record]()  # the handlers and routes whose success elsewhere would be proof
+        self.records = frozenset[
+            TrackRecord
+        ]()  # the handlers and routes whose success elsewhere would be proof
         self._rules = StallRules()
         self._tally = TrialTally(hang_timeout)
         self._probe = Probe.NONE
@@ -87,7 +89,7 @@ class StallSubject(Subject):
     def concerns(self, other: Subject) -> bool:
         return isinstance(other, StallSubject) and not self.records.isdisjoint(other.records)
 
-    def read(self, worker: SeenWorker, helper: Helper, app: SeenApp, clock: Clock) -> Reading:
+    def read(self, worker: SeenWorker, helper: Helper, app: SeenApp, clock: Clock) -> Situation:
         detour, stage = app.detours.get(self.key, SeenDetour()), self.case.stage
         if self.case.needs_helper:
             running = {call.number for one in self.helpers for call in one.calls}
@@ -97,7 +99,7 @@ class StallSubject(Subject):
         probe = detour.probe if detour.probe and detour.probe.since >= self.case.entered_at else None
         least_patience = self._hang_timeout if stage is Stage.LAST_PROBE else 0
         self._probe = judge_probe(probe, least_patience, self._hang_timeout, clock)
-        return Reading(
+        return Situation(
             self.finding.evidence,
             is_called=detour.is_holding,
             helper=helper,
@@ -150,7 +152,7 @@ class StallSubject(Subject):
                 return Diversion(self.records, probes=self._probe is Probe.NONE)
         return Diversion(self.records)
 
-    def _working(self) -> frozenset[Record] | None:
+    def _working(self) -> frozenset[TrackRecord] | None:
         """A stall of very many routes may be long over before one of them is called again."""
         if len(self.records) < _NEARLY_ALL or self.case.failures:
             return None
@@ -234,17 +236,17 @@ class HealthSubject(Subject):
     def concerns(self, other: Subject) -> bool:
         return isinstance(other, HealthSubject)
 
-    def read(self, worker: SeenWorker, helper: Helper, app: SeenApp, clock: Clock) -> Reading:
+    def read(self, worker: SeenWorker, helper: Helper, app: SeenApp, clock: Clock) -> Situation:
         assert worker.health
         others = [one.health for one in self.helpers if one.health]
-        result = Result.WAITING
+        result = HelperResult.WAITING
         if any(health.error for health in others):
-            result = Result.FAILED
+            result = HelperResult.FAILED
         elif any(health.passed_at > worker.health.failing_since for health in others):
-            result = Result.BETTER
+            result = HelperResult.BETTER
         fails_again = worker.health.failed_at > self.case.entered_at and not worker.health.is_crowded_out
         probe = Probe.LOST if fails_again else Probe.WAITING
-        return Reading(self.finding.evidence, is_called=True, helper=helper, result=result, probe=probe)
+        return Situation(self.finding.evidence, is_called=True, helper=helper, result=result, probe=probe)
 
     def order(self, orders: Orders, worker: SeenWorker, app: SeenApp, clock: Clock) -> None:
         assert worker.health

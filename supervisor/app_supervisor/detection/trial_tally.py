@@ -2,10 +2,10 @@
 
 from collections.abc import Container, Iterable
 
-from app_supervisor.detection.case import Probe, Result
+from app_supervisor.detection.case import HelperResult, Probe
 from app_supervisor.detection.clock import Clock
 from app_supervisor.detection.observations import LOSSES, Fate, SeenCall
-from app_supervisor.detection.record import Record
+from app_supervisor.detection.track_record import TrackRecord
 
 _TRIAL_CALLS = 2  # the most that a trial may hold or lose before a success, so that an outage costs little
 _LEAST_PATIENCE_SECONDS = 0.3
@@ -25,7 +25,7 @@ class TrialTally:
         self._withheld = 0
 
     def add(
-        self, sent: Iterable[SeenCall], running: Container[int], stuck: Container[Record], now: float
+        self, sent: Iterable[SeenCall], running: Container[int], stuck: Container[TrackRecord], now: float
     ) -> None:
         """Take in the diverted calls. Only a success of a `stuck` handler or route shows anything."""
         self._open = []
@@ -45,24 +45,24 @@ class TrialTally:
         """How many more calls a trial that has yet to succeed may be given."""
         return max(0, _TRIAL_CALLS - len(self._open) - self._lost - self._withheld)
 
-    def result(self, clock: Clock) -> Result:
+    def result(self, clock: Clock) -> HelperResult:
         hang_timeout = self._hang_timeout
         troubled = [call for call in (self._first_failure, *self._open) if call]
         if not troubled:
-            return Result.BETTER if self.successes else Result.UNTRIED
+            return HelperResult.BETTER if self.successes else HelperResult.UNTRIED
         oldest = min(troubled, key=lambda call: call.since)
         waited = clock.since(max(oldest.since, self._succeeded_at))
         usual = hang_timeout / 2 if oldest.record.samples and not self.successes else hang_timeout
         if self._withheld >= _TRIAL_CALLS and not self.successes:
-            return Result.FAILED
+            return HelperResult.FAILED
         if waited >= max(usual, oldest.record.too_long):
             # Its first calls may be filling a cache, so give those that still run some more time.
             may_answer = any(call.fate is Fate.WAITING or waited < hang_timeout for call in self._open)
-            return Result.LATE if may_answer else Result.FAILED
+            return HelperResult.LATE if may_answer else HelperResult.FAILED
         if not self.successes:
-            return Result.WAITING
+            return HelperResult.WAITING
         lags = any(clock.since(call.since) > _patience(call, hang_timeout) / 2 for call in self._open)
-        return Result.UNEVEN if lags or self._lost else Result.BETTER
+        return HelperResult.UNEVEN if lags or self._lost else HelperResult.BETTER
 
 
 def judge_probe(probe: SeenCall | None, least_patience: float, hang_timeout: float, clock: Clock) -> Probe:

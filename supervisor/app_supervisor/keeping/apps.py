@@ -11,7 +11,7 @@ from app_protos.report_pb2 import Manifest
 from app_supervisor.config.kinds import AppKind
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.host.services import Services
-from app_supervisor.keeping.history import Entry, Kind
+from app_supervisor.keeping.history import EntryKind, HistoryEntry
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.keeping.parts import Parts
 from app_supervisor.keeping.plan.app_state import AppState, Canary, Deploy, Release, Reply
@@ -119,7 +119,7 @@ class Apps:
         keeper = self.keeper(name)
         view, reply = keeper.view, keeper.start()
         if view.closed and view.release.is_job:
-            keeper.history.record(Entry(Kind.START, "an operator resumed its schedule"))
+            keeper.history.record(HistoryEntry(EntryKind.START, "an operator resumed its schedule"))
         is_deploy = view.closed and not (view.rolled_back or view.settings.part_of)
         return self._restart_parts_after(keeper, reply, "operator", {}) if is_deploy else reply
 
@@ -137,7 +137,7 @@ class Apps:
         """Returns once its processes are gone, or with the reason that they will not be."""
         keeper = self.keeper(name)
         if not keeper.view.closed:
-            keeper.history.record(Entry(Kind.STOP, "an operator stopped it"))
+            keeper.history.record(HistoryEntry(EntryKind.STOP, "an operator stopped it"))
         self._hurry(keeper, force)
         if not (error := await keeper.stop(force=force)) and keeper.view.settings.kind is AppKind.COMMAND:
             await hurry_earlier_fronts(name, self.dependencies.locks, force)

@@ -11,9 +11,9 @@ from app_protos.admin_pb2 import DeployProgress, LogLine
 from app_supervisor.host.services import StartTask
 from app_supervisor.keeping.deploys.before_deploy import run_before_deploy
 from app_supervisor.keeping.deploys.canary import RunningCanary
+from app_supervisor.keeping.deploys.canary_judge import Ending
 from app_supervisor.keeping.deploys.commits import git_commit
-from app_supervisor.keeping.deploys.judge import Ending
-from app_supervisor.keeping.history import Entry, Kind
+from app_supervisor.keeping.history import EntryKind, HistoryEntry
 from app_supervisor.keeping.plan import actions, deploys
 from app_supervisor.keeping.plan.app_state import CALLED_OFF, Deploy, Release
 from app_supervisor.keeping.plan.decide import Tell
@@ -44,7 +44,7 @@ class DeploySteps:
         self._start_task = start_task
         self._preparing = anyio.CancelScope()
         self._comparing = anyio.CancelScope()
-        self._entry = Entry(Kind.DEPLOY)  # of the latest deploy
+        self._entry = HistoryEntry(EntryKind.DEPLOY)  # of the latest deploy
 
     def act(self, action: actions.DeployAction) -> None:
         match action:
@@ -69,7 +69,9 @@ class DeploySteps:
                 self._end(action.deploy, action.error)
             case actions.Loaded():
                 self._record(
-                    Entry(Kind.START, "on the code on disk", result="succeeded"), action.release, is_new=True
+                    HistoryEntry(EntryKind.START, "on the code on disk", result="succeeded"),
+                    action.release,
+                    is_new=True,
                 )
             case _:
                 assert_never(action)
@@ -124,7 +126,9 @@ class DeploySteps:
             summary = "to the release before"
         else:
             summary = "as a canary" if deploy.canary else _CAUSES[deploy.reason]
-        self._entry = Entry(Kind.ROLLBACK if deploy.is_rollback else Kind.DEPLOY, summary, ended=None)
+        self._entry = HistoryEntry(
+            EntryKind.ROLLBACK if deploy.is_rollback else EntryKind.DEPLOY, summary, ended=None
+        )
         self._record(self._entry, deploy.release, is_new=not deploy.release.code)
 
     def _end(self, deploy: Deploy, error: str) -> None:
@@ -144,7 +148,7 @@ class DeploySteps:
                 entry.result = "turned down"
         self._history.record(entry)
 
-    def _record(self, entry: Entry, release: Release, is_new: bool) -> None:
+    def _record(self, entry: HistoryEntry, release: Release, is_new: bool) -> None:
         """Add an entry, and later its commit. An earlier release's folder may hold another commit by now."""
 
         async def find_commit() -> None:

@@ -31,7 +31,7 @@ _LONGEST_TEXT = 2000
 _DISK_SECONDS = 1
 
 
-class Kind(StrEnum):
+class EntryKind(StrEnum):
     DEPLOY = auto()
     ROLLBACK = auto()
     REPLACEMENT = auto()
@@ -43,7 +43,7 @@ class Kind(StrEnum):
 
 
 @dataclass
-class Entry:
+class HistoryEntry:
     """One thing that happened. Times are on the wall clock."""
 
     kind: str
@@ -63,7 +63,7 @@ class Entry:
         self.ended, self.result = time.time(), result
 
 
-_FILE = TypeAdapter(list[Entry])
+_FILE = TypeAdapter(list[HistoryEntry])
 
 
 class Histories:
@@ -102,15 +102,15 @@ class History:
     """One app's history."""
 
     def __init__(self, app: str, store: Histories) -> None:
-        self.recent: tuple[Entry, ...] = ()  # what this front has recorded, oldest first
+        self.recent: tuple[HistoryEntry, ...] = ()  # what this front has recorded, oldest first
         # The problems that stand now, by kind and route. Those that repeat another entry are not recorded.
-        self.problems: dict[tuple[str, str], Entry] = {}
+        self.problems: dict[tuple[str, str], HistoryEntry] = {}
         self._app = app
         self._store = store
-        self._saved: tuple[Entry, ...] = self.recent
+        self._saved: tuple[HistoryEntry, ...] = self.recent
         self._is_queued = False
 
-    def record(self, entry: Entry) -> Entry:
+    def record(self, entry: HistoryEntry) -> HistoryEntry:
         """Add an entry. After changing one, record it again. This never waits or fails."""
         entry.summary, entry.detail = map(_clip, (entry.summary, entry.detail))
         entry.revised = max(time.time(), entry.revised + 1e-6)
@@ -118,13 +118,15 @@ class History:
         self.save()
         return entry
 
-    async def read(self) -> tuple[Entry, ...]:
+    async def read(self) -> tuple[HistoryEntry, ...]:
         """All entries, from earlier fronts too, oldest first."""
         return _merge(await self._store.from_disk(self._load), self.recent)
 
     @property
-    def last_restart(self) -> Entry | None:
-        return next((one for one in reversed(self.recent) if one.reason and one.kind != Kind.PROBLEM), None)
+    def last_restart(self) -> HistoryEntry | None:
+        return next(
+            (one for one in reversed(self.recent) if one.reason and one.kind != EntryKind.PROBLEM), None
+        )
 
     def save(self) -> None:
         if self.recent is not self._saved and not self._is_queued:
@@ -137,7 +139,7 @@ class History:
     def _path(self) -> Path:
         return self._store.folder / f"{self._app}.json"
 
-    def _load(self) -> list[Entry]:
+    def _load(self) -> list[HistoryEntry]:
         """Read the file. What an earlier front left unfinished ends where this front began."""
         try:
             stored = _FILE.validate_python(json.loads(self._path.read_bytes()))
@@ -169,9 +171,9 @@ class History:
             self._saved, store.is_failing = own, False
 
 
-def _merge(old: Iterable[Entry], new: Iterable[Entry]) -> tuple[Entry, ...]:
+def _merge(old: Iterable[HistoryEntry], new: Iterable[HistoryEntry]) -> tuple[HistoryEntry, ...]:
     """Join two lists, oldest first, and drop what is past the bound."""
-    kept: dict[str, Entry] = {}
+    kept: dict[str, HistoryEntry] = {}
     counts = Counter[tuple[object, ...]]()
     for one in sorted([*new, *old], key=lambda one: one.revised, reverse=True):
         group = one.kind, one.reason, one.result, one.ended is None

@@ -15,9 +15,9 @@ import anyio
 
 from app_protos.errors import CallError
 from app_protos.report_pb2 import Incident
-from app_supervisor.keeping.history import Entry, Histories, Kind
-from app_supervisor.keeping.jobs.ledger import Ledger, LedgerBusyError
-from app_supervisor.keeping.jobs.record import LARGEST_STEP_SECONDS, JobRecord, advance
+from app_supervisor.keeping.history import EntryKind, Histories, HistoryEntry
+from app_supervisor.keeping.jobs.job_ledger import JobLedger, LedgerBusyError
+from app_supervisor.keeping.jobs.job_record import LARGEST_STEP_SECONDS, JobRecord, advance
 from app_supervisor.keeping.jobs.schedule import Schedule
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.routing.admission.locks import POLL_SECONDS
@@ -32,7 +32,7 @@ _LOST = "the job was killed when the supervisor's front was lost, and is not run
 class Scheduler:
     def __init__(
         self,
-        ledger: Ledger,
+        ledger: JobLedger,
         keepers: Callable[[], Mapping[str, Keeper]],
         add_incident: Callable[[Incident], None],
         histories: Histories,
@@ -126,7 +126,7 @@ class Scheduler:
 
     def _skip(self, name: str, when: float, why: str) -> None:
         log.warning("skipped a run at %s, since %s", timestamp(when), why, extra={"app": name})
-        self._histories.of(name).record(Entry(Kind.JOB, why, time=when, result="skipped"))
+        self._histories.of(name).record(HistoryEntry(EntryKind.JOB, why, time=when, result="skipped"))
 
     def _begin(self, name: str, record: JobRecord) -> JobRecord:
         self._ledger.take_run(name)  # which is free, since the record has no run under way
@@ -156,7 +156,9 @@ class Scheduler:
             return record
         self._ledger.release_run(name)
         summary, result = error or "the job exited with code 0", "failed" if error else "succeeded"
-        entry = Entry(Kind.JOB, summary, time=began, ended=now, result=result, incident=incident_id)
+        entry = HistoryEntry(
+            EntryKind.JOB, summary, time=began, ended=now, result=result, incident=incident_id
+        )
         self._histories.of(name).record(entry)
         return record.end_run(now, error)
 

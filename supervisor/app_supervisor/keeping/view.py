@@ -18,8 +18,8 @@ from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.orders import Trouble
 from app_supervisor.keeping.deploys.canary import RunningCanary
 from app_supervisor.keeping.history import History
-from app_supervisor.keeping.jobs.ledger import Ledger
-from app_supervisor.keeping.jobs.record import JobRecord
+from app_supervisor.keeping.jobs.job_ledger import JobLedger
+from app_supervisor.keeping.jobs.job_record import JobRecord
 from app_supervisor.keeping.plan.app_state import Deploy, Past, Release, State, WorkerPhase
 from app_supervisor.keeping.workers.kept_process import KeptProcess
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
@@ -78,7 +78,7 @@ class WorkerView(NamedTuple):
 @dataclass(frozen=True)
 class View:
     _queue: AppQueue
-    _ledger: Ledger
+    _ledger: JobLedger
     history: History
     state: State
     release: Release  # in force

@@ -1,7 +1,7 @@
 """History in words, the same for `supervisor history` and the status page."""
 
 from app_protos.admin_pb2 import Event
-from app_supervisor.keeping.history import Entry, Histories, Kind
+from app_supervisor.keeping.history import EntryKind, Histories, HistoryEntry
 from app_supervisor.text.units import timestamp
 
 # Why a worker was replaced for a fault of its own, in a newcomer's words.
@@ -16,12 +16,12 @@ FAULTS = {
 _REASONS = FAULTS | {"recycled": "it was due for recycling"}
 
 
-def public_summary(entry: Entry) -> str:
+def public_summary(entry: HistoryEntry) -> str:
     """What anyone may read of an entry. A replacement may have only its reason."""
     return entry.summary or _REASONS.get(entry.reason, entry.reason)
 
 
-def result(entry: Entry) -> str:
+def result(entry: HistoryEntry) -> str:
     return entry.result or ("ongoing" if entry.ended is None else "")
 
 
@@ -33,10 +33,10 @@ async def events(histories: Histories, app: str) -> list[Event]:
     return sorted(found, key=lambda event: event.time)
 
 
-def _event(app: str, entry: Entry) -> Event:
+def _event(app: str, entry: HistoryEntry) -> Event:
     parts = (
         [entry.detail]
-        if entry.kind == Kind.PROBLEM and entry.detail
+        if entry.kind == EntryKind.PROBLEM and entry.detail
         else [public_summary(entry), entry.detail]
     )
     return Event(

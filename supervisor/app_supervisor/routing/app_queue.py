@@ -14,7 +14,7 @@ from app_supervisor.routing.admission.locks import Locks
 from app_supervisor.routing.admission.silent_callers import SilentCallers
 from app_supervisor.routing.calls import deadlines
 from app_supervisor.routing.calls.buffer import Buffer
-from app_supervisor.routing.calls.call import PROBE, Call, Kind
+from app_supervisor.routing.calls.call import PROBE, Call, CallKind
 from app_supervisor.routing.calls.observer import Observer
 from app_supervisor.routing.calls.phases import ANSWERED, OVER, CallPhase
 from app_supervisor.routing.endpoints.catalog import Catalog
@@ -200,7 +200,7 @@ class AppQueue:
             else:
                 what = f"handler {shorten(call.handler, 100)!r}" if call.request is None else "web app"
                 self.cancel(call, CallError("unknown_handler", f"{self.name} has no {what}"))
-        elif endpoint.streams and call.kind in (Kind.UNARY, Kind.ACTIVITY):
+        elif endpoint.streams and call.kind in (CallKind.UNARY, CallKind.ACTIVITY):
             self.cancel(
                 call, CallError("invalid_request", f"{call.handler} is a stream; call it with Stream")
             )

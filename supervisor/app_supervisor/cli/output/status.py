@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from app_protos.admin_pb2 import AppStatus, JobStatus, ListAppsResponse, RouteStatus, WorkerStatus
 from app_supervisor.cli.output import ago, table
-from app_supervisor.cli.output.deploys import canary_table
+from app_supervisor.cli.output.deploy_results import canary_table
 from app_supervisor.reporting.text import escape, format_pool, last_minute, rate
 from app_supervisor.text.units import counted, duration, size
 

@@ -15,7 +15,7 @@ from app_supervisor.doors.access import Access, check_token
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.calls.buffer import Buffer, Holder
-from app_supervisor.routing.calls.call import Call, Kind, parse_timeout
+from app_supervisor.routing.calls.call import Call, CallKind, parse_timeout
 from app_supervisor.routing.router import Router, unknown_app
 
 SERVICE = "app_supervisor.v1.Gateway"
@@ -38,11 +38,11 @@ class Gateway:
         # For requests that are still arriving and don't begin with their app, which protobuf allows.
         self._unnamed = Buffer("the gRPC door", 0)
         self.methods = {
-            f"/{SERVICE}/Call".encode(): partial(self._serve, Kind.UNARY),
-            f"/{SERVICE}/Stream".encode(): partial(self._serve, Kind.STREAM),
+            f"/{SERVICE}/Call".encode(): partial(self._serve, CallKind.UNARY),
+            f"/{SERVICE}/Stream".encode(): partial(self._serve, CallKind.STREAM),
         }
 
-    def _serve(self, kind: Kind, rpc: Rpc) -> None:
+    def _serve(self, kind: CallKind, rpc: Rpc) -> None:
         if self._access.door_tokens:
             check_token(self._access.door_tokens, rpc.given.get(b"authorization", b""))
             rpc.headers = [pair for pair in rpc.headers if pair[0] != b"authorization"]
@@ -159,7 +159,7 @@ async def call_as_admin(queue: AppQueue, request: CallRequest, rpc: Rpc) -> Asyn
     """Gateway.Stream for the Admin service. Raises the call's error."""
     timeout = timeout_of(rpc.timeout(), rpc.given.get(b"call-timeout"))
     packed = headers.pack([pair for pair in rpc.headers if pair[0] != b"authorization"])
-    call = Call(Kind.STREAM, request.handler, request.payload, packed, request.key, timeout)
+    call = Call(CallKind.STREAM, request.handler, request.payload, packed, request.key, timeout)
     call.door, rpc.on_close = "admin", call.close
     queue.submit(call)
     await call.begun()

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from app_supervisor.routing.app_queue import AppQueue
-from app_supervisor.routing.calls.call import Call, Kind
+from app_supervisor.routing.calls.call import Call, CallKind
 from app_supervisor.routing.endpoints.catalog import Catalog
 
 _METHOD = "/grpc.health.v1.Health/Check"
@@ -42,7 +42,7 @@ class ServicerHealth:
         if self._answered.is_set() and queue.dispatcher.lanes:
             self._answered.clear()
             self._asked_at = monotonic()
-            call = Call(Kind.RPC, _METHOD, self._request, b"", timeout=_TIMEOUT_SECONDS)
+            call = Call(CallKind.RPC, _METHOD, self._request, b"", timeout=_TIMEOUT_SECONDS)
             call.door, call.is_health_check, call.on_change = "grpc", True, lambda: self._on_answer(call)
             queue.submit(call)
 

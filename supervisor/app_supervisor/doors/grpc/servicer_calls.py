@@ -20,7 +20,7 @@ from app_supervisor.doors.grpc.gateway import timeout_of
 from app_supervisor.doors.net.connection import Connection
 from app_supervisor.doors.net.rpc import Rpc
 from app_supervisor.routing.app_queue import AppQueue
-from app_supervisor.routing.calls.call import Call, Kind, ServicerPart
+from app_supervisor.routing.calls.call import Call, CallKind, ServicerPart
 from app_supervisor.routing.endpoints.catalog import Catalog, service_of
 from app_supervisor.routing.grpc_services import Directory
 from app_supervisor.routing.router import Router
@@ -89,7 +89,7 @@ class ServicerCalls:
 
         if queue not in self._probed and not queue.admission.closed:
             self._probed.add(queue)
-            probe = Call(Kind.PROBE, "", b"", b"")
+            probe = Call(CallKind.PROBE, "", b"", b"")
             probe.on_change = on_change
             queue.submit(probe)
 
@@ -110,7 +110,7 @@ class ServicerCalls:
             raise _unimplemented("Method not found!")
         timeout = timeout_of(rpc.timeout(), given.get(b"call-timeout"))
         key = given[b"call-key"].decode(errors="backslashreplace") if b"call-key" in given else ""
-        call = Call(Kind.RPC, method, b"", headers.pack(rpc.headers), key, timeout)
+        call = Call(CallKind.RPC, method, b"", headers.pack(rpc.headers), key, timeout)
         call.door, call.arrived = "grpc", waited_since or call.arrived
         if b"x-forwarded-for" in given:
             call.real_client = self._access.proxies.client_of(rpc)

@@ -25,7 +25,7 @@ from app_supervisor.doors.net.listener import Capacity
 from app_supervisor.keeping.apps import Apps
 from app_supervisor.keeping.keeper import Keeper
 from app_supervisor.routing.app_queue import AppQueue
-from app_supervisor.routing.calls.call import HTTP, STREAM, Call, Kind, parse_timeout
+from app_supervisor.routing.calls.call import HTTP, STREAM, Call, CallKind, parse_timeout
 from app_supervisor.routing.calls.deadlines import path_timeout
 from app_supervisor.routing.router import unknown_app
 
@@ -125,7 +125,7 @@ class HttpDoor:
         own: AppQueue | None,
     ) -> None:
         """Wait for the app's first start, which shows whether the path is a handler's, and serve it then."""
-        probe = Call(Kind.PROBE, "", b"", b"", timeout=_timeout(given))
+        probe = Call(CallKind.PROBE, "", b"", b"", timeout=_timeout(given))
         probe.door, probe.client = "http", exchange.connection.client[0]
         probe.method, probe.configured_timeout = exchange.method.decode("latin-1"), configured
         with delivery.Reservation(exchange, queue) as reservation:
@@ -149,7 +149,7 @@ class HttpDoor:
         raw_path, query, path = target
         connection, is_websocket = exchange.connection, exchange.asks_for_websocket
         if is_websocket:
-            kind, method, scheme = Kind.WEBSOCKET, "", "wss" if connection.is_secure else "ws"
+            kind, method, scheme = CallKind.WEBSOCKET, "", "wss" if connection.is_secure else "ws"
         else:
             kind, method, scheme = HTTP, exchange.method.decode(), "https" if connection.is_secure else "http"
         if not root and queue.settings.root_path:

@@ -20,7 +20,7 @@ from app_protos.activity_pb2 import ActivityTask
 from app_protos.errors import CallError, shorten
 from app_protos.formats import activity_info, headers
 from app_supervisor.routing.app_queue import AppQueue
-from app_supervisor.routing.calls.call import Call, Kind
+from app_supervisor.routing.calls.call import Call, CallKind
 
 # Where the OpenTelemetry interceptors of Temporal's SDKs put a trace's context.
 _TRACE_HEADER = "_tracer-data"
@@ -60,7 +60,7 @@ class _Attempt(ActivityInboundInterceptor):
             address=self._attempts.address,
         )
         self._call = call = Call(
-            Kind.ACTIVITY,
+            CallKind.ACTIVITY,
             info.activity_type,
             task.SerializeToString(),
             _trace_context(input.headers),

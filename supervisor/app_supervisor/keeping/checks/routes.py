@@ -6,7 +6,7 @@ from operator import sub
 from typing import NamedTuple
 
 from app_supervisor.detection.clock import Clock
-from app_supervisor.detection.routes.judge import RouteJudge, Seen
+from app_supervisor.detection.routes.route_judge import RouteJudge, Seen
 from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.figures import BUCKETS, Tally
 

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from app_supervisor.detection.record import Record
+from app_supervisor.detection.track_record import TrackRecord
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.routing.calls.call import Call
 
@@ -72,7 +72,7 @@ def _has_moving_queue(worker: KeptWorker, now: float) -> bool:
     """
     lane, recently = worker.lane, now - 2 * _SAMPLE_SECONDS
 
-    def is_answering(record: Record) -> bool:
+    def is_answering(record: TrackRecord) -> bool:
         return record.succeeded_at.get(worker.pid, 0) > recently
 
     def is_moving(call: Call | None) -> bool:

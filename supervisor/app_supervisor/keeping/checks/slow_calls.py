@@ -15,7 +15,7 @@ from app_supervisor.host.services import StartTask
 from app_supervisor.keeping.plan.app_state import WorkerPhase
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.routing.app_queue import AppQueue
-from app_supervisor.routing.calls.call import Call, Kind
+from app_supervisor.routing.calls.call import Call, CallKind
 from app_supervisor.routing.endpoints.paths import UNKNOWN
 from app_supervisor.text.units import duration
 
@@ -155,7 +155,7 @@ class SlowCalls:
 
 def _may_be_slow(call: Call) -> bool:
     """A call whose client has yet to send all of it takes as long as that client does."""
-    is_exempt = call.is_health_check or call.more_body or call.kind in (Kind.WEBSOCKET, Kind.PROBE)
+    is_exempt = call.is_health_check or call.more_body or call.kind in (CallKind.WEBSOCKET, CallKind.PROBE)
     return bool(call.endpoint) and not is_exempt
 
 

@@ -23,7 +23,7 @@ from app_supervisor.detection.orders import Orders, Stuck
 from app_supervisor.detection.verdicts import Verdict
 from app_supervisor.host.services import StartTask
 from app_supervisor.keeping.checks.looks import Looks
-from app_supervisor.keeping.history import Entry, History, Kind
+from app_supervisor.keeping.history import EntryKind, History, HistoryEntry
 from app_supervisor.keeping.workers.kept_worker import KeptWorker
 from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.calls.call import Call
@@ -42,7 +42,7 @@ class Trials:
     def __init__(self, queue: AppQueue, start_task: StartTask, history: History) -> None:
         self.orders = Orders()
         self.records: deque[Trial] = deque(maxlen=_TRIALS_KEPT)
-        self._entry = Entry(Kind.TRIAL)  # the latest one's, in the history
+        self._entry = HistoryEntry(EntryKind.TRIAL)  # the latest one's, in the history
         self._queue = queue
         self._start_task = start_task
         self._history = history
@@ -175,7 +175,9 @@ class Trials:
         if orders.trial_began:
             why = orders.trial_began
             routes = tuple(dict.fromkeys(route for one in orders.troubles for route in one.routes))
-            self._entry = Entry(Kind.TRIAL, "a fresh worker was tried", why, ended=None, routes=routes)
+            self._entry = HistoryEntry(
+                EntryKind.TRIAL, "a fresh worker was tried", why, ended=None, routes=routes
+            )
             self._history.record(self._entry)
             self.records.append(Trial(time=timestamp(self._entry.time), why=printable(why)))
             log.warning("a trial begins: %s", why, extra=app)

@@ -8,10 +8,10 @@ import anyio
 
 from app_protos.admin_pb2 import CanaryRoute, CanarySide, CanaryStatus
 from app_supervisor.config.settings import AppSettings
+from app_supervisor.keeping.deploys.canary_judge import CanaryJudge, CanaryVerdict, Ending, Ticket
 from app_supervisor.keeping.deploys.comparison import Comparison
-from app_supervisor.keeping.deploys.evidence import Client, Result, Side
-from app_supervisor.keeping.deploys.judge import Ending, Judge, Ticket, Verdict
-from app_supervisor.keeping.deploys.sides import Caller, Sides
+from app_supervisor.keeping.deploys.regressions import CallResult, Client, Side
+from app_supervisor.keeping.deploys.sides import ClientAddress, Sides
 from app_supervisor.routing.app_queue import AppQueue
 from app_supervisor.routing.calls.call import Call
 from app_supervisor.routing.endpoints.catalog import Catalog, shape
@@ -45,7 +45,7 @@ class RunningCanary:
         """`settings` are the new release's. The `seconds` begin now."""
         self._queue = queue
         self._percent = percent
-        self._judge = Judge(monotonic() + seconds, settings.hang_timeout)
+        self._judge = CanaryJudge(monotonic() + seconds, settings.hang_timeout)
         self._sides = Sides(percent / 100, "client" in (settings.affinity, queue.settings.affinity))
         self._lanes = LaneChoice()
         self._lanes.by_client = settings.affinity == "client"
@@ -67,7 +67,7 @@ class RunningCanary:
 
     def call_off(self, why: str) -> None:
         """Turn it down for a reason that the judge can't see, unless it has its verdict."""
-        self._judge.verdict = self._judge.verdict or Verdict(Ending.TURNED_DOWN, why)
+        self._judge.verdict = self._judge.verdict or CanaryVerdict(Ending.TURNED_DOWN, why)
 
     async def run(self) -> Ending:
         """Wait for the verdict."""
@@ -103,7 +103,7 @@ class RunningCanary:
 
     def started(self, call: Call, app: str) -> None:
         is_forwarded = call.real_client not in ("", call.client)
-        caller = Caller(call.real_client or call.client, call.client_port, is_forwarded)
+        caller = ClientAddress(call.real_client or call.client, call.client_port, is_forwarded)
         side, client = self._sides.place(caller if call.door in ("http", "grpc") else None)
         self._calls[call] = _Placement(side, client, self._route_of(call))
 
@@ -126,7 +126,7 @@ class RunningCanary:
             if now < call.arrived + patience and len(dispatcher.waiting) <= _MOST_WAITING:
                 return None
         if placement.ticket and call.ran_before:
-            self._judge.end(placement.ticket, Result.LOST, "", now)
+            self._judge.end(placement.ticket, CallResult.LOST, "", now)
         elif placement.ticket:
             self._judge.drop(placement.ticket)
         placement.side, placement.ticket = Side.OLD, None
@@ -167,27 +167,27 @@ class RunningCanary:
         return name if name in self._shapes else UNKNOWN
 
 
-def _result_of(call: Call) -> tuple[Result, str]:
+def _result_of(call: Call) -> tuple[CallResult, str]:
     """How a call fared, and its status in its caller's terms."""
     if call.head and call.head.status >= 400:
         return _by_status(call.head.status), f"status {call.head.status}"
     if error := call.error:
         if error.reason == "worker_lost":
-            return Result.LOST, ""
+            return CallResult.LOST, ""
         if error.reason == "deadline_exceeded":
-            return Result.HUNG, "their deadlines passed"
+            return CallResult.HUNG, "their deadlines passed"
         if error.reason != "cancelled":
             return _by_status(error.http_status), f"{error.code}, {error.reason}"
     if call.close_code == _INTERNAL_ERROR:
-        return Result.FAILED, f"close code {call.close_code}"
+        return CallResult.FAILED, f"close code {call.close_code}"
     if call.close_code and not call.began_at:
-        return Result.REFUSED, "status 403"
+        return CallResult.REFUSED, "status 403"
     has_left = not (call.began_at or call.head) and (call.error or call.client_disconnect)
-    return Result.LEFT if has_left else Result.OK, ""
+    return CallResult.LEFT if has_left else CallResult.OK, ""
 
 
-def _by_status(status: int) -> Result:
-    return Result.FAILED if status >= 500 else Result.REFUSED
+def _by_status(status: int) -> CallResult:
+    return CallResult.FAILED if status >= 500 else CallResult.REFUSED
 
 
 def _figures(route: Comparison) -> CanaryRoute:

@@ -8,7 +8,7 @@ connections, and if need be into single calls.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from app_supervisor.keeping.deploys.evidence import Client, Side
+from app_supervisor.keeping.deploys.regressions import Client, Side
 
 # Clients are kept in groups, so that memory has a bound and yet no client is ever forgotten.
 _GROUPS = 1 << 16
@@ -22,7 +22,7 @@ _BUSY_CONNECTION_CALLS = 30
 _BUSY_ADDRESS_CALLS, _BUSY_ADDRESS_SHARE = 200, 0.2
 
 
-class Caller(NamedTuple):
+class ClientAddress(NamedTuple):
     address: str  # after trusted proxies
     port: int  # of its connection
     is_forwarded: bool = False  # a trusted proxy gave the address
@@ -45,14 +45,14 @@ class Sides:
         self._calls = 0
         self._by_side = [0, 0]  # the calls since a client was last taken apart
 
-    def place(self, caller: Caller | None) -> tuple[Side, Client]:
+    def place(self, caller: ClientAddress | None) -> tuple[Side, Client]:
         """Return the side for one more call, and whose it is. A call with no `caller` is placed by itself."""
         side, client = (caller and self._find(caller)) or (self._draw(), None)
         self._calls += 1
         self._by_side[side] += 1
         return side, client
 
-    def _find(self, caller: Caller) -> tuple[Side, Client] | None:
+    def _find(self, caller: ClientAddress) -> tuple[Side, Client] | None:
         address = caller.address
         if self._whole_addresses or address not in _THIS_HOST:
             placed = self._count(address)

@@ -14,7 +14,7 @@ from app_protos.formats.web_request import Request
 from app_protos.report_pb2 import Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.routing.app_queue import AppQueue
-from app_supervisor.routing.calls.call import Call, Kind
+from app_supervisor.routing.calls.call import Call, CallKind
 from app_supervisor.routing.calls.phases import CallPhase
 from app_supervisor.routing.lanes.lane import Lane
 
@@ -102,11 +102,11 @@ class HealthChecker:
         if settings.health.startswith("/"):
             host = settings.hosts[0] if settings.hosts else "localhost"
             sent = [(b"host", host.encode()), (b"user-agent", b"app-supervisor-health")]
-            call = Call(Kind.HTTP, "", b"", headers.pack(sent))
+            call = Call(CallKind.HTTP, "", b"", headers.pack(sent))
             path, _, query = quote(settings.health, safe=string.punctuation).partition("?")
             call.request = Request("GET", path, query, "", "http", "1.1", "127.0.0.1", "0", "127.0.0.1", "80")
             call.path = unquote_to_bytes(path)
         else:
-            call = Call(Kind.UNARY, settings.health, b"", b"")
+            call = Call(CallKind.UNARY, settings.health, b"", b"")
         call.is_health_check = True
         return call

@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 from app_protos.report_pb2 import Incident, Manifest
 from app_supervisor.config.settings import AppSettings
 from app_supervisor.detection.verdicts import Verdict
-from app_supervisor.keeping.history import Entry, History, Kind
+from app_supervisor.keeping.history import EntryKind, History, HistoryEntry
 from app_supervisor.keeping.plan.app_state import WorkerState
 from app_supervisor.keeping.plan.decide import Tell
 from app_supervisor.keeping.workers.dependencies import Dependencies
@@ -55,7 +55,7 @@ class RestartSummary:
     def __init__(self, history: History) -> None:
         self.text = ""
         self._history = history
-        self._entry = Entry(Kind.REPLACEMENT)
+        self._entry = HistoryEntry(EntryKind.REPLACEMENT)
 
     def note_incident(self, incident: Incident) -> None:
         entry = self._entry

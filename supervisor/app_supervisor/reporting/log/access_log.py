@@ -8,7 +8,7 @@ from time import monotonic
 from app_protos.errors import CallError
 from app_supervisor.reporting.log.logs import Logs
 from app_supervisor.reporting.log.requests import TICKS_A_SECOND, Outcome, Request, quoted
-from app_supervisor.routing.calls.call import Call, Kind, new_call_id
+from app_supervisor.routing.calls.call import Call, CallKind, new_call_id
 from app_supervisor.routing.endpoints.paths import METHODS, OTHER_METHOD, UNKNOWN, WEBSOCKET
 
 _BATCH_SECONDS = 0.025
@@ -139,7 +139,7 @@ def _key(call: Call, app: str, code: str) -> _Key:
         elif call.error:
             status = call.error.http_status
         else:  # a WebSocket was refused, or the client had gone
-            status = 403 if call.kind is Kind.WEBSOCKET and not call.client_disconnect else 499
+            status = 403 if call.kind is CallKind.WEBSOCKET and not call.client_disconnect else 499
     route = call.name or UNKNOWN
     if method not in _METHODS and not route.startswith(f"{method} "):
         method = OTHER_METHOD

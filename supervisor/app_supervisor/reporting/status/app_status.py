@@ -5,8 +5,8 @@ import time
 from app_protos.admin_pb2 import AppStatus, JobStatus, Restart, RouteStatus, SlowPlace
 from app_protos.report_pb2 import PoolFigures
 from app_supervisor.keeping.view import View
+from app_supervisor.reporting.status.problems.diagnosis import diagnose
 from app_supervisor.reporting.status.problems.problem import Diagnosis
-from app_supervisor.reporting.status.problems.rules import diagnose
 from app_supervisor.routing.figures import Figures, Tally
 from app_supervisor.text.units import timestamp
 

@@ -12,8 +12,8 @@ from app_protos.admin_pb2 import AppStatus
 from app_protos.transport import turns
 from app_supervisor.keeping.view import View
 from app_supervisor.reporting.status.app_status import measure
+from app_supervisor.reporting.status.problems.diagnosis import diagnose
 from app_supervisor.reporting.status.problems.problem import Diagnosis
-from app_supervisor.reporting.status.problems.rules import diagnose
 from app_supervisor.routing.figures import BUCKETS
 
 _BOUNDS = [*map(str, map(float, BUCKETS)), "+Inf"]

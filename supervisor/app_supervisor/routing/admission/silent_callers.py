@@ -22,7 +22,7 @@ _CHECK_SECONDS = 0.25
 _THREAD_WAIT_SECONDS = 1.0  # a call that its worker has not started by then is waiting for a thread
 
 
-class Caller(Protocol):
+class SilentCaller(Protocol):
     def silent_for(self) -> float:
         """Look at the connection now, and return for how long the caller has moved no bytes."""
 
@@ -37,11 +37,13 @@ class SilentCallers:
         """`calls` are the app's unanswered calls."""
         self._calls = calls
         self._buffer = buffer
-        self._silent: dict[Call, tuple[float, Caller]] = {}  # each with the time at which it fell silent
+        self._silent: dict[
+            Call, tuple[float, SilentCaller]
+        ] = {}  # each with the time at which it fell silent
         self._timer: asyncio.TimerHandle | None = None
         self._freed_threads_at = 0.0
 
-    def add(self, call: Call, caller: Caller) -> None:
+    def add(self, call: Call, caller: SilentCaller) -> None:
         self._silent[call] = monotonic() - caller.silent_for(), caller
         self._check_soon()
 

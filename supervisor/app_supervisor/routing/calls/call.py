@@ -38,7 +38,7 @@ def parse_timeout(header: str | bytes) -> float:
     raise CallError("invalid_request", "Call-Timeout must be a positive number of seconds, such as 2.5")
 
 
-class Kind(Enum):
+class CallKind(Enum):
     UNARY = auto()  # to a handler, from a caller that takes one reply
     STREAM = auto()  # to a handler, from a caller that takes one reply or a stream
     HTTP = auto()  # to a hosted web app; it has a `request`, and no handler
@@ -49,7 +49,13 @@ class Kind(Enum):
 
 
 # For the path of every call, as in `phases.py`.
-HTTP, STREAM, ACTIVITY, RPC, PROBE = Kind.HTTP, Kind.STREAM, Kind.ACTIVITY, Kind.RPC, Kind.PROBE
+HTTP, STREAM, ACTIVITY, RPC, PROBE = (
+    CallKind.HTTP,
+    CallKind.STREAM,
+    CallKind.ACTIVITY,
+    CallKind.RPC,
+    CallKind.PROBE,
+)
 
 
 @dataclass(slots=True)
@@ -122,7 +128,7 @@ class CallLane(Protocol):
 class Call(Holder):
     """One request, from its door to its answer. Pass the fields up to `timeout`, and set the others later."""
 
-    kind: Kind
+    kind: CallKind
     handler: str
     payload: bytes
     headers: bytes
@@ -285,7 +291,7 @@ class Call(Holder):
             self._open_flow().credit -= len(payload) + FRAME_COST
             self.on_input()
             self.more_body = more_body
-            if self.kind is not Kind.WEBSOCKET:  # its client may go on sending to an app that is stuck
+            if self.kind is not CallKind.WEBSOCKET:  # its client may go on sending to an app that is stuck
                 self.sent_at = self.heard_at
             frame = self.lane.link.send(self.number, wire.DATA, payload)
             frame.deadline, frame.more_body, frame.text = self.deadline.at, more_body, text

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from time import monotonic
 
 from app_protos.errors import CallError
-from app_supervisor.routing.calls.call import Call, Kind
+from app_supervisor.routing.calls.call import Call, CallKind
 from app_supervisor.routing.calls.phases import CallPhase
 
 # A timer for each call is costly, and most calls end long before their deadline. So a call gets a timer only
@@ -22,10 +22,10 @@ def set_deadline(call: Call) -> None:
     elif call.endpoint:
         configured = call.endpoint.timeout
     else:
-        configured = call.configured_timeout if call.kind is Kind.PROBE else 0
+        configured = call.configured_timeout if call.kind is CallKind.PROBE else 0
     limit = min(call.timeout, configured) if call.timeout and configured else call.timeout or configured
     # A workflow's timeout says how long its activity may take. Another caller's says only how long it waits.
-    call.configured_timeout = limit if call.timeout and call.kind is Kind.ACTIVITY else configured
+    call.configured_timeout = limit if call.timeout and call.kind is CallKind.ACTIVITY else configured
     deadline.until_first = not limit or call.request is not None
     deadline.limit = limit or call.queue.timeout
     deadline.at = call.arrived + deadline.limit
@@ -63,7 +63,7 @@ def too_late(call: Call, key_holder: Call | None) -> CallError:
     if call.deadline.limit == call.timeout:
         whose = "the caller's timeout"
     elif call.configured_timeout and (
-        call.request or call.kind is Kind.PROBE or call.handler in call.queue.settings.timeouts
+        call.request or call.kind is CallKind.PROBE or call.handler in call.queue.settings.timeouts
     ):
         whose = "its `timeouts` entry"
     else:

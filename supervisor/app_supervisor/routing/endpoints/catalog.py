@@ -6,7 +6,7 @@ import re
 from app_protos.formats.activity_info import DYNAMIC
 from app_protos.report_pb2 import Handler, Manifest
 from app_supervisor.config.settings import AppSettings
-from app_supervisor.detection.record import Record
+from app_supervisor.detection.track_record import TrackRecord
 from app_supervisor.routing.calls.call import ACTIVITY, RPC, Call
 from app_supervisor.routing.calls.endpoint import Endpoint
 from app_supervisor.routing.endpoints.paths import UNKNOWN, Paths
@@ -33,7 +33,7 @@ class Catalog:
         self.has_web_app = manifest.has_web_app
         self.is_wsgi = manifest.wsgi
         self.paths = Paths(manifest)
-        self.records: dict[str, Record] = previous.records if previous else {}  # by name, or by shape
+        self.records: dict[str, TrackRecord] = previous.records if previous else {}  # by name, or by shape
         self._routes: dict[str, Endpoint] = {}
         self.handlers = {handler.name: self._endpoint(handler.name, handler) for handler in manifest.handlers}
         self.activities = {one.name: self._endpoint(one.name, one) for one in manifest.activities}
@@ -59,7 +59,7 @@ class Catalog:
         return endpoint
 
     def _endpoint(self, name: str, handler: Handler, key: str = "") -> Endpoint:
-        record = self.records.setdefault(key or name, Record(name))
+        record = self.records.setdefault(key or name, TrackRecord(name))
         return Endpoint(name, handler, self.settings.timeouts.get(name, handler.timeout), record)
 
     def _forget_old_shapes(self) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from app_supervisor.detection.orders import Diversion
-from app_supervisor.routing.calls.call import Call, Kind
+from app_supervisor.routing.calls.call import Call, CallKind
 from app_supervisor.routing.lanes.lane import Lane
 
 
@@ -38,7 +38,7 @@ class Detour:
         if self.is_stuck(call):
             return True
         # Don't send streams or calls with long timeouts to a trial on a guess, since it may be stopped.
-        may_last = call.endpoint.streams or call.configured_timeout or call.kind is Kind.WEBSOCKET
+        may_last = call.endpoint.streams or call.configured_timeout or call.kind is CallKind.WEBSOCKET
         working = self.order.working
         return working is not None and not may_last and call.endpoint.record not in working
 

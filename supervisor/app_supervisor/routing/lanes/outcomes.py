@@ -6,8 +6,8 @@ from time import monotonic
 
 from app_protos.formats import headers
 from app_supervisor.detection.observations import Fate, SeenCall
-from app_supervisor.detection.record import Record
-from app_supervisor.routing.calls.call import Call, Kind
+from app_supervisor.detection.track_record import TrackRecord
+from app_supervisor.routing.calls.call import Call, CallKind
 
 WAITING, SUCCEEDED = Fate.WAITING, Fate.SUCCEEDED  # for the path of every call, as in `phases.py`
 
@@ -16,7 +16,7 @@ _EVENTS = b"text/event-stream"
 _LOGIN = re.compile(rb"log[-_]?[io]n|sign[-_]?[io]n|auth|\bsso\b", re.IGNORECASE)
 
 
-def is_success(status: int, head: bytes, record: Record) -> bool:
+def is_success(status: int, head: bytes, record: TrackRecord) -> bool:
     """Whether an HTTP reply shows that the work was done, and not that a session was missing."""
     if status < 300 or status == 304:
         return True
@@ -29,7 +29,7 @@ def is_open_stream(call: Call) -> bool:
     """Whether the call has begun a reply that may go quiet for long. A download may not."""
     if not call.began_at or not call.endpoint:
         return False
-    is_download = call.kind is Kind.HTTP and call.endpoint.record.streams_end
+    is_download = call.kind is CallKind.HTTP and call.endpoint.record.streams_end
     return not is_download or bool(call.head and _EVENTS in call.head.headers)
 
 
@@ -57,7 +57,7 @@ class Outcomes:
     def note_end_of_stream(self, call: Call) -> None:
         if call.fate is WAITING:
             self.note_reply(call)
-        if call.endpoint and not call.client_disconnect and call.kind is not Kind.WEBSOCKET:
+        if call.endpoint and not call.client_disconnect and call.kind is not CallKind.WEBSOCKET:
             call.endpoint.record.streams_end = True
 
     def note_reply(self, call: Call) -> None:

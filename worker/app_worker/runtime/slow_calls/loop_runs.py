@@ -16,7 +16,7 @@ _RUNS_KEPT = 512
 _LATE_SECONDS = 0.1
 
 
-class Run(NamedTuple):
+class LoopRun(NamedTuple):
     """Where the loop stood, at the end of some span of time."""
 
     began: float
@@ -29,7 +29,7 @@ class Run(NamedTuple):
 class LoopRuns:
     def __init__(self, host: CallHost, interval: float, after_block: Callable[[], None]) -> None:
         """The loop calls `after_block` as soon as it runs again. That must call `read`."""
-        self.unread: deque[Run] = deque(maxlen=_RUNS_KEPT)
+        self.unread: deque[LoopRun] = deque(maxlen=_RUNS_KEPT)
         self.has_slow_calls = False  # if not, only a blocked loop is sampled
         self.unblocked_at = 0.0
         self._host = host
@@ -43,7 +43,7 @@ class LoopRuns:
         self._since = time.monotonic()
         (self._is_busy.set if is_busy else self._is_busy.clear)()
 
-    def read(self) -> list[Run]:
+    def read(self) -> list[LoopRun]:
         """Take the unread runs. Only the loop calls this, so a block among them has just ended.
 
         Native code that holds the GIL may be over before the thread can look. So a block's last run lasts
@@ -77,6 +77,6 @@ class LoopRuns:
         if is_at_work and task is asyncio.current_task(self._host.loop):
             calls = self._host.calls.copy().values() if task else ()
             owners = (call.number for call in calls if call.task is task or task in (call.subtasks or ()))
-            self.unread.append(Run(self._since, now, position, next(owners, 0), blocks))
+            self.unread.append(LoopRun(self._since, now, position, next(owners, 0), blocks))
             if blocks:
                 self._host.loop.post(self._after_block)

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 
 import anyio
 
-from app_supervisor.keeping.history import INTERRUPTED, Entry, History, Kind
+from app_supervisor.keeping.history import INTERRUPTED, EntryKind, History, HistoryEntry
 from app_supervisor.keeping.view import View
-from app_supervisor.reporting.status.problems import rules
+from app_supervisor.reporting.status.problems import diagnosis
 from app_supervisor.reporting.status.problems.problem import Key, Problem, family, tell
 
 _QUIET_SECONDS = 5  # how often to judge an app that has workers, but no calls
 _TOGETHER_SECONDS = 10  # routes that go bad within this time share an entry, as in an outage
 _RESUME_SECONDS = 300  # a problem that shows this soon after a change of front is the same one
-_BEGUN_BY = {"stopped": Kind.STOP, "rolled_back": Kind.ROLLBACK}
+_BEGUN_BY = {"stopped": EntryKind.STOP, "rolled_back": EntryKind.ROLLBACK}
 
 
 class ProblemRecorder:
@@ -52,8 +52,8 @@ class ProblemRecorder:
             if view := self._view_of(app):
                 episodes = self._watched.setdefault(app, Episodes(view.history))
                 ended = view.figures.ended_warnings
-                past = [rules.route_problem(ended.popleft()) for _ in range(len(ended))]
-                await episodes.update(rules.find(view), past, time.time())
+                past = [diagnosis.route_problem(ended.popleft()) for _ in range(len(ended))]
+                await episodes.update(diagnosis.find(view), past, time.time())
                 # A job's record can change with no new view, as when its run ends in another front.
                 if not (view.workers or view.starting_since or view.release.is_job or view.history.problems):
                     del self._watched[app]
@@ -68,7 +68,7 @@ def _has_warnings(view: View) -> bool:
 
 @dataclass
 class _Episode:
-    entry: Entry
+    entry: HistoryEntry
     is_recorded: bool
     members: dict[Key, Problem] = field(default_factory=dict)  # each as it was last seen
 
@@ -92,7 +92,7 @@ class Episodes:
             if key not in seen or seen[key].until:
                 member = self._open.pop(key).members[key]
                 episode.members[key] = member._replace(until=member.until or now)
-        is_cut_short = any(problem.kind == rules.SHUTTING_DOWN for problem in standing)
+        is_cut_short = any(problem.kind == diagnosis.SHUTTING_DOWN for problem in standing)
         for episode in episodes.values():
             self._revise(episode, INTERRUPTED if is_cut_short else "")
         self._history.problems = {key: episode.entry for key, episode in self._open.items()}
@@ -102,7 +102,7 @@ class Episodes:
             is_alike = route and problem.routes and kind == family(problem.kind)
             if is_alike and abs(since - episode.entry.time) <= _TOGETHER_SECONDS:
                 return episode
-        entry = Entry(Kind.PROBLEM, time=since, ended=None)
+        entry = HistoryEntry(EntryKind.PROBLEM, time=since, ended=None)
         earlier = await self._history.read() if problem.is_recorded or problem.kind in _BEGUN_BY else ()
         if cause := _BEGUN_BY.get(problem.kind):
             entry.time = max((one.time for one in earlier if one.kind == cause), default=since)
@@ -129,9 +129,10 @@ class Episodes:
             self._history.record(entry)
 
 
-def _continues(entry: Entry, problem: Problem, since: float) -> bool:
+def _continues(entry: HistoryEntry, problem: Problem, since: float) -> bool:
     return (
-        (entry.kind, entry.result, family(entry.reason)) == (Kind.PROBLEM, INTERRUPTED, family(problem.kind))
+        (entry.kind, entry.result, family(entry.reason))
+        == (EntryKind.PROBLEM, INTERRUPTED, family(problem.kind))
         and (entry.ended or 0) >= since - _RESUME_SECONDS
         and (entry.routes == problem.routes or not set(entry.routes).isdisjoint(problem.routes))
     )

@@ -11,7 +11,7 @@ from string import Template
 from app_protos.transport import turns
 from app_supervisor.keeping.view import View
 from app_supervisor.reporting.status.app_status import measure
-from app_supervisor.reporting.status.problems.rules import SHUTTING_DOWN, diagnose
+from app_supervisor.reporting.status.problems.diagnosis import SHUTTING_DOWN, diagnose
 from app_supervisor.reporting.status.web.details import details
 from app_supervisor.reporting.status.web.summary import filter_words, severity, summary
 from app_supervisor.reporting.text import clock

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from html import escape
 
-from app_supervisor.keeping.history import Entry, Kind
+from app_supervisor.keeping.history import EntryKind, HistoryEntry
 from app_supervisor.reporting.events import FAULTS, public_summary, result
 from app_supervisor.reporting.status.web import markup
 from app_supervisor.reporting.status.web.plots import Mark
@@ -15,7 +15,7 @@ _MOST_ALIKE = 5  # of one kind, reason and result
 _MOST = 30
 
 
-def timeline(app: str, entries: Sequence[Entry], apps_file: str) -> str:
+def timeline(app: str, entries: Sequence[HistoryEntry], apps_file: str) -> str:
     counts, shown = Counter[tuple[str, str, str]](), []
     for entry in reversed(entries):
         counts[group := (entry.kind, entry.reason, entry.result)] += 1
@@ -29,14 +29,16 @@ def timeline(app: str, entries: Sequence[Entry], apps_file: str) -> str:
     return body
 
 
-def marks(entries: Sequence[Entry]) -> list[Mark]:
+def marks(entries: Sequence[HistoryEntry]) -> list[Mark]:
     """The dashed lines on an app's plots."""
-    deploys = [("deploy", one.time) for one in entries if one.kind in (Kind.DEPLOY, Kind.ROLLBACK)]
-    faults = [("fault", one.time) for one in entries if one.kind == Kind.REPLACEMENT and one.reason in FAULTS]
+    deploys = [("deploy", one.time) for one in entries if one.kind in (EntryKind.DEPLOY, EntryKind.ROLLBACK)]
+    faults = [
+        ("fault", one.time) for one in entries if one.kind == EntryKind.REPLACEMENT and one.reason in FAULTS
+    ]
     return deploys[-_MOST:] + faults[-_MOST:]
 
 
-def _item(app: str, entry: Entry, apps_file: str) -> str:
+def _item(app: str, entry: HistoryEntry, apps_file: str) -> str:
     when = clock(entry.time)
     if entry.ended is None:
         when = f"since {when}"

@@ -24,12 +24,12 @@ class _PinIndex:
     began = 0.0  # when this worker began to run the app's code
 
     def __init__(self) -> None:
-        self.entries: dict[str, pins.Entry] = {}
+        self.entries: dict[str, pins.Pin] = {}
         self.position = 0
-        self.loaded: dict[str, pins.Entry | None] = {}  # what ran here last; None is the disk
+        self.loaded: dict[str, pins.Pin | None] = {}  # what ran here last; None is the disk
         self.saved: set[str] = set()  # the package folders that have been saved whole
 
-    def get(self, path: str) -> pins.Entry | None:
+    def get(self, path: str) -> pins.Pin | None:
         if self._accepts(path, PinKind.IMPORTED) and self.fd >= 0:  # another worker may have added it
             with contextlib.suppress(OSError):
                 for entry in pins.read(self.fd, self.position):
@@ -81,7 +81,7 @@ def is_newer(path: str) -> bool:
     return False
 
 
-def entry_to_run(path: str) -> pins.Entry | None:
+def entry_to_run(path: str) -> pins.Pin | None:
     """What an import of `path` should run now, or None if that is the file on disk."""
     if not (entry := index.get(path)) or entry.kind == PinKind.ON_DISK:
         return None

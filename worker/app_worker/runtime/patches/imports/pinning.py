@@ -160,7 +160,7 @@ def _get_code(loader: SourceFileLoader, name: str) -> Any:
     return code
 
 
-def _from_pins(loader: SourceFileLoader, entry: pins.Entry) -> tuple[bytes, Any]:
+def _from_pins(loader: SourceFileLoader, entry: pins.Pin) -> tuple[bytes, Any]:
     source, bytecode, magic = entry.source(index.fd), entry.bytecode(index.fd), util.MAGIC_NUMBER
     if bytecode.startswith(magic) and type(loader) is SourceFileLoader:
         return source, marshal.loads(memoryview(bytecode)[len(magic) :])

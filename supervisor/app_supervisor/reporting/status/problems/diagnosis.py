@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from app_supervisor.config.kinds import AppKind
 from app_supervisor.detection.orders import TroubleKind
 from app_supervisor.detection.routes.findings import RouteWarning, Symptom
-from app_supervisor.keeping.history import Entry, Kind
+from app_supervisor.keeping.history import EntryKind, HistoryEntry
 from app_supervisor.keeping.plan.app_state import State
 from app_supervisor.keeping.view import View
 from app_supervisor.reporting.events import FAULTS
@@ -152,12 +152,12 @@ def _lesser(view: View) -> Iterator[Problem]:
         yield Problem("replaced", what, "incidents", False, since=fault.time, is_recorded=False)
 
 
-def _recent_faults(view: View) -> list[Entry]:
+def _recent_faults(view: View) -> list[HistoryEntry]:
     """The recent replacements for a fault, newest first. Those before the last deploy are left out."""
     found, now = [], time.time()
     for one in reversed(view.history.recent):
         if now - one.time > _RECENT_SECONDS or one.reason in ("operator", "config"):
             break
-        if one.kind == Kind.REPLACEMENT and one.reason in FAULTS:
+        if one.kind == EntryKind.REPLACEMENT and one.reason in FAULTS:
             found.append(one)
     return found

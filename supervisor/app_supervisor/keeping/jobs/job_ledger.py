@@ -17,7 +17,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from app_protos.process.memory_files import memory_file
-from app_supervisor.keeping.jobs.record import JobRecord
+from app_supervisor.keeping.jobs.job_record import JobRecord
 from app_supervisor.routing.admission.locks import Locks
 from app_supervisor.text.units import timestamp
 
@@ -31,7 +31,7 @@ class LedgerBusyError(Exception):
     """Another front is editing the records."""
 
 
-class Ledger:
+class JobLedger:
     def __init__(self, fd: int | None, locks: Locks, state_dir: str) -> None:
         """With no `fd`, the records are shared with no other front."""
         self._fd = memory_file("jobs") if fd is None else fd

@@ -9,7 +9,7 @@ from typing import Any
 from app_protos.admin_pb2 import AppStatus, DeployProgress
 from app_supervisor.cli import CommandError
 from app_supervisor.cli.admin_client import AdminClient, connect, connect_to_all
-from app_supervisor.cli.output import deploys
+from app_supervisor.cli.output import deploy_results
 from app_supervisor.cli.terminal import Progress, print_json, show
 from app_supervisor.reporting.plain import plain
 from app_supervisor.reporting.text import escape
@@ -37,7 +37,7 @@ def rollback(arguments: Namespace) -> None:
         return app
 
     _on_each_host(arguments, step, "rolling back", "rolled back")
-    print(deploys.AFTER_ROLLBACK, file=sys.stderr if arguments.json else sys.stdout)
+    print(deploy_results.AFTER_ROLLBACK, file=sys.stderr if arguments.json else sys.stdout)
 
 
 def start(arguments: Namespace) -> None:
@@ -45,20 +45,20 @@ def start(arguments: Namespace) -> None:
     with _progress(f"starting {arguments.app}", client, arguments) as progress:
         app = _deploy(client, progress, arguments, start={"app": arguments.app}).app
     began = f"{app.name} has begun a run; `history` will have its result"
-    show(arguments, plain(app), began if app.kind == "job" else deploys.outcome(app))
+    show(arguments, plain(app), began if app.kind == "job" else deploy_results.outcome(app))
 
 
 def stop(arguments: Namespace) -> None:
     client = connect(arguments)
     with _progress(f"stopping {arguments.app}", client, arguments):
         app = client.ask("StopApp", app=arguments.app, force=arguments.force)
-    show(arguments, plain(app), deploys.outcome(app))
+    show(arguments, plain(app), deploy_results.outcome(app))
 
 
 def reload(arguments: Namespace) -> int:
     with Progress("reloading") as progress:
         plan = _deploy(connect(arguments), progress, arguments, reload={"dry_run": arguments.dry_run}).reload
-    show(arguments, plain(plan), deploys.plan(plan, arguments.dry_run))
+    show(arguments, plain(plan), deploy_results.plan(plan, arguments.dry_run))
     return 1 if plan.failed else 0
 
 
@@ -81,7 +81,7 @@ def _on_each_host(arguments: Namespace, step: _Step, doing: str, did: str) -> No
     if len(fleet) == 1:
         with _progress(f"{doing} {arguments.app}", fleet[0], arguments) as progress:
             app = step(fleet[0], progress)
-        show(arguments, plain(app), deploys.outcome(app))
+        show(arguments, plain(app), deploy_results.outcome(app))
         return
     for client in fleet:
         try:
@@ -96,7 +96,7 @@ def _on_each_host(arguments: Namespace, step: _Step, doing: str, did: str) -> No
             raise CommandError(message, code, **error.fields, **fields) from None
         done.append({"admin": client.address, **plain(app)})
         if not arguments.json:
-            print(escape(f"{client.address}: {deploys.outcome(app)}"), flush=True)
+            print(escape(f"{client.address}: {deploy_results.outcome(app)}"), flush=True)
     if arguments.json:
         print_json({"hosts": done})
 
@@ -118,14 +118,14 @@ def _deploy(client: AdminClient, progress: Progress, arguments: Namespace, **act
             progress.say(f"{last.output.app}| {last.output.message}", file)
         elif last.canary.result:
             progress.detail = str
-            progress.say(deploys.canary_table(last.canary), file)
+            progress.say(deploy_results.canary_table(last.canary), file)
         elif last.HasField("canary"):
-            progress.detail = partial(deploys.canary_line, last.canary)
+            progress.detail = partial(deploy_results.canary_line, last.canary)
     return last
 
 
 def _progress(doing: str, client: AdminClient, arguments: Namespace) -> Progress:
     def detail() -> str:
-        return "".join(map(deploys.waiting_for, client.ask("ListApps", app=arguments.app).apps))
+        return "".join(map(deploy_results.waiting_for, client.ask("ListApps", app=arguments.app).apps))
 
     return Progress(doing, detail)

@@ -13,7 +13,7 @@ LARGEST_STEP_SECONDS = 3 * 3600
 
 
 @dataclass(frozen=True)
-class Run:
+class JobRun:
     began: float
     ended: float = 0
     error: str = ""  # why it failed, such as "exited with code 3"
@@ -34,7 +34,7 @@ class JobRecord:
     since: float = 0  # only the schedule's times after this are still to come
     last_due: float = 0  # when a time last came, whether it was run or skipped
     next_run: float = 0
-    last_run: Run | None = None
+    last_run: JobRun | None = None
     last_success: float = 0  # when that run ended
     failure: str = ""  # the latest run's error, until a run succeeds
     failing_since: float = 0
@@ -44,23 +44,23 @@ class JobRecord:
         return self.last_run is not None and not self.last_run.ended
 
     def begin_run(self, now: float) -> Self:
-        return replace(self, last_run=Run(now))
+        return replace(self, last_run=JobRun(now))
 
     def end_run(self, now: float, error: str) -> Self:
         assert self.last_run
-        run = Run(self.last_run.began, max(now, self.last_run.began), error)
+        run = JobRun(self.last_run.began, max(now, self.last_run.began), error)
         if error:
             return replace(self, last_run=run, failure=error, failing_since=self.failing_since or now)
         return replace(self, last_run=run, last_success=now, failure="", failing_since=0)
 
 
-class Step(NamedTuple):
+class Advance(NamedTuple):
     record: JobRecord
     is_due: bool = False
     missed: float = 0  # the first of the times that passed unseen and get no run of their own
 
 
-def advance(record: JobRecord, schedule: Schedule | None, now: float) -> Step:
+def advance(record: JobRecord, schedule: Schedule | None, now: float) -> Advance:
     """Bring a record up to `now`, from when `schedule` is in force.
 
     Until now the record's own schedule was, so a change neither drops a time nor makes a past one due.
@@ -78,4 +78,4 @@ def advance(record: JobRecord, schedule: Schedule | None, now: float) -> Step:
         since = max(since, now)
     next_run = next_time(schedule, since) if schedule else 0
     record = replace(record, schedule=schedule, since=since, last_due=last_due, next_run=next_run)
-    return Step(record, is_due, missed)
+    return Advance(record, is_due, missed)

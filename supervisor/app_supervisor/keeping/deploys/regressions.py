@@ -19,7 +19,7 @@ class Side(IntEnum):
     NEW = 1
 
 
-class Result(Enum):
+class CallResult(Enum):
     OK = auto()
     REFUSED = auto()  # as with a 4xx
     FAILED = auto()  # as with a 5xx
@@ -28,7 +28,7 @@ class Result(Enum):
     LEFT = auto()  # its caller gave up
 
 
-class Symptom(Enum):
+class RegressionKind(Enum):
     """Each value completes "5 of 6 calls ..."."""
 
     FAILED = "failed"
@@ -79,11 +79,11 @@ def _log_ways(among: int, chosen: int) -> float:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Regression:
     """A way in which the new release is worse, if the clients are not the cause."""
 
     routes: tuple[str, ...]  # the worst first
-    symptom: Symptom
+    kind: RegressionKind
     counts: Counts
     clients: Counter[Client]  # whose the bad calls were
     detail: str = ""  # the commonest status of the bad calls, or how long they took
@@ -97,15 +97,17 @@ class Finding:
         stands = count < 2 or (rest.new_bad >= 2 and rest.is_worse(_CHANCE_WITHOUT_WORST_CLIENT))
         return None if stands else client
 
-    def shows_in(self, result: Result, seconds: float) -> bool:
-        if self.symptom is Symptom.SLOW:
+    def shows_in(self, result: CallResult, seconds: float) -> bool:
+        if self.kind is RegressionKind.SLOW:
             return seconds > self.too_long
-        return result is not Result.OK and (self.symptom is Symptom.REFUSED or result is not Result.REFUSED)
+        return result is not CallResult.OK and (
+            self.kind is RegressionKind.REFUSED or result is not CallResult.REFUSED
+        )
 
     def __str__(self) -> str:
         new_bad, new_calls, old_bad, old_calls = self.counts
         detail = f" ({self.detail})" if self.detail else ""
         return (
-            f"{new_bad} of {new_calls} calls {self.symptom.value} on the new release{detail}, "
+            f"{new_bad} of {new_calls} calls {self.kind.value} on the new release{detail}, "
             f"against {old_bad} of {old_calls} on the old"
         )

@@ -14,10 +14,10 @@ from app_supervisor.keeping.deploys.comparison import (
     REPEATED_CHANCE,
     SINGLE_CHANCE,
     Comparison,
-    Outcome,
+    EndedCall,
     Timing,
 )
-from app_supervisor.keeping.deploys.evidence import Client, Counts, Finding, Result, Side
+from app_supervisor.keeping.deploys.regressions import CallResult, Client, Counts, Regression, Side
 
 ENOUGH_CALLS = 20  # successes on each side, without which nothing is proven
 
@@ -40,7 +40,7 @@ class Ending(StrEnum):
     TURNED_DOWN = auto()
 
 
-class Verdict(NamedTuple):
+class CanaryVerdict(NamedTuple):
     ending: Ending
     evidence: str
     routes: tuple[str, ...] = ()  # what the evidence is about, the worst first
@@ -70,16 +70,16 @@ class Ticket:
 
 @dataclass
 class _Doubt:
-    """A finding that rests on one client. `counts` has that client's calls on the old release."""
+    """A regression that rests on one client. `counts` has that client's calls on the old release."""
 
-    finding: Finding
+    regression: Regression
     counts: Counts
 
 
-class Judge:
+class CanaryJudge:
     def __init__(self, ends_at: float, hang_timeout: float) -> None:
         self.ends_at = ends_at
-        self.verdict: Verdict | None = None
+        self.verdict: CanaryVerdict | None = None
         self.moved: dict[Client, _Doubt] = {}  # the clients whose calls are to go to the old release
         self._excused: set[Client] = set()  # those of them that fare no better there
         self.total = Comparison("", self._excused)
@@ -102,14 +102,14 @@ class Judge:
         """Forget a call that its worker never started."""
         del self._open[ticket]
 
-    def end(self, ticket: Ticket, result: Result, status: str, now: float) -> None:
+    def end(self, ticket: Ticket, result: CallResult, status: str, now: float) -> None:
         self.drop(ticket)
-        if result is Result.LEFT and self._is_late(ticket, now):
-            result, status = Result.HUNG, "their callers gave up"
+        if result is CallResult.LEFT and self._is_late(ticket, now):
+            result, status = CallResult.HUNG, "their callers gave up"
         if not ticket.is_counted:
-            if result is not Result.LEFT:
+            if result is not CallResult.LEFT:
                 self._count(ticket, result, status, now)
-        elif result is Result.OK and ticket.client not in self.moved:
+        elif result is CallResult.OK and ticket.client not in self.moved:
             for comparison in (ticket.route, self.total):
                 comparison.sides[ticket.side].add_late_success(Timing(now, now - ticket.since, ticket.client))
 
@@ -124,22 +124,22 @@ class Judge:
         """
         return now < max(self.total.held_until, self.routes.get(route, self.total).held_until)
 
-    def _count(self, ticket: Ticket, result: Result, status: str, now: float) -> None:
+    def _count(self, ticket: Ticket, result: CallResult, status: str, now: float) -> None:
         side, route, seconds = ticket.side, ticket.route, now - ticket.since
         if side is Side.OLD and (doubt := self.moved.get(ticket.client)):
-            if route.name in doubt.finding.routes and result is not Result.LOST:
-                doubt.counts = doubt.counts.plus(side, doubt.finding.shows_in(result, seconds))
+            if route.name in doubt.regression.routes and result is not CallResult.LOST:
+                doubt.counts = doubt.counts.plus(side, doubt.regression.shows_in(result, seconds))
                 self._settle(ticket.client, doubt)
             return
         for comparison, before in zip((route, self.total), ticket.before, strict=True):
-            comparison.add(side, Outcome(route.name, ticket.client, result, status, before), seconds, now)
-            if result is Result.HUNG and now < comparison.held_until:
+            comparison.add(side, EndedCall(route.name, ticket.client, result, status, before), seconds, now)
+            if result is CallResult.HUNG and now < comparison.held_until:
                 comparison.held_until = now + _HOLD_AFTER_HANG_SECONDS
-        if side is Side.NEW and result is Result.OK:
+        if side is Side.NEW and result is CallResult.OK:
             self._newly_timed.add(route)
-        elif side is Side.NEW and result is Result.REFUSED:
+        elif side is Side.NEW and result is CallResult.REFUSED:
             self._weigh(route.find_refusals(is_last_look=False))
-        elif side is Side.NEW and result is not Result.LOST:
+        elif side is Side.NEW and result is not CallResult.LOST:
             self._look_at_failures(route, now)
             self._look_at_failures(self.total, now)
         elif side is Side.OLD and now < route.held_until and route.has_never_worked:
@@ -159,37 +159,37 @@ class Judge:
         looks = max(1, self.total.failures.new_bad / _FEWEST_FAILURES)
         self._weigh(comparison.find_recent_failures(REPEATED_CHANCE / looks))
 
-    # Findings.
+    # Regressions.
 
-    def _weigh(self, finding: Finding | None) -> None:
-        if finding is None:
+    def _weigh(self, regression: Regression | None) -> None:
+        if regression is None:
             return
-        if (client := finding.sole_client()) is None:
-            self._turn_down(finding)
+        if (client := regression.sole_client()) is None:
+            self._turn_down(regression)
         elif client not in self.moved and len(self.moved) < _MOST_MOVED_CLIENTS:
-            self.moved[client] = _Doubt(finding, finding.counts._replace(old_bad=0, old_calls=0))
+            self.moved[client] = _Doubt(regression, regression.counts._replace(old_bad=0, old_calls=0))
 
     def _settle(self, client: Client, doubt: _Doubt) -> None:
         if client in self._excused:
             return
         if doubt.counts.is_worse(SINGLE_CHANCE):
-            self._turn_down(doubt.finding)
+            self._turn_down(doubt.regression)
         elif doubt.counts.old_bad >= _FEWEST_EXCUSES:
             self._excused.add(client)
 
-    def _turn_down(self, finding: Finding) -> None:
-        self.verdict = self.verdict or Verdict(Ending.TURNED_DOWN, str(finding), finding.routes)
+    def _turn_down(self, regression: Regression) -> None:
+        self.verdict = self.verdict or CanaryVerdict(Ending.TURNED_DOWN, str(regression), regression.routes)
 
     # Time.
 
-    def review(self, now: float) -> Verdict | None:
+    def review(self, now: float) -> CanaryVerdict | None:
         """Call this about ten times a second, until it returns the verdict."""
         late = [ticket for ticket in self._open if self._is_late(ticket, now)]
         is_waiting = self._hold_pile_ups(late, now)
         for ticket in late:
             if not ticket.is_counted and now >= ticket.since + self._hang_timeout:
                 ticket.is_counted = True
-                self._count(ticket, Result.HUNG, f"no answer in {self._hang_timeout:g} s", now)
+                self._count(ticket, CallResult.HUNG, f"no answer in {self._hang_timeout:g} s", now)
         while self._newly_timed:
             self._weigh(self._newly_timed.pop().find_slowness(is_last_look=False))
         self._look_at_losses(_FEWEST_LOSSES)
@@ -233,12 +233,14 @@ class Judge:
         old, new = self._losses
         if len(new) >= fewest + 3 * len(old) and not self.verdict:
             results = {name: one.sides[Side.NEW].results for name, one in self.routes.items()}
-            lost = {name: counts[Result.LOST] + counts[Result.HUNG] for name, counts in results.items()}
+            lost = {
+                name: counts[CallResult.LOST] + counts[CallResult.HUNG] for name, counts in results.items()
+            }
             routes = sorted(filter(lost.__getitem__, lost), key=lambda name: -lost[name])
             workers = "a worker" if len(new) == 1 else f"{len(new)} workers"
             reasons = ", ".join(dict.fromkeys(new))
             evidence = f"the new release lost {workers} ({reasons}), and the old one {len(old) or 'none'}"
-            self.verdict = Verdict(Ending.TURNED_DOWN, evidence, tuple(routes))
+            self.verdict = CanaryVerdict(Ending.TURNED_DOWN, evidence, tuple(routes))
 
     def _take_last_look(self) -> None:
         """No more evidence is coming, so act on less."""
@@ -252,13 +254,13 @@ class Judge:
         for client, doubt in self.moved.items():
             new_bad, new_calls, old_bad, _ = doubt.counts
             if client not in self._excused and not old_bad and 2 * new_bad > new_calls:
-                self._turn_down(doubt.finding)
+                self._turn_down(doubt.regression)
 
-    def _approve(self) -> Verdict:
+    def _approve(self) -> CanaryVerdict:
         old, new = self.total.sides
-        good = new.results[Result.OK], old.results[Result.OK]
+        good = new.results[CallResult.OK], old.results[CallResult.OK]
         if min(good) < ENOUGH_CALLS:
-            return Verdict(
+            return CanaryVerdict(
                 Ending.UNPROVEN,
                 f"too few calls to judge: {good[0]} succeeded on the new release and {good[1]} on the old, "
                 f"and each needs {ENOUGH_CALLS}; it takes over unproven",
@@ -266,10 +268,10 @@ class Judge:
         unseen = [
             name
             for name, route in self.routes.items()
-            if route.sides[Side.OLD].results[Result.OK] and not route.sides[Side.NEW].calls
+            if route.sides[Side.OLD].results[CallResult.OK] and not route.sides[Side.NEW].calls
         ]
         evidence = (
             f"{new.errors} of {new.calls} calls failed on the new release, against {old.errors} of "
             f"{old.calls} on the old, and no route was clearly worse"
         )
-        return Verdict(Ending.PASSED, evidence, tuple(unseen))
+        return CanaryVerdict(Ending.PASSED, evidence, tuple(unseen))

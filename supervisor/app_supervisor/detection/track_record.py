@@ -4,7 +4,7 @@ _SAMPLES = 8
 _FAR_LONGER = 1.5
 
 
-class Record:
+class TrackRecord:
     """It belongs to the app, and outlives workers. A time of 0 means never."""
 
     def __init__(self, name: str) -> None:
