@@ -81,8 +81,7 @@ class Link:
         else:
             self._room -= weight
             self._work += _CALL_WORK if kind in _WHOLE_CALL else 1
-            # A call with `**` is slow even if it passes nothing, and this runs twice for each small call.
-            frame = self._last = self._add_frame(**fields) if fields else self._add_frame()
+            frame = self._last = self._add_frame(**fields)
             if not by_ring:
                 frame.payload = payload if type(payload) is bytes else bytes(payload)
         frame.call = call

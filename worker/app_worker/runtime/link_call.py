@@ -296,10 +296,7 @@ class LinkCall(AppCall):
         host = self.host
         if self.details:
             self.relay_progress()
-        if fields:
-            frame = host.link.send(self.number, wire.END, payload, **fields)
-        else:  # as in `Link.send`
-            frame = host.link.send(self.number, wire.END, payload)
+        frame = host.link.send(self.number, wire.END, payload, **fields)
         if status:
             frame.status, frame.headers = status, headers
         if not self._emitted and len(payload) < ANSWER_LIMIT:

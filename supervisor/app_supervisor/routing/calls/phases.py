@@ -33,5 +33,5 @@ NEXT_PHASES: dict[CallPhase, set[CallPhase]] = {
     CallPhase.OVER: set(),
 }
 
-# Python 3.11 takes 80 ns to find a member on its enum, so the path of every call uses these names.
+# Python 3.11 takes 50 ns to find a member on its enum, so the path of every call uses these names.
 SENT, ANSWERED, OVER = CallPhase.SENT, CallPhase.ANSWERED, CallPhase.OVER
