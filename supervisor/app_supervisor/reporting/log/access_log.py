@@ -1,8 +1,6 @@
 """A line in the log for each call that fails, or for every call. Never a query, a header or a body."""
 
 import asyncio
-import math
-from functools import lru_cache
 from time import monotonic
 
 from app_protos.errors import CallError
@@ -12,17 +10,19 @@ from app_supervisor.routing.calls.call import Call, CallKind, new_call_id
 from app_supervisor.routing.endpoints.paths import METHODS, OTHER_METHOD, UNKNOWN, WEBSOCKET
 
 _BATCH_SECONDS = 0.025
+_CALLS_AT_ONCE = 64  # describing calls in batches is faster, thanks to the CPU's cache
 _LONGEST_PATH = 1024
 # The rate limit applies to each outcome separately, so that a flood of one failure hides no other.
 _BURST = 100
 _LINES_A_SECOND = 10
 _NOTE_SECONDS = 1
-_MOST_OUTCOMES = 10_000
+_REMEMBERED = 10_000  # entries in each cache
 _DOOR_METHODS = {"http": "POST", "grpc": "gRPC", "temporal": "Temporal", "admin": "admin"}
 _METHODS = METHODS.union(_DOOR_METHODS.values())
 
 # A call's app, method, route, status and reason.
 _Key = tuple[str, str, str, int | str, str]
+_Parts = tuple[Outcome, str, str]  # with the path and the client, if those are logged
 
 
 class AccessLog:
@@ -35,8 +35,11 @@ class AccessLog:
         self._logs = logs
         self.sees_all = everything
         self._loop = asyncio.get_running_loop()
+        self._ended: list[tuple[Call, str, str, float]] = []  # not yet described
+        self._is_due = False
         self._batch: list[Request] = []
         self._outcomes: dict[_Key, Outcome] = {}
+        self._successes: dict[tuple[str, str, str, str], _Parts | None] = {}
         self._spent_until: dict[Outcome, float] = {}
         self._dropped: dict[Outcome, int] = {}
 
@@ -44,52 +47,83 @@ class AccessLog:
         """Nothing is logged until the call ends."""
 
     def ended(self, call: Call, app: str, code: str) -> None:
+        self._ended.append((call, app, code, monotonic()))
+        if not self._is_due:
+            self._write_soon()
+        elif len(self._ended) >= _CALLS_AT_ONCE:
+            self._describe_ended()
+
+    def _describe_ended(self) -> None:
+        ended, self._ended = self._ended, []
+        for call, app, code, now in ended:
+            if code == "ok" and call.request is None and not call.is_health_check:
+                # These calls are the quickest, and their lines differ only in id and duration.
+                alike = (app, call.name, call.door, call.client)
+                if (parts := self._successes.get(alike)) is None:
+                    if len(self._successes) > _REMEMBERED:
+                        self._successes.clear()
+                    parts = self._successes[alike] = self._describe(call, app, code)
+            else:
+                parts = self._describe(call, app, code)
+            if parts:
+                outcome, path, client = parts
+                ticks = int((now - call.arrived) * TICKS_A_SECOND) + 1
+                self._batch.append((outcome, call.number, ticks, path, client))
+
+    def _describe(self, call: Call, app: str, code: str) -> _Parts | None:
+        """Return the parts of the call's log line, or None if it gets no line."""
         # Cancelling is how many streams normally end.
         failed = code != "ok" and not (code == "cancelled" and call.began_at)
         if not failed and (call.is_health_check or not self.sees_all):
-            return
+            return None
         key = _key(call, app, code)
         outcome = self._outcomes.get(key) or self._new_outcome(key, failed)
-        web, seconds = call.request, monotonic() - call.arrived
-        target, client = (web.raw_path.encode(), web.client_host) if web else (None, call.client)
-        self._add(outcome, call.number, seconds, target, client)
+        if not self.sees_all:
+            return (outcome, "", "") if self._within_limit(outcome) else None
+        if (request := call.request) is None:
+            return outcome, outcome.path, _client(call.client)
+        return outcome, quoted(request.raw_path[:_LONGEST_PATH].encode()), _client(request.client_host)
 
     def refused(
         self, app: str, method: str, status: int | str, error: CallError, target: bytes, client: str
     ) -> None:
         key = (app, method if method in _METHODS else OTHER_METHOD, UNKNOWN, status, error.reason)
-        outcome = self._outcomes.get(key) or self._new_outcome(key, True)
-        self._add(outcome, int(error.call_id, 16), 0, target, client)
+        outcome, number = self._outcomes.get(key) or self._new_outcome(key, True), int(error.call_id, 16)
+        self._describe_ended()  # to keep the lines in order
+        self._write_soon()
+        if self.sees_all:
+            path = quoted(target.partition(b"?")[0][:_LONGEST_PATH]) or "-"
+            self._batch.append((outcome, number, 0, path, _client(client)))
+        elif self._within_limit(outcome):
+            self._batch.append((outcome, number, 0, "", ""))
 
     def served_file(self, key: _Key, target: bytes, client: str, seconds: float) -> None:
         """Log a static file. Call this only if the log `sees_all`."""
         outcome = self._outcomes.get(key) or self._new_outcome(key, False)
-        self._add(outcome, int(new_call_id(), 16), seconds, target, client)
+        self._describe_ended()
+        self._write_soon()
+        path = quoted(target.partition(b"?")[0][:_LONGEST_PATH])
+        ticks = int(seconds * TICKS_A_SECOND) + 1
+        self._batch.append((outcome, int(new_call_id(), 16), ticks, path, _client(client)))
 
     def flush(self) -> None:
         self._write_batch()
         self._note_dropped()
 
-    def _add(self, outcome: Outcome, number: int, seconds: float, target: bytes | None, client: str) -> None:
-        """`target` is None for a call that is not a web request."""
-        ticks = math.ceil(seconds * TICKS_A_SECOND)
-        if self.sees_all:
-            path = outcome.path if target is None else _path(target)
-            self._batch.append((outcome, number, ticks, path, _client(client)))
-        elif self._within_limit(outcome):
-            self._batch.append((outcome, number, ticks, "", ""))
-        else:
-            return
-        if len(self._batch) == 1:
+    def _write_soon(self) -> None:
+        if not self._is_due:
+            self._is_due = True
             self._loop.call_later(_BATCH_SECONDS, self._write_batch)
 
     def _write_batch(self) -> None:
+        self._is_due = False
+        self._describe_ended()
         if batch := self._batch:
             self._batch = []
             self._logs.add_requests(batch)
 
     def _new_outcome(self, key: _Key, failed: bool) -> Outcome:
-        if len(self._outcomes) > _MOST_OUTCOMES:
+        if len(self._outcomes) > _REMEMBERED:
             self._outcomes.clear()
             self._spent_until.clear()
         outcome = self._outcomes[key] = Outcome(*key, failed)
@@ -114,11 +148,6 @@ class AccessLog:
             )
 
 
-def _path(target: bytes) -> str:
-    return quoted(target.partition(b"?")[0][:_LONGEST_PATH]) or "-"
-
-
-@lru_cache(maxsize=1024)
 def _client(address: str) -> str:
     """Quote a client's address, which may be any text if it came from a proxy's header."""
     return quoted(address[:100].encode()) or "-"

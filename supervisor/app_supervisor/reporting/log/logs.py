@@ -27,8 +27,6 @@ _SHOWN_LINES = 1000  # of one app
 _FAILED_REQUESTS = 500  # for each app
 _OTHER_REQUESTS = 20_000  # for all apps together
 
-_Requests = deque[tuple[float, Request]]  # each with the time of its line
-
 
 class Line(NamedTuple):
     time: float
@@ -84,8 +82,11 @@ class Logs(logging.Handler):
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
         self._rings: defaultdict[str, Lines] = defaultdict(Lines)
-        self._failed = defaultdict[str, _Requests](lambda: deque(maxlen=_FAILED_REQUESTS))
-        self._succeeded: _Requests = deque(maxlen=_OTHER_REQUESTS)
+        self._failed: defaultdict[str, deque[tuple[float, Request]]] = defaultdict(
+            lambda: deque(maxlen=_FAILED_REQUESTS)
+        )
+        self._succeeded: deque[tuple[float, list[Request]]] = deque()
+        self._succeeded_count = 0
         self._followers: set[Follower] = set()
         self._unwritten = Lines(_QUEUE_BYTES)
         self._writing = False
@@ -103,11 +104,18 @@ class Logs(logging.Handler):
         now = time.time()
         text = (requests.as_json if self.as_json else requests.as_text)(batch, now)
         self._queue(Line(now, "", "", 0, "", text, formatted=len(batch)))
-        for request in batch:
-            outcome = request[0]
-            (self._failed[outcome.app] if outcome.failed else self._succeeded).append((now, request))
-            for follower in self._followers:
+        for follower in self._followers:
+            for request in batch:
                 follower.offer(_request_line(now, request))
+        if failed := [request for request in batch if request[0].failed]:
+            batch = [request for request in batch if not request[0].failed]
+            for request in failed:
+                self._failed[request[0].app].append((now, request))
+        if batch:
+            self._succeeded.append((now, batch))
+            self._succeeded_count += len(batch)
+        while self._succeeded_count > _OTHER_REQUESTS:
+            self._succeeded_count -= len(self._succeeded.popleft()[1])
 
     def _queue(self, line: Line) -> None:
         with self._changed:
@@ -130,7 +138,12 @@ class Logs(logging.Handler):
     def history(self, app: str, call_id: str = "") -> list[Line]:
         """The newest lines, or all that are kept of one call. An empty `app` means all."""
         apps = [app] if app else [*self._rings.keys() | self._failed.keys()]
-        succeeded = [(when, request) for when, request in self._succeeded if app in ("", request[0].app)]
+        succeeded = [
+            (when, request)
+            for when, batch in self._succeeded
+            for request in batch
+            if not app or request[0].app == app
+        ]
         rings = [self._rings[name].lines for name in apps if name in self._rings]
         groups = [succeeded, *(self._failed[name] for name in apps if name in self._failed)]
         if call_id:
