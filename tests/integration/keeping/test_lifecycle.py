@@ -320,10 +320,13 @@ def test_two_hundred_restarts_leave_the_front_flat(pair):
     front = s.front
 
     def restart(times):
+        replaced = set()
         for _ in range(times):
+            replaced.add(psutil.Process(s.call("one", "pid")))
             s.restart("one")
             s.call("one", "plain_echo", 1)
-        eventually(lambda: len(front.children()) == 6 and not s.app("one")["draining_pids"])
+        # An old worker must not be counted in place of the spare, which is forked a little later.
+        eventually(lambda: len(children := front.children()) == 6 and replaced.isdisjoint(children))
         return front.num_fds(), front.num_threads(), front.memory_info().rss
 
     fds, threads, memory = restart(40)
