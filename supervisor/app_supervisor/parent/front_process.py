@@ -3,10 +3,12 @@
 import os
 import signal
 import socket
+import time
 
 from app_supervisor.parent import protocol
 
 _START_SECONDS = 60.0  # how long a new front has for its first beat
+_SIGNAL_SECONDS = 0.2  # how long a silent front has to act on a signal
 
 
 class FrontProcess:
@@ -30,6 +32,18 @@ class FrontProcess:
     def signal(self, number: int) -> None:
         if self.is_alive:
             os.kill(self.pid, number)
+
+    def kill_for_silence(self) -> None:
+        """Have it write its stacks, and then kill it."""
+        self.has_timed_out = True
+        # A stopped process runs no handler. While its threads wake, any of them may take a signal, and
+        # would then read the loop's stack as it changes. Once they are awake, the loop's own thread takes it.
+        if os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            self.signal(signal.SIGCONT)
+            time.sleep(_SIGNAL_SECONDS)
+        self.signal(self.dump_signal)
+        time.sleep(_SIGNAL_SECONDS)
+        self.signal(signal.SIGKILL)
 
     def inheritable(self) -> dict[str, int]:
         """Return the descriptors that this front's successor inherits."""

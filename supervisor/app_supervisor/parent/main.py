@@ -15,7 +15,6 @@ from app_supervisor.parent.stages import Event, HandoverStage
 from app_supervisor.parent.systemd import Systemd
 
 _TICK_SECONDS = 0.25
-_DUMP_SECONDS = 0.2  # for a silent front to write its stacks
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGTSTP, signal.SIGCHLD)
 
 
@@ -73,11 +72,7 @@ class Parent:
         for front in self._fronts.living:
             front.silence += seconds
             if front.silence > front.patience and not front.has_timed_out:
-                front.has_timed_out = True
-                front.signal(front.dump_signal)
-                front.signal(signal.SIGCONT)  # a stopped process runs no handler
-                time.sleep(_DUMP_SECONDS)
-                front.signal(signal.SIGKILL)
+                front.kill_for_silence()
         if self._owes_reload:
             self._on_signal(signal.SIGHUP)
 
