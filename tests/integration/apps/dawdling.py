@@ -138,6 +138,12 @@ async def poll_event(seconds: float = SECONDS):
     await asyncio.wait_for(news.wait(), 60)
 
 
+@api.get("/poll/then_work")
+async def poll_then_work():
+    await poll_event(5)
+    await asyncio.sleep(1.5)
+
+
 @api.get("/poll/future")
 async def poll_future():
     loop = asyncio.get_running_loop()

@@ -190,13 +190,15 @@ def test_a_route_that_slows_is_a_problem_while_its_calls_still_run_and_until_a_d
     assert all(place("sleep") in rest for *_, rest in lines(s, "one"))
 
 
-def test_a_slow_call_is_found_among_hundreds_of_long_polls(serve):
+@pytest.mark.parametrize("route", ["event", "then_work"])
+def test_a_slow_call_is_found_among_hundreds_of_long_polls(serve, route):
+    """Some polls get their first sample only once their wait is over."""
     s = serve(apps_toml("one", more="max_calls = 1000"), directory=SOURCE.parent)
     host, port = s.listeners["http"].split(":")
     with contextlib.ExitStack() as stack:
         polls = [stack.enter_context(socket.create_connection((host, int(port)), 60)) for _ in range(400)]
         for poll in polls:
-            poll.sendall(b"GET /one/poll/event?seconds=6 HTTP/1.1\r\nhost: localhost\r\n\r\n")
+            poll.sendall(f"GET /one/poll/{route}?seconds=6 HTTP/1.1\r\nhost: localhost\r\n\r\n".encode())
         s.http.get("/one/sleep?seconds=6")
         assert {poll.recv(12) for poll in polls} == {b"HTTP/1.1 200"}
     assert where(s, "one", "GET /sleep") == f"in {place('sleep')}, on a sleep"

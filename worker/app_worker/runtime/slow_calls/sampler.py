@@ -74,11 +74,19 @@ class Sampler:
         # Just after a block, a call seems to wait for what has long since come.
         was_blocked = now < self.loop_runs.unblocked_at + _SHORTEST_INTERVAL
         if due := [] if was_blocked else [call for call in calls if self._accounts[call.number].due_at < now]:
-            parts = self._host.stacks.parts_and_holders(self._choose(due))
-            for number, spot in spots_of_calls(parts, self._own_code).items():
-                self._count(self._accounts[number], spot, now)
+            self._sample_some(due, now)
         cost = min(time.thread_time() - cpu, time.monotonic() - now)  # some kernels count CPU time coarsely
         self._next_at = now + max(0.9 * self._interval, min(cost / _LOOP_SHARE, _LONGEST_PAUSE))
+
+    def _sample_some(self, due: list[LinkCall], now: float) -> None:
+        """A call that has yet to get its turn is taken for a long poll, if another of its route's is one."""
+        spots = spots_of_calls(self._host.stacks.parts_and_holders(self._choose(due)), self._own_code)
+        for number, spot in spots.items():
+            self._count(self._accounts[number], spot, now)
+        polls = {self._host.calls[number].name: spot for number, spot in spots.items() if spot.is_poll}
+        for call in due:
+            account = self._accounts[call.number]
+            account.spot = account.spot or polls.get(call.name)
 
     def _choose(self, due: list[LinkCall]) -> list[LinkCall]:
         """Routes take turns, so that one's many calls can't hide another's few. Within each, oldest first."""
@@ -130,6 +138,10 @@ class Sampler:
             for block, blocked in self._blocked(account.sampled_at, now):
                 account.add(block, blocked)
                 seconds -= blocked
+        # A poll is seldom sampled, so what it does once its wait is over must not get all that time.
+        if account.spot and account.spot.is_poll and seconds > self._interval:
+            account.add(account.spot, seconds - self._interval)
+            seconds = self._interval
         account.add(spot, seconds)
         account.spot, account.sampled_at, account.ran = spot, now, 0
 
