@@ -79,14 +79,15 @@ class Sampler:
         self._next_at = now + max(0.9 * self._interval, min(cost / _LOOP_SHARE, _LONGEST_PAUSE))
 
     def _sample_some(self, due: list[LinkCall], now: float) -> None:
-        """A call that has yet to get its turn is taken for a long poll, if another of its route's is one."""
+        """A call that misses its turn, with no known wait, is taken for a poll if its route's others are."""
         spots = spots_of_calls(self._host.stacks.parts_and_holders(self._choose(due)), self._own_code)
         for number, spot in spots.items():
             self._count(self._accounts[number], spot, now)
         polls = {self._host.calls[number].name: spot for number, spot in spots.items() if spot.is_poll}
         for call in due:
             account = self._accounts[call.number]
-            account.spot = account.spot or polls.get(call.name)
+            if call.name in polls and call.number not in spots and not (account.spot and account.spot.cause):
+                account.spot = polls[call.name]
 
     def _choose(self, due: list[LinkCall]) -> list[LinkCall]:
         """Routes take turns, so that one's many calls can't hide another's few. Within each, oldest first."""
@@ -106,6 +107,8 @@ class Sampler:
             for began, ended in ((call.began, account.began), (account.sampled_at + account.ran, call.ended)):
                 for spot, blocked in self._blocked(began, ended):
                     seconds[spot] += blocked
+            if account.spot and account.spot.is_poll:  # its last sample may be long ago
+                seconds[account.spot] += max(0, call.ended - account.began - sum(seconds.values()))
             if total := sum(seconds.values()):
                 is_poll = sum(spent for spot, spent in seconds.items() if spot.is_poll) > total / 2
                 most = max((one for one in seconds if one.is_poll == is_poll), key=seconds.__getitem__)
